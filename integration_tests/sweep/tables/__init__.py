@@ -1,0 +1,1 @@
+"""The cases. Each module has a generator `cases()`."""
