@@ -1,0 +1,11 @@
+"""Sharded training for Keras 3, on JAX and TensorFlow.
+
+The public names are listed in `__init__.pyi`. Each is imported when first used, so importing
+this package imports neither Keras nor a backend.
+"""
+
+import lazy_loader
+
+__version__ = "0.1.0"
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,118 @@
+"""The backend protocol on JAX."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+
+from keras_dist.backends.jax import shardings
+from keras_dist.backends.jax.create import create
+from keras_dist.specs.mesh import Mesh, Placement
+from keras_dist.specs.spec import OpenSpec, close, whole
+
+
+@functools.cache
+def _devices_by_name(platform: str | None) -> dict[str, Any]:
+    try:
+        return {f"{device.platform}:{device.id}": device for device in jax.devices(platform)}
+    except RuntimeError:
+        if platform is None:
+            raise
+        return {}
+
+
+class JaxBackend:
+    def use_virtual_devices(self, count: int) -> bool:
+        try:
+            jax.config.update("jax_num_cpu_devices", count)
+        except RuntimeError:
+            return jax.local_device_count("cpu") == count
+        return True
+
+    def list_devices(self, device_type: str | None) -> list[str]:
+        return list(_devices_by_name(device_type))
+
+    def resolve_device(self, device: Any) -> Hashable | None:
+        if isinstance(device, jax.Device):
+            return device
+        platform, _, index = str(device).lower().partition(":")
+        return _devices_by_name(platform).get(f"{platform}:{index or 0}")
+
+    def device_name(self, device: Any) -> str:
+        return f"{device.platform}:{device.id}"
+
+    def slice_of(self, device: Any) -> int:
+        return (
+            getattr(device, "slice_index", 0) if device.platform == "tpu" else device.process_index
+        )
+
+    def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
+        if devices[0].platform != "tpu":
+            return np.array(devices).reshape(shape)
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+
+    def native_mesh(self, mesh: Mesh) -> Any:
+        return shardings.jax_mesh(mesh)
+
+    def native_layout(self, placement: Placement) -> Any:
+        return shardings.sharding(placement.mesh, placement.spec)
+
+    def is_tensor(self, x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def is_traced(self, x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def read(self, x: Any) -> Any:
+        return x if self.is_tensor(x) else x.todense()
+
+    def placement_of(self, x: Any) -> Placement | None:
+        return shardings.placement_of(x)
+
+    def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
+        array = np.asarray(value)
+        return array.astype(jax.dtypes.canonicalize_dtype(dtype or array.dtype), copy=False)
+
+    def place(self, value: Any, placement: Placement) -> Any:
+        target = self.native_layout(placement)
+        if isinstance(value, jax.Array):
+            return jax.device_put(value, target)
+        return shardings.from_host(self.host_array(value, None), target)
+
+    def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
+        if not self.is_traced(x):
+            now = self.placement_of(x)
+            closed = close(spec, now.spec if now and now.mesh == mesh else whole(x.ndim))
+            return self.place(x, Placement(mesh, mesh.fit(x.shape, closed)))
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return x  # Inside the user's own `shard_map`, tensors are single shards.
+        if not _is_staged(x):
+            # Under `grad` or `vmap` with no `jit`, arrays exist, so their shards must be even.
+            spec = mesh.fit(x.shape, close(spec, whole(x.ndim)))
+        return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))
+
+    def create(self, make: Callable[[], Any], placement: Placement) -> Any:
+        with jax.core.eval_context():
+            if not placement.mesh.splits(placement.spec):
+                return self.place(make(), placement)
+            return create(make, self.native_layout(placement))
+
+    def store(self, variable: Any, value: Any) -> None:
+        variable._value = value
+
+    def stored_value(self, variable: Any) -> Any:
+        return variable._value
+
+    def label_ops(self, layer_path: str) -> None:
+        """JAX's partitioner takes every op, so there is nothing to report."""
+
+
+def _is_staged(tracer: Any) -> bool:
+    """Whether a tracer stands for a value in a program, and not for an array that exists."""
+    trace = tracer._trace
+    while getattr(trace, "parent_trace", None) is not None:
+        trace = trace.parent_trace
+    return type(trace).__name__ != "EvalTrace"

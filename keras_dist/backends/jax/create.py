@@ -1,0 +1,135 @@
+"""Running an initializer so that each device computes only its own shard."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.extend import core
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_dist.backends.jax.shardings import from_host
+
+_HLO_ARRAY = re.compile(r"\b(?:pred|[a-z]+\d\w*)\[(\d[\d,]*)\]")
+# Keys and bounds are this small, and are no sign that a tiny variable is held whole.
+_SCALAR_LIKE = 16
+
+
+class _WouldBeWholeError(Exception):
+    """Some device would hold an array as large as the variable."""
+
+
+def create(make: Callable[[], Any], target: NamedSharding) -> jax.Array:
+    host = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(host):
+        program = _trace(make)
+        if program is None:
+            return from_host(np.asarray(make()), target)
+    closed, seeds = program
+    constants = [np.asarray(constant) for constant in closed.consts]
+    try:
+        value, *states = _run_sharded(closed.jaxpr, constants, target)
+    except _WouldBeWholeError:
+        with jax.default_device(host):
+            on_host, *states = jax.core.eval_jaxpr(closed.jaxpr, constants)
+        value = from_host(np.asarray(on_host), target)
+    for seed, state in zip(seeds, states, strict=True):
+        seed.assign(np.asarray(state))
+    return jax.device_put(value, target)
+
+
+class _RecordingScope(keras.StatelessScope):
+    """Catches the updates of seed generators, which would otherwise keep a tracer."""
+
+    def __init__(self) -> None:
+        super().__init__(initialize_variables=False)
+        self.updated: dict[int, Any] = {}
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        self.updated[id(update[0])] = update[0]
+        super().add_update(update)
+
+
+def _trace(make: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
+    scope = _RecordingScope()
+
+    def value_and_states() -> list[Any]:
+        with scope:
+            return [make(), *map(scope.get_current_value, scope.updated.values())]
+
+    try:
+        return jax.make_jaxpr(value_and_states)(), list(scope.updated.values())
+    except Exception:
+        # It needs concrete values. If it is simply broken, it raises again on the host.
+        return None
+
+
+def _run_sharded(jaxpr: Any, constants: list[np.ndarray], target: NamedSharding) -> list[Any]:
+    """Runs one equation at a time, as eager JAX does. Fusing them would round differently."""
+    shape = jaxpr.outvars[0].aval.shape
+    if any(_is_whole(constant.size, shape) for constant in constants):
+        raise _WouldBeWholeError
+    values = dict(zip(jaxpr.constvars, constants, strict=True))
+    last_use = {
+        var: index
+        for index, equation in enumerate(jaxpr.eqns)
+        for var in equation.invars
+        if not isinstance(var, core.Literal) and var not in jaxpr.outvars
+    }
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, core.Literal) else values[var]
+
+    for index, equation in enumerate(jaxpr.eqns):
+        operands = [read(var) for var in equation.invars]
+        step = _compile(
+            equation.primitive,
+            tuple(equation.params.items()),
+            tuple(var.aval for var in equation.invars),
+            tuple(var.aval.shape for var in equation.outvars),
+            shape,
+            target,
+        )
+        values.update(zip(equation.outvars, step(*operands), strict=True))
+        values = {var: value for var, value in values.items() if last_use.get(var) != index}
+    return [read(var) for var in jaxpr.outvars]
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(
+    primitive: Any,
+    params: tuple[tuple[str, Any], ...],
+    operands: tuple[Any, ...],
+    result_shapes: tuple[tuple[int, ...], ...],
+    shape: tuple[int, ...],
+    target: NamedSharding,
+) -> Callable[..., list[Any]]:
+    def sharding_for(own_shape: tuple[int, ...]) -> NamedSharding:
+        return target if own_shape == shape else NamedSharding(target.mesh, PartitionSpec())
+
+    def step(*args: Any) -> list[Any]:
+        results = primitive.bind(*args, **dict(params))
+        return list(results) if primitive.multiple_results else [results]
+
+    if any(isinstance(value, core.Jaxpr) for _, value in params) and primitive.name != "jit":
+        raise _WouldBeWholeError  # Such primitives are not bound from their parameters alone.
+    jitted = jax.jit(
+        step,
+        in_shardings=tuple(sharding_for(operand.shape) for operand in operands),
+        out_shardings=[sharding_for(result) for result in result_shapes],
+    )
+    if any(_is_whole(math.prod(own), shape) for own in result_shapes):
+        abstract = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in operands)
+        text = jitted.lower(*abstract).compile().as_text() or ""
+        for dims in set(_HLO_ARRAY.findall(text)):
+            if _is_whole(math.prod(map(int, dims.split(","))), shape):
+                raise _WouldBeWholeError
+    return jitted
+
+
+def _is_whole(size: int, shape: tuple[int, ...]) -> bool:
+    return size >= max(math.prod(shape), _SCALAR_LIKE)

@@ -1,0 +1,41 @@
+"""Translation between our placements and JAX's shardings."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_dist.specs.mesh import Mesh, Placement
+from keras_dist.specs.spec import OpenSpec, pad, parse_spec, to_public
+
+
+@functools.cache
+def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(np.array(mesh.devices).reshape(mesh.shape), mesh.axis_names)
+
+
+@functools.cache
+def sharding(mesh: Mesh, spec: OpenSpec) -> NamedSharding:
+    entries = (
+        PartitionSpec.UNCONSTRAINED if axes is None else to_public((axes,))[0] for axes in spec
+    )
+    return NamedSharding(jax_mesh(mesh), PartitionSpec(*entries))
+
+
+def placement_of(x: Any) -> Placement | None:
+    found = getattr(x, "sharding", None)
+    return _placement(found, x.ndim) if isinstance(found, NamedSharding) else None
+
+
+@functools.cache
+def _placement(found: Any, rank: int) -> Placement:
+    devices = found.mesh.devices
+    mesh = Mesh(devices.shape, tuple(found.mesh.axis_names), tuple(devices.flat))
+    return Placement(mesh, pad(parse_spec(list(found.spec)), rank))
+
+
+def from_host(array: np.ndarray, target: NamedSharding) -> jax.Array:
+    # A copy, because on a CPU the device would share memory that the caller may change.
+    return jax.make_array_from_callback(array.shape, target, lambda box: np.array(array[box]))

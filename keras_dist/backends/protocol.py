@@ -1,0 +1,65 @@
+"""What keras-dist needs from a backend."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from keras_dist.specs.mesh import Mesh, Placement
+from keras_dist.specs.spec import OpenSpec
+
+
+class Backend(Protocol):
+    def use_virtual_devices(self, count: int) -> bool:
+        """Splits the CPU into `count` devices. False if the runtime has started with others."""
+
+    def list_devices(self, device_type: str | None) -> list[str]:
+        """Names such as "gpu:0". With no type: the accelerators, or else the CPUs."""
+
+    def resolve_device(self, device: Any) -> Hashable | None:
+        """The one form in which meshes hold this device. None if there is no such device."""
+
+    def device_name(self, device: Any) -> str:
+        """Of a resolved device."""
+
+    def slice_of(self, device: Any) -> int:
+        """Devices of one slice share a fast network."""
+
+    def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
+        """Arranges one slice's devices so that later axes have the closer neighbours."""
+
+    def native_mesh(self, mesh: Mesh) -> Any: ...
+
+    def native_layout(self, placement: Placement) -> Any: ...
+
+    def is_tensor(self, x: Any) -> bool:
+        """Whether `x` is a dense tensor of this backend, traced or not."""
+
+    def is_traced(self, x: Any) -> bool: ...
+
+    def read(self, x: Any) -> Any:
+        """A tensor or one of the backend's own variables, as a dense tensor."""
+
+    def placement_of(self, x: Any) -> Placement | None:
+        """Where a tensor or a variable's storage really lies. None if it is on no mesh."""
+
+    def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
+        """`value` in host memory, with the dtype that Keras would give it."""
+
+    def place(self, value: Any, placement: Placement) -> Any:
+        """Puts an array or an untraced tensor on a mesh. A device receives only its shard."""
+
+    def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
+        """Lays out a tensor, traced or not, and lets gradients through. Sizes need not divide."""
+
+    def create(self, make: Callable[[], Any], placement: Placement) -> Any:
+        """The tensor that `make()` returns, with no device ever holding more than its shard."""
+
+    def store(self, variable: Any, value: Any) -> None:
+        """Makes a placed tensor the storage of a Keras variable."""
+
+    def stored_value(self, variable: Any) -> Any:
+        """A Keras variable's tensor, whatever autocast or stateless scope is open."""
+
+    def label_ops(self, layer_path: str) -> None:
+        """Notes which layer is being traced, so that messages about its ops can name it."""

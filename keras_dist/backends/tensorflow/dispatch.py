@@ -1,0 +1,126 @@
+"""Sending whatever TensorFlow executes on our DTensors to our partitioner, not DTensor's.
+
+DTensor's own crashes or is silently wrong on ordinary ops. Taking over where eager ops and
+function calls enter the runtime covers `fit`, eager calls and users' own `tf.function`s alike.
+A call that involves none of our tensors goes on untouched.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorflow.dtensor.python import api as dtensor_api
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, core, execute, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import resource_variable_ops
+
+from keras_dist.backends.tensorflow import execution, tensors
+from keras_dist.backends.tensorflow.spmd import opdefs
+from keras_dist.backends.tensorflow.spmd.ir import RESOURCE
+from keras_dist.backends.tensorflow.spmd.rules import RULES
+
+_PARTITIONED = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot"}
+_PARTITIONED |= {"EnsureShape", "Shape", "ShapeN", "Size", "Rank", "Relayout", "RelayoutLike"}
+
+
+def _any_ours(values: Sequence[Any]) -> bool:
+    for value in values:
+        if isinstance(value, resource_variable_ops.BaseResourceVariable):
+            value = value.handle  # noqa: PLW2901
+        if type(value) is ops.EagerTensor:
+            if tensors.shards_of(value) is not None:
+                return True
+        elif type(value) in (list, tuple) and _any_ours(value):
+            return True
+    return False
+
+
+def _is_foreign(value: Any) -> bool:
+    """A DTensor on another mesh, or a leaked symbolic tensor, which TensorFlow then reports."""
+    if type(value) is not ops.EagerTensor:
+        return True
+    return tensors.shards_of(value) is None and "CUSTOM" in value.device
+
+
+def _fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any) -> Any:
+        if _any_ours(args):
+            # The generated op then converts its arguments in Python, and calls `execute`.
+            raise core._FallbackException
+        return original(*args)
+
+    return wrapper
+
+
+def _execute(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(
+        op_name: Any, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None
+    ) -> Any:
+        op_type = op_name.decode() if isinstance(op_name, bytes) else op_name
+        if not inputs or not _any_ours(inputs) or opdefs.op_def(op_type) is None:
+            return original(op_name, num_outputs, inputs, attrs, ctx, name)
+        if any(map(_is_foreign, inputs)):
+            return original(op_name, num_outputs, inputs, attrs, ctx, name)
+        uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
+        if op_type in RULES or op_type in _PARTITIONED or uses_variable:
+            if not opdefs.takes_functions(op_type):
+                settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
+                return execution.run_op(op_type, inputs, settings)
+        execution.report_eager_gathers(op_type, inputs)
+        plain = [tensors.to_plain(value) for value in inputs]
+        return original(op_name, num_outputs, plain, attrs, ctx, name)
+
+    return wrapper
+
+
+def _call_flat(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: Any, *args: Any) -> Any:
+        if not context.executing_eagerly() or not _any_ours(args):
+            return original(self, *args)
+        with record.stop_recording():
+            return execution.run_function(self, args) or None
+
+    return wrapper
+
+
+def _numpy(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: Any) -> Any:
+        shards = tensors.shards_of(self)
+        return original(self) if shards is None else tensors.to_host(self, shards)
+
+    return wrapper
+
+
+def _device_scope(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Gradient functions place their ops beside an input, which would hand them to DTensor."""
+
+    def wrapper(self: Any, name: Any) -> Any:
+        if isinstance(name, str) and "CUSTOM" in name:
+            runtime = dtensor_api._dtensor_device()
+            if name == runtime.name and runtime._current_default_mesh is None:
+                return contextlib.nullcontext()
+        return original(self, name)
+
+    return wrapper
+
+
+@functools.cache
+def install() -> None:
+    wrappers = (
+        (pywrap_tfe, "TFE_Py_FastPathExecute", _fast_path),
+        (execute, "execute", _execute),
+        (atomic_function.AtomicFunction, "call_flat", _call_flat),
+        (ops._EagerTensorBase, "_numpy", _numpy),
+        (context.Context, "device", _device_scope),
+    )
+    missing = [name for owner, name, _ in wrappers if not hasattr(owner, name)]
+    if missing:
+        raise ImportError(
+            f"keras-dist needs TensorFlow's internals {missing}, which this version lacks. "
+            "It supports TensorFlow 2.22: pip install 'tensorflow>=2.22,<2.23'."
+        )
+    for owner, name, wrap in wrappers:
+        setattr(owner, name, wrap(getattr(owner, name)))

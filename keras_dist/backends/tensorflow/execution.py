@@ -1,0 +1,193 @@
+"""Running a function or a single op on DTensors, through the partitioner."""
+
+import json
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+from tensorflow.python.eager import context
+
+from keras_dist import compat
+from keras_dist.backends.tensorflow import meshes, reports, tensors
+from keras_dist.backends.tensorflow.spmd import opdefs
+from keras_dist.backends.tensorflow.spmd.builder import Builder
+from keras_dist.backends.tensorflow.spmd.inference import constant, is_foldable
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, Value
+from keras_dist.backends.tensorflow.spmd.emitter import Gather
+from keras_dist.backends.tensorflow.spmd.program import Operand, Program
+from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
+from keras_dist.specs.mesh import Mesh
+
+_IS_CONST = "_keras_dist_is_const"
+# An op's arguments with these names say what to do, so a program is made for their values.
+_SETTINGS = frozenset(
+    """
+    alg axis begin block_shape crops depth dim dimension dims end fft_length filter_sizes
+    input_sizes k multiples num_segments orig_input_shape output_shape paddings perm
+    reduction_indices shape size size_indices size_splits split_dim strides
+    """.split()
+)
+
+
+class Programs:
+    """The programs used most recently."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.RLock()
+        self.by_key: OrderedDict[Hashable, Program] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Program]) -> Program:
+        with self._lock:
+            program = self.by_key.pop(key, None) or make()
+            self.by_key[key] = program
+            if len(self.by_key) > self._limit:
+                self.by_key.popitem(last=False)
+            return program
+
+
+_op_programs = Programs(limit=4096)
+_function_programs: weakref.WeakKeyDictionary[Any, Programs] = weakref.WeakKeyDictionary()
+"""By traced graph, so that they go when their model does."""
+
+observers: list[Callable[[Program], None]] = []
+"""Called with each new program."""
+
+
+class Call:
+    """The arguments of one call, taken apart."""
+
+    def __init__(
+        self, args: Sequence[Any], mesh: Mesh | None = None, const: Sequence[bool] = ()
+    ) -> None:
+        found = [tensors.shards_of(arg) for arg in args]
+        self.mesh = mesh or _common_mesh(found)
+        self.flat: list[Any] = []
+        self._arguments: list[Any] = []
+        keys: list[Hashable] = [self.mesh]
+        for index, (arg, shards) in enumerate(zip(args, found, strict=True)):
+            is_const = (const and const[index]) or _IS_CONST in arg.__dict__
+            if shards and not is_const and shards.placement.mesh == self.mesh:
+                self.flat += shards.parts
+                self._arguments.append(shards.operand)
+                keys.append(shards.key)
+                continue
+            plain = tensors.to_plain(arg)
+            info = tensors.describe(plain)
+            if is_const and is_foldable(info):
+                info = constant(plain.numpy(), info.dtype)
+            self.flat.append(plain)
+            self._arguments.append(Operand(info, (), plain.device))
+            keys.append((info.key, plain.device))
+        self.key = tuple(keys)
+
+    def partition(self, source: Source, find: Callable[[str], Source], layer: str = "") -> Program:
+        reader = Reader(find, _spec_of_relayout)
+        program = Program(
+            source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader
+        )
+        reports.report_gathers(program.gathers, layer)
+        for observe in observers:
+            observe(program)
+        return program
+
+    def run(self, program: Program) -> list[Any]:
+        flat = iter(program(self.flat))
+        results = []
+        for operand in program.results:
+            if operand.device is None:
+                parts = [next(flat) for _ in self.mesh.devices]
+                results.append(tensors.pack(parts, self.mesh, operand))
+            else:
+                results.append(next(flat))
+                # A forward function hands shapes and axes to its gradient function.
+                if operand.info.const is not None and results[-1].dtype.is_integer:
+                    setattr(results[-1], _IS_CONST, True)
+        return results
+
+
+def _common_mesh(found: Sequence[tensors.Shards | None]) -> Mesh:
+    """The variables' mesh. Tensors from another one come by way of the host."""
+    placed = [shards for shards in found if shards]
+    homes = {s.placement.mesh: None for s in placed if s.operand.info.dtype == RESOURCE}
+    if len(homes) > 1:
+        raise ValueError(
+            f"One tf.function uses variables on the meshes {' and '.join(map(str, homes))}. "
+            "Move its models to one distribution with keras_dist.distribute(model, distribution)."
+        )
+    return next(iter(homes), None) or placed[0].placement.mesh
+
+
+def _spec_of_relayout(layout: bytes) -> bytes | None:
+    found = meshes.placement_of_layout(dtensor.Layout.from_string(layout.decode()))
+    return found and json.dumps(found[0].spec).encode()
+
+
+def _registered(name: str) -> Source:
+    return Source(context.get_function_def(name), None)
+
+
+def partition_function(function: Any, call: Call) -> Program:
+    """Partitions one of TensorFlow's `AtomicFunction`s."""
+    callees, pending = {}, [function]
+    while pending:
+        callee = pending.pop()
+        if callee.name.decode() not in callees:
+            callees[callee.name.decode()] = callee
+            pending += callee.children
+
+    def find(name: str) -> Source:
+        if name not in callees:
+            return _registered(name)
+        return Source(callees[name].cached_definition, callees[name]._cached_graph)
+
+    return call.partition(find(function.name.decode()), find)
+
+
+def run_function(function: Any, args: Sequence[Any]) -> list[Any]:
+    call = Call(args)
+    graph = function._cached_graph
+    programs = _op_programs if graph is None else _function_programs.setdefault(graph, Programs(32))
+    key = (function.name, len(function.function_type.flat_outputs), call.key)
+    return call.run(programs.get(key, lambda: partition_function(function, call)))
+
+
+def run_op(
+    op_type: str, args: Sequence[Any], settings: dict[str, Any], mesh: Mesh | None = None
+) -> list[Any]:
+    """Runs an eager op. `settings` are its attributes, as Python values."""
+    constraint = settings.pop(CONSTRAINT_ATTR, None)
+    attrs = opdefs.complete_attrs(op_type, opdefs.attr_values(op_type, settings))
+    names = opdefs.flat_args(opdefs.op_def(op_type).input_arg, attrs)
+    const = [name in _SETTINGS and tf.as_dtype(dtype).is_integer for name, _, dtype in names]
+    call = Call(args, mesh, const)
+
+    def partition() -> Program:
+        builder = Builder([])
+        params = [builder.param(dtype, "") for _, _, dtype in names]
+        _, results = builder.node(op_type, params, attrs, "")
+        node = builder.function.node_def[0]
+        if constraint is not None:
+            node.attr[CONSTRAINT_ATTR].s = constraint
+        builder.finish(results)
+        layer = compat.current_path() or reports.NO_LAYER
+        return call.partition(Source(builder.function, None), _registered, layer)
+
+    described = tuple((name, value.SerializeToString()) for name, value in attrs.items())
+    return call.run(_op_programs.get((op_type, described, constraint, call.key), partition))
+
+
+def report_eager_gathers(op_type: str, args: Sequence[Any]) -> None:
+    """For an op without a rule. Outside layers, such ops are how users save and inspect."""
+    layer = compat.current_path()
+    gathers = []
+    for arg in args if layer else ():
+        shards = tensors.shards_of(arg)
+        if shards and any(shards.operand.spec):
+            value = Value(shards.operand.info)
+            gathers.append(Gather("", op_type, value.dims, value.nbytes, False, True, True))
+    reports.report_gathers(gathers, layer)

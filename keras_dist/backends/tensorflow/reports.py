@@ -1,0 +1,49 @@
+"""Telling the user when the safe route gathers large tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import keras
+import tensorflow as tf
+
+from keras_dist.backends.tensorflow.spmd.emitter import Gather
+from keras_dist.specs.problems import bullet_list, format_bytes, report
+
+LARGE_BYTES = 2**20
+NO_LAYER = "(outside any layer)"
+
+_layer_of_scope: dict[str, str] = {}
+
+
+def label_ops(layer_path: str) -> None:
+    """TensorFlow adds suffixes to the names of scopes, so they alone do not name a layer."""
+    if not tf.executing_eagerly():
+        _layer_of_scope[tf.get_current_name_scope()] = layer_path
+
+
+def layer_of(node: str) -> str:
+    parts = [part for part in node.split("/") if part not in ("gradient_tape", "gradients")]
+    # A node inside an inlined call has the caller's name before its own scopes.
+    for stop in range(len(parts) - 1, 0, -1):
+        for start in range(stop):
+            if (scope := "/".join(parts[start:stop])) in _layer_of_scope:
+                return _layer_of_scope[scope]
+    return "/".join(parts[:-1]) or NO_LAYER
+
+
+def report_gathers(gathers: Iterable[Gather], layer: str = "") -> None:
+    """`layer` is given for an eager op, whose node has no telling name."""
+    totals: defaultdict[tuple[str, str], int] = defaultdict(int)
+    for gather in gathers:
+        if gather.forced and gather.nbytes >= LARGE_BYTES:
+            totals[layer or layer_of(gather.node), gather.op_type] += gather.nbytes
+    if not totals:
+        return
+    ranked = sorted(totals.items(), key=lambda item: -item[1])
+    lines = [f"{path}: {op_type}, {format_bytes(size)}" for (path, op_type), size in ranked]
+    report(
+        "These ops cannot run on the shards that they are given, so their inputs are gathered "
+        f"first. The numbers are right, but it costs time and memory:{bullet_list(lines)}"
+        "To avoid it, leave whole the dimension along which the op works.",
+        strict=getattr(keras.distribution.distribution(), "strict", False),
+    )

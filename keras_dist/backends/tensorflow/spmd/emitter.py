@@ -1,0 +1,277 @@
+"""Writing a planned program as one function that has a copy of each op for every device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from tensorflow.core.framework import attr_value_pb2
+
+from keras_dist.backends.tensorflow.spmd import opdefs, variable_ops
+from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, dtypes_of
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
+from keras_dist.backends.tensorflow.spmd.planner import Plan
+from keras_dist.backends.tensorflow.spmd.rules.rule import Site, unchanged
+from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span, own_box, pieces_of
+from keras_dist.specs.spec import Spec, used_axes
+
+Refs: TypeAlias = list[Ref]
+"""A value on each device. All entries are the same one for a value that exists only once."""
+
+# Under `jit_compile` these give other numbers than their kernels, or have no kernel.
+_NEEDS_XLA = (
+    "Conv",
+    "DepthwiseConv",
+    "StatelessRandom",
+    "StatelessTruncated",
+    "Xla",
+    "MaxPool",
+    "AvgPool",
+)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """An input that an op receives less sharded than it was."""
+
+    node: str
+    op_type: str
+    shape: tuple[Any, ...]
+    nbytes: int
+    """What one device receives."""
+    from_variables: bool
+    whole: bool
+    forced: bool
+    """The op cannot run on that split at all, as opposed to its inputs disagreeing."""
+
+
+class Emitter:
+    def __init__(
+        self, plan: Plan, devices: Sequence[str], library: list[Any], gathers: list[Gather]
+    ) -> None:
+        self.builder = Builder(library)
+        self.refs: dict[Value, Refs] = {}
+        self._plan, self._mesh, self._devices, self._gathers = plan, plan.mesh, devices, gathers
+        self._writers = [self.builder.on(device) for device in devices]
+        self._collector = Collector(self.builder, devices)
+        self._resharded: dict[Any, Refs] = {}
+        self._nodes: dict[Op, dict[int | None, list[str]]] = {}
+        """What was written for an op, by device. None is for what runs once."""
+
+    def emit(self, block: Block) -> list[Refs]:
+        for op in block.ops:
+            self.builder.label = op.name
+            self._nodes[op] = {}
+            if op.blocks:
+                self._control_flow(op)
+                continue
+            by_device = self._write(op, self._inputs(op))
+            for index, value in enumerate(op.outputs):
+                self.refs[value] = [results[index] for results in by_device]
+        self.builder.label = "result"
+        return [self._laid_out(*pair) for pair in zip(block.results, block.wanted, strict=True)]
+
+    def on_own_devices(self, refs: Refs) -> Refs:
+        if refs[0].dtype in OPAQUE:
+            return refs
+        return [on.fetch(ref) for on, ref in zip(self._writers, refs, strict=True)]
+
+    def _write(self, op: Op, inputs: list[Refs]) -> list[Refs]:
+        """Writes an op, and returns each device's results."""
+        devices = range(len(self._devices))
+        local = [[refs[device] for refs in inputs] for device in devices]
+        if op.type == CONSTRAINT:
+            return [[ref] for ref in self.on_own_devices(inputs[0])]
+        if op in self._plan.rules:
+            split, rule = self._plan.splits[op], self._plan.rules[op]
+            computed = [
+                refs for refs, v in zip(inputs, op.inputs, strict=True) if v.info.const is None
+            ]
+            site = Site(
+                op, self._mesh, split, self._writers, self._collector, local,
+                lambda device, refs: self._node(op, device, refs),
+            )  # fmt: skip
+            if (
+                split
+                or rule.window
+                or not computed
+                or any(refs[0] != refs[-1] for refs in computed)
+            ):
+                return (rule.lowering if split or rule.window else unchanged)(site)
+        elif op in self._plan.accesses:
+            return [self._container(op, device, local[device]) for device in devices]
+        elif variable_ops.acts_on_shards(op):
+            if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
+                local = [
+                    variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
+                    for device, on in enumerate(self._writers)
+                ]
+            return [self._node(op, device, local[device]) for device in devices]
+        return [self._node(op, None, local[0])] * len(devices)
+
+    def _node(self, op: Op, device: int | None, inputs: Refs, attrs: Any = None) -> Refs:
+        """Writes the op itself on a device, or once, wherever its resources are."""
+        attrs = attrs or op.attrs
+        uses_resource = any(value.info.dtype == RESOURCE for value in op.inputs)
+        place = "" if device is None and uses_resource else self._devices[device or 0]
+        write = self.builder.node
+        if op.xla and op.type.startswith(_NEEDS_XLA):
+            write = self.builder.compiled_node
+        elif op.xla and op in self._plan.rules:
+            attrs = {**attrs, "_XlaCompile": TRUE}
+        name, results = write(op.type, inputs, attrs, place, self._waits(op, device))
+        self._nodes[op].setdefault(device, []).append(name)
+        if op.stateful:
+            self.builder.must_run(name)
+        return results
+
+    def _waits(self, op: Op, device: int | None) -> list[str]:
+        names: list[str] = []
+        for earlier in op.after:
+            nodes = self._nodes.get(earlier, {})
+            own = device is not None and device in nodes
+            names += nodes[device] if own else [name for group in nodes.values() for name in group]
+        return list(dict.fromkeys(names))
+
+    def _inputs(self, op: Op) -> list[Refs]:
+        rule = self._plan.rules.get(op)
+        inputs: dict[int, Refs] = {}
+        late = []
+        for index, (value, wanted) in enumerate(zip(op.inputs, op.wanted, strict=True)):
+            window = rule.window if rule and index == 0 else None
+            gathers = self._note_gather(op, index, window)
+            if index < self._plan.passed_terms.get(op, 0):
+                inputs[index] = self._laid_out(value, wanted, keep_partial=True)
+            elif gathers and value.from_variables and rule and not window:
+                late.append(index)
+            else:
+                inputs[index] = self._laid_out(value, wanted, window)
+        # A weight is gathered anew for each use, and only once the op's other inputs are ready.
+        # Otherwise the executor would gather every weight at the start of the step.
+        others = [
+            refs
+            for index, refs in inputs.items()
+            if op.inputs[index].producer and op.inputs[index].info.const is None
+        ]
+        for index in late:
+            after = [
+                [refs[device].node for refs in others if ":" in refs[device].name]
+                for device in range(len(self._devices))
+            ]
+            inputs[index] = self._collect(op.inputs[index], op.wanted[index], None, after)
+        return [inputs[index] for index in range(len(op.inputs))]
+
+    def _note_gather(self, op: Op, index: int, window: Sequence[Span] | None) -> bool:
+        value, kept = op.inputs[index], used_axes(op.wanted[index])
+        lost = [dim for dim, axes in enumerate(value.spec) if any(n not in kept for n in axes)]
+        if not lost or value.info.const is not None:
+            return False
+        rule = self._plan.rules.get(op)
+        forced = op.type != CONSTRAINT and not variable_ops.acts_on_shards(op)
+        if rule:
+            forced = any(rule.inputs[index][dim] is None for dim in lost)
+        needed = op.outputs[0] if window else value
+        nbytes = needed.nbytes // self._mesh.count(kept)
+        self._gathers.append(
+            Gather(op.name, op.type, needed.dims, nbytes, value.from_variables, not kept, forced)
+        )
+        return True
+
+    def _laid_out(
+        self,
+        value: Value,
+        spec: Spec,
+        window: Sequence[Span] | None = None,
+        *,
+        keep_partial: bool = False,
+    ) -> Refs:
+        if value.info.const is not None:
+            refs = [on.const(value.info.const) for on in self._writers]
+            if not any(spec) and not window:
+                return refs
+            value = Value(value.info, spec=value.whole)
+            self.refs[value] = refs
+        if keep_partial and value.partial:
+            terms = replace(value, partial=())
+            self.refs[terms] = self.refs[value]
+            value = terms
+        same = value.spec == spec or not (any(value.spec) or any(spec))
+        if value.info.absent or (same and not value.partial and not window):
+            return self.refs[value]
+        key = (value, spec, window and tuple(window))
+        if key not in self._resharded:
+            self._resharded[key] = self._collect(value, spec, window, None)
+        return self._resharded[key]
+
+    def _collect(
+        self,
+        value: Value,
+        spec: Spec,
+        window: Sequence[Span] | None,
+        after: list[list[str]] | None,
+    ) -> Refs:
+        boxes = []
+        for device in range(len(self._devices)):
+            box = own_box(self._mesh, device, value.dims, spec)
+            boxes.append([own or part for own, part in zip(box, window or box, strict=True)])
+        return self._collector.collect(pieces_of(self._mesh, value, self.refs[value]), boxes, after)
+
+    def _container(self, op: Op, device: int, inputs: Refs) -> Refs:
+        access, cell = self._plan.accesses[op], self._plan.container_cell(op)
+        attrs = dict(op.attrs)
+        holds_containers = "element_dtype" in attrs and attrs["element_dtype"].type in OPAQUE
+        if any(cell.spec) and access.element_shape is not None and not holds_containers:
+            sizes = zip(cell.shape or (), cell.spec, strict=True)
+            shape = [-1 if size is None else size // self._mesh.count(axes) for size, axes in sizes]
+            position = access.element_shape
+            inputs[position] = self._writers[device].like(inputs[position], np.array(shape))
+        if op.type == "OptionalGetValue":
+            attrs |= opdefs.attr_values(op.type, {"output_shapes": [None]})
+        return self._node(op, device, inputs, attrs)
+
+    def _control_flow(self, op: Op) -> None:
+        """One loop or conditional carries the values of all devices. Constants stay out of it."""
+        is_loop = op.type == "While"
+        inputs = self._inputs(op)
+        carried = [i for i, param in enumerate(op.blocks[0].params) if param.info.const is None]
+        returned = [i for i, value in enumerate(op.outputs) if value.info.const is None]
+        arguments = inputs if is_loop else inputs[1:]
+        flat = [ref for index in carried for ref in self.on_own_devices(arguments[index])]
+        functions = []
+        for block in op.blocks:
+            inner = Emitter(self._plan, self._devices, self.builder.library, self._gathers)
+            for index in carried:
+                inner.refs[block.params[index]] = [
+                    inner.builder.param(ref.dtype, device)
+                    for ref, device in zip(arguments[index], self._devices, strict=True)
+                ]
+            results = inner.emit(block)
+            if is_loop and block is op.blocks[0]:
+                outputs = results[0][:1]
+            else:
+                outputs = [
+                    ref for index in returned for ref in inner.on_own_devices(results[index])
+                ]
+            functions.append(inner.builder.finish(outputs))
+        types = opdefs.attr_values("If", {"Tin": dtypes_of(flat), "Tout": dtypes_of(outputs)})
+        if is_loop:
+            attrs = {"T": types["Tin"], "cond": functions[0], "body": functions[1]}
+            attrs["parallel_iterations"] = op.attrs["parallel_iterations"]
+        elif op.type == "If":
+            attrs = types | {"then_branch": functions[0], "else_branch": functions[1]}
+            attrs["Tcond"] = op.attrs["Tcond"]
+        else:
+            attrs = types | {"branches": attr_value_pb2.AttrValue()}
+            attrs["branches"].list.func.extend(function.func for function in functions)
+        # Only lowered control flow can span devices.
+        attrs["_lower_using_switch_merge"] = TRUE
+        flat = flat if is_loop else [inputs[0][0], *flat]
+        name, flat_results = self.builder.node(op.type, flat, attrs, "", self._waits(op, None))
+        self._nodes[op][None] = [name]
+        if op.stateful:
+            self.builder.must_run(name)
+        remaining = iter(flat_results)
+        for index in returned:
+            self.refs[op.outputs[index]] = [
+                next(remaining)._replace(device=d) for d in self._devices
+            ]

@@ -1,0 +1,293 @@
+"""Giving every value of a program its layout.
+
+Layouts flow forwards from the arguments. A second pass runs backwards, and splits an op further
+if all its users want only shards, so that masks, zeros and broadcasts are never made whole.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from keras_dist.backends.tensorflow.spmd import variable_ops
+from keras_dist.backends.tensorflow.spmd.containers import Access, access_of
+from keras_dist.backends.tensorflow.spmd.ir import (
+    CONSTRAINT,
+    OPAQUE,
+    VARIANT,
+    Block,
+    Op,
+    Shape,
+    Value,
+    join_shapes,
+)
+from keras_dist.backends.tensorflow.spmd.rules import rule_of
+from keras_dist.backends.tensorflow.spmd.rules.rule import Rule, Split, spec_under
+from keras_dist.backends.tensorflow.spmd.splits import (
+    Splitter,
+    axes_of,
+    common_prefix,
+    partial_axes,
+)
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Spec, close, used_axes, whole
+
+
+@dataclass(eq=False)
+class Cell:
+    """One layout for values that must agree: a loop's state, or a container's elements."""
+
+    shapes: list[Shape] = field(default_factory=list)
+    spec: Spec = ()
+    fixed: bool = False
+    members: list[Value] = field(default_factory=list)
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.shapes[0] if self.shapes else None
+        for other in self.shapes:
+            shape = join_shapes(shape, other)
+        return shape
+
+    def spec_for(self, rank: int) -> Spec:
+        return self.spec if any(self.spec) else whole(rank)
+
+    def admit(self, mesh: Mesh, spec: Spec) -> bool:
+        """Takes on the splits of `spec` that add to its own. It only grows, so planning ends."""
+        shape = self.shape
+        if self.fixed or shape is None or len(spec) != len(shape):
+            return False
+        old = self.spec_for(len(shape))
+        taken = used_axes(old)
+        added = (tuple(name for name in axes if name not in taken) for axes in spec)
+        self.spec = mesh.fit(shape, tuple(a or b for a, b in zip(old, added, strict=True)))
+        return self.spec != old
+
+
+class Plan:
+    """Sets the layouts on a block, whose parameters must have theirs."""
+
+    def __init__(self, mesh: Mesh, block: Block, elements: Mapping[Value, Spec]) -> None:
+        """`elements` gives the layout inside each container that is a parameter."""
+        self.mesh = mesh
+        self.rules: dict[Op, Rule] = {}
+        self.splits: dict[Op, Split] = {}
+        self.passed_terms: dict[Op, int] = {}
+        """How many of an op's first inputs it takes as partial sums."""
+        self.accesses: dict[Op, Access] = {}
+        self._cells: dict[Value, Cell] = {}
+        self._grew = False
+        leading = (value.spec[0] for value in block.params if value.spec)
+        batch_axes = [name for axes in leading for name in axes]
+        for op in block.walk():
+            self._classify(op)
+            if op.type == CONSTRAINT and op.outputs[0].rank:
+                batch_axes += self._constrained(op, op.inputs[0].whole)[0]
+        self._splitter = Splitter(mesh, tuple(batch_axes))
+        for value, spec in elements.items():
+            self._fix(self.cell(value), spec)
+        self._forward(block)
+        while self._grew:
+            self._grew = False
+            self._forward(block)
+        block.wanted = [value.spec for value in block.results]
+
+    def cell(self, value: Value) -> Cell:
+        if value not in self._cells:
+            self._cells[value] = Cell(members=[value])
+        return self._cells[value]
+
+    def _unite(self, values: Iterable[Value]) -> Cell:
+        cells = sorted({self.cell(value): None for value in values}, key=lambda c: -len(c.members))
+        for other in cells[1:]:
+            cells[0].shapes += other.shapes
+            cells[0].members += other.members
+            self._cells.update(dict.fromkeys(other.members, cells[0]))
+        return cells[0] if cells else Cell()
+
+    def _fix(self, cell: Cell, spec: Spec) -> None:
+        if (cell.fixed and any(cell.spec + spec) and cell.spec != spec) or (
+            any(spec) and None in cell.shapes
+        ):
+            raise ValueError(
+                "A list of sharded tensors passes from one tf.function to another that cannot "
+                "take it sharded. Open the GradientTape inside the tf.function."
+            )
+        cell.spec, cell.fixed = spec, True
+
+    def _classify(self, op: Op) -> None:
+        containers = [value for value in op.inputs + op.outputs if value.info.dtype == VARIANT]
+        access = access_of(op.type, [value.info for value in op.inputs], len(op.outputs))
+        if op.blocks:
+            self._link_blocks(op)
+        elif access is not None:
+            self.accesses[op] = access
+            cell = self._unite(containers)
+            element = _element_of(op, access)
+            if element is not None:
+                shape = element.info.shape if element.info.dtype not in OPAQUE else None
+                cell.shapes.append(shape and shape[access.stacked :])
+        elif (rule := rule_of(op)) is not None and not containers:
+            self.rules[op] = rule
+        elif op.type != "FakeParam":
+            for value in containers:
+                self.cell(value).shapes.append(None)  # The op needs whole elements.
+
+    def _link_blocks(self, op: Op) -> None:
+        arguments = op.inputs if op.type == "While" else op.inputs[1:]
+        for index, argument in enumerate(arguments):
+            if argument.info.dtype == VARIANT:
+                self._unite([argument, *(block.params[index] for block in op.blocks)])
+        for index, output in enumerate(op.outputs):
+            if output.info.dtype == VARIANT:
+                self._unite([output, *self._sources(op, index)])
+            elif output.info.dtype not in OPAQUE:
+                self.cell(output).shapes.append(output.info.shape)
+
+    @staticmethod
+    def _sources(op: Op, index: int) -> list[Value]:
+        """The values that can become a loop's or conditional's result."""
+        if op.type == "While":
+            return [op.inputs[index], op.blocks[1].results[index]]
+        return [block.results[index] for block in op.blocks]
+
+    def _forward(self, block: Block) -> None:
+        for value in block.results:
+            value.spec = value.spec or value.whole
+        for op in block.ops:
+            for value in op.inputs:
+                value.spec = value.spec or value.whole
+            op.wanted = [value.whole for value in op.inputs]
+            variable = [value.from_variables for value in op.inputs if value.info.const is None]
+            for value in op.outputs:
+                value.spec, value.partial = value.whole, ()
+                value.from_variables = op.type == "ReadVariableOp" or all(variable or [False])
+            if op in self.rules:
+                self._apply(op, self._splitter.choose(op, self.rules[op]))
+            elif op in self.accesses:
+                self._container(op, self.accesses[op])
+            elif op.blocks:
+                self._control_flow(op)
+            elif op.type == CONSTRAINT:
+                op.wanted[0] = op.outputs[0].spec = self._constrained(op, op.inputs[0].spec)
+            elif variable_ops.acts_on_shards(op):
+                op.wanted = variable_ops.wanted_specs(op)
+                if op.type == "ReadVariableOp":
+                    op.outputs[0].spec = op.inputs[0].info.home or ()
+
+    def _constrained(self, op: Op, current: Spec) -> Spec:
+        value, asked = op.inputs[0], json.loads(op.attrs["spec"])
+        if asked is None or len(asked) != value.rank or value.info.dtype in OPAQUE:
+            return current
+        known = self.mesh.sizes
+        spec = tuple(
+            None if axes is None else tuple(n for n in axes if n in known) for axes in asked
+        )
+        return self.mesh.without_unit_axes(self.mesh.fit(value.dims, close(spec, current)))
+
+    def _apply(self, op: Op, split: Split) -> None:
+        rule = self.rules[op]
+        self.splits[op] = split
+        op.wanted = [spec_under(split, dims) for dims in rule.inputs]
+        passed = op.inputs[0].partial if self._can_pass_partial_sums(op) else ()
+        self.passed_terms[op] = len(_terms(op)) if passed else 0
+        for dims, value in zip(rule.outputs, op.outputs, strict=True):
+            value.spec = spec_under(split, dims)
+            value.partial = passed + (partial_axes(split, dims) if rule.reducer else ())
+            value.reducer = rule.reducer or "AddN"
+
+    def _can_pass_partial_sums(self, op: Op) -> bool:
+        """Whether to add up terms first and reduce across devices once, later."""
+        rule = self.rules[op]
+        terms = _terms(op)
+        return rule.linear and all(
+            term.partial
+            and (term.partial, term.reducer, term.uses) == (terms[0].partial, "AddN", 1)
+            and term.spec == wanted
+            and not set(term.partial) & set(axes_of(self.splits[op]))
+            for term, wanted in zip(terms, op.wanted, strict=False)
+        )
+
+    def _container(self, op: Op, access: Access) -> None:
+        element = _element_of(op, access)
+        if element is None:
+            return
+        cell = self.container_cell(op)
+        if access.writes is not None:
+            self._grew |= cell.admit(self.mesh, element.spec[access.stacked :])
+        spec = whole(access.stacked) + cell.spec if any(cell.spec) else element.whole
+        if access.writes is not None:
+            op.wanted[access.writes] = spec
+        else:
+            element.spec = spec
+
+    def container_cell(self, op: Op) -> Cell:
+        return self.cell(next(v for v in op.inputs + op.outputs if v.info.dtype == VARIANT))
+
+    def _control_flow(self, op: Op) -> None:
+        is_loop = op.type == "While"
+        first = 0 if is_loop else 1
+        for index, argument in enumerate(op.inputs[first:]):
+            spec = argument.spec
+            if is_loop and argument.info.dtype not in OPAQUE:
+                spec = self._agree(op.outputs[index], [argument])
+            op.wanted[first + index] = spec if any(spec) else argument.whole
+            for block in op.blocks:
+                param = block.params[index]
+                unchanged = not is_loop or op.blocks[1].results[index] is op.blocks[1].params[index]
+                param.spec = spec if any(spec) else param.whole
+                param.from_variables = argument.from_variables and unchanged
+        for block in op.blocks:
+            self._forward(block)
+        for index, output in enumerate(op.outputs):
+            if output.info.dtype not in OPAQUE:
+                output.spec = self._agree(output, self._sources(op, index))
+        for block in op.blocks:
+            is_condition = is_loop and block is op.blocks[0]
+            block.wanted = [
+                output.spec if any(output.spec) and not is_condition else result.whole
+                for output, result in zip(op.outputs, block.results, strict=False)
+            ]
+
+    def _agree(self, output: Value, sources: list[Value]) -> Spec:
+        cell = self.cell(output)
+        for source in sources:
+            self._grew |= cell.admit(self.mesh, source.spec)
+        return cell.spec_for(output.rank)
+
+    def refine(self, block: Block) -> None:
+        """The backward pass. `block.wanted` may be changed before it."""
+        wishes: defaultdict[Value, list[Spec]] = defaultdict(list)
+        for value, spec in zip(block.results, block.wanted, strict=True):
+            wishes[value].append(spec)
+        for op in reversed(block.ops):
+            rule = self.rules.get(op)
+            if rule and len(op.outputs) == 1 and wishes[op.outputs[0]]:
+                result = op.outputs[0]
+                shared = tuple(map(common_prefix, zip(*wishes[result], strict=True)))
+                old = self.splits[op]
+                new = self._splitter.extend(rule, old, rule.outputs[0], shared, result.partial)
+                if new != old:
+                    self.splits[op] = new
+                    op.wanted = [spec_under(new, dims) for dims in rule.inputs]
+                    result.spec = spec_under(new, rule.outputs[0])
+            for value, spec in zip(op.inputs, op.wanted, strict=True):
+                wishes[value].append(spec if len(spec) == value.rank else value.whole)
+            for inner in op.blocks:
+                self.refine(inner)
+
+
+def _terms(op: Op) -> list[Value]:
+    return op.inputs if op.type.startswith(("Add", "Sub")) else op.inputs[:1]
+
+
+def _element_of(op: Op, access: Access) -> Value | None:
+    """The tensor that the op puts in or takes out. A nested container shares the outer's cell."""
+    element = None
+    if access.writes is not None:
+        element = op.inputs[access.writes]
+    elif access.reads is not None:
+        element = op.outputs[access.reads]
+    return None if element is None or element.info.dtype == VARIANT else element

@@ -1,0 +1,132 @@
+"""Convolution, pooling and other ops on batches of images. Spatial dimensions stay whole."""
+
+from keras_dist.backends.tensorflow.spmd.builder import Ref
+from keras_dist.backends.tensorflow.spmd.ir import Op, Value
+from keras_dist.backends.tensorflow.spmd.rules.rule import (
+    Factor,
+    Rule,
+    Site,
+    given_result_shape,
+    rule_for,
+    unchanged,
+)
+
+_BATCH = "batch"
+
+
+def _channel_dim(op: Op) -> int:
+    return 1 if "data_format" in op.attrs and op.attrs["data_format"].s[:2] == b"NC" else -1
+
+
+def _image(op: Op, value: Value, channels: Factor | None) -> list[Factor | None]:
+    dims: list[Factor | None] = [_BATCH, *[None] * (value.rank - 1)]
+    dims[_channel_dim(op)] = channels
+    return dims
+
+
+# Where the image, the kernel and the convolved image are among the op's inputs and its result.
+_CONVOLUTIONS = {
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), (0, 1, 2)),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), (3, 1, 2)),
+    **dict.fromkeys(("Conv2DBackpropFilter", "Conv3DBackpropFilterV2"), (0, 3, 2)),
+    "DepthwiseConv2dNativeBackpropInput": (3, 1, 2),
+    "DepthwiseConv2dNativeBackpropFilter": (0, 3, 2),
+}
+
+
+@rule_for(*_CONVOLUTIONS)
+def _convolution(op: Op) -> Rule | None:
+    places = _CONVOLUTIONS[op.type]
+    values = op.inputs + op.outputs
+    image, kernel, convolved = (values[place] for place in places)
+    if image.rank != kernel.rank or not op.outputs[0].info.is_static:
+        return None
+    channels: tuple[Factor | None, ...] = ("in", "in", "out", "out")
+    if op.type.startswith("Depthwise"):
+        channels = ("in", "in", None, "in")
+    elif image.dims[_channel_dim(op)] != kernel.dims[-2]:
+        channels = (None,) * 4  # It is grouped.
+    dims: list[list[Factor | None]] = [[] for _ in values]
+    dims[places[0]] = _image(op, image, channels[0])
+    dims[places[1]] = [*[None] * (kernel.rank - 2), *channels[1:3]]
+    dims[places[2]] = _image(op, convolved, channels[3])
+    told_shape = next((index for index in range(len(values)) if index not in places), None)
+    lowering = unchanged if told_shape is None else given_result_shape(told_shape)
+    return Rule(dims[:-1], dims[-1:], "AddN", lowering)
+
+
+# Each op's inputs that are images. These ops treat every channel alike.
+_PER_CHANNEL = {
+    **dict.fromkeys(("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D"), (0,)),
+    **dict.fromkeys(("MaxPoolGrad", "MaxPool3DGrad"), (0, 1, 2)),
+    **dict.fromkeys(("AvgPoolGrad", "AvgPool3DGrad"), (1,)),
+    **dict.fromkeys(("ResizeBilinear", "ResizeBicubic", "ResizeArea"), (0,)),
+    **dict.fromkeys(("ResizeNearestNeighbor", "ResizeNearestNeighborGrad"), (0,)),
+    **dict.fromkeys(("ResizeBilinearGrad", "ResizeBicubicGrad", "ScaleAndTranslateGrad"), (0, 1)),
+    "ScaleAndTranslate": (0,),
+}
+_PER_IMAGE = {
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "LRN"), (0,)),
+    **dict.fromkeys(("ExtractImagePatches", "ExtractVolumePatches"), (0,)),
+    "LRNGrad": (0, 1, 2),
+}
+
+
+@rule_for(*_PER_CHANNEL, *_PER_IMAGE)
+def _per_image(op: Op) -> Rule | None:
+    images = (_PER_CHANNEL | _PER_IMAGE)[op.type]
+    channels = "channel" if op.type in _PER_CHANNEL else None
+    for name in ("ksize", "strides"):
+        sizes = op.attrs[name].list.i if name in op.attrs else [1, 1]
+        if sizes[0] != 1:
+            return None
+        channels = channels if sizes[_channel_dim(op)] == 1 else None
+    inputs = [_image(op, x, channels) if i in images else [] for i, x in enumerate(op.inputs)]
+    rule = Rule(inputs, [_image(op, op.outputs[0], channels)])
+    if 0 not in images:
+        rule.lowering = given_result_shape(0)
+    return rule if 0 in images or op.outputs[0].info.is_static else None
+
+
+@rule_for("ImageProjectiveTransformV3")
+def _projective_transform(op: Op) -> Rule:
+    dims = _image(op, op.inputs[0], "channel")
+    return Rule([dims, [_BATCH]], [dims])
+
+
+@rule_for("SpaceToBatchND", "BatchToSpaceND")
+def _space_and_batch(op: Op) -> Rule | None:
+    """Dilated convolutions use these. They put several copies of the batch one after another."""
+    if op.const(1) is None or not (op.inputs[0].info.is_static and op.outputs[0].info.is_static):
+        return None
+    lowering = _to_batch if op.type == "SpaceToBatchND" else _to_space
+    return Rule([[_BATCH]], [[_BATCH]], lowering=lowering)
+
+
+# In both directions the long batch is a sequence of equal runs: one for each copy and shard.
+# Sharded, a device holds consecutive runs. The op needs one shard's run from every copy.
+
+
+def _to_batch(site: Site) -> list[list[Ref]]:
+    copies, shards, axes = int(site.op.const(1).prod()), site.count(_BATCH), site.split[_BATCH]
+    parts = [
+        on.split(site.run(device, site.inputs[device])[0], copies)
+        for device, on in enumerate(site.writers)
+    ]
+    results = []
+    for device, on in enumerate(site.writers):
+        runs = (site.index(device, _BATCH) * copies + step for step in range(copies))
+        own = [parts[site.mesh.holder(device, axes, run % shards)][run // shards] for run in runs]
+        results.append([on.concat(own, 0)])
+    return results
+
+
+def _to_space(site: Site) -> list[list[Ref]]:
+    copies, shards, axes = int(site.op.const(1).prod()), site.count(_BATCH), site.split[_BATCH]
+    parts = [on.split(site.inputs[device][0], copies) for device, on in enumerate(site.writers)]
+    results = []
+    for device, on in enumerate(site.writers):
+        runs = (copy * shards + site.index(device, _BATCH) for copy in range(copies))
+        own = [parts[site.mesh.holder(device, axes, run // copies)][run % copies] for run in runs]
+        results.append(site.run(device, [on.concat(own, 0), *site.inputs[device][1:]]))
+    return results

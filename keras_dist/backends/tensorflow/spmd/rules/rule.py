@@ -1,0 +1,146 @@
+"""How an op may be split, written like an einsum: dimensions that split together share a factor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
+from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, Op, Value
+from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Axes, Spec
+
+Factor: TypeAlias = Hashable
+Dims: TypeAlias = Sequence[Factor | None]
+"""A factor for each dimension. None, or a missing entry, keeps the dimension whole."""
+Split: TypeAlias = Mapping[Factor, Axes]
+"""The mesh axes that a plan puts on each factor."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """An op whose split is decided, as its lowering sees it."""
+
+    op: Op
+    mesh: Mesh
+    split: Split
+    writers: Sequence[Writer]
+    collector: Collector
+    inputs: Sequence[list[Ref]]
+    """For each device, its shards of the inputs."""
+    run: Callable[[int, list[Ref]], list[Ref]]
+    """Writes the op itself on a device, with the given inputs."""
+
+    def count(self, factor: Factor) -> int:
+        return self.mesh.count(self.split.get(factor, ()))
+
+    def index(self, device: int, factor: Factor) -> int:
+        return self.mesh.shard_index(device, self.split.get(factor, ()))
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """Of one shard of the first result."""
+        return self.mesh.shard_shape(self.op.outputs[0].dims, self.op.outputs[0].spec)
+
+
+Lowering: TypeAlias = Callable[[Site], list[list[Ref]]]
+"""Writes an op for every device, and returns each one's results."""
+
+
+def each_device(write: Callable[[Site, int], list[Ref]]) -> Lowering:
+    return lambda site: [write(site, device) for device in range(len(site.writers))]
+
+
+@each_device
+def unchanged(site: Site, device: int) -> list[Ref]:
+    return site.run(device, site.inputs[device])
+
+
+def given_result_shape(position: int) -> Lowering:
+    """For an op that is told its result's shape, which is now a shard's."""
+
+    def write(site: Site, device: int) -> list[Ref]:
+        inputs = list(site.inputs[device])
+        inputs[position] = site.writers[device].like(inputs[position], site.result_shape)
+        return site.run(device, inputs)
+
+    return each_device(write)
+
+
+@dataclass
+class Rule:
+    inputs: Sequence[Dims]
+    """Inputs beyond these are whole."""
+    outputs: Sequence[Dims]
+    reducer: str | None = None
+    """The op that combines partial results, which come of splitting a factor that they lack."""
+    lowering: Lowering = unchanged
+    linear: bool = False
+    """Whether partial sums may pass through it."""
+    window: Sequence[Span] | None = None
+    """The only part of the first input that is needed."""
+    sizes: dict[Factor, int] = field(default_factory=dict)
+    """For each factor that can be split, the size that its number of shards must divide."""
+
+    def bind(self, op: Op) -> Rule:
+        """Completes the rule with the op's shapes."""
+        self.inputs = _padded(self.inputs, op.inputs)
+        self.outputs = _padded(self.outputs, op.outputs)
+        blocked = set()
+        for dims, value in zip((*self.inputs, *self.outputs), op.inputs + op.outputs, strict=True):
+            for factor, size in zip(dims, value.dims, strict=True):
+                if not size or value.info.dtype in OPAQUE:
+                    blocked.add(factor)
+                elif size > 1 and factor is not None:
+                    self.sizes[factor] = math.gcd(self.sizes.get(factor, 0), size)
+        if self.reducer is None:
+            blocked |= {
+                f for f in self.sizes if any(f not in dims for dims in self.outputs if dims)
+            }
+            blocked |= {f for f in self.sizes if not any(f in dims for dims in self.outputs)}
+        self.sizes = {factor: size for factor, size in self.sizes.items() if factor not in blocked}
+        self.inputs = list(map(self._splittable, self.inputs, op.inputs))
+        self.outputs = list(map(self._splittable, self.outputs, op.outputs))
+        return self
+
+    def _splittable(self, dims: Dims, value: Value) -> Dims:
+        # A dimension of size one is broadcast, so every device needs all of it.
+        pairs = zip(dims, value.dims, strict=True)
+        return tuple(f if f in self.sizes and size != 1 else None for f, size in pairs)
+
+
+def spec_under(split: Split, dims: Dims) -> Spec:
+    return tuple(split.get(factor, ()) for factor in dims)
+
+
+def _padded(given: Sequence[Dims], values: Sequence[Value]) -> list[Dims]:
+    rows = [*given, *[()] * (len(values) - len(given))]
+    return [(*dims, *[None] * (v.rank - len(dims))) for dims, v in zip(rows, values, strict=True)]
+
+
+RuleMaker: TypeAlias = Callable[[Op], Rule | None]
+RULES: dict[str, RuleMaker] = {}
+
+
+def rule_for(*op_types: str) -> Callable[[RuleMaker], RuleMaker]:
+    """Registers a function that gives these ops' rule, or None where it does not apply."""
+
+    def register(make: RuleMaker) -> RuleMaker:
+        RULES.update(dict.fromkeys(op_types, make))
+        return make
+
+    return register
+
+
+def all_but(rank: int, *kept_whole: int) -> list[Factor | None]:
+    """Each dimension is its own factor, except those given, which may count from the end."""
+    excluded = {int(dim) % rank for dim in kept_whole} if rank else set()
+    return [None if dim in excluded else dim for dim in range(rank)]
+
+
+def broadcast(value: Value, rank: int) -> list[Factor | None]:
+    """The factors of an input that is broadcast to `rank` dimensions."""
+    return list(range(rank - value.rank, rank))

@@ -1,0 +1,111 @@
+"""Choosing how to split one op, given its rule and how its inputs arrive."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from keras_dist.backends.tensorflow.spmd.ir import Op, Value
+from keras_dist.backends.tensorflow.spmd.rules.rule import Dims, Factor, Rule, Split, spec_under
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Axes, Spec, used_axes
+
+
+def axes_of(split: Split) -> Axes:
+    return tuple(name for axes in split.values() for name in axes)
+
+
+def partial_axes(split: Split, dims: Dims) -> Axes:
+    return tuple(name for factor, axes in split.items() if factor not in dims for name in axes)
+
+
+class Splitter:
+    def __init__(self, mesh: Mesh, batch_axes: Axes) -> None:
+        self._mesh = mesh
+        self._batch_axes = batch_axes
+
+    def choose(self, op: Op, rule: Rule) -> Split:
+        """Lets each sharded input lead in turn, and takes the outcome that moves least data."""
+        sharded = [
+            (dims, value)
+            for dims, value in zip(rule.inputs, op.inputs, strict=True)
+            if any(value.spec)
+        ]
+        sharded.sort(key=lambda pair: (pair[1].from_variables, -pair[1].nbytes))
+        if not sharded:
+            return {}
+        options: list[Split] = []
+        for leader in {(dims, value.spec): (dims, value) for dims, value in sharded}.values():
+            split: Split = {}
+            for dims, value in (leader, *sharded):
+                split = self.extend(rule, split, dims, value.spec)
+            options += (split, *self._with_moved_axes(rule, split, *sharded[0]))
+        if len(options) == 1:
+            return options[0]
+        return min(options, key=lambda option: self._cost(op, rule, option))
+
+    def extend(self, rule: Rule, split: Split, dims: Dims, spec: Spec, taken: Axes = ()) -> Split:
+        """Adds as much of `spec` as is compatible with what is already decided."""
+        for factor, axes in zip(dims, spec, strict=True):
+            present = split.get(factor, ())
+            if factor is None or axes[: len(present)] != present:
+                continue
+            for name in axes[len(present) :]:
+                longer = None if name in taken else self._append(rule, split, factor, name)
+                if longer is None:
+                    break
+                split = longer
+        return split
+
+    def _append(self, rule: Rule, split: Split, factor: Factor, name: str) -> Split | None:
+        axes = (*split.get(factor, ()), name)
+        if name in axes_of(split) or rule.sizes[factor] % self._mesh.count(axes):
+            return None
+        return {**split, factor: axes}
+
+    def _with_moved_axes(
+        self, rule: Rule, split: Split, dims: Dims, value: Value
+    ) -> Iterator[Split]:
+        """An axis that cannot stay on its dimension may move to another instead of gathering."""
+        if value.from_variables or rule.window:
+            return
+        kept = [f for f in dims if f is not None and all(f in out for out in rule.outputs if out)]
+        moved = split
+        for name in used_axes(value.spec):
+            attempts = (self._append(rule, moved, factor, name) for factor in kept)
+            moved = next((attempt for attempt in attempts if attempt), moved)
+        if moved != split:
+            yield moved
+
+    def _cost(self, op: Op, rule: Rule, split: Split) -> tuple[int, float]:
+        """First how often the batch would leave its axes, then the bytes that a device gets."""
+        displaced, moved = 0, 0.0
+        for dims, value in zip(rule.inputs, op.inputs, strict=True):
+            wanted = spec_under(split, dims)
+            moved += self._bytes_received(value, wanted)
+            if not value.from_variables:
+                displaced += sum(
+                    name in self._batch_axes and factor is not None and name not in axes
+                    for factor, now, axes in zip(dims, value.spec, wanted, strict=True)
+                    for name in now
+                )
+        for dims, value in zip(rule.outputs, op.outputs, strict=True):
+            terms = self._mesh.count(partial_axes(split, dims))
+            moved += 2 * (1 - 1 / terms) * self._shard_bytes(value, spec_under(split, dims))
+        return displaced, moved
+
+    def _shard_bytes(self, value: Value, spec: Spec) -> float:
+        return value.nbytes / self._mesh.count(used_axes(spec))
+
+    def _bytes_received(self, value: Value, wanted: Spec) -> float:
+        already_held = math.prod(
+            1 / self._mesh.count(now[len(common_prefix([now, axes])) :])
+            for now, axes in zip(value.spec, wanted, strict=True)
+        )
+        return self._shard_bytes(value, wanted) * (1 - already_held)
+
+
+def common_prefix(options: Sequence[Axes]) -> Axes:
+    shared = options[0]
+    for axes in options[1:]:
+        while axes[: len(shared)] != shared:
+            shared = shared[:-1]
+    return shared

@@ -1,0 +1,127 @@
+"""Moving data between devices: every gather, reduction and exchange is one way of collecting.
+
+A tensor is a grid of pieces. A device that needs some box of it receives the parts of the pieces
+that overlap the box, combines those that are partial results, and joins them.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref
+from keras_dist.backends.tensorflow.spmd.ir import Value
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Spec
+
+Span: TypeAlias = tuple[int, int] | None
+"""A range of one dimension. None is all of it."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    cuts: Sequence[Sequence[Any]]
+    """For each dimension, where the pieces start, and then its size (None if unknown)."""
+    holders: Callable[[int, tuple[int, ...]], list[Ref]]
+    """For a receiving device and a place in the grid, the piece, or its partial results."""
+    reducer: str = "AddN"
+
+
+def even_cuts(size: Any, count: int) -> list[Any]:
+    return [0, size] if count == 1 else [size * index // count for index in range(count + 1)]
+
+
+def own_box(mesh: Mesh, device: int, shape: Sequence[Any], spec: Spec) -> list[Span]:
+    box: list[Span] = []
+    for size, axes in zip(shape, spec, strict=True):
+        index, count = mesh.shard_index(device, axes), mesh.count(axes)
+        box.append((size // count * index, size // count * (index + 1)) if axes else None)
+    return box
+
+
+def pieces_of(mesh: Mesh, value: Value, refs: Sequence[Ref]) -> Pieces:
+    def holders(device: int, place: tuple[int, ...]) -> list[Ref]:
+        for axes, index in zip(value.spec, place, strict=True):
+            device = mesh.holder(device, axes, index)
+        terms = range(mesh.count(value.partial))
+        return [refs[mesh.holder(device, value.partial, term)] for term in terms]
+
+    counts = map(mesh.count, value.spec)
+    return Pieces(list(map(even_cuts, value.dims, counts)), holders, value.reducer)
+
+
+class Collector:
+    def __init__(self, builder: Builder, devices: Sequence[str]) -> None:
+        self._builder = builder
+        self._devices = devices
+        self._turns = itertools.count()
+
+    def collect(
+        self,
+        pieces: Pieces,
+        boxes: Sequence[Sequence[Span]],
+        after: Sequence[Sequence[str]] | None = None,
+    ) -> list[Ref]:
+        """Gives each device its box. Nothing is sent to one before its `after` nodes have run."""
+        parts: dict[Any, Ref] = {}
+        results = {}
+        # A sum that several devices need is made on the first of them, so they take turns.
+        first = next(self._turns)
+        for step in range(len(self._devices)):
+            device = (first + step) % len(self._devices)
+            waits = tuple(after[device]) if after else ()
+            results[device] = self._join(pieces, boxes[device], device, (), (), parts, waits)
+        return [results[device] for device in range(len(self._devices))]
+
+    def _join(
+        self,
+        pieces: Pieces,
+        box: Sequence[Span],
+        device: int,
+        place: tuple[int, ...],
+        within: tuple[Span, ...],
+        parts: dict[Any, Ref],
+        waits: tuple[str, ...],
+    ) -> Ref:
+        on = self._builder.on(self._devices[device])
+        dim = len(place)
+        if dim < len(box):
+            row = [
+                self._join(pieces, box, device, (*place, index), (*within, span), parts, waits)
+                for index, span in _overlaps(pieces.cuts[dim], box[dim])
+            ]
+            return on.concat(row, dim)
+        terms = pieces.holders(device, place)
+        key = (tuple(terms), within, waits)
+        if key not in parts:
+            terms = [self._cut(term, within, waits) for term in terms]
+            if len(terms) > 1 and pieces.reducer == "AddN":
+                terms = [on.op("AddN", terms)]
+            parts[key] = functools.reduce(lambda a, b: on.op(pieces.reducer, a, b), terms)
+        return on.fetch(parts[key]) if len(key[0]) > 1 else parts[key]
+
+    def _cut(self, piece: Ref, within: tuple[Span, ...], waits: tuple[str, ...]) -> Ref:
+        """Cuts on the holder's side, so that only the part travels."""
+        on = self._builder.on(piece.device)
+        if not any(within):
+            return on.op("Identity", piece, after=waits) if waits else piece
+        begin = [span[0] if span else 0 for span in within]
+        size = [span[1] - span[0] if span else -1 for span in within]
+        bounds = (on.const(np.array(values, np.int64)) for values in (begin, size))
+        return on.op("Slice", piece, *bounds, after=waits)
+
+
+def _overlaps(cuts: Sequence[Any], span: Span) -> list[tuple[int, Span]]:
+    """The pieces that a span touches, each with the span's range inside it."""
+    if len(cuts) == 2:
+        return [(0, None if span == (0, cuts[1]) else span)]
+    start, stop = span or (0, cuts[-1])
+    found: list[tuple[int, Span]] = []
+    for index, (low, high) in enumerate(itertools.pairwise(cuts)):
+        inside = (max(start, low) - low, min(stop, high) - low)
+        if inside[0] < inside[1]:
+            found.append((index, None if inside == (0, high - low) else inside))
+    return found

@@ -1,0 +1,68 @@
+"""The `DVariable`s behind Keras's variables."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.trackable import base as trackable
+
+from keras_dist.backends.tensorflow import devices, meshes, tensors
+from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Info
+from keras_dist.backends.tensorflow.spmd.program import Operand
+
+
+class MeshVariable(dtensor.DVariable):
+    """A `DVariable` that SavedModels and `tf.train.Checkpoint` store as an ordinary variable."""
+
+    _gather_saveables_for_checkpoint = trackable.Trackable._gather_saveables_for_checkpoint
+    _serialize_to_tensors = resource_variable_ops.ResourceVariable._serialize_to_tensors
+    _restore_from_tensors = resource_variable_ops.ResourceVariable._restore_from_tensors
+
+    def __init__(self, *, shards: tensors.Shards, name: str, unique_id: str, trainable: bool):
+        # DVariable's constructor would have DTensor compile a program for every new shape.
+        held = shards.operand.info
+        operand = Operand(Info(RESOURCE, (), content=held, home=shards.operand.spec), ())
+        parts = list(
+            map(_variable_holding, shards.parts, meshes.device_names(shards.placement.mesh))
+        )
+        handle = tensors.pack_as(parts, shards.placement, operand)
+        dtype, shape = tf.as_dtype(held.dtype), tf.TensorShape(held.shape)
+        handle._handle_data = handle_data_util.create_handle_data(shape, dtype)
+        handle_data_util.set_handle_data(handle, handle._handle_data)
+        handle._name, handle._unique_id = f"{name}:0", unique_id
+        resource_variable_ops.BaseResourceVariable.__init__(
+            self, trainable, shape, dtype, handle, name=name, unique_id=unique_id, handle_name=name
+        )
+        self.layout = meshes.dtensor_layout(shards.placement)[0]
+        self._save_as_bf16 = False
+
+    @property
+    def device(self) -> str:
+        """Savers put their work beside the variable, and that work belongs on the host."""
+        return devices.HOST
+
+
+def _variable_holding(shard: Any, device: str) -> Any:
+    with tf.device(device):
+        handle = tf.raw_ops.VarHandleOp(
+            dtype=shard.dtype, shape=shard.shape, shared_name=context.anonymous_name()
+        )
+        tf.raw_ops.AssignVariableOp(resource=handle, value=shard)
+    return handle
+
+
+def store(variable: Any, value: Any) -> None:
+    old = vars(variable).get("_value")
+    # Optimizers find a weight's slots by this id, so it outlasts a move.
+    unique_id = f"{variable.name}_{ops.uid()}" if old is None else old._unique_id
+    shards: Any = tensors.shards_of(value)
+    with tf.init_scope(), record.stop_recording():
+        # Weight decay's exclusions match this name, so it is the one that `tf.Variable` gives.
+        scoped = f"{tf.get_current_name_scope()}/{variable.name}".lstrip("/")
+        name = scoped if old is None else old.name.rpartition(":")[0]
+        variable._value = MeshVariable(
+            shards=shards, name=name, unique_id=unique_id, trainable=variable.trainable
+        )

@@ -1,0 +1,140 @@
+"""The only importer of `keras.src`: one name for each internal, whatever the Keras version."""
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import keras
+
+SUPPORTED_KERAS = "3.15 and 3.16"
+
+
+def unsupported_keras(missing: str) -> ImportError:
+    return ImportError(
+        f"keras-dist needs Keras's internal {missing}, which Keras {keras.__version__} does not "
+        f"have. It supports Keras {SUPPORTED_KERAS}: pip install 'keras>=3.15,<3.17'."
+    )
+
+
+def _module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"keras.src.{name}")
+    except ImportError as error:
+        raise unsupported_keras(f"module {name}") from error
+
+
+def name_in(owner: Any, *names: str) -> str:
+    """The first of `names` that this Keras has."""
+    for name in names:
+        if hasattr(owner, name):
+            return name
+    raise unsupported_keras(f"{getattr(owner, '__name__', owner)}.{names[0]}")
+
+
+def _internal(module: str, *names: str) -> Any:
+    owner = _module(module)
+    return getattr(owner, name_in(owner, *names))
+
+
+Distribution: Any = _internal("distribution.distribution_lib", "Distribution")
+BaseOptimizer: Any = _internal("optimizers.base_optimizer", "BaseOptimizer")
+Functional: Any = _internal("models.functional", "Functional")
+Operation: Any = _internal("ops.operation", "Operation")
+current_path: Callable[[], str] = _internal("backend.common.name_scope", "current_path")
+in_stateless_scope: Callable[[], bool] = _internal(
+    "backend.common.stateless_scope", "in_stateless_scope"
+)
+in_symbolic_scope: Callable[[], bool] = _internal(
+    "backend.common.symbolic_scope", "in_symbolic_scope"
+)
+compute_output_spec: Callable[..., Any] = _internal("backend", "compute_output_spec")
+get_keras_mask: Callable[[Any], Any] = _internal("backend.common.masking", "get_keras_mask")
+set_keras_mask: Callable[[Any, Any], None] = _internal("backend.common.masking", "set_keras_mask")
+
+layer_module = _module("layers.layer")
+seed_module = _module("random.seed_generator")
+_global_state = _module("backend.common.global_state")
+
+
+def backend_distribution_module() -> ModuleType:
+    return _module(f"backend.{keras.backend.backend()}.distribution_lib")
+
+
+def trainer_module() -> ModuleType:
+    return _module(f"backend.{keras.backend.backend()}.trainer")
+
+
+def trainer_class() -> Any:
+    module = trainer_module()
+    return getattr(module, name_in(module, "JAXTrainer", "TensorFlowTrainer", "Trainer"))
+
+
+def jax_batch_placer_name() -> str:
+    """The function of the JAX trainer that puts a batch on the devices."""
+    return name_in(trainer_module(), "_data_to_jax_arrays_on_devices", "_distribute_data")
+
+
+def export_archive_class() -> Any:
+    return _internal("export.saved_model_export_archive", "SavedModelExportArchive")
+
+
+def open_scope_owners() -> list[Any]:
+    """The layers, metrics and optimizers whose name scopes are open, outermost first."""
+    stack = _global_state.get_global_attribute("name_scope_stack") or ()
+    return [scope.caller for scope in stack if scope.caller is not None]
+
+
+def uninitialized_variables() -> list[Any]:
+    """The variables that Keras will allocate when the outermost `StatelessScope` ends."""
+    return _global_state.get_global_attribute("uninitialized_variables", [], set_to_default=True)
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """A layer's weights, without those of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._layers)
+
+
+def all_layers(layer: Any) -> list[Any]:
+    return layer._flatten_layers()
+
+
+def first_symbolic_inputs(layer: Any) -> list[Any]:
+    """The `KerasTensor`s of the layer's first call in a Functional model."""
+    return list(layer._inbound_nodes[0].input_tensors) if layer._inbound_nodes else []
+
+
+def producer_of(tensor: Any) -> tuple[Any, list[Any]] | None:
+    """The operation that made a `KerasTensor`, and its inputs."""
+    history = getattr(tensor, "_keras_history", None)
+    if history is None:
+        return None
+    node = history.operation._inbound_nodes[history.node_index]
+    return history.operation, list(node.input_tensors)
+
+
+def scope_path(layer: Any) -> str | None:
+    """The path of the layer's name scope. It is fixed when the layer is first built or called."""
+    parent = layer._parent_path
+    return None if parent is None else f"{parent}/{layer.name}".lstrip("/")
+
+
+def metrics_of(model: Any) -> list[Any]:
+    """With those given to `compile`, which Keras lists only after the first step."""
+    compiled = getattr(model, "_compile_metrics", None)
+    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
+    found = [*model.metrics, *keras.tree.flatten(given)]
+    return [metric for metric in found if isinstance(metric, keras.metrics.Metric)]
+
+
+def optimized_weights(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def optimizer_registries(optimizer: Any) -> list[Any]:
+    """The sets in which an optimizer notes the variables that it has seen."""
+    return list(optimizer._tracker.stored_ids.values())

@@ -1,0 +1,72 @@
+"""Every device holds the whole model and a part of the batch."""
+
+from typing import Any
+
+import keras
+
+from keras_dist.distributions.base import BaseDistribution, batch_axes
+from keras_dist.layout.device_mesh import DeviceMesh, as_mesh
+from keras_dist.layout.policy import Subject
+from keras_dist.layout.records import Choice
+from keras_dist.specs.derive import spread
+from keras_dist.specs.export import export
+from keras_dist.specs.spec import Spec, whole
+
+
+@export
+class DataParallel(BaseDistribution, keras.distribution.DataParallel):
+    """Replicates the weights and splits each batch.
+
+    Args:
+        device_mesh: By default, one axis named `"batch"` over `devices`.
+        devices: By default, all of them. Give this or `device_mesh`.
+        batch_dim_name: The mesh axis, or tuple of axes, that splits the batch. It may be left out
+            only on a mesh with one axis.
+        shard_optimizer: Whether to shard the optimizer's slots over those axes too (ZeRO-1).
+        auto_shard_dataset: As in Keras.
+        strict: Whether a `LayoutWarning` is a `ValueError` instead.
+
+    ```python
+    keras.distribution.set_distribution(keras_dist.DataParallel())
+    ```
+    """
+
+    def __init__(
+        self,
+        device_mesh: Any = None,
+        devices: Any = None,
+        *,
+        batch_dim_name: str | tuple[str, ...] | None = None,
+        shard_optimizer: bool = False,
+        auto_shard_dataset: bool = True,
+        strict: bool = False,
+    ):
+        if device_mesh is not None and devices is not None:
+            raise ValueError("Give DataParallel a device_mesh or devices, not both.")
+        if device_mesh is None:
+            name = batch_dim_name if isinstance(batch_dim_name, str) else "batch"
+            device_mesh = DeviceMesh((-1,), (name,), devices)
+        mesh = as_mesh(device_mesh)
+        if batch_dim_name is None and len(mesh.axis_names) == 1:
+            batch_dim_name = mesh.axis_names[0]
+        axes = batch_axes(mesh, batch_dim_name)
+        self.shard_optimizer = bool(shard_optimizer)
+        super().__init__(
+            mesh,
+            batch_dim_name,
+            data_axes=axes,
+            layout_map=None,
+            auto_shard_dataset=auto_shard_dataset,
+            strict=strict,
+        )
+        self.warn_of_idle_axes(axes)
+
+    def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
+        if not self.shard_optimizer:
+            return inherited
+        return self.spread_choice(subject, inherited.spec, self.data_axes, "ZeRO-1")
+
+    def gradient_spec(self, weight: Any) -> Spec | None:
+        shape = tuple(weight.shape)
+        spec = spread(self.grid, shape, whole(len(shape)), self.data_axes)
+        return spec if self.shard_optimizer else None

@@ -1,0 +1,52 @@
+"""The user's rules say how each variable and activation is split."""
+
+from typing import Any
+
+import keras
+
+from keras_dist.distributions.base import BaseDistribution, batch_axes
+from keras_dist.layout.device_mesh import as_mesh
+from keras_dist.specs.export import export
+
+
+@export
+class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
+    """Shards what the rules of a `LayoutMap` match, and replicates the rest.
+
+    Args:
+        device_mesh: By default, the layout map's.
+        layout_map: Ours or Keras's.
+        batch_dim_name: The mesh axis, or tuple of axes, that splits the batch.
+        auto_shard_dataset: As in Keras.
+        strict: Whether a `LayoutWarning` is a `ValueError` instead.
+
+    ```python
+    mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
+    layout_map = keras_dist.LayoutMap(mesh)
+    layout_map[".*dense.*/kernel"] = (None, "model")
+    distribution = keras_dist.ModelParallel(mesh, layout_map, batch_dim_name="batch")
+    ```
+    """
+
+    def __init__(
+        self,
+        device_mesh: Any = None,
+        layout_map: Any = None,
+        *,
+        batch_dim_name: str | tuple[str, ...],
+        auto_shard_dataset: bool = True,
+        strict: bool = False,
+    ):
+        if device_mesh is None:
+            device_mesh = getattr(layout_map, "device_mesh", None)
+        if device_mesh is None:
+            raise ValueError("ModelParallel needs a device_mesh, or a layout_map that has one.")
+        mesh = as_mesh(device_mesh)
+        super().__init__(
+            mesh,
+            batch_dim_name,
+            data_axes=batch_axes(mesh, batch_dim_name),
+            layout_map=layout_map,
+            auto_shard_dataset=auto_shard_dataset,
+            strict=strict,
+        )

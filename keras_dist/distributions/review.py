@@ -1,0 +1,94 @@
+"""Saying, once each, what a distribution could not do as asked."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from keras_dist.layout import optimizers
+from keras_dist.layout.inventory import output_keys, with_future_slots
+from keras_dist.layout.policy import Subject
+from keras_dist.layout.records import Choice
+from keras_dist.layout.sizes import variable_bytes
+from keras_dist.specs import rules
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.problems import bullet_list, format_bytes, report
+from keras_dist.specs.spec import Spec, to_public, used_axes
+
+_ABOUT_SLOTS = re.compile("optimizer|momentum|velocity|accumul|average")
+
+
+class Reviewer:
+    def __init__(self, mesh: Mesh, *, strict: bool) -> None:
+        self.matched: set[str] = set()
+        """The rules that have matched something, in any model."""
+        self._mesh = mesh
+        self._strict = strict
+        self._said: set[Any] = set()
+
+    def review(self, model: Any, subjects: Sequence[Subject], specs: Mapping[str, Spec]) -> None:
+        short = [
+            (s, s.record.choice) for s in subjects if s.record.choice and s.record.choice.asked
+        ]
+        unsaid = [(s, choice) for s, choice in short if not s.record.reported]
+        if unsaid:
+            self.report_uneven(unsaid)  # type: ignore[arg-type]
+        for subject, _ in unsaid:
+            subject.record.reported = True
+        unmatched = [p for p in specs if p not in self.matched and p not in self._said]
+        if unmatched:
+            self._report_unmatched(model, unmatched)
+
+    def report_uneven(self, shortfalls: Sequence[tuple[Subject, Choice]]) -> None:
+        lines, extra = [], 0.0
+        for subject, choice in sorted(
+            shortfalls, key=lambda pair: -variable_bytes(pair[0].variable)
+        ):
+            size, asked = variable_bytes(subject.variable), choice.asked or choice.spec
+            held, ideal = (size / self._mesh.count(used_axes(s)) for s in (choice.spec, asked))
+            extra += held - ideal
+            lines.append(
+                f"{subject.key!r} of shape {subject.shape} gets {to_public(choice.spec)}, not "
+                f"{to_public(asked)} ({choice.reason}): {format_bytes(held)} per device, "
+                f"not {format_bytes(ideal)}"
+            )
+        report(
+            f"The mesh {self._mesh} does not divide these variables evenly, so a dimension of each "
+            f"stays whole:{bullet_list(lines)}That costs each device {format_bytes(extra)} more, "
+            "and as much again for each optimizer slot. Shard another dimension, pad this one, or "
+            "choose an axis size that divides it.",
+            strict=self._strict,
+        )
+
+    def _report_unmatched(self, model: Any, patterns: Sequence[str]) -> None:
+        with with_future_slots(model, every_optimizer=True) as subjects:
+            subjects = [s for s in subjects if s.record.role != "state"]
+            keys = [subject.key for subject in subjects] + output_keys(model)
+            names = keys + [alias for subject in subjects for alias in subject.aliases]
+        self.matched.update(rules.matching(patterns, *names))
+        patterns = [pattern for pattern in patterns if pattern not in self.matched]
+        if not optimizers.optimizers_of(model):
+            # The model may be compiled later.
+            patterns = [pattern for pattern in patterns if not _ABOUT_SLOTS.search(pattern)]
+        if not patterns:
+            return
+        lines = [
+            f"{pattern!r}; the nearest keys are {rules.nearest_keys(pattern, keys)}"
+            for pattern in patterns
+        ]
+        report(
+            f"These rules match no weight, slot or output of the model {model.name!r}, so they "
+            f"shard nothing:{bullet_list(lines, limit=len(lines))}A rule must match the whole key. "
+            "keras_dist.get_variable_map(model) lists every key.",
+            strict=self._strict,
+        )
+        self._said.update(patterns)
+
+    def report_misfit(self, pattern: str, spec: Spec, key: str, shapes: Sequence[Any]) -> None:
+        if (pattern, "misfit") not in self._said:
+            report(
+                f"The rule {pattern!r} gives {to_public(spec)} on the mesh {self._mesh}, which does "
+                f"not fit {key!r} of shape {' or '.join(map(str, shapes))}. What does not fit stays "
+                "whole. Give one entry per dimension, with axes that divide it.",
+                strict=self._strict,
+            )
+            self._said.add((pattern, "misfit"))

@@ -1,0 +1,23 @@
+"""Where Keras is wrapped. The wrappers act only on models under one of our distributions."""
+
+import functools
+import importlib
+
+import keras
+
+from keras_dist.backends import backend_name
+from keras_dist.hooks import entry_points, layers, optimizers, variables
+from keras_dist.hooks.wrapping import Hooks
+
+
+@functools.cache
+def install() -> None:
+    """Wraps everything or, if this Keras lacks one of the internals, nothing."""
+    trainer = importlib.import_module(f"{__name__}.{backend_name()}_trainer")
+    if keras.config.is_nnx_enabled():
+        raise ValueError("keras-dist does not support Keras's NNX mode. Unset KERAS_NNX_ENABLED.")
+    hooks = Hooks()
+    for module in (variables, optimizers, layers, trainer, entry_points):
+        module.register(hooks)
+    hooks.apply()
+    entry_points.wrap_known_generators()

@@ -1,0 +1,96 @@
+"""A model's public methods run under its own distribution, wherever they are called."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_dist import compat
+from keras_dist.hooks.layers import exporting
+from keras_dist.hooks.wrapping import Hooks, wrapped
+from keras_dist.layout import placing
+from keras_dist.layout.inventory import lone_subject
+from keras_dist.layout.policy import active_policy, using
+
+STEPPING_METHODS = (
+    "fit",
+    "evaluate",
+    "predict",
+    "train_on_batch",
+    "test_on_batch",
+    "predict_on_batch",
+)
+
+_wrapped_generators: set[type] = set()
+
+
+def register(hooks: Hooks) -> None:
+    for name in STEPPING_METHODS:
+        hooks.wrap(compat.trainer_class(), name, _under_own_distribution)
+    for name in ("save", "save_weights", "load_weights"):
+        hooks.wrap(keras.Model, name, _with_current_slots)
+    hooks.wrap(keras.Model, "export", _for_export)
+    hooks.wrap(compat.export_archive_class(), "write_out", _for_export)
+    hooks.wrap(compat.trainer_class(), "__init__", _model_init)
+
+
+def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    # JAX's trainer holds the newest values apart from the variables, and after an error it
+    # would never hand them back.
+    sync = getattr(model, "jax_state_sync", lambda: None)
+    sync()
+    policy = placing.prepare(model)
+    if policy is None:
+        return original(model, *args, **kw)
+    with using(policy):
+        try:
+            return original(model, *args, **kw)
+        finally:
+            sync()
+
+
+def _with_current_slots(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    placing.rebuild_stale_optimizer(model)
+    return original(model, *args, **kw)
+
+
+def _for_export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = exporting.set(True)
+    try:
+        with using(None if active_policy() else keras.distribution.distribution()):
+            return original(*args, **kwargs)
+    finally:
+        exporting.reset(token)
+
+
+def _model_init(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    _wrap_generate(type(model))
+    original(model, *args, **kwargs)
+
+
+def wrap_known_generators(base: type = keras.Model) -> None:
+    for subclass in base.__subclasses__():
+        _wrap_generate(subclass)
+        wrap_known_generators(subclass)
+
+
+def _wrap_generate(model_class: type) -> None:
+    """KerasHub's generating tasks are known by their methods, so that it need not be imported."""
+    for owner in model_class.__mro__:
+        if owner not in _wrapped_generators and {"generate", "make_generate_function"} <= set(
+            vars(owner)
+        ):
+            _wrapped_generators.add(owner)
+            owner.generate = wrapped(vars(owner)["generate"], _generate)  # type: ignore[attr-defined]
+
+
+def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    policy = placing.prepare(model)
+    if policy is not None:
+        seeds = [lone_subject(v) for v in getattr(getattr(model, "sampler", None), "variables", ())]
+        if any(seed.record.policy is not policy for seed in seeds):
+            for seed in seeds:
+                seed.record.role, seed.choice = "state", None
+            placing.place_all(seeds, policy)
+            placing.forget_compiled_functions([model])
+    return _under_own_distribution(original, model, *args, **kwargs)

@@ -1,0 +1,142 @@
+"""The JAX trainer: batches of any size, and state that survives an error."""
+
+import contextvars
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.hooks.batches import lay_out_batch
+from keras_dist.hooks.wrapping import Hooks
+from keras_dist.layout import placing
+from keras_dist.layout.policy import Policy, active_policy, using
+from keras_dist.layout.records import policy_of
+from keras_dist.specs.mesh import Placement
+from keras_dist.specs.spec import whole
+
+_STATE = (
+    "trainable_variables",
+    "non_trainable_variables",
+    "optimizer_variables",
+    "metrics_variables",
+)
+
+
+@dataclass
+class _Making:
+    """The function that Keras is making."""
+
+    model: Any
+    policy: Policy
+    trains: bool
+    steps_jitted: int = 0
+
+
+_making: contextvars.ContextVar[_Making | None] = contextvars.ContextVar("making", default=None)
+
+
+def register(hooks: Hooks) -> None:
+    trainer, module = compat.trainer_class(), compat.trainer_module()
+    for kind in ("train", "test", "predict"):
+        hooks.wrap(trainer, f"make_{kind}_function", _make_function)
+    hooks.wrap(trainer, "_get_jax_state", _get_state)
+    hooks.wrap(module, "jit", _jit)
+    hooks.wrap(module, compat.jax_batch_placer_name(), _place_batch)
+
+
+def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    made = getattr(model, original.__name__.removeprefix("make_"))
+    # By now Keras has built whatever was unbuilt when the step was asked for.
+    policy = policy_of(model) if made else placing.prepare(model)
+    if policy is None:
+        return original(model, *args, **kwargs)
+    token = _making.set(_Making(model, policy, original.__name__ == "make_train_function"))
+    try:
+        with using(policy):
+            return original(model, *args, **kwargs)
+    finally:
+        _making.reset(token)
+
+
+def _get_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The variables keep their arrays, so that a first step that fails loses nothing."""
+    if policy_of(model):
+        vars(model)["_jax_state"] = None
+        kwargs["purge_model_variables"] = False
+    return original(model, *args, **kwargs)
+
+
+def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
+    making = _making.get()
+    if making is None or "donate_argnums" not in options:
+        return jit(function, **options)
+    # Keras jits the step first, and then perhaps a loop over a stack of batches.
+    takes_one_batch = making.steps_jitted == 0
+    making.steps_jitted += 1
+
+    def step(state: Any, data: Any) -> Any:
+        # A batch that does not divide arrives replicated. In here its shards may be uneven.
+        return function(state, lay_out_batch(data, making.policy) if takes_one_batch else data)
+
+    step.__name__ = getattr(function, "__name__", "step")
+    if making.trains:
+        return _remembering_state(jit(step, **options), making.model)
+    return _borrowing_state(jit, step, options["out_shardings"][1])
+
+
+def _remembering_state(step: Callable[..., Any], model: Any) -> Callable[..., Any]:
+    """A train step consumes its state, so the new one must be findable if the data then fails."""
+
+    def run(state: Any, data: Any) -> Any:
+        logs, state = step(state, data)
+        if not any(group and backend().is_traced(group[0]) for group in state):
+            vars(model)["_jax_state"] = dict(zip(_STATE, state, strict=False))
+        return logs, state
+
+    return run
+
+
+def _borrowing_state(
+    jit: Callable[..., Any], step: Callable[..., Any], shardings: Any
+) -> Callable[..., Any]:
+    """Neither consumes nor copies the weights: it returns only the state that changed."""
+
+    def changes(state: Any, data: Any) -> Any:
+        outputs, new_state = step(state, data)
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(new_state), strict=True)
+        return outputs, [None if new is old else new for old, new in pairs]
+
+    changes.__name__ = step.__name__
+    compiled = jit(changes, out_shardings=(None, jax.tree.leaves(shardings)))
+
+    def run(state: Any, data: Any) -> Any:
+        outputs, changed = compiled(state, data)
+        leaves, structure = jax.tree.flatten(state)
+        merged = (old if new is None else new for old, new in zip(leaves, changed, strict=True))
+        return outputs, jax.tree.unflatten(structure, merged)
+
+    return run
+
+
+def _place_batch(
+    original: Callable[..., Any], data: Any, layouts: Any = None, **kwargs: Any
+) -> Any:
+    """Keras would use the first batch's layouts for all, and cannot merge axes."""
+    policy = active_policy()
+    if policy is None:
+        return original(data, layouts, **kwargs)
+    stacked = int(kwargs.get("is_super_batch", False))
+
+    def place(x: Any) -> Any:
+        if not isinstance(x, np.ndarray | jax.Array):
+            return x
+        spec = policy.grid.fit(x.shape, whole(stacked) + policy.batch_spec(x.ndim - stacked))
+        layout = backend().native_layout(Placement(policy.grid, spec))
+        return jax.device_put(x, layout) if isinstance(x, jax.Array) else original(x, layout)
+
+    return keras.tree.map_structure(place, data)

@@ -1,0 +1,86 @@
+"""The TensorFlow trainer: its steps get whole batches of known shape, and split them."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dist import compat
+from keras_dist.backends.tensorflow.tensors import to_plain
+from keras_dist.hooks.batches import lay_out_batch
+from keras_dist.hooks.wrapping import Hooks
+from keras_dist.layout import placing
+from keras_dist.layout.policy import Policy, using
+from keras_dist.layout.records import layer_record, policy_of
+
+
+def register(hooks: Hooks) -> None:
+    hooks.wrap(compat.trainer_class(), "_make_function", _make_function)
+    hooks.wrap(compat.trainer_class(), "make_predict_function", _make_predict_function)
+
+
+def _make_function(original: Callable[..., Any], model: Any, step: Callable[..., Any]) -> Any:
+    policy = _policy_for_step(model)
+    if policy is None:
+        return original(model, step)
+    function = original(model, lambda data: step(lay_out_batch(data, policy)))
+
+    def run(iterator: Any) -> Any:
+        # Inside the graph, an iterator would hide how many rows a batch has.
+        batches = list(itertools.islice(iterator, model.steps_per_execution))
+        if not batches:
+            raise StopIteration
+        return _run(model, policy, batches[0], lambda: function(iter(batches)))
+
+    return run
+
+
+def _make_predict_function(original: Callable[..., Any], model: Any, force: bool = False) -> Any:
+    policy = _policy_for_step(model)
+    if policy is None or (model.predict_function is not None and not force):
+        return original(model, force)
+    original(model, force)
+    function = model.predict_function
+
+    def run(batches: list[Any]) -> Any:
+        return _run(model, policy, batches[0], lambda: function(lay_out_batch(batches, policy)))
+
+    model.predict_function = run
+    return None
+
+
+def _policy_for_step(model: Any) -> Policy | None:
+    policy = policy_of(model)
+    if policy and (model._distribute_strategy or tf.distribute.has_strategy()):
+        raise ValueError(
+            f"The model {model.name!r} is under both a tf.distribute strategy and {policy}. "
+            "Build and train it outside strategy.scope()."
+        )
+    return policy
+
+
+def _run(model: Any, policy: Policy, batch: Any, step: Callable[[], Any]) -> Any:
+    with using(policy):
+        if not layer_record(model).reported:
+            _build(model, batch)
+            placing.place_late_variables(model, policy)
+            placing.review(model, policy)
+        results = step()
+    placing.review(model, policy)
+    # Callbacks and Keras's concatenation get ordinary tensors, and devices do not keep them.
+    return keras.tree.map_structure(to_plain, results)
+
+
+def _build(model: Any, batch: Any) -> None:
+    """Builds before the first step, so that rules are checked before any weight changes."""
+    inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    dense = all(hasattr(x, "__array__") for x in keras.tree.flatten(inputs))
+    if model.built or not dense or model.run_eagerly:
+        return
+    # A model that cannot be called this way is built by its step, which reports real faults.
+    with contextlib.suppress(Exception):
+        symbolic = keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype), inputs)
+        compat.compute_output_spec(model, symbolic)

@@ -1,0 +1,163 @@
+"""Creating and loading variables shard by shard."""
+
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.hooks.wrapping import Hooks
+from keras_dist.layout import placing
+from keras_dist.layout.inventory import lone_subject, slot_names
+from keras_dist.layout.policy import Policy, active_policy, using
+from keras_dist.layout.records import (
+    Choice,
+    Tie,
+    VariableRecord,
+    attach,
+    layer_record,
+    policy_of,
+    variable_record,
+)
+from keras_dist.layout.tensor_layout import as_layout
+from keras_dist.specs.mesh import Placement
+
+next_slot: contextvars.ContextVar[tuple[Any, Tie] | None] = contextvars.ContextVar(
+    "next_slot", default=None
+)
+"""The optimizer and the tie of the slot that is being made."""
+
+
+def register(hooks: Hooks) -> None:
+    hooks.wrap(keras.Variable, "__init__", _init)
+    hooks.wrap(keras.Variable, "_initialize_with_initializer", _initialize_with_initializer)
+    hooks.wrap(keras.Variable, "_initialize", _initialize)
+    hooks.wrap(keras.Variable, "_convert_to_tensor", _convert_to_tensor)
+    hooks.wrap(compat.seed_module, "global_seed_generator", _off_the_mesh)
+
+
+def _off_the_mesh(original: Callable[..., Any], *args: Any) -> Any:
+    """For what belongs to no distribution, although one of ours is set."""
+    if active_policy() is None:
+        return original(*args)
+    with using(None):
+        return original(*args)
+
+
+def _init(original: Callable[..., None], variable: Any, *args: Any, **kwargs: Any) -> None:
+    record = _new_record()
+    if record is not None:
+        attach(variable, record)
+    original(variable, *args, **kwargs)
+    if record and record.policy and record.choice is None and record.role != "foreign":
+        _choose(variable, record, record.policy)  # It is allocated later, but fails now.
+
+
+def _new_record() -> VariableRecord | None:
+    if slot := next_slot.get():
+        tie = slot[1]
+        policy = policy_of(tie.weight)
+        return VariableRecord("slot", policy, tie=tie) if policy else None
+    owners = compat.open_scope_owners()
+    layers = [owner for owner in owners if isinstance(owner, keras.layers.Layer)]
+    policy = next(filter(None, map(policy_of, reversed(layers))), active_policy())
+    if policy is None:
+        return None
+    if owners and isinstance(owners[-1], compat.BaseOptimizer | keras.metrics.Metric):
+        return VariableRecord("state", policy)
+    for parent, layer in zip([None, *layers], layers, strict=False):
+        record = layer_record(layer)
+        if parent is not None and record.parent is None:
+            record.parent = weakref.ref(parent)
+    if not layers:
+        return VariableRecord("weight", policy)
+    layer_record(layers[-1]).policy = policy
+    return VariableRecord("weight", policy, weakref.ref(layers[-1]))
+
+
+def _choose(variable: Any, record: VariableRecord, policy: Policy) -> Choice:
+    if record.choice is None:
+        subject = lone_subject(variable)
+        if record.tie and (slot := next_slot.get()):
+            subject.weight = lone_subject(record.tie.weight)
+            subject.key, *aliases = slot_names(slot[0], variable, record.tie.name, subject.weight)
+            subject.aliases = tuple(aliases)
+        elif variable._layout is not None:
+            record.pinned = as_layout(variable._layout).spec
+        placing.decide([subject], policy)
+        record.choice = subject.choice
+    return record.choice  # type: ignore[return-value]
+
+
+def _allocate(
+    original: Callable[..., None], variable: Any, given: Any, make: Callable[[Placement], Any]
+) -> None:
+    record = variable_record(variable)
+    layout = variable._layout
+    if record and not (layout is None or isinstance(layout, keras.distribution.TensorLayout)):
+        record.role = "foreign"  # It has one of the backend's own layouts.
+    if record and record.policy and record.role != "foreign":
+        placing.install(variable, record.policy, _choose(variable, record, record.policy), make)
+    else:
+        _off_the_mesh(original, variable, given)
+
+
+def _initialize_with_initializer(
+    original: Callable[..., None], variable: Any, initializer: Callable[..., Any]
+) -> None:
+    def compute() -> Any:
+        value = initializer(variable._shape, dtype=variable._dtype)
+        value = keras.ops.convert_to_tensor(value, variable._dtype)
+        if tuple(value.shape) != tuple(variable._shape):
+            raise ValueError(
+                f"The initializer of {variable.path!r} returned shape {tuple(value.shape)}, but "
+                f"the variable has shape {tuple(variable._shape)}."
+            )
+        return value
+
+    _allocate(original, variable, initializer, functools.partial(backend().create, compute))
+
+
+def _initialize(original: Callable[..., None], variable: Any, value: Any) -> None:
+    record = variable_record(variable)
+    if record and record.role != "foreign":
+        if isinstance(value, np.ndarray) or (
+            backend().is_tensor(value) and not backend().is_traced(value)
+        ):
+            variable._shape = tuple(value.shape)
+        elif isinstance(value, keras.Variable):
+            value = backend().read(value.value)
+            variable._shape = tuple(value.shape)
+        else:
+            record.role = "foreign"  # It wraps one of the backend's variables, or is traced.
+    _allocate(original, variable, value, functools.partial(backend().place, value))
+
+
+def _convert_to_tensor(
+    original: Callable[..., Any], variable: Any, value: Any, dtype: str | None = None
+) -> Any:
+    """Keeps host data off the devices until each can be sent its own shard."""
+    record = variable_record(variable)
+    if not record or not record.policy or record.role == "foreign" or not _is_host_data(value):
+        return original(variable, value, dtype)
+    if variable._shape is None:
+        return backend().host_array(value, dtype and keras.backend.standardize_dtype(dtype))
+    choice = record.choice
+    if choice and any(choice.spec) and not compat.in_stateless_scope():
+        array = backend().host_array(value, dtype)
+        fits = array.shape == tuple(variable.shape)
+        return backend().place(array, Placement(record.policy.grid, choice.spec)) if fits else array
+    return original(variable, value, dtype)
+
+
+def _is_host_data(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_host_data, value))
+    if isinstance(value, keras.Variable | keras.KerasTensor) or keras.ops.is_tensor(value):
+        return False
+    return isinstance(value, int | float) or hasattr(value, "__array__")

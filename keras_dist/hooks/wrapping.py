@@ -1,0 +1,38 @@
+"""Replacing Keras's functions with wrappers that call them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from keras_dist import compat
+
+Wrapper = Callable[..., Any]
+"""Takes the wrapped function, and then its arguments."""
+
+
+def wrapped(original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    # Autograph would rewrite the hook, and through it Keras's code that it otherwise leaves alone.
+    hook.autograph_info__ = None  # type: ignore[attr-defined]
+    return hook
+
+
+class Hooks:
+    """Collects replacements, so that none is made before all are known to fit."""
+
+    def __init__(self) -> None:
+        self._pending: dict[tuple[Any, str], Any] = {}
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        current = self._pending.get((owner, name)) or getattr(owner, compat.name_in(owner, name))
+        self._pending[owner, name] = wrapped(current, wrapper)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._pending[owner, name] = value
+
+    def apply(self) -> None:
+        for (owner, name), value in self._pending.items():
+            setattr(owner, name, value)

@@ -1,0 +1,78 @@
+"""What the hooks ask of a distribution. Policies decide; hooks apply."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_dist import compat
+from keras_dist.layout.records import Choice, VariableRecord
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Spec
+
+
+@dataclass(eq=False)
+class Subject:
+    """A variable as a policy sees it."""
+
+    variable: Any
+    record: VariableRecord
+    key: str
+    aliases: tuple[str, ...] = ()
+    """Other names by which rules reach it."""
+    weight: Subject | None = None
+    """The weight that a slot belongs to."""
+    choice: Choice | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.variable.shape)
+
+    @property
+    def layer(self) -> Any:
+        return self.record.layer and self.record.layer()
+
+
+class Policy(compat.Distribution):
+    grid: Mesh
+    strict: bool
+
+    def choose(self, subject: Subject, sibling: Callable[[Any], Subject]) -> Choice:
+        """Where a variable is stored. `sibling` gives another variable, with its choice made."""
+        raise NotImplementedError
+
+    def batch_spec(self, rank: int) -> Spec:
+        raise NotImplementedError
+
+    def gradient_spec(self, weight: Any) -> Spec | None:
+        """The layout in which the optimizer gets a gradient. None leaves it as it comes."""
+        raise NotImplementedError
+
+    def lay_out_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
+        raise NotImplementedError
+
+    def review(self, model: Any, subjects: Sequence[Subject]) -> None:
+        """Reports, before a model's first step, what could not be done as asked."""
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: Any) -> Policy:
+        return self
+
+
+def active_policy() -> Policy | None:
+    current = keras.distribution.distribution()
+    return current if isinstance(current, Policy) else None
+
+
+@contextlib.contextmanager
+def using(distribution: Any) -> Iterator[None]:
+    previous = keras.distribution.distribution()
+    keras.distribution.set_distribution(distribution)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(previous)

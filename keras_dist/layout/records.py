@@ -1,0 +1,92 @@
+"""What keras-dist remembers on each variable and layer."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from keras_dist.specs.derive import DimMap
+from keras_dist.specs.spec import Spec
+
+if TYPE_CHECKING:
+    from keras_dist.layout.policy import Policy
+
+Role = Literal["weight", "slot", "state", "foreign"]
+"""State is an optimizer's or metric's own. A foreign variable is stored by other code."""
+
+_NOTE = "_keras_dist"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A policy's answer for one variable."""
+
+    spec: Spec
+    reason: str
+    asked: Spec | None = None
+    """What was asked for, if the shape allows only less."""
+
+
+@dataclass(frozen=True)
+class Tie:
+    """What makes a variable an optimizer's slot."""
+
+    weight: Any
+    name: str
+    dims: DimMap
+
+
+@dataclass
+class VariableRecord:
+    role: Role
+    policy: Policy | None = None
+    layer: weakref.ref[Any] | None = None
+    tie: Tie | None = None
+    key: str | None = None
+    """Its final key, once it has been seen as part of a model."""
+    pinned: Spec | None = None
+    """The layout given to its constructor."""
+    choice: Choice | None = None
+    moved_at: int = 0
+    reported: bool = False
+
+    def __deepcopy__(self, memo: Any) -> VariableRecord:
+        return copy.copy(self)
+
+
+@dataclass
+class LayerRecord:
+    policy: Policy | None = None
+    parent: weakref.ref[Any] | None = None
+    first_input: Any = None
+    """The symbolic input of the call that is building it."""
+    completes_pair: bool | None = None
+    """Under tensor parallelism, whether it is the second projection of a pair."""
+    settled_at: int = -1
+    reported: bool = False
+
+    def __deepcopy__(self, memo: Any) -> LayerRecord:
+        return LayerRecord(self.policy)
+
+
+# Writing to `vars` bypasses Keras's and TensorFlow's tracking of attributes.
+
+
+def variable_record(variable: Any) -> VariableRecord | None:
+    return vars(variable).get(_NOTE)
+
+
+def attach(variable: Any, record: VariableRecord) -> VariableRecord:
+    vars(variable)[_NOTE] = record
+    return record
+
+
+def layer_record(layer: Any) -> LayerRecord:
+    return vars(layer).get(_NOTE) or vars(layer).setdefault(_NOTE, LayerRecord())
+
+
+def policy_of(variable_or_layer: Any) -> Policy | None:
+    record = vars(variable_or_layer).get(_NOTE)
+    return record and record.policy

@@ -1,0 +1,1 @@
+"""Plain descriptions of meshes and layouts, and their arithmetic. No Keras, no backend."""

@@ -1,0 +1,51 @@
+"""Matching keys against rules: regular expressions that give specs."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from keras_dist.specs.spec import Spec, pad, to_public
+
+
+def check_pattern(pattern: object) -> None:
+    if not isinstance(pattern, str):
+        raise TypeError(f"A rule's key must be a string, but is {pattern!r}.")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(
+            f"The rule {pattern!r} is not a regular expression: {error}. "
+            "Use re.escape() for a literal path."
+        ) from None
+
+
+def matching(patterns: Iterable[str], *keys: str) -> list[str]:
+    """The patterns that are one of the keys, or match the whole of one."""
+    return [p for p in patterns if any(p == key or re.fullmatch(p, key) for key in keys)]
+
+
+def choose(rules: Mapping[str, Spec], patterns: Sequence[str], key: str) -> str | None:
+    """Which of the matching patterns decides `key`. As in Keras, the key itself comes first."""
+    if key in patterns:
+        return key
+    for first, other in zip(patterns, patterns[1:], strict=False):
+        rank = max(len(rules[first]), len(rules[other]))
+        if pad(rules[first], rank) != pad(rules[other], rank):
+            raise ValueError(
+                f"Two rules give {key!r} different layouts: {first!r} gives "
+                f"{to_public(rules[first])} and {other!r} gives {to_public(rules[other])}. "
+                "Narrow one of them."
+            )
+    return patterns[0] if patterns else None
+
+
+def nearest_keys(pattern: str, keys: Iterable[str], count: int = 3) -> list[str]:
+    """The keys that the author of a rule that matches nothing most likely meant."""
+    text = re.sub(r"\.[*+]|[\\^$()]", "", pattern)
+
+    def likeness(key: str) -> float:
+        # A rule often lacks the start of a path, so the key's end counts by itself too.
+        parts = (key, key[-len(text) :])
+        return sum(difflib.SequenceMatcher(None, text, part).ratio() for part in parts)
+
+    return sorted(dict.fromkeys(keys), key=likeness, reverse=True)[:count]
