@@ -126,12 +126,20 @@ class BaseDistribution(Policy):
         return outputs
 
     def choose(self, subject: Subject, sibling: Callable[[Any], Subject]) -> Choice:
+        choice = self._choose(subject, sibling)
+        if subject.record.role != "foreign":
+            return choice
+        if self.grid.splits(choice.spec):
+            self._reviewer.report_foreign(subject, choice)
+        return Choice(whole(len(subject.shape)), "stored by other code")
+
+    def _choose(self, subject: Subject, sibling: Callable[[Any], Subject]) -> Choice:
         record, shape = subject.record, subject.shape
         if record.pinned is not None:
             self.grid.check_axes(used_axes(record.pinned), f"The layout of {subject.key!r}")
             return self._fitted(subject, record.pinned, "its own layout", "Its own layout")
         unowned_scalar = not shape and subject.layer is None
-        if record.role in ("state", "foreign") or unowned_scalar:
+        if record.role == "state" or unowned_scalar:
             return Choice(whole(len(shape)), REPLICATED)
 
         leader, dims = None, ()

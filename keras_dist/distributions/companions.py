@@ -43,7 +43,11 @@ def shared_dims(name: str, shape: Sequence[int], kernel: Any) -> DimMap:
 def as_stored(subject: Subject, spec: Spec) -> Spec:
     """A rule for a kernel, restated for the matrix into which 4-bit quantization packs it."""
     variable, layer = subject.variable, subject.layer
-    if variable.name != "kernel" or variable.dtype not in ("int8", "uint8") or variable.ndim != 2:
+    if (
+        variable.name != "kernel"
+        or variable.dtype not in ("int8", "uint8")
+        or len(subject.shape) != 2
+    ):
         return spec
     if isinstance(layer, keras.layers.EinsumDense):
         inputs, letters, _ = equation_terms(layer)

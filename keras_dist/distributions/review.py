@@ -83,6 +83,17 @@ class Reviewer:
         )
         self._said.update(patterns)
 
+    def report_foreign(self, subject: Subject, choice: Choice) -> None:
+        layer = subject.layer.name if subject.layer else subject.key
+        if (layer, "foreign") not in self._said:
+            report(
+                f"{subject.key!r} should get {to_public(choice.spec)} ({choice.reason}), but other "
+                f"code, such as a loaded SavedModel, owns the storage of {layer!r}, so it stays as "
+                "it is. Load the weights into ordinary Keras layers to shard them.",
+                strict=self._strict,
+            )
+            self._said.add((layer, "foreign"))
+
     def report_misfit(self, pattern: str, spec: Spec, key: str, shapes: Sequence[Any]) -> None:
         if (pattern, "misfit") not in self._said:
             report(

@@ -45,14 +45,17 @@ def _build_factored(original: Callable[..., None], optimizer: Any, var_list: Any
     policy = next(filter(None, map(policy_of, var_list)), None)
     if policy is None:
         return original(optimizer, var_list)
-    with using(None):
+    with using(policy):
         original(optimizer, var_list)
+    untied = [
+        subject for subject in map(lone_subject, optimizer.variables) if not subject.record.tie
+    ]
     optimizers.tie_slots(optimizer)
     subjects = []
-    for subject in map(lone_subject, optimizer.variables):
+    for subject in untied:
         tie = subject.record.tie
-        if tie and subject.choice is None and policy_of(tie.weight):
-            subject.weight = lone_subject(tie.weight)
+        if tie and policy_of(tie.weight):
+            subject.weight, subject.choice = lone_subject(tie.weight), None
             subject.key, *aliases = slot_names(
                 optimizer, subject.variable, tie.name, subject.weight
             )

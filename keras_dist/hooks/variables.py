@@ -26,6 +26,7 @@ from keras_dist.layout.records import (
 )
 from keras_dist.layout.tensor_layout import as_layout
 from keras_dist.specs.mesh import Placement
+from keras_dist.specs.spec import whole
 
 next_slot: contextvars.ContextVar[tuple[Any, Tie] | None] = contextvars.ContextVar(
     "next_slot", default=None
@@ -89,7 +90,13 @@ def _choose(variable: Any, record: VariableRecord, policy: Policy) -> Choice:
             subject.aliases = tuple(aliases)
         elif variable._layout is not None:
             record.pinned = as_layout(variable._layout).spec
-        placing.decide([subject], policy)
+        try:
+            placing.decide([subject], policy)
+        except ValueError:
+            if subject.layer is None or not subject.layer.built:
+                raise
+            # Quantizing has deleted the old kernel by now. The next step raises this again.
+            subject.choice = Choice(whole(len(subject.shape)), "undecided")
         record.choice = subject.choice
     return record.choice  # type: ignore[return-value]
 

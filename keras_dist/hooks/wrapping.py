@@ -1,6 +1,7 @@
 """Replacing Keras's functions with wrappers that call them."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ def wrapped(original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any
     def hook(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    # Keras reads constructors' arguments with `getfullargspec`, which does not look through.
+    hook.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     # Autograph would rewrite the hook, and through it Keras's code that it otherwise leaves alone.
     hook.autograph_info__ = None  # type: ignore[attr-defined]
     return hook

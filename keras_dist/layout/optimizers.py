@@ -71,7 +71,7 @@ def tie_slots(optimizer: Any) -> None:
     for attribute, held in list(vars(optimizer).items()):
         if attribute == "_variables" or attribute.startswith("_self_"):
             continue
-        if isinstance(held, Mapping):
+        if isinstance(held, dict):
             entries = [held.get(optimizer._var_key(w), held.get(w.path)) for w in weights]
         elif isinstance(held, list | tuple) and len(held) == len(weights):
             entries = list(held)
@@ -105,7 +105,7 @@ def _build_reversibly(optimizer: Any, build: Callable[[], None]) -> Callable[[],
     members = with_inner(optimizer)
     before = [dict(vars(member)) for member in members]
     containers = [
-        (held, list(held.items()) if isinstance(held, dict) else list(held))
+        (held, dict(held.items()) if isinstance(held, dict) else list(held))
         for member, state in zip(members, before, strict=True)
         for held in (*state.values(), *compat.optimizer_registries(member))
         if isinstance(held, list | dict | set)

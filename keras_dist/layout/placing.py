@@ -96,6 +96,8 @@ def place_all(subjects: Sequence[Subject], policy: Policy, *, override: bool = F
 def settle(model: Any, policy: Policy, *, override: bool = False) -> list[Subject]:
     """Gives every variable its final key and layout. Errors come before anything moves."""
     subjects = inventory(model)
+    if any(subject.record.key is None for subject in subjects if subject.record.role == "weight"):
+        layer_record(model).reported = False
     place_all(subjects, policy, override=override)
     kept = {subject.record.policy for subject in subjects}
     changed = policy_of(model) is not policy

@@ -70,7 +70,8 @@ class TensorFlowBackend:
 
     def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
         if dtype is None and not hasattr(value, "dtype"):
-            value = tf.convert_to_tensor(value)  # Python's floats become float32.
+            with tf.init_scope():
+                value = tf.convert_to_tensor(value)  # Python's floats become float32.
         array = np.asarray(value)
         return array.astype(tf.as_dtype(dtype).as_numpy_dtype, copy=False) if dtype else array
 

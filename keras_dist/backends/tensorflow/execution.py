@@ -1,10 +1,11 @@
 """Running a function or a single op on DTensors, through the partitioner."""
 
+import contextlib
 import json
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -54,8 +55,17 @@ _op_programs = Programs(limit=4096)
 _function_programs: weakref.WeakKeyDictionary[Any, Programs] = weakref.WeakKeyDictionary()
 """By traced graph, so that they go when their model does."""
 
-observers: list[Callable[[Program], None]] = []
-"""Called with each new program."""
+_observers: list[list[Program]] = []
+
+
+@contextlib.contextmanager
+def observing() -> Iterator[list[Program]]:
+    """Collects the programs that are partitioned meanwhile, to inspect what they gather."""
+    _observers.append([])
+    try:
+        yield _observers[-1]
+    finally:
+        _observers.pop()
 
 
 class Call:
@@ -91,8 +101,8 @@ class Call:
             source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader
         )
         reports.report_gathers(program.gathers, layer)
-        for observe in observers:
-            observe(program)
+        for observed in _observers:
+            observed.append(program)
         return program
 
     def run(self, program: Program) -> list[Any]:
@@ -136,8 +146,8 @@ def partition_function(function: Any, call: Call) -> Program:
     callees, pending = {}, [function]
     while pending:
         callee = pending.pop()
-        if callee.name.decode() not in callees:
-            callees[callee.name.decode()] = callee
+        if tf.compat.as_str(callee.name) not in callees:
+            callees[tf.compat.as_str(callee.name)] = callee
             pending += callee.children
 
     def find(name: str) -> Source:
@@ -145,7 +155,7 @@ def partition_function(function: Any, call: Call) -> Program:
             return _registered(name)
         return Source(callees[name].cached_definition, callees[name]._cached_graph)
 
-    return call.partition(find(function.name.decode()), find)
+    return call.partition(find(tf.compat.as_str(function.name)), find)
 
 
 def run_function(function: Any, args: Sequence[Any]) -> list[Any]:
@@ -177,8 +187,9 @@ def run_op(
         layer = compat.current_path() or reports.NO_LAYER
         return call.partition(Source(builder.function, None), _registered, layer)
 
-    described = tuple((name, value.SerializeToString()) for name, value in attrs.items())
-    return call.run(_op_programs.get((op_type, described, constraint, call.key), partition))
+    return call.run(
+        _op_programs.get((op_type, opdefs.frozen(attrs), constraint, call.key), partition)
+    )
 
 
 def report_eager_gathers(op_type: str, args: Sequence[Any]) -> None:

@@ -13,6 +13,8 @@ from keras_dist.backends.tensorflow import devices, meshes, tensors
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Info
 from keras_dist.backends.tensorflow.spmd.program import Operand
 
+_ANNOUNCEMENT = "_keras_dist_announcement"
+
 
 class MeshVariable(dtensor.DVariable):
     """A `DVariable` that SavedModels and `tf.train.Checkpoint` store as an ordinary variable."""
@@ -54,11 +56,22 @@ def _variable_holding(shard: Any, device: str) -> Any:
     return handle
 
 
+def _announce_new_variable(graph: Any) -> None:
+    """Makes `tf.function` trace again, as it does after a trace that made a `tf.Variable`.
+
+    The first trace also holds what Keras does only while building, which must not run every step.
+    """
+    if not hasattr(graph, _ANNOUNCEMENT):
+        setattr(graph, _ANNOUNCEMENT, tf.Variable(0, trainable=False))
+
+
 def store(variable: Any, value: Any) -> None:
     old = vars(variable).get("_value")
     # Optimizers find a weight's slots by this id, so it outlasts a move.
     unique_id = f"{variable.name}_{ops.uid()}" if old is None else old._unique_id
     shards: Any = tensors.shards_of(value)
+    if old is None and not tf.executing_eagerly():
+        _announce_new_variable(tf.compat.v1.get_default_graph())
     with tf.init_scope(), record.stop_recording():
         # Weight decay's exclusions match this name, so it is the one that `tf.Variable` gives.
         scoped = f"{tf.get_current_name_scope()}/{variable.name}".lstrip("/")

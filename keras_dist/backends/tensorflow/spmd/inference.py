@@ -42,8 +42,7 @@ class Inference:
     def results(
         self, op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info], *, xla: bool
     ) -> list[Info]:
-        settings = tuple((name, value.SerializeToString()) for name, value in attrs.items())
-        key = (op_type, settings, tuple(info.key for info in inputs), xla)
+        key = (op_type, opdefs.frozen(attrs), tuple(info.key for info in inputs), xla)
         if key not in self._known:
             if len(self._known) > _MAX_REMEMBERED:
                 self._known.clear()

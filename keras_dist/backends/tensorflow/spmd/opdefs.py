@@ -34,6 +34,11 @@ def complete_attrs(op_type: str, attrs: Mapping[str, Any]) -> dict[str, Any]:
     return _defaults(op_type) | {name: attrs[name] for name in attrs if name in own}
 
 
+def frozen(attrs: Mapping[str, Any]) -> tuple[tuple[str, bytes], ...]:
+    """Attributes as part of a dictionary's key."""
+    return tuple(sorted((name, value.SerializeToString()) for name, value in attrs.items()))
+
+
 def attr_values(op_type: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Python values as `AttrValue`s. None stands for the default."""
     kinds = _attr_types(op_type)

@@ -39,9 +39,9 @@ class Program:
         block.prune()
         plan = _plan(block, arguments, mesh)
         self.gathers: list[Gather] = []
-        self.largest_whole = max(
-            (v.nbytes for op in block.walk() for v in op.outputs if not any(v.spec)), default=0
-        )
+        computed = [value for op in block.walk() for value in op.outputs]
+        self.layouts = {(value.dims, value.spec) for value in computed}
+        self.largest_whole = max((v.nbytes for v in computed if not any(v.spec)), default=0)
         """The bytes of the largest tensor that is computed in one piece."""
         self.sharded_op_types = {op.type for op, split in plan.splits.items() if split}
 

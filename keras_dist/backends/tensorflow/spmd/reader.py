@@ -55,6 +55,7 @@ class Reader:
         self._find = find
         self._spec_of_relayout = spec_of_relayout
         self._inference = Inference()
+        self._shared: dict[Any, Read] = {}
 
     def read(
         self, source: Source, params: Sequence[Info], prefix: str = "", *, xla: bool = False
@@ -150,7 +151,16 @@ class Reader:
         if results and all(info.const is not None for info in results):
             return Read([Value(info) for info in results], op.after)
         op.stateful = opdefs.op_def(op.type).is_stateful
-        return _append(op, results, block)
+        is_read = op.type == "ReadVariableOp"
+        if not is_read and (op.stateful or not results or not all(map(is_foldable, results))):
+            return _append(op, results, block)
+        # Optimizers repeat their scalar arithmetic for every weight. Large results are not
+        # shared, because recomputing one may be how the model saves memory.
+        inputs = tuple(value if value.info.const is None else value.info.key for value in op.inputs)
+        key = (block, op.type, opdefs.frozen(op.attrs), inputs, tuple(op.after), op.xla)
+        if key not in self._shared:
+            self._shared[key] = _append(op, results, block)
+        return self._shared[key]
 
     def _conditional(self, op: Op, kind: str, frame: _Frame) -> Read:
         if kind == "If":

@@ -1,0 +1,43 @@
+"""Runs every test on eight virtual devices, with the backend that KERAS_BACKEND names."""
+
+import os
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Without these, libtpu asks a cloud metadata server which TPU this machine is.
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import hypothesis
+import keras
+import pytest
+
+import keras_dist
+
+keras_dist.use_virtual_devices(8)
+hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
+hypothesis.settings.load_profile("quick")
+
+_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+collect_ignore_glob = ["*backends/jax/*" if _ON_TENSORFLOW else "*backends/tensorflow/*"]
+collect_ignore_glob += ["*/jax_*_test.py" if _ON_TENSORFLOW else "*/tensorflow_*_test.py"]
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_this_backend(item):
+        marks = item.iter_markers("backend")
+        return all(mark.args[0] == keras.backend.backend() for mark in marks)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_for_this_backend(item)])
+    items[:] = filter(is_for_this_backend, items)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_keras():
+    yield
+    keras.backend.clear_session(free_memory=False)
+
+
+@pytest.fixture
+def mesh():
+    return keras_dist.DeviceMesh((2, 2), ("batch", "model"), keras_dist.list_devices()[:4])

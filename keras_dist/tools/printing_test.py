@@ -1,0 +1,84 @@
+"""What `summary` and `visualize` print."""
+
+import re
+
+import keras
+import pytest
+
+import keras_dist as kd
+from integration_tests.parity import MLP_RULES, mlp, normal, with_rules
+
+
+def cells(text, key):
+    (line,) = [line for line in text.splitlines() if line.startswith(f" {key} ")]
+    return re.split(r"\s{2,}", line.strip())
+
+
+def test_summary(capsys):
+    with with_rules(MLP_RULES).scope():
+        kd.summary(mlp())
+    text = capsys.readouterr().out
+    assert cells(text, "mlp/d1/kernel")[1:] == [
+        "(8, 16)",
+        "(None, 'model')",
+        ".*d1/kernel",
+        "256 B",
+    ]
+    assert cells(text, "optimizer/mlp/d2/kernel/velocity")[2:] == [
+        "('model', None)",
+        "as its weight",
+        "128 B",
+    ]
+    assert "Weights: 432 B per device, of 848 B (51%)" in text
+    scalars = 8 if keras.backend.backend() == "jax" else 12
+    assert f"Optimizer: {2 * 432 + scalars} B per device, of 1.7 KiB (51%)" in text
+    assert "Largest variables left whole:\n  mlp/d2/bias  16 B" in text
+
+
+def test_summary_of_a_model_that_is_not_moved_yet(capsys):
+    model = mlp()
+    kd.summary(model)
+    assert "not distributed" in capsys.readouterr().out
+    with with_rules(MLP_RULES).scope():
+        kd.summary(model)
+    assert cells(capsys.readouterr().out, "mlp/d1/kernel")[2] == "(None, 'model')"
+    assert kd.get_layout(model.weights[0]).device_mesh is None
+    with pytest.raises(ValueError, match="no weights yet"):
+        kd.summary(keras.Sequential([keras.layers.Dense(2)]))
+
+
+def test_names_and_rules_stay_text(capsys):
+    with with_rules({"[bold]*/kernel": (None, "model")}).scope():
+        layer = keras.layers.Dense(4, name="bold")
+        layer.build((None, 4))
+    kd.summary(layer)
+    assert cells(capsys.readouterr().out, "bold/kernel")[3] == "[bold]*/kernel"
+
+
+def test_visualize(capsys, mesh):
+    kd.visualize(kd.distribute_tensor(normal(4, 6), kd.TensorLayout(("model", "batch"), mesh)))
+    text = capsys.readouterr().out
+    assert re.search(r"\[0:2, 0:3\].*\[0:2, 3:6\].*\n.*cpu:0.*cpu:2", text)
+    assert re.search(r"\[2:4, 0:3\].*\[2:4, 3:6\].*\n.*cpu:1.*cpu:3", text)
+    kd.visualize(
+        kd.distribute_tensor(normal(2, 2, 4), kd.TensorLayout((None, None, "batch"), mesh))
+    )
+    assert re.search(r"\[0:2, 0:2, 2:4\].*\n.*cpu:2 cpu:3", capsys.readouterr().out)
+    kd.visualize(normal(3))
+    assert "single device" in capsys.readouterr().out
+
+
+def test_visualize_in_a_notebook(monkeypatch, mesh):
+    from IPython.core.interactiveshell import InteractiveShell
+    from IPython.utils.capture import capture_output
+
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    with with_rules({}, mesh).scope():
+        variable = keras.Variable("ones", (4,), layout=kd.TensorLayout(("model",), mesh))
+    variable._path = "<script>"
+    InteractiveShell.instance()
+    with capture_output() as captured:
+        kd.visualize(variable)
+    html = "".join(output.data["text/html"] for output in captured.outputs)
+    assert "cpu:1 cpu:3" in html
+    assert "&lt;script&gt;" in html
