@@ -75,6 +75,12 @@ def jax_batch_placer_name() -> str:
     return name_in(trainer_module(), "_data_to_jax_arrays_on_devices", "_distribute_data")
 
 
+def tensorflow_reads_batches_in_graph(model: Any) -> bool:
+    """Whether Keras traces a step with the dataset's shapes, and not with a batch's own."""
+    is_old = keras.__version__.startswith("3.15.")
+    return not model.run_eagerly and (is_old or model.steps_per_execution > 1)
+
+
 def export_archive_class() -> Any:
     return _internal("export.saved_model_export_archive", "SavedModelExportArchive")
 

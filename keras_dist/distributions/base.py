@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_dist import hooks
+from keras_dist import compat, hooks
 from keras_dist.backends import backend, backend_name
 from keras_dist.distributions import companions
 from keras_dist.distributions.review import Reviewer
@@ -18,7 +18,7 @@ from keras_dist.layout.policy import Policy, Subject
 from keras_dist.layout.records import Choice
 from keras_dist.layout.tensor_layout import TensorLayout, constrain, layout_on
 from keras_dist.specs import rules
-from keras_dist.specs.derive import follow, spread
+from keras_dist.specs.derive import DimMap, follow, spread
 from keras_dist.specs.problems import report
 from keras_dist.specs.spec import Axes, Spec, pad, parse_axes, replace, to_public, used_axes, whole
 
@@ -77,7 +77,7 @@ class BaseDistribution(Policy):
         self._reviewer = Reviewer(self.grid, strict=self.strict)
         name = to_public((parse_axes(batch_dim_name),))[0]
         # Not `super()`: the constructors of Keras's own subclasses guess the batch axis.
-        Policy.__init__(self, device_mesh, name, auto_shard_dataset)
+        compat.Distribution.__init__(self, device_mesh, name, auto_shard_dataset)
         hooks.install()
 
     @property
@@ -142,12 +142,13 @@ class BaseDistribution(Policy):
         if record.role == "state" or unowned_scalar:
             return Choice(whole(len(shape)), REPLICATED)
 
-        leader, dims = None, ()
+        leader: Subject | None = None
+        dims: DimMap = ()
         if record.tie:
             leader, dims = sibling(record.tie.weight), record.tie.dims
         elif (kernel := companions.kernel_of(subject)) is not None:
             leader = sibling(kernel)
-            dims = companions.shared_dims(subject.variable.name, shape, kernel)  # type: ignore[assignment]
+            dims = companions.shared_dims(subject.variable.name, shape, kernel)
         pattern = self._own_rule(subject, leader)
         if pattern is not None:
             spec = companions.as_stored(subject, self.rules[pattern])
@@ -188,7 +189,7 @@ class BaseDistribution(Policy):
         shape = subject.shape
         spec = spread(self.grid, shape, spec, axes)
         missing = tuple(n for n in axes if n not in used_axes(spec) and self.grid.sizes[n] > 1)
-        if not missing or len(shape) < 2:
+        if not missing or sum(size > 1 for size in shape) < 2:
             return Choice(spec, reason if any(spec) else REPLICATED)
         largest = shape.index(max(shape))
         asked = replace(spec, largest, spec[largest] + missing)

@@ -31,7 +31,7 @@ class Reviewer:
         ]
         unsaid = [(s, choice) for s, choice in short if not s.record.reported]
         if unsaid:
-            self.report_uneven(unsaid)  # type: ignore[arg-type]
+            self.report_uneven(unsaid)
         for subject, _ in unsaid:
             subject.record.reported = True
         unmatched = [p for p in specs if p not in self.matched and p not in self._said]
@@ -97,9 +97,9 @@ class Reviewer:
     def report_misfit(self, pattern: str, spec: Spec, key: str, shapes: Sequence[Any]) -> None:
         if (pattern, "misfit") not in self._said:
             report(
-                f"The rule {pattern!r} gives {to_public(spec)} on the mesh {self._mesh}, which does "
-                f"not fit {key!r} of shape {' or '.join(map(str, shapes))}. What does not fit stays "
-                "whole. Give one entry per dimension, with axes that divide it.",
+                f"The rule {pattern!r} gives {to_public(spec)} on the mesh {self._mesh}, which "
+                f"does not fit {key!r} of shape {' or '.join(map(str, shapes))}. What does not "
+                "fit stays whole. Give one entry per dimension, with axes that divide it.",
                 strict=self._strict,
             )
             self._said.add((pattern, "misfit"))

@@ -68,7 +68,7 @@ def _model_init(original: Callable[..., None], model: Any, *args: Any, **kwargs:
     original(model, *args, **kwargs)
 
 
-def wrap_known_generators(base: type = keras.Model) -> None:
+def wrap_known_generators(base: Any = keras.Model) -> None:
     for subclass in base.__subclasses__():
         _wrap_generate(subclass)
         wrap_known_generators(subclass)

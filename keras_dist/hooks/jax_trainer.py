@@ -11,11 +11,13 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends import backend
+from keras_dist.backends.jax import gathers
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.wrapping import Hooks
 from keras_dist.layout import placing
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import policy_of
+from keras_dist.layout.tensor_layout import placement_of
 from keras_dist.specs.mesh import Placement
 from keras_dist.specs.spec import whole
 
@@ -79,14 +81,37 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     takes_one_batch = making.steps_jitted == 0
     making.steps_jitted += 1
 
+    name, splits = getattr(function, "__name__", "step"), _splits_by_batch_axes(making)
+    if any(splits) and backend().device_name(making.policy.grid.devices[0]).startswith("cpu"):
+        if takes_one_batch:
+            function = gathers.gathering_at_use(function, splits)
+        # Only the outermost jitted function may have options.
+        if making.trains and (making.model.steps_per_execution == 1 or not takes_one_batch):
+            options["compiler_options"] = gathers.CPU_OPTIONS
+
     def step(state: Any, data: Any) -> Any:
         # A batch that does not divide arrives replicated. In here its shards may be uneven.
         return function(state, lay_out_batch(data, making.policy) if takes_one_batch else data)
 
-    step.__name__ = getattr(function, "__name__", "step")
+    step.__name__ = name
     if making.trains:
         return _remembering_state(jit(step, **options), making.model)
     return _borrowing_state(jit, step, options["out_shardings"][1])
+
+
+def _splits_by_batch_axes(making: _Making) -> list[gathers.Split | None]:
+    """For each weight of the step's state, where it must be gathered to meet the batch."""
+    grid, batch_axes = making.policy.grid, set(making.policy.batch_spec(1)[0])
+
+    def split_of(weight: Any) -> gathers.Split | None:
+        placement = placement_of(weight)
+        for dim, axes in enumerate(placement.spec if placement else ()):
+            if (count := grid.count(batch_axes.intersection(axes))) > 1:
+                return gathers.Split(dim, count)
+        return None
+
+    model = making.model
+    return list(map(split_of, model.trainable_variables + model.non_trainable_variables))
 
 
 def _remembering_state(step: Callable[..., Any], model: Any) -> Callable[..., Any]:

@@ -74,9 +74,8 @@ def _outermost_call(
 ) -> Any:
     leaves = keras.tree.flatten(batch)
     is_step = not compat.in_stateless_scope() and not any(map(_is_symbolic, leaves))
-    if is_step and not layer_record(model).reported:
-        if not any(map(backend().is_traced, leaves)):
-            policy = placing.prepare(model) or policy
+    if is_step and not layer_record(model).reported and not any(map(backend().is_traced, leaves)):
+        policy = placing.prepare(model) or policy
     with using(policy):
         outputs = original(model, lay_out_batch(batch, policy), *args, **kwargs)
     if is_step:

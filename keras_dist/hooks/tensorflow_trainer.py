@@ -1,4 +1,4 @@
-"""The TensorFlow trainer: its steps get whole batches of known shape, and split them."""
+"""The TensorFlow trainer: its steps get whole batches as arguments, and split them."""
 
 import contextlib
 import itertools
@@ -28,12 +28,26 @@ def _make_function(original: Callable[..., Any], model: Any, step: Callable[...,
         return original(model, step)
     function = original(model, lambda data: step(lay_out_batch(data, policy)))
 
+    def on_batch(batch: Any) -> Any:
+        return function(iter([batch]))
+
+    traced: dict[str, Any] = {}
+
     def run(iterator: Any) -> Any:
-        # Inside the graph, an iterator would hide how many rows a batch has.
+        # Inside the graph, an iterator would hide from the partitioner how many rows there are.
         batches = list(itertools.islice(iterator, model.steps_per_execution))
         if not batches:
             raise StopIteration
-        return _run(model, policy, batches[0], lambda: function(iter(batches)))
+        call = on_batch
+        if isinstance(iterator, tf.data.Iterator) and compat.tensorflow_reads_batches_in_graph(
+            model
+        ):
+            # Some of Keras's results depend on which sizes are known while tracing.
+            spec = iterator.element_spec
+            if repr(spec) not in traced:
+                traced[repr(spec)] = tf.function(on_batch, [spec], autograph=False)
+            call = traced[repr(spec)]
+        return _run(model, policy, batches[0], lambda: [call(batch) for batch in batches][-1])
 
     return run
 

@@ -21,7 +21,7 @@ def test_devices():
 def test_virtual_devices_too_late():
     kd.list_devices()
     kd.use_virtual_devices(8)
-    with pytest.raises(ValueError, match="too late.* 8 CPU"):
+    with pytest.raises(ValueError, match=r"too late.* 8 CPU"):
         kd.use_virtual_devices(4)
 
 

@@ -134,9 +134,10 @@ def _is_settled(model: Any) -> bool:
 
 def rebuild_stale_optimizer(model: Any) -> None:
     optimizer = getattr(model, "optimizer", None)
-    if optimizer is not None and optimizers.is_provisional(optimizer):
-        if optimizers.unbuild(optimizer, unless_for=model.trainable_variables):
-            forget_compiled_functions([model])
+    if optimizer is None or not optimizers.is_provisional(optimizer):
+        return
+    if optimizers.unbuild(optimizer, unless_for=model.trainable_variables):
+        forget_compiled_functions([model])
 
 
 def prepare(model: Any) -> Policy | None:

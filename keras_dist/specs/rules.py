@@ -1,6 +1,7 @@
 """Matching keys against rules: regular expressions that give specs."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -28,7 +29,7 @@ def choose(rules: Mapping[str, Spec], patterns: Sequence[str], key: str) -> str 
     """Which of the matching patterns decides `key`. As in Keras, the key itself comes first."""
     if key in patterns:
         return key
-    for first, other in zip(patterns, patterns[1:], strict=False):
+    for first, other in itertools.pairwise(patterns):
         rank = max(len(rules[first]), len(rules[other]))
         if pad(rules[first], rank) != pad(rules[other], rank):
             raise ValueError(

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +12,7 @@ from keras_dist.specs.spec import close, parse_spec, to_public
 )
 def test_public_form_reads_back(names, cuts):
     bounds = [0, *sorted(cuts)]
-    spec = tuple(tuple(names[a:b]) for a, b in zip(bounds, bounds[1:], strict=False))
+    spec = tuple(tuple(names[a:b]) for a, b in itertools.pairwise(bounds))
     assert parse_spec(to_public(spec)) == spec
 
 

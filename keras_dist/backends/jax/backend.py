@@ -52,7 +52,8 @@ class JaxBackend:
     def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
         if devices[0].platform != "tpu":
             return np.array(devices).reshape(shape)
-        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        return np.apply_along_axis(_as_path, -1, grid)
 
     def native_mesh(self, mesh: Mesh) -> Any:
         return shardings.jax_mesh(mesh)
@@ -110,9 +111,20 @@ class JaxBackend:
         """JAX's partitioner takes every op, so there is nothing to report."""
 
 
+def _as_path(group: np.ndarray) -> np.ndarray:
+    """JAX picks adjacent chips for the last axis, but may list a block of them row by row."""
+    coords = np.array([device.coords for device in group])
+    if (np.abs(np.diff(coords, axis=0)).sum(axis=1) <= 1).all():
+        return group
+    coords -= coords.min(axis=0)
+    # Every other row runs backwards.
+    turns = np.cumsum(coords, axis=1) - coords
+    return group[np.lexsort(np.where(turns % 2, -coords, coords).T[::-1])]
+
+
 def _is_staged(tracer: Any) -> bool:
     """Whether a tracer stands for a value in a program, and not for an array that exists."""
     trace = tracer._trace
-    while getattr(trace, "parent_trace", None) is not None:
-        trace = trace.parent_trace
-    return type(trace).__name__ != "EvalTrace"
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None

@@ -63,7 +63,7 @@ def _trace(make: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
 
     try:
         return jax.make_jaxpr(value_and_states)(), list(scope.updated.values())
-    except Exception:
+    except Exception:  # noqa: BLE001
         # It needs concrete values. If it is simply broken, it raises again on the host.
         return None
 

@@ -1,23 +1,21 @@
 """TPU devices that can be compiled for, on a machine with no TPU."""
 
-import glob
 import importlib.util
 import os
 from typing import Any
 
 import jax
+from jax._src import hardware_utils
 from jax.experimental import topologies
 
 from keras_dist.specs.tpus import Topology
-
-_GOOGLE_PCI_VENDOR = "0x1ae0"
-_NOT_NETWORK_OR_DISK = ("0x12", "0xff")
 
 
 def compile_only_devices(topology: Topology, num_slices: int) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise ImportError("TPU devices need the TPU compiler. Install keras-dist's `tpu` extra.")
-    if not _is_tpu_host():
+    attached_chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    if not attached_chips:
         _keep_libtpu_local(topology)
     options: dict[str, Any] = {}
     if topology.chip in ("v4", "v5p"):
@@ -26,17 +24,6 @@ def compile_only_devices(topology: Topology, num_slices: int) -> list[Any]:
         options = {"chips_per_host_bounds": (1, 1, 1)}
     name = f"{topology.chip}:{'x'.join(map(str, topology.sizes))}"
     return list(topologies.get_topology_desc(name, "tpu", num_slices=num_slices, **options).devices)
-
-
-def _is_tpu_host() -> bool:
-    for folder in glob.glob("/sys/bus/pci/devices/*"):
-        with open(f"{folder}/vendor") as vendor, open(f"{folder}/class") as kind:
-            if (
-                vendor.read().strip() == _GOOGLE_PCI_VENDOR
-                and kind.read()[:4] in _NOT_NETWORK_OR_DISK
-            ):
-                return True
-    return False
 
 
 def _keep_libtpu_local(topology: Topology) -> None:

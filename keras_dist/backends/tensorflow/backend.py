@@ -66,7 +66,7 @@ class TensorFlowBackend:
     def placement_of(self, x: Any) -> Placement | None:
         tensor = x.handle if isinstance(x, tf.Variable) else x
         shards = tensors.shards_of(tensor) if isinstance(tensor, ops.EagerTensor) else None
-        return shards and shards.placement
+        return None if shards is None else shards.placement
 
     def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
         if dtype is None and not hasattr(value, "dtype"):
@@ -125,18 +125,18 @@ class TensorFlowBackend:
 
         def make_sharded() -> Any:
             computed.append(make())
-            if not tf.is_symbolic_tensor(computed[0]):
+            if not tf.is_symbolic_tensor(computed[-1]):
                 raise TypeError("There is nothing left to partition.")
-            return self.constrain(computed[0], mesh, placement.spec)
+            return self.constrain(computed[-1], mesh, placement.spec)
 
         try:
             function = tf.function(make_sharded, autograph=False).get_concrete_function()
-        except Exception:
+        except Exception:  # noqa: BLE001
             # It needs concrete values, or gave one. If it is simply broken, it raises again.
-            return computed[0] if computed and not tf.is_symbolic_tensor(computed[0]) else None
+            return computed[-1] if computed and not tf.is_symbolic_tensor(computed[-1]) else None
         call = execution.Call(function.captured_inputs, mesh)
         program = execution.partition_function(function._inference_function, call)
-        size = computed[0].shape.num_elements() * computed[0].dtype.size
+        size = computed[-1].shape.num_elements() * computed[-1].dtype.size
         if program.largest_whole >= max(size, _SCALAR_LIKE_BYTES):
             with tf.device(devices.HOST):
                 return function()

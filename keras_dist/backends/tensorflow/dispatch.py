@@ -29,7 +29,7 @@ _PARTITIONED |= {"EnsureShape", "Shape", "ShapeN", "Size", "Rank", "Relayout", "
 def _any_ours(values: Sequence[Any]) -> bool:
     for value in values:
         if isinstance(value, resource_variable_ops.BaseResourceVariable):
-            value = value.handle  # noqa: PLW2901
+            value = value.handle
         if type(value) is ops.EagerTensor:
             if tensors.shards_of(value) is not None:
                 return True
@@ -65,10 +65,10 @@ def _execute(original: Callable[..., Any]) -> Callable[..., Any]:
         if any(map(_is_foreign, inputs)):
             return original(op_name, num_outputs, inputs, attrs, ctx, name)
         uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
-        if op_type in RULES or op_type in _PARTITIONED or uses_variable:
-            if not opdefs.takes_functions(op_type):
-                settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
-                return execution.run_op(op_type, inputs, settings)
+        has_rule = op_type in RULES or op_type in _PARTITIONED
+        if has_rule or (uses_variable and not opdefs.takes_functions(op_type)):
+            settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
+            return execution.run_op(op_type, inputs, settings)
         execution.report_eager_gathers(op_type, inputs)
         plain = [tensors.to_plain(value) for value in inputs]
         return original(op_name, num_outputs, plain, attrs, ctx, name)

@@ -16,9 +16,9 @@ from keras_dist import compat
 from keras_dist.backends.tensorflow import meshes, reports, tensors
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.builder import Builder
+from keras_dist.backends.tensorflow.spmd.emitter import Gather
 from keras_dist.backends.tensorflow.spmd.inference import constant, is_foldable
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, Value
-from keras_dist.backends.tensorflow.spmd.emitter import Gather
 from keras_dist.backends.tensorflow.spmd.program import Operand, Program
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.specs.mesh import Mesh

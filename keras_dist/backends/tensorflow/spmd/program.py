@@ -69,7 +69,7 @@ class Program:
         for function in library:
             context.context().add_function_def(function)
         names = [function.signature.name for function in library]
-        weakref.finalize(self, _unregister, names).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _unregister, names).atexit = False
 
     def __call__(self, tensors: list[Any]) -> list[Any]:
         """Takes and returns all the shards of each operand in turn."""

@@ -454,7 +454,7 @@ def check(name):
             seen.add(axes)
             actual = tf.nest.flatten(function(*args))
             for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
-                want = want.numpy()  # noqa: PLW2901
+                want = want.numpy()
                 tolerance = 1e-5 * np.abs(want.astype("complex128")).max(initial=1.0)
                 np.testing.assert_allclose(
                     got.numpy(),

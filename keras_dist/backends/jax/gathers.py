@@ -1,0 +1,87 @@
+"""Making XLA's CPU compiler gather each weight where it is used.
+
+The TPU and GPU compilers schedule gathers within the device's memory. The CPU compiler runs them
+all at the start of a step, and keeps the copies for the backward pass. It drops optimization
+barriers too, so each use gets its own copy of the shard, which depends on the other operand.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+# That pass merges all gradients into one reduction, for which it holds them whole.
+CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
+
+
+class Split(NamedTuple):
+    """Where the batch's axes cut a weight."""
+
+    dim: int
+    count: int
+
+
+Tie = Callable[[Any, Split], Any]
+_Recipe = Callable[[Tie], Any]
+"""Computes a value again from weights, each passed through the given function first."""
+
+
+def gathering_at_use(
+    function: Callable[..., Any], splits: Sequence[Split | None]
+) -> Callable[..., Any]:
+    """`splits` describes the first leaves of the function's arguments, which are the weights."""
+
+    def run(*args: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        results = _evaluate(closed, jax.tree.leaves(args), splits)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run
+
+
+def _evaluate(closed: Any, leaves: list[Any], splits: Sequence[Split | None]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *leaves], strict=True))
+    recipes = {
+        var: _weight(values[var], split) for var, split in zip(jaxpr.invars, splits, strict=False)
+    }
+    for equation in jaxpr.eqns:
+        operands = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
+        alone = jaxpr.replace(
+            constvars=[], invars=operands, outvars=equation.outvars, eqns=[equation]
+        )
+        others = [values[var] for var in operands if var not in recipes]
+        args = [values[var] for var in operands]
+        if equation.primitive.name in _PRODUCTS and others and len(others) < len(operands):
+            tie = _after(others[0])
+            args = [recipes[var](tie) if var in recipes else values[var] for var in operands]
+        elif operands and not others and not equation.effects and len(equation.outvars) == 1:
+            recipes[equation.outvars[0]] = _derived(alone, [recipes[var] for var in operands])
+        values.update(zip(equation.outvars, jax.core.eval_jaxpr(alone, [], *args), strict=True))
+    return [values[var] if isinstance(var, core.Var) else var.val for var in jaxpr.outvars]
+
+
+def _weight(value: Any, split: Split | None) -> _Recipe:
+    return lambda tie: value if split is None else tie(value, split)
+
+
+def _derived(jaxpr: Any, sources: list[_Recipe]) -> _Recipe:
+    return lambda tie: jax.core.eval_jaxpr(jaxpr, [], *(source(tie) for source in sources))[0]
+
+
+def _after(activation: Any) -> Tie:
+    def tie(weight: Any, split: Split) -> Any:
+        if not activation.ndim or not activation.size:
+            return weight
+        # One element from each device's own rows, so that waiting for it moves no data.
+        probes = activation[(slice(None), *[0] * (activation.ndim - 1))]
+        probes = jnp.pad(probes, (0, -len(probes) % split.count))
+        probes = probes.reshape(split.count, -1)[:, 0].real.astype(jnp.float32)
+        zeros = jnp.where(jnp.isfinite(probes), probes * 0, 0).astype(weight.dtype)
+        zeros = jnp.repeat(zeros, weight.shape[split.dim] // split.count)
+        return weight + jax.lax.broadcast_in_dim(zeros, weight.shape, (split.dim,))
+
+    return tie
