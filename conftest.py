@@ -7,6 +7,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Without these, libtpu asks a cloud metadata server which TPU this machine is.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Most programs here run once, so time spent on optimizing their machine code is wasted.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import hypothesis
 import keras
@@ -30,6 +32,16 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_for_this_backend(item)])
     items[:] = filter(is_for_this_backend, items)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_each_program_once(tmp_path_factory):
+    """Many tests build the same model, whose programs JAX would compile anew."""
+    if not _ON_TENSORFLOW:
+        import jax
+
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

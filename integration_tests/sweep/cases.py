@@ -63,7 +63,7 @@ def through(subject, variant, function, /, *args, **kwargs):
     return Case(subject, variant, run)
 
 
-def layer(name, /, *args, call_with=None, adapt_to=None, **config):
+def layer(name, /, *args, call_with=None, adapt_to=None, owns_weights=True, **config):
     """The case `keras.layers.<name>(**config)(*args, **call_with)`, by default in training."""
     call_with = call_with or {}
 
@@ -82,7 +82,8 @@ def layer(name, /, *args, call_with=None, adapt_to=None, **config):
         trainable, state = instance.trainable_variables, instance.non_trainable_variables
         with placement.scope():
             results = evaluate(bind, placement.place(inputs), route, trainable, state)
-        placement.check_weights(instance)
+        if owns_weights:
+            placement.check_weights(instance)
         return results
 
     return Case(f"layers.{name}", _describe(args, {**config, **call_with}), run)

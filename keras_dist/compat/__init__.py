@@ -82,7 +82,9 @@ def tensorflow_reads_batches_in_graph(model: Any) -> bool:
 
 
 def export_archive_class() -> Any:
-    return _internal("export.saved_model_export_archive", "SavedModelExportArchive")
+    """The base of the classes that `keras.export.ExportArchive()` returns."""
+    names = ("BaseSavedModelExportArchive", "SavedModelExportArchive")
+    return _internal("export.saved_model_export_archive", *names)
 
 
 def open_scope_owners() -> list[Any]:

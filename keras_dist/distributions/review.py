@@ -85,21 +85,22 @@ class Reviewer:
 
     def report_foreign(self, subject: Subject, choice: Choice) -> None:
         layer = subject.layer.name if subject.layer else subject.key
-        if (layer, "foreign") not in self._said:
-            report(
-                f"{subject.key!r} should get {to_public(choice.spec)} ({choice.reason}), but other "
-                f"code, such as a loaded SavedModel, owns the storage of {layer!r}, so it stays as "
-                "it is. Load the weights into ordinary Keras layers to shard them.",
-                strict=self._strict,
-            )
-            self._said.add((layer, "foreign"))
+        self._say_once(
+            (layer, "foreign"),
+            f"{subject.key!r} should get {to_public(choice.spec)} ({choice.reason}), but other "
+            f"code, such as a loaded SavedModel, owns the storage of {layer!r}, so it stays as "
+            "it is. Load the weights into ordinary Keras layers to shard them.",
+        )
 
     def report_misfit(self, pattern: str, spec: Spec, key: str, shapes: Sequence[Any]) -> None:
-        if (pattern, "misfit") not in self._said:
-            report(
-                f"The rule {pattern!r} gives {to_public(spec)} on the mesh {self._mesh}, which "
-                f"does not fit {key!r} of shape {' or '.join(map(str, shapes))}. What does not "
-                "fit stays whole. Give one entry per dimension, with axes that divide it.",
-                strict=self._strict,
-            )
-            self._said.add((pattern, "misfit"))
+        self._say_once(
+            (pattern, "misfit"),
+            f"The rule {pattern!r} gives {to_public(spec)} on the mesh {self._mesh}, which "
+            f"does not fit {key!r} of shape {' or '.join(map(str, shapes))}. What does not "
+            "fit stays whole. Give one entry per dimension, with axes that divide it.",
+        )
+
+    def _say_once(self, topic: Any, message: str) -> None:
+        if topic not in self._said:
+            report(message, strict=self._strict)
+            self._said.add(topic)

@@ -35,10 +35,7 @@ def register(hooks: Hooks) -> None:
 
 
 def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
-    # JAX's trainer holds the newest values apart from the variables, and after an error it
-    # would never hand them back.
-    sync = getattr(model, "jax_state_sync", lambda: None)
-    sync()
+    placing.sync(model)
     policy = placing.prepare(model)
     if policy is None:
         return original(model, *args, **kw)
@@ -46,7 +43,7 @@ def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any
         try:
             return original(model, *args, **kw)
         finally:
-            sync()
+            placing.sync(model)
 
 
 def _with_current_slots(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.jax import gathers
+from keras_dist.backends.jax import cpu_schedule
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.wrapping import Hooks
 from keras_dist.layout import placing
@@ -82,12 +82,14 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     making.steps_jitted += 1
 
     name, splits = getattr(function, "__name__", "step"), _splits_by_batch_axes(making)
-    if any(splits) and backend().device_name(making.policy.grid.devices[0]).startswith("cpu"):
+    if backend().device_name(making.policy.grid.devices[0]).startswith("cpu"):
         if takes_one_batch:
-            function = gathers.gathering_at_use(function, splits)
+            shards = making.policy.grid.count(making.policy.batch_spec(1)[0])
+            function = cpu_schedule.just_in_time(function, splits, shards)
         # Only the outermost jitted function may have options.
-        if making.trains and (making.model.steps_per_execution == 1 or not takes_one_batch):
-            options["compiler_options"] = gathers.CPU_OPTIONS
+        is_outermost = making.model.steps_per_execution == 1 or not takes_one_batch
+        if making.trains and any(splits) and is_outermost:
+            options["compiler_options"] = cpu_schedule.CPU_OPTIONS
 
     def step(state: Any, data: Any) -> Any:
         # A batch that does not divide arrives replicated. In here its shards may be uneven.
@@ -99,15 +101,15 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     return _borrowing_state(jit, step, options["out_shardings"][1])
 
 
-def _splits_by_batch_axes(making: _Making) -> list[gathers.Split | None]:
+def _splits_by_batch_axes(making: _Making) -> list[cpu_schedule.Split | None]:
     """For each weight of the step's state, where it must be gathered to meet the batch."""
     grid, batch_axes = making.policy.grid, set(making.policy.batch_spec(1)[0])
 
-    def split_of(weight: Any) -> gathers.Split | None:
+    def split_of(weight: Any) -> cpu_schedule.Split | None:
         placement = placement_of(weight)
         for dim, axes in enumerate(placement.spec if placement else ()):
             if (count := grid.count(batch_axes.intersection(axes))) > 1:
-                return gathers.Split(dim, count)
+                return cpu_schedule.Split(dim, count)
         return None
 
     model = making.model

@@ -132,6 +132,12 @@ def _is_settled(model: Any) -> bool:
     return since >= 0 and all(r and r.key and r.moved_at <= since for r in records)
 
 
+def sync(model: Any) -> None:
+    """JAX's trainer holds the newest values apart from the variables, even after an error."""
+    if policy_of(model) and hasattr(model, "jax_state_sync"):
+        model.jax_state_sync()
+
+
 def rebuild_stale_optimizer(model: Any) -> None:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is None or not optimizers.is_provisional(optimizer):
@@ -183,8 +189,7 @@ def distribute(model: Any, distribution: Any = None) -> Any:
         )
     if not isinstance(policy, Policy):
         raise TypeError(f"Expected one of keras_dist's distributions, but got {policy!r}.")
-    if sync := getattr(model, "jax_state_sync", None):
-        sync()
+    sync(model)
     settle(model, policy, override=True)
     forget_compiled_functions(compat.all_layers(model))
     return model

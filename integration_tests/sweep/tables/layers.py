@@ -44,7 +44,8 @@ def _core():
     yield layer("ReversibleEmbedding", X, input_dim=10, output_dim=8, call_with={"reverse": True})
     yield layer("Softmax", X, axis=1, call_with={"mask": MASK[..., None]})
     yield layer("TernaryDense", X, units=10)
-    yield layer("TFSMLayer", X, filepath=_SavedDense())
+    # Its weights belong to the loaded SavedModel, so only its input is sharded.
+    yield layer("TFSMLayer", X, filepath=_SavedDense(), owns_weights=False)
     yield layer("TimeDistributed", X, layer=New("layers.Dense", 10))
 
 

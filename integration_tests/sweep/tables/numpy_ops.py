@@ -31,7 +31,8 @@ OTHER_VECTOR = normal((8,), seed=1)
 ELEMENTWISE = (
     (
         (
-            "abs absolute angle arcsinh arctan array cbrt ceil conj conjugate copy cos cosh deg2rad "
+            "abs absolute angle arcsinh arctan array cbrt ceil conj conjugate copy cos cosh "
+            "deg2rad "
             "exp exp2 expm1 fabs floor i0 imag isreal negative ones_like rad2deg real round sign "
             "signbit sin sinc sinh square tanh trunc zeros_like"
         ),

@@ -60,7 +60,8 @@ METRICS = (
     ("Accuracy", (IDS, integers(0, 8, (4, 6), seed=1)), {}),
     (
         (
-            "ConcordanceCorrelation CosineSimilarity LogCoshError MeanAbsoluteError MeanSquaredError "
+            "ConcordanceCorrelation CosineSimilarity LogCoshError MeanAbsoluteError "
+            "MeanSquaredError "
             "PearsonCorrelation RootMeanSquaredError"
         ),
         REGRESSION,

@@ -61,7 +61,7 @@ def _announce_new_variable(graph: Any) -> None:
 
     The first trace also holds what Keras does only while building, which must not run every step.
     """
-    if not hasattr(graph, _ANNOUNCEMENT):
+    if graph.building_function and not hasattr(graph, _ANNOUNCEMENT):
         setattr(graph, _ANNOUNCEMENT, tf.Variable(0, trainable=False))
 
 
@@ -70,7 +70,7 @@ def store(variable: Any, value: Any) -> None:
     # Optimizers find a weight's slots by this id, so it outlasts a move.
     unique_id = f"{variable.name}_{ops.uid()}" if old is None else old._unique_id
     shards: Any = tensors.shards_of(value)
-    if old is None and not tf.executing_eagerly():
+    if old is None:
         _announce_new_variable(tf.compat.v1.get_default_graph())
     with tf.init_scope(), record.stop_recording():
         # Weight decay's exclusions match this name, so it is the one that `tf.Variable` gives.

@@ -1,8 +1,9 @@
-"""Making XLA's CPU compiler gather each weight where it is used.
+"""Keeping XLA's CPU compiler from making a product's operands long before they are used.
 
-The TPU and GPU compilers schedule gathers within the device's memory. The CPU compiler runs them
-all at the start of a step, and keeps the copies for the backward pass. It drops optimization
-barriers too, so each use gets its own copy of the shard, which depends on the other operand.
+The TPU and GPU compilers schedule within the device's memory. The CPU compiler runs everything as
+early as it can: it gathers all weights at the start of a step, and for a batch of uneven shards it
+makes a masked copy of every activation. It drops optimization barriers too, so here such an
+operand is made to depend on the other one.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
 
 
 class Split(NamedTuple):
-    """Where the batch's axes cut a weight."""
+    """Where the batch's axes cut a tensor."""
 
     dim: int
     count: int
@@ -29,25 +30,32 @@ _Recipe = Callable[[Tie], Any]
 """Computes a value again from weights, each passed through the given function first."""
 
 
-def gathering_at_use(
-    function: Callable[..., Any], splits: Sequence[Split | None]
+def just_in_time(
+    step: Callable[..., Any], splits: Sequence[Split | None], batch_shards: int
 ) -> Callable[..., Any]:
-    """`splits` describes the first leaves of the function's arguments, which are the weights."""
+    """`splits` describes the first leaves of the step's state, which are the weights."""
 
-    def run(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = _evaluate(closed, jax.tree.leaves(args), splits)
+    def run(state: Any, data: Any) -> Any:
+        rows = [x.shape[0] for x in jax.tree.leaves(data) if jnp.ndim(x)]
+        uneven = {count for count in rows if count % batch_shards}
+        if not any(splits) and not uneven:
+            return step(state, data)
+        closed, shapes = jax.make_jaxpr(step, return_shape=True)(state, data)
+        results = _evaluate(closed, jax.tree.leaves((state, data)), splits, uneven)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
 
 
-def _evaluate(closed: Any, leaves: list[Any], splits: Sequence[Split | None]) -> list[Any]:
+def _evaluate(
+    closed: Any, leaves: list[Any], splits: Sequence[Split | None], uneven: set[int]
+) -> list[Any]:
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *leaves], strict=True))
     recipes = {
         var: _weight(values[var], split) for var, split in zip(jaxpr.invars, splits, strict=False)
     }
+    made_at = {var: index for index, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
     for equation in jaxpr.eqns:
         operands = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
         alone = jaxpr.replace(
@@ -58,10 +66,22 @@ def _evaluate(closed: Any, leaves: list[Any], splits: Sequence[Split | None]) ->
         if equation.primitive.name in _PRODUCTS and others and len(others) < len(operands):
             tie = _after(others[0])
             args = [recipes[var](tie) if var in recipes else values[var] for var in operands]
+        elif len(others) == 2 and _sums_over_rows(equation, uneven):
+            early, late = sorted(range(2), key=lambda side: made_at.get(operands[side], -1))
+            args[early] = _after(args[late])(args[early], Split(0, len(args[early])))
         elif operands and not others and not equation.effects and len(equation.outvars) == 1:
             recipes[equation.outvars[0]] = _derived(alone, [recipes[var] for var in operands])
         values.update(zip(equation.outvars, jax.core.eval_jaxpr(alone, [], *args), strict=True))
     return [values[var] if isinstance(var, core.Var) else var.val for var in jaxpr.outvars]
+
+
+def _sums_over_rows(equation: Any, rows: set[int]) -> bool:
+    if equation.primitive.name not in _PRODUCTS:
+        return False
+    numbers = equation.params["dimension_numbers"]
+    is_dot = equation.primitive.name == "dot_general"
+    summed = numbers[0] if is_dot else (numbers.lhs_spec[1:2], numbers.rhs_spec[1:2])
+    return all(0 in dims for dims in summed) and equation.invars[0].aval.shape[0] in rows
 
 
 def _weight(value: Any, split: Split | None) -> _Recipe:

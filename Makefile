@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+VERSIONS ?= requirements/keras-hub.txt
+KERAS_BACKEND ?= jax
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-jax test-tensorflow lint sweep benchmarks
+
+# The TPU compiler comes with the test set-up. It must not look for a cloud metadata server.
+demo test-jax test-tensorflow sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
+
+demo: $(READY)
+	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/finetune_gpt2.py $(ARGS)
+
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-jax test-tensorflow
+
+test-jax test-tensorflow: test-%: $(READY) $(VENV)/.tpu-compiler
+	@echo "Testing on $*. The output is in $(VENV)/$*.log until it ends."
+	@KERAS_BACKEND=$* $(BIN)/python -m pytest -q -p no:cacheprovider $(PYTEST_ARGS) \
+		> $(VENV)/$*.log 2>&1; status=$$?; cat $(VENV)/$*.log; exit $$status
+
+lint: $(READY)
+	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python -r requirements/lint.txt
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python api_gen.py --check
+
+sweep: $(READY)
+	for backend in tensorflow jax; do for suite in sweep backbones; do \
+		KERAS_BACKEND=$$backend $(BIN)/python -m integration_tests.$$suite --jobs 2 || exit 1; \
+	done; done
+
+benchmarks: $(READY)
+	for name in jax_overhead tensorflow_speed fully_sharded; do \
+		$(BIN)/python -m benchmarks.$$name || exit 1; \
+	done
+
+$(READY): pyproject.toml requirements/test.txt $(VERSIONS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python \
+		-e '.[jax,tensorflow]' -r requirements/test.txt -r $(VERSIONS)
+	touch $@
+
+$(VENV)/.tpu-compiler: $(READY)
+	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python -e '.[tpu]' -r $(VERSIONS)
+	touch $@

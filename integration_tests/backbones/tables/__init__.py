@@ -1,0 +1,1 @@
+"""The arguments of a tiny version of each KerasHub backbone, by modality."""
