@@ -48,7 +48,7 @@ def compare(function, backend, sides, rounds, **options):
     }
 
 
-def time_fit(model, x, y, steps=5, epochs=5):
+def time_fit(model, x, y, steps=3, epochs=5):
     """Seconds until the first step has ended, and per step in the median of the later epochs."""
     import keras
     import numpy as np

@@ -5,16 +5,18 @@ from benchmarks import measure
 DEPTHS = (2, 5, 10, 20)
 
 
-def run(side, name, steps=5, epochs=5, **sizes):
+def run(side, name, steps=3, epochs=5, **sizes):
     import tensorflow as tf
 
     import keras_dist as kd
     from benchmarks import models
 
     kd.use_virtual_devices(4)
-    if side == "one device":
-        scope = tf.device("cpu:0")
-    elif side == "ours":
+    if side.startswith("ours"):
+        if side == "ours, repeating":
+            from keras_dist.backends.tensorflow.spmd import emitter
+
+            emitter.shares_memory = lambda devices: False  # As accelerators must.
         scope = kd.DataParallel().scope()
     else:
         scope = tf.distribute.MirroredStrategy(kd.list_devices()).scope()
@@ -27,13 +29,13 @@ def main():
     rounds = measure.rounds_argument(__doc__)
     rows = []
     for name in ("mlp", "transformer", "resnet"):
-        sides = ("one device", "mirrored", "ours")
-        one, theirs, ours = measure.compare(run, "tensorflow", sides, rounds, name=name).values()
-        row = [name, *(f"{side['step'] * 1e3:.0f}" for side in (one, theirs, ours))]
-        row += [f"{ours['step'] / theirs['step']:.2f}", f"{theirs['first']:.1f}"]
-        rows.append([*row, f"{ours['first']:.1f}", f"{ours['first'] / theirs['first']:.2f}"])
-    header = ["Model", "One device, ms", "Mirrored, ms", "Ours, ms", "Ratio"]
-    measure.print_table([*header, "Mirrored's first, s", "Our first, s", "Ratio"], rows)
+        sides = ("mirrored", "ours", "ours, repeating")
+        figures = list(measure.compare(run, "tensorflow", sides, rounds, name=name).values())
+        steps, firsts = ([side[key] for side in figures] for key in ("step", "first"))
+        row = [f"{step * 1e3:.0f} ms ({step / steps[0]:.2f})" for step in steps]
+        rows.append([name, *row, *(f"{s:.1f} s ({s / firsts[0]:.2f})" for s in firsts[:2])])
+    header = ["Model", "Mirrored", "Ours", "Ours, repeating", "Mirrored's first", "Our first"]
+    measure.print_table(header, rows)
 
     small = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 1, "epochs": 1}
     rows = []

@@ -242,3 +242,22 @@ def test_tf_distribute_strategy_is_refused():
         model = mlp()
     with tf.distribute.OneDeviceStrategy("cpu:0").scope(), pytest.raises(ValueError, match="both"):
         model.predict(normal(4, 8), verbose=0)
+
+
+def test_list_of_sharded_tensors_leaves_a_function(mesh):
+    @tf.function
+    def rows_and_doubled(x):
+        return tf.TensorArray("float32", 2, infer_shape=False).write(0, x).write(1, x * 2).flow
+
+    x = normal(4, 6)
+    flow = rows_and_doubled(kd.distribute_tensor(x, kd.TensorLayout(("batch",), mesh)))
+    stacked = tf.raw_ops.TensorListStack(
+        input_handle=flow, element_shape=-1, element_dtype="float32"
+    )
+    assert_close(stacked, np.stack([x, x * 2]), 0)
+
+
+def test_sampling_under_xla_draws_the_numbers_of_one_device(mesh):
+    sample = tf.function(lambda x: keras.random.categorical(x, 3, seed=1), jit_compile=True)
+    x = normal(4, 6)
+    assert_close(sample(kd.distribute_tensor(x, kd.TensorLayout(("batch",), mesh))), sample(x), 0)

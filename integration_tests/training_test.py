@@ -210,3 +210,26 @@ def test_keras_own_mesh_layouts_and_map_are_accepted():
         2,
         8,
     )
+
+
+def test_predicting_after_freezing_and_after_lora():
+    reference, model = twins(mlp, fsdp())
+    for change in (lambda layer: setattr(layer, "trainable", False), lambda x: x.enable_lora(4)):
+        model.predict(X, verbose=0)
+        change(model.layers[0])
+        assert_close(model.predict(X, verbose=0), reference(X))
+
+
+def test_preprocessing_model_is_not_held_to_the_rules():
+    with with_rules(MLP_RULES, strict=True).scope():
+        assert_close(keras.Sequential([keras.layers.Rescaling(2.0)])(X), X * 2)
+
+
+def test_slot_that_does_not_divide_is_reported():
+    distribution = with_rules(
+        {"optimizer/.*d2/kernel/momentum": (None, "model")}, mesh_of(batch=1, model=8)
+    )
+    with distribution.scope():
+        model = mlp()
+    with pytest.warns(kd.LayoutWarning, match=r"d2/kernel/momentum' of shape \(16, 4\)"):
+        model.fit(X, Y, verbose=0)

@@ -16,6 +16,7 @@ from integration_tests.parity import (
     normal,
     rows,
     twins,
+    with_rules,
 )
 
 
@@ -173,3 +174,17 @@ def test_rematerialization(distribution):
         return mlp(adam(), *recomputed)
 
     assert_fits_alike(*twins(build, distribution), *rows(24), batch_size=8)
+
+
+def test_convolution_gradients_do_not_count_replicas():
+    def build():
+        steps = keras.Input((8, 4))
+        x = layers.Conv1D(4, 3, padding="same")(layers.Identity(name="split")(steps))
+        x = layers.Conv1D(4, 3, groups=2)(layers.DepthwiseConv1D(3)(x))
+        model = keras.Model(steps, x)
+        model.compile("sgd", "mse")  # Adam would hide a constant factor.
+        return model
+
+    mesh = mesh_of(batch=2, model=2, idle=2)
+    reference, model = twins(build, with_rules({"split/output": ("batch", "model")}, mesh))
+    assert_fits_alike(reference, model, normal(11, 8, 4), normal(11, 4, 4), batch_size=8)

@@ -49,12 +49,16 @@ def check_case(case, modes, announce):
 def assert_same(actual, expected):
     if actual.keys() != expected.keys():
         raise AssertionError(f"Only one run has {sorted(actual.keys() ^ expected.keys())}.")
+    gradients = [x for name, x in expected.items() if name.startswith("gradient")]
+    largest_gradient = max(map(_largest, gradients), default=0.0)
     for name, want in expected.items():
         got = actual[name]
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             raise AssertionError(f"{name} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}.")
         if want.dtype.kind in "fc":
-            scale = np.abs(want[np.isfinite(want)]).max(initial=SMALLEST_SCALE)
+            scale = max(_largest(want), SMALLEST_SCALE)
+            if name.startswith("gradient") and _largest(want) < TOLERANCE * largest_gradient:
+                scale = max(scale, largest_gradient)  # It is zero, as for an attention key's bias.
             wrong = ~np.isclose(got, want, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
         else:
             wrong = np.asarray(got != want)
@@ -63,6 +67,10 @@ def assert_same(actual, expected):
                 f"{name} differs in {wrong.sum()} of {wrong.size} entries, "
                 f"first {got[wrong][0]} instead of {want[wrong][0]}."
             )
+
+
+def _largest(array):
+    return np.abs(array[np.isfinite(array)]).max(initial=0.0)
 
 
 def _run_reference(case):

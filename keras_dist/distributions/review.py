@@ -35,7 +35,8 @@ class Reviewer:
         for subject, _ in unsaid:
             subject.record.reported = True
         unmatched = [p for p in specs if p not in self.matched and p not in self._said]
-        if unmatched:
+        # A model with no matrices, such as one that preprocesses, is not what the rules are for.
+        if unmatched and any(len(subject.shape) > 1 for subject in subjects):
             self._report_unmatched(model, unmatched)
 
     def report_uneven(self, shortfalls: Sequence[tuple[Subject, Choice]]) -> None:

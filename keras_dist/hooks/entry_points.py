@@ -89,5 +89,5 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
             for seed in seeds:
                 seed.record.role, seed.choice = "state", None
             placing.place_all(seeds, policy)
-            placing.forget_compiled_functions([model])
+            model.generate_function = None
     return _under_own_distribution(original, model, *args, **kwargs)

@@ -12,6 +12,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import cpu_schedule
+from keras_dist.hooks import jax_convolutions
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.wrapping import Hooks
 from keras_dist.layout import placing
@@ -49,6 +50,7 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(trainer, "_get_jax_state", _get_state)
     hooks.wrap(module, "jit", _jit)
     hooks.wrap(module, compat.jax_batch_placer_name(), _place_batch)
+    jax_convolutions.register(hooks)
 
 
 def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

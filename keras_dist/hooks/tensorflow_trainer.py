@@ -77,13 +77,19 @@ def _policy_for_step(model: Any) -> Policy | None:
 
 
 def _run(model: Any, policy: Policy, batch: Any, step: Callable[[], Any]) -> Any:
+    optimizer = getattr(model, "optimizer", None)
+    was_built = optimizer is None or optimizer.built
+    was_reported = layer_record(model).reported
     with using(policy):
-        if not layer_record(model).reported:
+        if not was_reported:
             _build(model, batch)
             placing.place_late_variables(model, policy)
             placing.review(model, policy)
         results = step()
-    placing.review(model, policy)
+    if not was_reported or (optimizer is not None and optimizer.built and not was_built):
+        # The step may have made the slots, and in some models the weights too.
+        layer_record(model).reported = False
+        placing.review(model, policy)
     # Callbacks and Keras's concatenation get ordinary tensors, and devices do not keep them.
     return keras.tree.map_structure(to_plain, results)
 

@@ -96,7 +96,7 @@ def place_all(subjects: Sequence[Subject], policy: Policy, *, override: bool = F
 def settle(model: Any, policy: Policy, *, override: bool = False) -> list[Subject]:
     """Gives every variable its final key and layout. Errors come before anything moves."""
     subjects = inventory(model)
-    if any(subject.record.key is None for subject in subjects if subject.record.role == "weight"):
+    if any(subject.record.key is None for subject in subjects if subject.record.role != "state"):
         layer_record(model).reported = False
     place_all(subjects, policy, override=override)
     kept = {subject.record.policy for subject in subjects}
@@ -119,9 +119,11 @@ def place_late_variables(model: Any, policy: Policy) -> None:
     layer_record(model).settled_at = next(_clock)
 
 
-def forget_compiled_functions(models: Iterable[Any]) -> None:
+def forget_compiled_functions(
+    models: Iterable[Any], names: Sequence[str] = _COMPILED_FUNCTIONS
+) -> None:
     for model in models:
-        for name in _COMPILED_FUNCTIONS:
+        for name in names:
             if vars(model).get(name) is not None:
                 setattr(model, name, None)
 
@@ -155,6 +157,13 @@ def prepare(model: Any) -> Policy | None:
         if policy is None:
             return None
         settle(model, policy)
+    # These steps are compiled for one list of variables. Training needs `compile` anyway.
+    record = layer_record(model)
+    groups = (model.trainable_variables, model.non_trainable_variables)
+    state = tuple(list(map(id, group)) for group in groups)
+    if record.state not in ((), state):
+        forget_compiled_functions([model], ("test_function", "predict_function"))
+    record.state = state
     review(model, policy)
     return policy
 

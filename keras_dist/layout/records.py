@@ -64,6 +64,8 @@ class LayerRecord:
     """The symbolic input of the call that is building it."""
     completes_pair: bool | None = None
     """Under tensor parallelism, whether it is the second projection of a pair."""
+    state: tuple[list[int], ...] = ()
+    """Which variables were trainable, and which not, at its last step."""
     settled_at: int = -1
     reported: bool = False
 

@@ -90,7 +90,7 @@ class JaxBackend:
             return self.place(x, Placement(mesh, mesh.fit(x.shape, closed)))
         if jax.sharding.get_abstract_mesh().manual_axes:
             return x  # Inside the user's own `shard_map`, tensors are single shards.
-        if not _is_staged(x):
+        if not is_staged(x):
             # Under `grad` or `vmap` with no `jit`, arrays exist, so their shards must be even.
             spec = mesh.fit(x.shape, close(spec, whole(x.ndim)))
         return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))
@@ -122,9 +122,9 @@ def _as_path(group: np.ndarray) -> np.ndarray:
     return group[np.lexsort(np.where(turns % 2, -coords, coords).T[::-1])]
 
 
-def _is_staged(tracer: Any) -> bool:
+def is_staged(tracer: Any) -> bool:
     """Whether a tracer stands for a value in a program, and not for an array that exists."""
-    trace = tracer._trace
+    trace = getattr(tracer, "_trace", None)
     while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
         trace = getattr(trace, "parent_trace", None)
     return trace is not None

@@ -24,7 +24,10 @@ class _WouldBeWholeError(Exception):
 
 
 def create(make: Callable[[], Any], target: NamedSharding) -> jax.Array:
-    host = jax.local_devices(backend="cpu")[0]
+    try:
+        host = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        host = jax.local_devices()[0]
     with jax.default_device(host):
         program = _trace(make)
         if program is None:

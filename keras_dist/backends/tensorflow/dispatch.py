@@ -19,6 +19,7 @@ from tensorflow.python.ops import resource_variable_ops
 
 from keras_dist.backends.tensorflow import execution, tensors
 from keras_dist.backends.tensorflow.spmd import opdefs
+from keras_dist.backends.tensorflow.spmd.containers import ACCESSES
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE
 from keras_dist.backends.tensorflow.spmd.rules import RULES
 
@@ -65,7 +66,7 @@ def _execute(original: Callable[..., Any]) -> Callable[..., Any]:
         if any(map(_is_foreign, inputs)):
             return original(op_name, num_outputs, inputs, attrs, ctx, name)
         uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
-        has_rule = op_type in RULES or op_type in _PARTITIONED
+        has_rule = op_type in RULES or op_type in _PARTITIONED or op_type in ACCESSES
         if has_rule or (uses_variable and not opdefs.takes_functions(op_type)):
             settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
             return execution.run_op(op_type, inputs, settings)

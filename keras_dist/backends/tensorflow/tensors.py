@@ -131,6 +131,8 @@ def to_plain(tensor: Any) -> Any:
     shards = shards_of(tensor) if isinstance(tensor, ops.EagerTensor) else None
     if shards is None:
         return tensor
+    if shards.operand.info.dtype == VARIANT and any(shards.operand.spec):
+        raise ValueError("This op cannot take a list of sharded tensors. Stack the list first.")
     if not shards.placement.mesh.splits(shards.placement.spec):
         return shards.parts[0]
     if shards.operand.info.dtype == RESOURCE:

@@ -19,15 +19,7 @@ Refs: TypeAlias = list[Ref]
 """A value on each device. All entries are the same one for a value that exists only once."""
 
 # Under `jit_compile` these give other numbers than their kernels, or have no kernel.
-_NEEDS_XLA = (
-    "Conv",
-    "DepthwiseConv",
-    "StatelessRandom",
-    "StatelessTruncated",
-    "Xla",
-    "MaxPool",
-    "AvgPool",
-)
+_NEEDS_XLA = tuple("Conv DepthwiseConv MaxPool AvgPool Stateless Xla".split())
 
 
 @dataclass(frozen=True)
@@ -45,6 +37,11 @@ class Gather:
     """The op cannot run on that split at all, as opposed to its inputs disagreeing."""
 
 
+def shares_memory(devices: Sequence[str]) -> bool:
+    """A process's CPU devices share their cores too, so what all would compute is computed once."""
+    return all("CPU" in device for device in devices)
+
+
 class Emitter:
     def __init__(
         self, plan: Plan, devices: Sequence[str], library: list[Any], gathers: list[Gather]
@@ -53,6 +50,7 @@ class Emitter:
         self.refs: dict[Value, Refs] = {}
         self._plan, self._mesh, self._devices, self._gathers = plan, plan.mesh, devices, gathers
         self._writers = [self.builder.on(device) for device in devices]
+        self._shares_memory = shares_memory(devices)
         self._collector = Collector(self.builder, devices)
         self._resharded: dict[Any, Refs] = {}
         self._nodes: dict[Op, dict[int | None, list[str]]] = {}
@@ -83,31 +81,34 @@ class Emitter:
         if op.type == CONSTRAINT:
             return [[ref] for ref in self.on_own_devices(inputs[0])]
         if op in self._plan.rules:
-            split, rule = self._plan.splits[op], self._plan.rules[op]
-            computed = [
-                refs for refs, v in zip(inputs, op.inputs, strict=True) if v.info.const is None
-            ]
-            site = Site(
-                op, self._mesh, split, self._writers, self._collector, local,
-                lambda device, refs: self._node(op, device, refs),
-            )  # fmt: skip
-            if (
-                split
-                or rule.window
-                or not computed
-                or any(refs[0] != refs[-1] for refs in computed)
-            ):
-                return (rule.lowering if split or rule.window else unchanged)(site)
-        elif op in self._plan.accesses:
+            return self._write_by_rule(op, local)
+        if op in self._plan.accesses:
             return [self._container(op, device, local[device]) for device in devices]
-        elif variable_ops.acts_on_shards(op):
-            if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
-                local = [
-                    variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
-                    for device, on in enumerate(self._writers)
-                ]
-            return [self._node(op, device, local[device]) for device in devices]
-        return [self._node(op, None, local[0])] * len(devices)
+        if not variable_ops.acts_on_shards(op):
+            return [self._node(op, None, local[0])] * len(devices)
+        if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
+            local = [
+                variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
+                for device, on in enumerate(self._writers)
+            ]
+        return [self._node(op, device, local[device]) for device in devices]
+
+    def _write_by_rule(self, op: Op, local: list[Refs]) -> list[Refs]:
+        split, rule = self._plan.splits[op], self._plan.rules[op]
+
+        def run(device: int, inputs: Refs) -> Refs:
+            return self._node(op, device, inputs)
+
+        site = Site(op, self._mesh, split, self._writers, self._collector, local, run)
+        if split or rule.window:
+            return rule.lowering(site)
+        computed = [index for index, value in enumerate(op.inputs) if value.info.const is None]
+        if computed and all(local[0][index] == local[-1][index] for index in computed):
+            return [self._node(op, None, local[0])] * len(local)  # Its inputs exist only once.
+        if self._shares_memory and not op.outputs[0].partial:
+            results = run(0, local[0])
+            return [[ref._replace(device=device) for ref in results] for device in self._devices]
+        return unchanged(site)
 
     def _node(self, op: Op, device: int | None, inputs: Refs, attrs: Any = None) -> Refs:
         """Writes the op itself on a device, or once, wherever its resources are."""

@@ -70,7 +70,7 @@ class Inference:
             for dtype, shape in zip(dtypes, shapes, strict=True)
         ]
         # XLA draws other random numbers than the kernels that would fold them.
-        pure = not definition.is_stateful and not (xla and "Random" in op_type)
+        pure = not definition.is_stateful and not (xla and op_type.startswith("Stateless"))
         small = all(is_foldable(r) or (not r.is_static and r.dtype not in OPAQUE) for r in results)
         if pure and small and inputs and results and all(i.const is not None for i in inputs):
             return _evaluate(op_type, attrs, inputs, dtypes) or results

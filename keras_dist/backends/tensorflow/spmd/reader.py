@@ -71,19 +71,21 @@ class Reader:
         names = (arg.name for arg in function.signature.input_arg)
         values = dict(zip(names, args, strict=True))
         done: dict[str, list[Op]] = {}
-        first = len(frame.block.ops)
         for node in _in_order(function):
             inputs = [values[name] for name in node.input if name[0] != "^"]
             waits = [op for name in node.input if name[0] == "^" for op in done.get(name[1:], ())]
+            definition = opdefs.op_def(node.op)
+            if definition is None or definition.is_stateful or opdefs.takes_functions(node.op):
+                waits += after
             read = self._node(node, inputs, list(dict.fromkeys(waits)), frame)
             done[node.name] = read.done
             for (arg, index), value in zip(self._output_names(node), read.values, strict=True):
                 values[f"{node.name}:{arg}:{index}"] = value
             if source.graph is not None:
                 _add_traced_shapes(source.graph, node.name, read.values)
-        effects = [op for op in frame.block.ops[first:] if op.stateful]
-        for op in effects:
-            op.after = op.after + after
+        # A read that is shared with an earlier one is this function's too.
+        effects = [op for ops in done.values() for op in ops if op.stateful]
+        effects = list(dict.fromkeys(effects))
         results = [values[function.ret[arg.name]] for arg in function.signature.output_arg]
         return Read(results, effects or after)
 

@@ -49,3 +49,19 @@ def test_row_out_of_range_and_wrong_shape_are_errors(mesh):
     with pytest.raises(tf.errors.InvalidArgumentError):
         tf.raw_ops.AssignVariableOp(resource=sharded.handle, value=tf.ones((4, 4)))
     assert_close(sharded, plain, 0)
+
+
+def test_reads_in_nested_functions_see_the_writes_between_them(mesh):
+    def run(variable):
+        read = tf.function(lambda: variable + 0)
+
+        def steps():
+            results = [variable * 1]
+            for _ in range(2):
+                results.append(read())
+                variable.assign_add(tf.ones((8, 4)))
+            return [*results, read()]
+
+        return tf.function(steps)()
+
+    assert_close(*map(run, pair(("model",), mesh)), 0)

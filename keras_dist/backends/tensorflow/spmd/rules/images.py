@@ -43,7 +43,7 @@ def _convolution(op: Op) -> Rule | None:
         return None
     channels: tuple[Factor | None, ...] = ("in", "in", "out", "out")
     if op.type.startswith("Depthwise"):
-        channels = ("in", "in", None, "in")
+        channels = ("in", "in", None, "in") if kernel.dims[-2] != 1 else (None,) * 4
     elif image.dims[_channel_dim(op)] != kernel.dims[-2]:
         channels = (None,) * 4  # It is grouped.
     dims: list[list[Factor | None]] = [[] for _ in values]
@@ -98,6 +98,8 @@ def _projective_transform(op: Op) -> Rule:
 def _space_and_batch(op: Op) -> Rule | None:
     """Dilated convolutions use these. They put several copies of the batch one after another."""
     if op.const(1) is None or not (op.inputs[0].info.is_static and op.outputs[0].info.is_static):
+        return None
+    if 1 in (op.inputs[0].dims[0], op.outputs[0].dims[0]):
         return None
     lowering = _to_batch if op.type == "SpaceToBatchND" else _to_space
     return Rule([[_BATCH]], [[_BATCH]], lowering=lowering)

@@ -359,6 +359,15 @@ CASES = {
         IMAGES,
         floats(3, 3, 8, 2),
     ),
+    "one-channel-and-one-image": (
+        lambda y, x, k: [
+            y * tf.nn.depthwise_conv2d(x, k, [1] * 4, "SAME"),
+            tf.batch_to_space(y, [2, 2], [[0, 0], [0, 0]]),
+        ],
+        IMAGES,
+        floats(4, 6, 6, 1),
+        floats(3, 3, 1, 8),
+    ),
     "pooling": (pooled, IMAGES),
     "pooling-3d": (pooled, VOLUMES),
     "resize": (resized, IMAGES),
