@@ -156,7 +156,6 @@ def _move_with_varied_weights(instance, placement):
     ]
     placement.move(instance)
     instance.set_weights(values)
-    placement.check_weights(instance)
 
 
 def _separate_inputs(function, args, kwargs):

@@ -22,7 +22,7 @@ class Split(NamedTuple):
     """Where the batch's axes cut a tensor."""
 
     dim: int
-    count: int
+    shards: int
 
 
 Tie = Callable[[Any, Split], Any]
@@ -98,10 +98,10 @@ def _after(activation: Any) -> Tie:
             return weight
         # One element from each device's own rows, so that waiting for it moves no data.
         probes = activation[(slice(None), *[0] * (activation.ndim - 1))]
-        probes = jnp.pad(probes, (0, -len(probes) % split.count))
-        probes = probes.reshape(split.count, -1)[:, 0].real.astype(jnp.float32)
+        probes = jnp.pad(probes, (0, -len(probes) % split.shards))
+        probes = probes.reshape(split.shards, -1)[:, 0].real.astype(jnp.float32)
         zeros = jnp.where(jnp.isfinite(probes), probes * 0, 0).astype(weight.dtype)
-        zeros = jnp.repeat(zeros, weight.shape[split.dim] // split.count)
+        zeros = jnp.repeat(zeros, weight.shape[split.dim] // split.shards)
         return weight + jax.lax.broadcast_in_dim(zeros, weight.shape, (split.dim,))
 
     return tie

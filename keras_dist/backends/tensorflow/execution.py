@@ -146,7 +146,8 @@ def partition_function(function: Any, call: Call) -> Program:
     callees, pending = {}, [function]
     while pending:
         callee = pending.pop()
-        if tf.compat.as_str(callee.name) not in callees:
+        # A function of the older kind has no graph, and is found in the runtime's library.
+        if hasattr(callee, "children") and tf.compat.as_str(callee.name) not in callees:
             callees[tf.compat.as_str(callee.name)] = callee
             pending += callee.children
 
