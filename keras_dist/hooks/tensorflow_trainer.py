@@ -85,7 +85,13 @@ def _run(model: Any, policy: Policy, batch: Any, step: Callable[[], Any]) -> Any
             _build(model, batch)
             placing.place_late_variables(model, policy)
             placing.review(model, policy)
-        results = step()
+        try:
+            results = step()
+        except Exception:
+            if not was_built:
+                # A `tf.function` may make variables only in its first call, even if that failed.
+                placing.forget_compiled_functions([model], ("train_function",))
+            raise
     if not was_reported or (optimizer is not None and optimizer.built and not was_built):
         # The step may have made the slots, and in some models the weights too.
         layer_record(model).reported = False
