@@ -1,42 +1,53 @@
-"""Writes `keras_dist/__init__.pyi`, the public namespace, from the `@export` marks in the source.
+"""Writes the public namespace, `__init__.pyi` and its submodules, from the export marks in the source.
 
-With `--check`, it changes nothing and fails if that file is stale.
+With `--check`, it changes nothing and fails if one of those files is stale.
 """
 
 import argparse
 import ast
+import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent / "keras_dist"
-STUB = PACKAGE / "__init__.pyi"
+HEADER = "# Written by api_gen.py from the export marks in the source. Do not edit.\n\n"
 
 
-def exported_names(path: Path) -> list[str]:
-    return [
-        node.name
-        for node in ast.parse(path.read_text(encoding="utf-8")).body
-        if isinstance(node, ast.ClassDef | ast.FunctionDef)
-        and any(ast.unparse(decorator) == "export" for decorator in node.decorator_list)
-    ]
+def exports(path: Path) -> Iterator[tuple[str, str]]:
+    """Each marked name, after its namespace."""
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            for decorator in node.decorator_list:
+                if mark := re.fullmatch(r"export(?:_in\('(\w+)'\))?", ast.unparse(decorator)):
+                    yield mark[1] or "", node.name
 
 
-def stub_text() -> str:
-    lines = ["# Written by api_gen.py from the @export marks in the source. Do not edit.", ""]
+def files() -> dict[Path, str]:
+    imports = defaultdict(list)
     for path in sorted(PACKAGE.rglob("*.py")):
         module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
-        if not module.endswith("_test"):
-            lines += [f"from .{module} import {name} as {name}" for name in exported_names(path)]
-    return "\n".join([*lines, "", "__version__: str", ""])
+        for namespace, name in () if module.endswith("_test") else exports(path):
+            origin = f"keras_dist.{module}" if namespace else f".{module}"
+            imports[namespace].append(f"from {origin} import {name} as {name}\n")
+    top = imports.pop("") + [f"from . import {name} as {name}\n" for name in sorted(imports)]
+    written = {PACKAGE / "__init__.pyi": "".join([HEADER, *top, "\n__version__: str\n"])}
+    for namespace, lines in imports.items():
+        docstring = f'"""The public {namespace}."""\n\n'
+        written[PACKAGE / f"{namespace}.py"] = "".join([HEADER, docstring, *lines])
+    return written
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if the namespace is stale")
-    if not parser.parse_args().check:
-        STUB.write_text(stub_text(), encoding="utf-8")
-    elif not STUB.exists() or STUB.read_text(encoding="utf-8") != stub_text():
-        sys.exit(f"{STUB.name} is stale. Run: python api_gen.py")
+    only_checks = parser.parse_args().check
+    for path, text in files().items():
+        if not only_checks:
+            path.write_text(text, encoding="utf-8")
+        elif not path.exists() or path.read_text(encoding="utf-8") != text:
+            sys.exit(f"{path.name} is stale. Run: python api_gen.py")
 
 
 if __name__ == "__main__":

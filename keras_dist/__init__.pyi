@@ -1,4 +1,4 @@
-# Written by api_gen.py from the @export marks in the source. Do not edit.
+# Written by api_gen.py from the export marks in the source. Do not edit.
 
 from .distributions.data_parallel import DataParallel as DataParallel
 from .distributions.fully_sharded import FullyShardedDataParallel as FullyShardedDataParallel
@@ -13,9 +13,12 @@ from .layout.placing import distribute as distribute
 from .layout.tensor_layout import TensorLayout as TensorLayout
 from .layout.tensor_layout import get_layout as get_layout
 from .layout.tensor_layout import distribute_tensor as distribute_tensor
+from .specs.hardware import Hardware as Hardware
 from .specs.problems import LayoutWarning as LayoutWarning
+from .tools.dry_run import dry_run as dry_run
 from .tools.summary import summary as summary
 from .tools.variable_map import get_variable_map as get_variable_map
 from .tools.visualize import visualize as visualize
+from . import callbacks as callbacks
 
 __version__: str

@@ -22,6 +22,9 @@ class Backend(Protocol):
     def device_name(self, device: Any) -> str:
         """Of a resolved device."""
 
+    def describe_device(self, device: Any) -> tuple[str, int | None]:
+        """The kind of chip, and the bytes that the runtime may use on it, if it says."""
+
     def slice_of(self, device: Any) -> int:
         """Devices of one slice share a fast network."""
 
@@ -55,11 +58,17 @@ class Backend(Protocol):
     def create(self, make: Callable[[], Any], placement: Placement) -> Any:
         """The tensor that `make()` returns, with no device ever holding more than its shard."""
 
+    def stand_in(self, variable: Any, placement: Placement) -> Any:
+        """What a variable stores in a dry run."""
+
     def store(self, variable: Any, value: Any) -> None:
         """Makes a placed tensor the storage of a Keras variable."""
 
     def stored_value(self, variable: Any) -> Any:
         """A Keras variable's tensor, whatever autocast or stateless scope is open."""
+
+    def train_flops(self, model: Any, batch: Any) -> float:
+        """Of the products and convolutions in one train step, on all devices together."""
 
     def label_ops(self, layer_path: str) -> None:
         """Notes which layer is being traced, so that messages about its ops can name it."""

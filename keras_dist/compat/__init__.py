@@ -1,7 +1,9 @@
 """The only importer of `keras.src`: one name for each internal, whatever the Keras version."""
 
+import contextlib
+import copy
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -146,3 +148,37 @@ def optimized_weights(optimizer: Any) -> list[Any]:
 def optimizer_registries(optimizer: Any) -> list[Any]:
     """The sets in which an optimizer notes the variables that it has seen."""
     return list(optimizer._tracker.stored_ids.values())
+
+
+def value_in_stateless_scope(variable: Any) -> Any:
+    scope = _global_state.get_global_attribute("stateless_scope")
+    return None if scope is None else scope.get_current_value(variable)
+
+
+@contextlib.contextmanager
+def automatic_names_restored() -> Iterator[None]:
+    counts = _global_state.get_global_attribute("object_name_uids")
+    _global_state.set_global_attribute("object_name_uids", copy.copy(counts))
+    try:
+        yield
+    finally:
+        _global_state.set_global_attribute("object_name_uids", counts)
+
+
+def stacks_batches(model: Any) -> bool:
+    """Whether the trainer's iterator yields the batches of one execution as a single stack."""
+    is_old = keras.__version__.startswith("3.15.")
+    return keras.backend.backend() == "jax" and not is_old and model.steps_per_execution > 1
+
+
+def attention_modules() -> list[ModuleType]:
+    """Where Keras's own layers and its symbolic op find `dot_product_attention`."""
+    active = _module("backend")
+    return [_module("ops"), _module("ops.nn"), getattr(active, "ops", active).nn]
+
+
+def symbolic_attention(query: Any, key: Any, value: Any, **options: Any) -> Any:
+    """Keras's own function refuses a soft cap unless the process has a TPU."""
+    operands = {name: options.pop(name) for name in ("bias", "mask", "scale")}
+    operation = _internal("ops.nn", "DotProductAttention")(**options)
+    return operation.symbolic_call(query, key, value, **operands)

@@ -110,6 +110,13 @@ class BaseDistribution(Policy):
     def batch_spec(self, rank: int) -> Spec:
         return pad((self.data_axes,), rank)[:rank]
 
+    def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
+        others = tuple(name for name in self.grid.axis_names if name not in self.data_axes)
+        for_heads = self.grid.dividing_axes(heads, others)
+        rest = tuple(name for name in others if name not in for_heads)
+        each = -(-examples // self.num_model_replicas)
+        return self.data_axes + self.grid.dividing_axes(each, rest), for_heads
+
     def gradient_spec(self, weight: Any) -> Spec | None:
         return None
 

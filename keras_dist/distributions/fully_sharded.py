@@ -9,6 +9,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.distributions import tensor_roles
 from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes, named_axes
+from keras_dist.layout.chips import slices_along
 from keras_dist.layout.device_mesh import DeviceMesh, as_mesh
 from keras_dist.layout.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
 from keras_dist.layout.inventory import lone_subject
@@ -94,12 +95,8 @@ class FullyShardedDataParallel(BaseDistribution):
         self.warn_of_idle_axes((*used_axes(tuple(roles.values())), *in_rules))
         for name in self._tensor_axes:
             said_by_mesh = isinstance(mesh, HybridMesh) and name == "tensor" and not strict
-            if self._crosses_slices(name) and not said_by_mesh:
+            if slices_along(self.grid, (name,)) > 1 and not said_by_mesh:
                 warn_of_tensor_axis_across_slices(name, strict=strict)
-
-    def _crosses_slices(self, axis: str) -> bool:
-        slices = list(map(backend().slice_of, self.grid.devices))
-        return any(own != slices[self.grid.holder(i, (axis,), 0)] for i, own in enumerate(slices))
 
     def weight_choice(self, subject: Subject, inherited: Choice | None) -> Choice:
         shape = subject.shape

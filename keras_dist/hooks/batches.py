@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from keras_dist.backends import backend
+from keras_dist.layout.dry import is_dry_run
 from keras_dist.layout.policy import Policy
 from keras_dist.layout.tensor_layout import constrain
 from keras_dist.specs.mesh import Placement
@@ -15,7 +16,7 @@ def lay_out_batch(batch: Any, policy: Policy) -> Any:
     """Splits each array and tensor by rows, except those that the user has put on the mesh."""
 
     def lay_out(x: Any) -> Any:
-        if isinstance(x, np.ndarray) and x.ndim and x.dtype.kind not in "OSU":
+        if isinstance(x, np.ndarray) and x.ndim and not is_dry_run() and x.dtype.kind not in "OSU":
             spec = policy.grid.fit(x.shape, policy.batch_spec(x.ndim))
             return backend().place(x, Placement(policy.grid, spec))
         if not backend().is_tensor(x) or not len(x.shape):

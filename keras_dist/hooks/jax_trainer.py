@@ -11,11 +11,11 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.jax import cpu_schedule
-from keras_dist.hooks import jax_convolutions
+from keras_dist.backends.jax import cpu_schedule, stand_ins
+from keras_dist.hooks import jax_attention, jax_convolutions
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.wrapping import Hooks
-from keras_dist.layout import placing
+from keras_dist.layout import dry, placing
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import policy_of
 from keras_dist.layout.tensor_layout import placement_of
@@ -51,6 +51,7 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(module, "jit", _jit)
     hooks.wrap(module, compat.jax_batch_placer_name(), _place_batch)
     jax_convolutions.register(hooks)
+    jax_attention.register(hooks)
 
 
 def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +62,7 @@ def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwarg
         return original(model, *args, **kwargs)
     token = _making.set(_Making(model, policy, original.__name__ == "make_train_function"))
     try:
-        with using(policy):
+        with using(policy), stand_ins.described():
             return original(model, *args, **kwargs)
     finally:
         _making.reset(token)
@@ -72,7 +73,8 @@ def _get_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: A
     if policy_of(model):
         vars(model)["_jax_state"] = None
         kwargs["purge_model_variables"] = False
-    return original(model, *args, **kwargs)
+    with stand_ins.described():
+        return original(model, *args, **kwargs)
 
 
 def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
@@ -118,10 +120,12 @@ def _splits_by_batch_axes(making: _Making) -> list[cpu_schedule.Split | None]:
     return list(map(split_of, model.trainable_variables + model.non_trainable_variables))
 
 
-def _remembering_state(step: Callable[..., Any], model: Any) -> Callable[..., Any]:
+def _remembering_state(step: Any, model: Any) -> Callable[..., Any]:
     """A train step consumes its state, so the new one must be findable if the data then fails."""
 
     def run(state: Any, data: Any) -> Any:
+        if compile_instead := dry.compile_instead.get():
+            compile_instead(step.trace(state, data))
         logs, state = step(state, data)
         if not any(group and backend().is_traced(group[0]) for group in state):
             vars(model)["_jax_state"] = dict(zip(_STATE, state, strict=False))
@@ -166,6 +170,9 @@ def _place_batch(
             return x
         spec = policy.grid.fit(x.shape, whole(stacked) + policy.batch_spec(x.ndim - stacked))
         layout = backend().native_layout(Placement(policy.grid, spec))
+        if dry.is_dry_run():
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            return jax.ShapeDtypeStruct(x.shape, dtype, sharding=layout)
         return jax.device_put(x, layout) if isinstance(x, jax.Array) else original(x, layout)
 
     return keras.tree.map_structure(place, data)

@@ -12,6 +12,7 @@ from keras_dist.backends import backend
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.wrapping import Hooks
 from keras_dist.layout import placing
+from keras_dist.layout.dry import is_dry_run
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import layer_record, policy_of
 from keras_dist.layout.tensor_layout import distribute_tensor
@@ -43,7 +44,8 @@ def _without_our_distributions(stock: Any) -> Any:
 def _init(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
     if policy := active_policy():
-        layer_record(layer).policy = policy
+        record = layer_record(layer)
+        record.policy, record.is_dry = policy, is_dry_run()
 
 
 def _call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +59,8 @@ def _call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -
     if exporting.get():
         with using(None):
             return original(layer, *args, **kwargs)
+    if is_dry_run() and not compat.in_stateless_scope() and not compat.open_scope_owners():
+        return _dry_call(original, layer, *args, **kwargs)
     if args and isinstance(layer, keras.Model) and not compat.open_scope_owners():
         return _outermost_call(original, layer, policy, *args, **kwargs)
     if policy is keras.distribution.distribution():
@@ -67,6 +71,16 @@ def _call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -
 
 def _is_symbolic(x: Any) -> bool:
     return isinstance(x, keras.KerasTensor)
+
+
+def _dry_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calling a model on a batch is a way to build it. In a dry run that computes nothing."""
+    if any(map(_is_symbolic, keras.tree.flatten((args, kwargs)))):
+        return original(layer, *args, **kwargs)
+    outputs = compat.compute_output_spec(lambda: layer(*args, **kwargs))
+    return keras.tree.map_structure(
+        lambda x: keras.ops.zeros(x.shape, x.dtype) if _is_symbolic(x) else x, outputs
+    )
 
 
 def _outermost_call(

@@ -39,9 +39,7 @@ def _make_function(original: Callable[..., Any], model: Any, step: Callable[...,
         if not batches:
             raise StopIteration
         call = on_batch
-        if isinstance(iterator, tf.data.Iterator) and compat.tensorflow_reads_batches_in_graph(
-            model
-        ):
+        if hasattr(iterator, "element_spec") and compat.tensorflow_reads_batches_in_graph(model):
             # Some of Keras's results depend on which sizes are known while tracing.
             spec = iterator.element_spec
             if repr(spec) not in traced:

@@ -13,6 +13,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.hooks.wrapping import Hooks
 from keras_dist.layout import placing
+from keras_dist.layout.dry import is_dry_run
 from keras_dist.layout.inventory import lone_subject, slot_names
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import (
@@ -152,7 +153,7 @@ def _convert_to_tensor(
     record = variable_record(variable)
     if not record or not record.policy or record.role == "foreign" or not _is_host_data(value):
         return original(variable, value, dtype)
-    if variable._shape is None:
+    if variable._shape is None or is_dry_run():
         return backend().host_array(value, dtype and keras.backend.standardize_dtype(dtype))
     choice = record.choice
     if choice and any(choice.spec) and not compat.in_stateless_scope():

@@ -12,7 +12,7 @@ import keras
 from keras_dist import compat
 from keras_dist.layout.records import Choice, VariableRecord
 from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec
+from keras_dist.specs.spec import Axes, Spec
 
 
 @dataclass(eq=False)
@@ -46,6 +46,10 @@ class Policy(compat.Distribution):
         raise NotImplementedError
 
     def batch_spec(self, rank: int) -> Spec:
+        raise NotImplementedError
+
+    def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
+        """The axes that split attention's batch, and those that split its heads."""
         raise NotImplementedError
 
     def gradient_spec(self, weight: Any) -> Spec | None:

@@ -67,6 +67,11 @@ class LayerRecord:
     state: tuple[list[int], ...] = ()
     """Which variables were trainable, and which not, at its last step."""
     settled_at: int = -1
+    is_dry: bool = False
+    """Whether it was made in a dry run."""
+    holds_scores: bool = False
+    """Whether it has been reported for computing long attention itself."""
+    plan: Any = None
     reported: bool = False
 
     def __deepcopy__(self, memo: Any) -> LayerRecord:

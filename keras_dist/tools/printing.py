@@ -3,13 +3,14 @@
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from keras_dist.specs.problems import printable
+
 _WIDE_ENOUGH = 10_000
 
 
 def plain(text: object, style: str = "") -> Text:
     """Users' names stay text: brackets are not markup, and control characters are spelled out."""
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
-    return Text(shown, style=style)
+    return Text(printable(text), style=style)
 
 
 def show(*parts: RenderableType) -> None:

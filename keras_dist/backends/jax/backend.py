@@ -8,8 +8,10 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from keras_dist.backends.jax import shardings
+from keras_dist.backends.jax import shardings, stand_ins
 from keras_dist.backends.jax.create import create
+from keras_dist.backends.jax.flops import model_flops
+from keras_dist.backends.jax.tracing import trace_step
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import OpenSpec, close, whole
 
@@ -43,6 +45,10 @@ class JaxBackend:
 
     def device_name(self, device: Any) -> str:
         return f"{device.platform}:{device.id}"
+
+    def describe_device(self, device: Any) -> tuple[str, int | None]:
+        own = shardings.can_run(device) and device.process_index == jax.process_index()
+        return device.device_kind, (own and device.memory_stats() or {}).get("bytes_limit")
 
     def slice_of(self, device: Any) -> int:
         return (
@@ -79,12 +85,15 @@ class JaxBackend:
 
     def place(self, value: Any, placement: Placement) -> Any:
         target = self.native_layout(placement)
+        shardings.check_can_run(placement.mesh)
         if isinstance(value, jax.Array):
             return jax.device_put(value, target)
         return shardings.from_host(self.host_array(value, None), target)
 
     def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
         if not self.is_traced(x):
+            if not shardings.can_run(mesh.devices[0]):
+                return x  # A constant in a dry run.
             now = self.placement_of(x)
             closed = close(spec, now.spec if now and now.mesh == mesh else whole(x.ndim))
             return self.place(x, Placement(mesh, mesh.fit(x.shape, closed)))
@@ -96,16 +105,25 @@ class JaxBackend:
         return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))
 
     def create(self, make: Callable[[], Any], placement: Placement) -> Any:
+        shardings.check_can_run(placement.mesh)
         with jax.core.eval_context():
             if not placement.mesh.splits(placement.spec):
                 return self.place(make(), placement)
             return create(make, self.native_layout(placement))
+
+    def stand_in(self, variable: Any, placement: Placement) -> Any:
+        stand_ins.adopt(variable)
+        dtype = jax.dtypes.canonicalize_dtype(variable.dtype)
+        return jax.ShapeDtypeStruct(variable.shape, dtype, sharding=self.native_layout(placement))
 
     def store(self, variable: Any, value: Any) -> None:
         variable._value = value
 
     def stored_value(self, variable: Any) -> Any:
         return variable._value
+
+    def train_flops(self, model: Any, batch: Any) -> float:
+        return model_flops(trace_step(model, "train", batch).jaxpr)
 
     def label_ops(self, layer_path: str) -> None:
         """JAX's partitioner takes every op, so there is nothing to report."""

@@ -36,6 +36,23 @@ def _placement(found: Any, rank: int) -> Placement:
     return Placement(mesh, pad(parse_spec(list(found.spec)), rank))
 
 
+@functools.cache
+def can_run(device: Any) -> bool:
+    """False for a device that can only be compiled for."""
+    try:
+        return device in jax.devices(device.platform)
+    except RuntimeError:
+        return False
+
+
+def check_can_run(mesh: Mesh) -> None:
+    if not can_run(mesh.devices[0]):
+        raise ValueError(
+            f"The devices of the mesh {mesh} come from tpu_devices(), so they compile but hold no "
+            "data. Build the model inside keras_dist.dry_run(), or use real devices."
+        )
+
+
 def from_host(array: np.ndarray, target: NamedSharding) -> jax.Array:
     # A copy, because on a CPU the device would share memory that the caller may change.
     return jax.make_array_from_callback(array.shape, target, lambda box: np.array(array[box]))

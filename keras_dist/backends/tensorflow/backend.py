@@ -19,7 +19,9 @@ from keras_dist.backends.tensorflow import (
     tensors,
     variables,
 )
+from keras_dist.backends.tensorflow.flops import model_flops
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE
+from keras_dist.backends.tensorflow.tracing import trace_step
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import OpenSpec
 
@@ -39,6 +41,9 @@ class TensorFlowBackend:
 
     def device_name(self, device: Any) -> str:
         return device
+
+    def describe_device(self, device: Any) -> tuple[str, int | None]:
+        return devices.kind_of(device), None
 
     def slice_of(self, device: Any) -> int:
         return 0  # They all belong to this process.
@@ -142,11 +147,17 @@ class TensorFlowBackend:
                 return function()
         return call.run(program)[0]
 
+    def stand_in(self, variable: Any, placement: Placement) -> Any:
+        raise ValueError("A dry run needs JAX. Set KERAS_BACKEND=jax.")
+
     def store(self, variable: Any, value: Any) -> None:
         variables.store(variable, value)
 
     def stored_value(self, variable: Any) -> Any:
         return variable._value
+
+    def train_flops(self, model: Any, batch: Any) -> float:
+        return model_flops(trace_step(model, "train", batch)[0])
 
     def label_ops(self, layer_path: str) -> None:
         reports.label_ops(layer_path)

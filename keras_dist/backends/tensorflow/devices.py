@@ -1,6 +1,7 @@
 """TensorFlow's devices, and starting the accelerators."""
 
 import functools
+import os
 
 import tensorflow as tf
 from tensorflow.dtensor.python import accelerator_util
@@ -41,6 +42,15 @@ def list_devices(device_type: str | None) -> list[str]:
     preferred = _start_accelerators()
     kind = (device_type or preferred).upper()
     return [f"{kind.lower()}:{i}" for i in range(len(tf.config.list_logical_devices(kind)))]
+
+
+def kind_of(device: str) -> str:
+    kind = device.partition(":")[0]
+    if kind == "gpu":
+        physical = tf.config.list_physical_devices("GPU")[0]
+        return tf.config.experimental.get_device_details(physical).get("device_name", kind)
+    # A TPU host names its slice, as in "v4-8".
+    return os.environ.get("TPU_ACCELERATOR_TYPE", kind).split("-")[0] if kind == "tpu" else kind
 
 
 def resolve(device: object) -> str | None:

@@ -96,9 +96,8 @@ class Call:
         self.key = tuple(keys)
 
     def partition(self, source: Source, find: Callable[[str], Source], layer: str = "") -> Program:
-        reader = Reader(find, _spec_of_relayout)
         program = Program(
-            source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader
+            source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader(find)
         )
         reports.report_gathers(program.gathers, layer)
         for observed in _observers:
@@ -141,8 +140,12 @@ def _registered(name: str) -> Source:
     return Source(context.get_function_def(name), None)
 
 
-def partition_function(function: Any, call: Call) -> Program:
-    """Partitions one of TensorFlow's `AtomicFunction`s."""
+def reader(find: Callable[[str], Source]) -> Reader:
+    return Reader(find, _spec_of_relayout)
+
+
+def sources_of(function: Any) -> Callable[[str], Source]:
+    """Finds, by name, one of TensorFlow's `AtomicFunction`s and whatever it calls."""
     callees, pending = {}, [function]
     while pending:
         callee = pending.pop()
@@ -156,6 +159,11 @@ def partition_function(function: Any, call: Call) -> Program:
             return _registered(name)
         return Source(callees[name].cached_definition, callees[name]._cached_graph)
 
+    return find
+
+
+def partition_function(function: Any, call: Call) -> Program:
+    find = sources_of(function)
     return call.partition(find(tf.compat.as_str(function.name)), find)
 
 

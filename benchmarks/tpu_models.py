@@ -1,0 +1,85 @@
+"""The models that are compiled for TPUs: how to build each, its batch, and its topology."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import layers
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Callable
+    """Takes an optimizer, and returns the compiled model."""
+    batch: tuple
+    topology: str
+
+
+def _compiled(model, optimizer):
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def llama(
+    optimizer, depth, width, heads, feed_forward, vocabulary=32000, key_heads=None, remat=False
+):
+    from keras_hub.models import LlamaBackbone, LlamaCausalLM
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    blocks = [f"transformer_layer_{index}" for index in range(depth)]
+    scope = keras.RematScope("list_of_layers", layer_names=blocks)
+    with scope if remat else contextlib.nullcontext():
+        backbone = LlamaBackbone(vocabulary, depth, heads, width, feed_forward, key_heads or heads)
+    return _compiled(LlamaCausalLM(backbone, preprocessor=None, compile=False), optimizer)
+
+
+def llama_job(topology, rows, length, *sizes, **options):
+    tokens = np.zeros((rows, length), "int32")
+    depth, width, heads, feed_forward = sizes
+    build = functools.partial(
+        llama, depth=depth, width=width, heads=heads, feed_forward=feed_forward, **options
+    )
+    return Job(build, ({"token_ids": tokens, "padding_mask": tokens + 1}, tokens), topology)
+
+
+def resnet(optimizer):
+    """ResNet-18."""
+    keras.config.set_dtype_policy("mixed_bfloat16")
+
+    def convolved(x, filters, kernel, strides=1):
+        x = layers.Conv2D(filters, kernel, strides, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    images = keras.Input((224, 224, 3))
+    x = layers.MaxPool2D(3, 2, "same")(layers.ReLU()(convolved(images, 64, 7, 2)))
+    for filters in (64, 64, 128, 128, 256, 256, 512, 512):
+        strides = filters // x.shape[-1]
+        y = convolved(layers.ReLU()(convolved(x, filters, 3, strides)), filters, 3)
+        x = layers.ReLU()(y + (x if strides == 1 else convolved(x, filters, 1, strides)))
+    logits = layers.Dense(1000)(layers.GlobalAveragePooling2D()(x))
+    return _compiled(keras.Model(images, logits), optimizer)
+
+
+def recommender(optimizer):
+    """Four tables of four million rows, and a small tower."""
+    keras.config.set_dtype_policy("float32")
+    ids = keras.Input((4,), dtype="int32")
+    rows = [layers.Embedding(2**22, 128, name=f"table_{i}")(ids[:, i]) for i in range(4)]
+    x = layers.Concatenate()(rows)
+    for width in (1024, 512):
+        x = layers.Dense(width, "relu")(x)
+    return _compiled(keras.Model(ids, layers.Dense(2)(x)), optimizer)
+
+
+JOBS = {
+    "small": llama_job("v5e-8", 16, 1024, 2, 2048, 16, 8192),
+    "long": llama_job("v5e-8", 8, 8192, 2, 2048, 16, 8192),
+    "longer": llama_job("v5e-8", 8, 16384, 2, 2048, 16, 8192),
+    "2B": llama_job("v4-8", 4, 1024, 28, 2560, 20, 5120),
+    "2B, rematerialized": llama_job("v4-8", 4, 1024, 28, 2560, 20, 5120, remat=True),
+    "ResNet": Job(resnet, (np.zeros((256, 224, 224, 3), "f"), np.zeros(256, "int32")), "v5e-8"),
+    "tables": Job(recommender, (np.zeros((8192, 4), "int32"), np.zeros(8192, "int32")), "v5e-8"),
+}

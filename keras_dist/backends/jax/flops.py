@@ -1,0 +1,60 @@
+"""The FLOPs that a model needs: its products and convolutions, without what is recomputed."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend import core
+
+
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
+    for value in equation.params.values():
+        for item in value if isinstance(value, tuple | list) else (value,):
+            if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+                yield getattr(item, "jaxpr", item)
+
+
+def manual_specs(equation: Any) -> list[Any]:
+    """The `PartitionSpec`s of a `shard_map`'s operands and then of its results."""
+    return [*equation.params["in_specs"], *equation.params["out_specs"]]
+
+
+def model_flops(jaxpr: Any) -> float:
+    """On all devices together. A loop whose length depends on data counts once."""
+    return sum(
+        flops_of(equation)
+        for equation in jaxpr.eqns
+        if "rematted_computation" not in str(equation.source_info.name_stack)
+    )
+
+
+def flops_of(equation: Any) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        summed = (equation.invars[0].aval.shape[dim] for dim in params["dimension_numbers"][0][0])
+        return 2.0 * equation.outvars[0].aval.size * math.prod(summed)
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        per_result = kernel.size / max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)
+        # Dilating the input puts zeros between its elements, which need no products.
+        result = equation.outvars[0].aval.size
+        return 2.0 * result * per_result / math.prod(params["lhs_dilation"])
+    if name == "pallas_call":
+        return _kernel_flops(equation)
+    inner = list(map(model_flops, inner_jaxprs(equation)))
+    if name == "cond":
+        return max(inner)
+    if name == "shard_map":
+        entries = [entry for spec in manual_specs(equation) for entry in spec if entry]
+        axes = {axis for e in entries for axis in (e if isinstance(e, tuple) else (e,))}
+        return sum(inner) * math.prod(params["mesh"].shape[axis] for axis in axes)
+    return sum(inner) * (params["length"] if name == "scan" else 1)
+
+
+def _kernel_flops(equation: Any) -> float:
+    """Each of Splash's three kernels stands for two of attention's six products."""
+    if "splash" in str(equation.params.get("name") or equation.source_info.name_stack):
+        floats = (var.aval for var in equation.invars if var.aval.dtype.kind not in "iub")
+        query, key = next(floats), next(floats)
+        return 4.0 * query.size * key.shape[-2]
+    return getattr(equation.params.get("cost_estimate"), "flops", 0)

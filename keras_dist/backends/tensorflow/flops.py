@@ -1,0 +1,38 @@
+"""The FLOPs that a model needs: its products and convolutions."""
+
+import math
+
+from keras_dist.backends.tensorflow.spmd.ir import Block, Op, Value
+from keras_dist.backends.tensorflow.spmd.rules import rule_of
+
+_PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+
+
+def model_flops(block: Block) -> float:
+    return sum(map(flops_of, block.ops))
+
+
+def flops_of(op: Op) -> float:
+    if op.blocks:
+        inner = list(map(model_flops, op.blocks))
+        return sum(inner) * trips_of(op) if op.type == "While" else max(inner)
+    if op.type in _PRODUCTS and (rule := rule_of(op)):
+        return 2.0 * math.prod(rule.sizes.values())
+    if op.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv2d")) or op.type == "Conv":
+        kernel = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
+        result = op.inputs[2] if "Backprop" in op.type else op.outputs[0]
+        channels = math.prod(kernel.dims[-2 if op.type.startswith("Depthwise") else -1 :])
+        return 2.0 * _size(result) * _size(kernel) / max(channels, 1)
+    return 0.0
+
+
+def trips_of(loop: Op) -> int:
+    """A loop fills or empties lists of its own length, or has a limit. Any other counts once."""
+    lengths = [value.info.length for value in loop.inputs if value.info.length]
+    limit = loop.const(1) if len(loop.inputs) > 1 else None
+    is_limited = limit is not None and limit.ndim == 0 and limit > 0
+    return max(lengths, default=int(limit) if is_limited else 1)
+
+
+def _size(value: Value) -> int:
+    return math.prod(size or 1 for size in value.dims)

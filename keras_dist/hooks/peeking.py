@@ -1,0 +1,41 @@
+"""Looking at the batches that a step function is about to take."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_dist import compat
+
+
+class _Replay(Iterator[Any]):
+    def __init__(self, items: list[Any], source: Any) -> None:
+        self._items = iter(items)
+        if hasattr(source, "element_spec"):
+            self.element_spec = source.element_spec
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+
+def peek(model: Any, iterator: Any) -> tuple[list[Any], Iterator[Any]]:
+    """The batches of one execution, and an iterator that stands for `iterator` in it."""
+    stacks = compat.stacks_batches(model)
+    items = list(itertools.islice(iterator, 1 if stacks else model.steps_per_execution))
+    if not items:
+        raise StopIteration
+    return _unstacked(items[0]) if stacks else items, _Replay(items, iterator)
+
+
+def _unstacked(stack: Any) -> list[Any]:
+    if type(stack).__name__ == "PartialBatchList":
+        return list(stack)
+    import jax  # noqa: PLC0415
+
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stack)
+    return [one] * rows_of(stack)
+
+
+def rows_of(batch: Any) -> int:
+    return next((x.shape[0] for x in keras.tree.flatten(batch) if len(getattr(x, "shape", ()))), 1)

@@ -1,0 +1,1 @@
+"""Work on one device's shard: manual regions, their collectives, and attention."""

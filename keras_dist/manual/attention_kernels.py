@@ -1,0 +1,158 @@
+"""Attention on one device's shard, on JAX. Every path gives the plain formula's numbers.
+
+Queries have the shape (batch, rows, heads, width), and keys and values (batch, columns, their own
+heads, width). A bias or mask has four dimensions that broadcast to (batch, heads, rows, columns).
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+BLOCK_ROWS = 128
+_LANES = 128
+_KERNEL_BLOCKS = (512, 256, 128)
+
+
+@dataclass(frozen=True)
+class Options:
+    is_causal: bool
+    soft_cap: float | None
+    platform: str
+    use_kernels: bool = True
+    interpret: bool = False
+    """Runs the TPU's kernel on any device, slowly, to check its numbers."""
+
+
+def plain(
+    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, how: Options, start: Any = 0
+) -> Any:
+    """`start` is the position of the first query."""
+    batch, rows, heads, width = query.shape
+    columns, groups = key.shape[1:3]
+    dtype = jnp.promote_types(query.dtype, jnp.float32)
+    grouped = query.reshape(batch, rows, groups, heads // groups, width)
+    scores = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=dtype)
+    scores = scores.reshape(batch, heads, rows, columns) * jnp.asarray(scale, dtype)
+    if bias is not None:
+        scores += bias
+    if how.soft_cap is not None:
+        scores = jnp.tanh(scores / how.soft_cap) * how.soft_cap
+    mask = _with_causality(mask, rows, columns, start) if how.is_causal else mask
+    if mask is not None:
+        # A finite number, so that a row with no key to see averages them all.
+        scores = jnp.where(mask, scores, -0.7 * float(jnp.finfo(dtype).max))
+    weights = jax.nn.softmax(scores).astype(value.dtype)
+    weights = weights.reshape(batch, groups, heads // groups, rows, columns)
+    return jnp.einsum("bkgts,bskh->btkgh", weights, value).reshape(batch, rows, heads, -1)
+
+
+def _with_causality(mask: Any, rows: int, columns: int, start: Any = 0) -> Any:
+    earlier = (start + jnp.arange(rows)[:, None] >= jnp.arange(columns))[None, None]
+    return earlier if mask is None else mask & earlier
+
+
+def blockwise(
+    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, how: Options
+) -> Any:
+    """A few rows of scores at a time, which the backward pass computes again."""
+    rows = query.shape[1]
+    size = min(BLOCK_ROWS, rows)
+    # The gradients of keys and values are summed over the blocks, which half precision would ruin.
+    wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (key, value)]
+
+    @functools.partial(jax.checkpoint, static_argnums=1)
+    def block(start: Any, count: int) -> Any:
+        def cut(x: Any, dim: int) -> Any:
+            is_shared = x is None or x.shape[dim] != rows
+            return x if is_shared else jax.lax.dynamic_slice_in_dim(x, start, count, dim)
+
+        keys, values = (x.astype(key.dtype) for x in wide)
+        return plain(cut(query, 1), keys, values, cut(bias, 2), cut(mask, 2), scale, how, start)
+
+    full, rest = divmod(rows, size)
+    blocks = jax.lax.map(lambda start: block(start, size), jnp.arange(full) * size)
+    result = jnp.moveaxis(blocks, 0, 1).reshape(len(query), full * size, *blocks.shape[3:])
+    return jnp.concatenate([result, block(full * size, rest)], 1) if rest else result
+
+
+def long_attention(
+    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, how: Options
+) -> Any:
+    """By a kernel if one applies, and otherwise blockwise."""
+    if how.use_kernels and bias is None and query.shape[-1] == value.shape[-1]:
+        lengths_fit = not query.shape[1] % _LANES and not key.shape[1] % _LANES
+        if how.platform == "tpu" and lengths_fit and query.dtype in (jnp.bfloat16, jnp.float32):
+            return _by_kernel(_splash, query, key, value, mask, scale, how)
+        is_half = query.dtype in (jnp.bfloat16, jnp.float16)
+        if how.platform == "gpu" and is_half and how.soft_cap is None:
+            try:
+                return _by_kernel(_cudnn, query, key, value, mask, scale, how)
+            except (NotImplementedError, RuntimeError, ValueError):
+                pass  # cuDNN checks the chip, its own version and the shapes while it is traced.
+    return blockwise(query, key, value, bias, mask, scale, how)
+
+
+def _by_kernel(
+    kernel: Callable[..., Any], query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options
+) -> Any:
+    """Kernels differ on a row that may see no key, so they never meet one."""
+    if mask is None:
+        return kernel(query, key, value, None, scale, how)
+    (_, rows, heads, _), columns = query.shape, key.shape[1]
+    mask = _with_causality(mask, rows, columns) if how.is_causal else mask
+    mask = jnp.broadcast_to(mask, (*mask.shape[:2], rows, columns))
+    is_blind = ~mask.any(-1, keepdims=True)
+    result = kernel(query, key, value, mask | (is_blind & (jnp.arange(columns) == 0)), scale, how)
+    average = jnp.repeat(value.mean(1, keepdims=True), heads // value.shape[2], 2)
+    return jnp.where(is_blind.swapaxes(1, 2), average, result)
+
+
+def _cudnn(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:
+    if isinstance(scale, jax.Array):
+        query, scale = (query * scale).astype(query.dtype), 1.0
+    is_causal = how.is_causal and mask is None
+    return jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=scale, is_causal=is_causal, implementation="cudnn"
+    )
+
+
+def _splash(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # noqa: PLC0415
+
+    (_, rows, heads, width), columns = query.shape, key.shape[1]
+    # Wide heads leave less of the chip's fast memory for a block.
+    blocks = _KERNEL_BLOCKS[0 if width <= 256 else -1 :]
+    tall, wide = (next(b for b in blocks if size % b == 0) for size in (rows, columns))
+    make = functools.partial(
+        splash.make_splash_mha_single_device,
+        block_sizes=splash.BlockSizes(tall, wide, wide, tall, wide, wide, tall, wide),
+        attn_logits_soft_cap=how.soft_cap,
+        interpret=how.interpret,
+    )
+    padding = [(0, 0)] * 3 + [(0, -width % _LANES)]
+    scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
+    operands = [jnp.pad(x.swapaxes(1, 2), padding) for x in (scaled, key, value)]
+
+    def masked(own_mask: Any) -> Any:
+        kernel = make(own_mask)
+        for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
+            # JAX 0.12 turns this flag into an array on the way.
+            setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
+        return kernel
+
+    if mask is None:
+        pattern = (splash.CausalMask if how.is_causal else splash.FullMask)((rows, columns))
+        result = jax.vmap(make(splash.MultiHeadMask([pattern] * heads)))(*operands)
+    else:
+        # The kernel wants 32 bits for each entry of a mask, so one example's exists at a time.
+        @jax.checkpoint
+        def example(arguments: tuple[Any, ...]) -> Any:
+            index, *own = arguments
+            return masked(mask[index if len(mask) > 1 else 0])(*own)
+
+        result = jax.lax.map(example, (jnp.arange(len(query)), *operands))
+    return result[..., :width].swapaxes(1, 2)

@@ -1,0 +1,242 @@
+"""Compiling the step that `fit` would run, with no weights allocated."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+
+from keras_dist import compat
+from keras_dist.backends import backend, backend_name
+from keras_dist.layout import dry
+from keras_dist.layout.chips import hardware_of, slices_along, slices_of
+from keras_dist.layout.inventory import inventory
+from keras_dist.layout.policy import Policy, Subject, using
+from keras_dist.layout.progress import progress
+from keras_dist.layout.records import layer_record
+from keras_dist.layout.sizes import variable_bytes
+from keras_dist.specs import hlo
+from keras_dist.specs.export import export
+from keras_dist.specs.problems import NoRoomError, format_bytes, memory_shortage
+from keras_dist.specs.spec import used_axes
+from keras_dist.tools.report import Report
+
+
+class _Compiled(BaseException):
+    """Ends `fit` at its first step. No `except Exception` on the way may stop it."""
+
+
+@export
+def dry_run(
+    build_model: Callable[[], Any],
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    distribution: Any,
+    verbose: bool = True,
+) -> Report:
+    """Compiles the train step that `fit` would run, and reports its memory and its traffic.
+
+    No weights are allocated, and the mesh may be of `tpu_devices`. It needs the JAX backend.
+
+    Args:
+        build_model: Makes a new model, compiles it and returns it. Its variables hold no values:
+            they read as zeros, and what is assigned or loaded is dropped.
+        x: With `y` and `sample_weight`, one global batch as `fit` takes it. An array may be
+            replaced by anything with its `shape` and `dtype`.
+        distribution: One of keras_dist's.
+        verbose: Whether to show progress and print the report.
+
+    Returns:
+        A report with `.fits`, `.peak_bytes`, `.flops`, `.collectives`, `.compiled` and `.plan`.
+
+    ```python
+    mesh = keras_dist.HybridMesh.from_parallelism(devices=keras_dist.tpu_devices("v5e-8"))
+    fsdp = keras_dist.FullyShardedDataParallel(mesh, batch_dim_name="fsdp")
+    report = keras_dist.dry_run(build_model, x, y, distribution=fsdp)
+    ```
+    """
+    if backend_name() != "jax":
+        raise ValueError(
+            "dry_run needs JAX, whose compiler it asks. Run it with KERAS_BACKEND=jax; the same "
+            "model and distribution then train on either backend."
+        )
+    if isinstance(build_model, keras.layers.Layer) or not callable(build_model):
+        raise TypeError(
+            "build_model must be a function that makes and compiles the model, so that no weights "
+            f"are allocated, but is {build_model!r}."
+        )
+    if not isinstance(distribution, Policy):
+        raise TypeError(f"Expected one of keras_dist's distributions, but got {distribution!r}.")
+    report = run_dry(build_model, lambda _: (x, y, sample_weight), distribution, verbose)
+    if verbose:
+        print(report)
+    return report
+
+
+def run_dry(
+    build_model: Callable[[], Any],
+    batch_for: Callable[[Any], Any],
+    distribution: Policy,
+    shows_progress: bool,
+) -> Report:
+    found: dict[str, Any] = {}
+
+    def compile_step(traced: Any) -> NoReturn:
+        found["traced"] = traced
+        with progress(f"Compiling for {len(distribution.grid.devices)} devices", shows_progress):
+            found["compiled"] = traced.lower().compile()
+        raise _Compiled
+
+    with _leaving_no_trace(), using(distribution):
+        token = dry.compile_instead.set(compile_step)
+        try:
+            with progress("Building the model", shows_progress):
+                model = _checked(build_model())
+            shortage = _first_step(model, *_as_arrays(batch_for(model)))
+        finally:
+            dry.compile_instead.reset(token)
+        return _report(model, distribution, shortage, **found)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """The real model, built next, must get the names and seeds that it would have had."""
+    seeds = random.getstate(), np.random.get_state()
+    with compat.automatic_names_restored():
+        try:
+            yield
+        finally:
+            random.setstate(seeds[0])
+            np.random.set_state(seeds[1])
+
+
+def _checked(model: Any) -> Any:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"build_model must return a Keras model, but returned {model!r}.")
+    if getattr(model, "optimizer", None) is None:
+        raise ValueError("build_model must compile the model with an optimizer.")
+    if model.run_eagerly or not model.jit_compile:
+        raise ValueError(
+            f"The model {model.name!r} has no compiled step, because of run_eagerly=True or "
+            "jit_compile=False. Compile it without those."
+        )
+    older = [s.key for s in inventory(model) if not hasattr(s.variable, "_holds_no_memory")]
+    unbuilt = (layer for layer in compat.all_layers(model) if not layer.built)
+    older += [layer.name for layer in unbuilt if not layer_record(layer).is_dry]
+    if older:
+        raise ValueError(
+            f"{older[0]!r} was made before the dry run, which would leave it without values. "
+            "Make the model, its optimizer and its metrics inside build_model."
+        )
+    return model
+
+
+def _as_arrays(data: Any) -> Any:
+    def filled(x: Any) -> Any:
+        is_description = isinstance(x, keras.KerasTensor) or not hasattr(x, "__array__")
+        if not is_description or not hasattr(x, "shape"):
+            return x
+        if None in tuple(x.shape):
+            raise ValueError(f"A dry run needs the batch's whole shape, but got {x.shape}.")
+        return np.zeros(x.shape, getattr(x.dtype, "name", x.dtype))
+
+    return keras.tree.map_structure(filled, data)
+
+
+def _first_step(model: Any, x: Any, y: Any, sample_weight: Any) -> NoRoomError | None:
+    first = keras.tree.flatten(x)[0]
+    rows = len(x) if isinstance(first, str) and isinstance(x, list | tuple) else None
+    rows = first.shape[0] if len(getattr(first, "shape", ())) else rows
+    try:
+        model.fit(x, y, batch_size=rows, sample_weight=sample_weight, shuffle=False, verbose=0)
+    except _Compiled:
+        return None
+    except NoRoomError as error:
+        return error
+    except RuntimeError as error:
+        if shortage := memory_shortage(error):
+            return shortage
+        raise
+    raise ValueError(f"The `fit` of {model.name!r} ran no compiled step. Give it one whole batch.")
+
+
+def _held(subject: Subject) -> int:
+    placement = backend().placement_of(backend().stored_value(subject.variable))
+    shards = placement.mesh.count(used_axes(placement.spec)) if placement else 1
+    return variable_bytes(subject.variable) // shards
+
+
+def _report(
+    model: Any, policy: Any, shortage: NoRoomError | None, traced: Any = None, compiled: Any = None
+) -> Report:
+    from keras_dist.backends.jax.flops import model_flops  # noqa: PLC0415
+
+    mesh, subjects = policy.grid, inventory(model)
+    hardware = getattr(policy, "hardware", None) or hardware_of(mesh.devices)
+    memory = getattr(policy, "memory_limit", None) or hardware.memory
+    if shortage is None:
+        stats = compiled.memory_analysis()
+        peak = stats.argument_size_in_bytes + stats.output_size_in_bytes
+        peak += stats.temp_size_in_bytes - stats.alias_size_in_bytes
+    else:
+        peak, memory = shortage.needed, shortage.available
+    report = Report(
+        model.name,
+        type(policy).__name__,
+        mesh,
+        hardware,
+        fits=shortage is None and peak <= memory,
+        peak_bytes=peak,
+        memory_bytes=memory,
+        weight_bytes=sum(_held(s) for s in subjects if s.record.role == "weight"),
+        optimizer_bytes=sum(_held(s) for s in subjects if s.record.role == "slot"),
+        model_flops=model_flops(traced.jaxpr.jaxpr) if traced else 0,
+        compiled=compiled,
+        plan=layer_record(model).plan,
+    )
+    report.flops = report.model_flops / len(mesh.devices)
+    if compiled is not None:
+        _add_costs(report)
+    if not report.fits:
+        report.advice = _advice(report, subjects)
+    return report
+
+
+def _add_costs(report: Report) -> None:
+    mesh, chip, costs = report.mesh, report.hardware, report.compiled.cost_analysis() or {}
+    # The compiler counts a loop's body once, and a kernel not at all.
+    report.flops = max(costs.get("flops", 0), report.flops)
+    program = hlo.Program(report.compiled.as_text())
+    report.collectives = program.collectives(mesh, slices_of(mesh.devices))
+    network = 0.0
+    for each in report.collectives:
+        across = slices_along(mesh, each.axes) if each.crosses_slices else 1
+        inside = mesh.count(each.axes) // slices_along(mesh, each.axes)
+        once = chip.gather_seconds(each.bytes / each.count, inside, across)
+        network += once * each.count * (2 if each.kind == "all-reduce" else 1)
+    moving = costs.get("bytes accessed", 0) / chip.memory_bandwidth
+    report.step_seconds = max(report.flops / chip.flops, moving, network)
+
+
+def _advice(report: Report, subjects: list[Subject]) -> list[str]:
+    devices, advice = len(report.mesh.devices), []
+    state = report.weight_bytes + report.optimizer_bytes
+    least = sum(variable_bytes(subject.variable) for subject in subjects) // devices
+    if state > 1.5 * least:
+        advice.append(
+            f"Shard the weights and slots over more axes, as FullyShardedDataParallel does: they "
+            f"would take {format_bytes(least)} of each chip, not {format_bytes(state)}."
+        )
+    if least < report.memory_bytes:
+        advice += [
+            "Make the batch smaller, and keep its effect with gradient_accumulation_steps.",
+            "Recompute activations: build the model under keras.RematScope.",
+            "Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').",
+        ]
+    advice.append("Keep less optimizer state, as Adafactor and LoRA do.")
+    more = devices * -(-report.peak_bytes // report.memory_bytes)
+    return [*advice, f"Use more chips: about {more} for the same global batch."]

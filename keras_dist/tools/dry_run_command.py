@@ -1,0 +1,119 @@
+"""`keras-dist dry-run`."""
+
+import argparse
+import contextlib
+import json
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras_dist
+from keras_dist.tools.arguments import axis_size, positive, shape
+
+SUMMARY = "Compile a train step for TPUs. Exits with 0 if it fits, 1 if not, and 2 on an error."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="file.py:function, which returns a compiled model, or a KerasHub preset")
+    add("--topology", required=True, help="one slice, such as v5e-8 or v5p-128")
+    add("--slices", type=positive, default=1)
+    add("--data", type=axis_size, default=1, help="the data axis's size inside a slice")
+    add("--fsdp", type=axis_size, default=-1, help="by default, the rest of a slice")
+    add("--tensor", type=axis_size, default=1)
+    add("--auto", action="store_true", help="use AutoParallel, and not FSDP")
+    add("--batch-shape", type=shape, required=True, help="of the global input, such as 64x2048")
+    add("--input-dtype", help="by default the model's own, or float32")
+    add("--label-shape", type=shape, help="by default, from the model's output and loss")
+    add("--dtype-policy", help="such as mixed_bfloat16")
+    add("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    os.environ["KERAS_BACKEND"] = "jax"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # The user's code may print.
+            report = _dry_run(arguments)
+    except (ValueError, TypeError, ImportError, OSError) as error:
+        print(f"keras-dist dry-run: error: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+        return 2
+    if arguments.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        print(*filter(None, (report.plan, report)), sep="\n\n")
+    return 0 if report.fits else 1
+
+
+def _dry_run(arguments: argparse.Namespace) -> Any:
+    import keras  # noqa: PLC0415
+
+    from keras_dist.tools.dry_run import run_dry  # noqa: PLC0415
+    from keras_dist.tools.sample_batch import sample_batch  # noqa: PLC0415
+
+    devices = keras_dist.tpu_devices(arguments.topology, arguments.slices)
+    sizes = arguments.data, arguments.fsdp, arguments.tensor
+    mesh = keras_dist.HybridMesh.from_parallelism(*sizes, devices=devices)
+    distribution: Any
+    if arguments.auto:
+        distribution = keras_dist.AutoParallel(mesh, batch_dim_name=("data", "fsdp"))
+    else:
+        distribution = keras_dist.FullyShardedDataParallel(
+            mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor"
+        )
+    if arguments.dtype_policy:
+        keras.config.set_dtype_policy(arguments.dtype_policy)
+
+    def batch_for(model: Any) -> Any:
+        shapes = arguments.batch_shape, arguments.label_shape
+        return sample_batch(model, *shapes, arguments.input_dtype)
+
+    return run_dry(_builder(arguments.model), batch_for, distribution, shows_progress=True)
+
+
+def _builder(name: str) -> Callable[[], Any]:
+    file, _, function = name.rpartition(":")
+    if name.endswith(".py"):
+        raise ValueError(f"Name the function that builds the model, as in {name}:build_model.")
+    if not file.endswith(".py"):
+        return lambda: _from_preset(name)
+    if not Path(file).is_file():
+        raise ValueError(f"There is no file {file!r}.")
+
+    def build() -> Any:
+        sys.path.insert(0, str(Path(file).resolve().parent))
+        names = runpy.run_path(file)
+        if not callable(names.get(function)):
+            raise ValueError(f"{file!r} has no function {function!r}.")
+        return names[function]()
+
+    return build
+
+
+def _from_preset(preset: str) -> Any:
+    """The preset's language model or, for another kind of backbone, a classifier on it."""
+    try:
+        from keras_hub import models  # noqa: PLC0415
+    except ImportError as error:
+        raise ImportError(
+            f"{preset!r} is not file.py:function, and a preset needs KerasHub: {error}"
+        ) from error
+    backbone = models.Backbone.from_preset(preset, load_weights=False)
+    classes = [task for task in vars(models).values() if isinstance(task, type)]
+    tasks = [task for task in classes if getattr(task, "backbone_cls", None) is type(backbone)]
+    kinds = models.CausalLM, models.ImageClassifier, models.TextClassifier
+    for kind, options in zip(kinds, ({}, {"num_classes": 1000}, {"num_classes": 2}), strict=True):
+        for task in tasks:
+            if issubclass(task, kind):
+                return task(backbone=backbone, preprocessor=None, **options)
+    raise ValueError(
+        f"KerasHub has no language model or classifier for {type(backbone).__name__}. Build the "
+        "task in a function, and name it as file.py:function."
+    )

@@ -1,0 +1,105 @@
+"""What a dry run found."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras_dist.specs.hardware import Hardware
+from keras_dist.specs.hlo import Collective
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.problems import format_bytes, format_seconds, text_table
+
+
+@dataclass(repr=False)
+class Report:
+    """Bytes and `flops` are for one device. Printing it gives the whole report."""
+
+    model: str
+    distribution: str
+    mesh: Mesh
+    hardware: Hardware
+    fits: bool
+    peak_bytes: int
+    """Arguments, results and temporaries, less what results reuse."""
+    memory_bytes: int
+    """What the device has."""
+    weight_bytes: int
+    optimizer_bytes: int
+    flops: float = 0
+    """By the compiler's count. If it refused the step, a device's share of `model_flops`."""
+    model_flops: float = 0
+    """The model's products and convolutions, forward and backward, on all devices together."""
+    collectives: list[Collective] = field(default_factory=list)
+    step_seconds: float | None = None
+    """A roofline estimate."""
+    compiled: Any = None
+    """JAX's object. None if the compiler refused the step for lack of memory."""
+    plan: Any = None
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def temporary_bytes(self) -> int:
+        return max(self.peak_bytes - self.weight_bytes - self.optimizer_bytes, 0)
+
+    @property
+    def overshoot_bytes(self) -> int:
+        return max(self.peak_bytes - self.memory_bytes, 0)
+
+    @property
+    def mfu(self) -> float | None:
+        """An estimate, from `step_seconds`."""
+        peak = self.hardware.flops * len(self.mesh.devices)
+        return self.model_flops / self.step_seconds / peak if self.step_seconds else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures, ready for JSON."""
+        names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
+            optimizer_bytes temporary_bytes flops model_flops advice""".split()
+        return {
+            **{name: getattr(self, name) for name in names},
+            "mesh": self.mesh.sizes,
+            "chip": self.hardware.name,
+            "collectives": list(map(dataclasses.asdict, self.collectives)),
+            "estimated_step_seconds": self.step_seconds,
+            "estimated_mfu": self.mfu,
+        }
+
+    def __repr__(self) -> str:
+        verdict = "fits" if self.fits else f"DOES NOT FIT, by {format_bytes(self.overshoot_bytes)}"
+        parts = {
+            "weights": self.weight_bytes,
+            "optimizer": self.optimizer_bytes,
+            "temporaries": self.temporary_bytes,
+        }
+        lines = [
+            f"Dry run of {self.model!r}: {self.distribution} on {self.mesh}, "
+            f"{len(self.mesh.devices)} x {self.hardware.name}",
+            f"Peak memory per chip: {format_bytes(self.peak_bytes)} of "
+            f"{format_bytes(self.memory_bytes)}: {verdict}",
+            text_table([(name, format_bytes(size)) for name, size in parts.items()]),
+            f"FLOPs per step: {self.flops:.3g} on each chip; the model needs "
+            f"{self.model_flops:.3g} in all",
+        ]
+        if self.compiled is not None:
+            lines += self._collective_lines()
+        if self.step_seconds:
+            lines.append(
+                f"Estimates, by a roofline and not by a run: {format_seconds(self.step_seconds)} "
+                f"per step, MFU {self.mfu:.0%}"
+            )
+        if self.advice:
+            lines += ["What to try:", *(f"  - {line}" for line in self.advice)]
+        return "\n".join(lines)
+
+    def _collective_lines(self) -> list[str]:
+        rows = [
+            (
+                each.kind,
+                ", ".join(each.axes),
+                f"{each.count} x",
+                format_bytes(each.bytes),
+                "crosses slices" if each.crosses_slices else "",
+            )
+            for each in self.collectives
+        ]
+        return ["Collectives per step and chip:", text_table(rows) if rows else "  none"]

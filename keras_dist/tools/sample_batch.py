@@ -1,0 +1,40 @@
+"""A batch that a compiled model can train on, from a shape alone."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist import compat
+
+
+def sample_batch(
+    model: Any, shape: tuple[int, ...], label_shape: tuple[int, ...] | None, dtype: str | None
+) -> tuple[Any, Any, None]:
+    def input_like(declared: Any) -> Any:
+        # Sizes that the model fixes stay, so that one shape can serve several inputs.
+        sizes = [own or given for own, given in zip(declared.shape, shape, strict=False)]
+        sizes += declared.shape[len(shape) :]
+        is_only = len(model.inputs) == 1
+        if None in sizes or (is_only and tuple(sizes[: len(shape)]) != shape):
+            raise ValueError(
+                f"The batch shape {shape} does not fit the model's input {declared.name!r} of "
+                f"shape {declared.shape}."
+            )
+        return keras.KerasTensor(sizes, dtype or declared.dtype)
+
+    x = keras.KerasTensor(shape, dtype or "float32")
+    if getattr(model, "inputs", None):
+        is_sequential = isinstance(model, keras.Sequential)
+        x = keras.tree.map_structure(input_like, model.inputs[0] if is_sequential else model.input)
+    if model.loss is None:
+        return x, None, None
+    outputs = compat.compute_output_spec(model, x)
+    losses = keras.tree.flatten(model.loss)
+    flat = keras.tree.flatten(outputs)
+    labels = []
+    for output, loss in zip(flat, losses * len(flat), strict=False):
+        is_sparse = "sparse" in str(getattr(loss, "__name__", loss)).lower()
+        own_shape = output.shape[:-1] if is_sparse else output.shape
+        labels.append(np.zeros(label_shape or own_shape, "int32" if is_sparse else "float32"))
+    return x, keras.tree.pack_sequence_as(outputs, labels), None

@@ -1,0 +1,120 @@
+"""Examples per second and model FLOPs utilization, during training."""
+
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_dist.backends import backend
+from keras_dist.hooks.peeking import peek, rows_of
+from keras_dist.layout.chips import hardware_of
+from keras_dist.layout.records import policy_of
+from keras_dist.specs.export import export_in
+from keras_dist.specs.hardware import CHIPS, check_rate
+
+
+class _Work(NamedTuple):
+    examples: float = 0
+    flops: float = 0
+    seconds: float = 0
+
+    def plus(self, other: "_Work") -> "_Work":
+        return _Work(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+@export_in("callbacks")
+class Throughput(keras.callbacks.Callback):
+    """Adds `examples_per_second` and `mfu` to the logs of each step and epoch.
+
+    MFU is the share of the devices' peak that the model's own products and convolutions reach,
+    forward and backward. Both figures are for the epoch so far, and leave out validation and the
+    steps that compile. List this callback before those that should see them.
+
+    Args:
+        peak_flops: One device's peak FLOPs per second. By default it comes from a table of chips.
+            For a device that is not in it, `mfu` is left out, with a warning.
+
+    ```python
+    model.fit(x, y, callbacks=[keras_dist.callbacks.Throughput()])
+    ```
+    """
+
+    async_safe = True  # Steps need not wait for the logs.
+
+    def __init__(self, peak_flops: float | None = None):
+        super().__init__()
+        if peak_flops is not None:
+            check_rate(peak_flops, "peak_flops")
+        self.peak_flops = peak_flops
+        self._lock = threading.Lock()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model, policy = self.model, policy_of(self.model)
+        first = backend().resolve_device(backend().list_devices(None)[0])
+        devices = policy.grid.devices if policy else [first]
+        chip = hardware_of(devices)
+        peak = self.peak_flops or (chip.flops if chip.name in CHIPS else 0)
+        if not peak:
+            warnings.warn(
+                f"Throughput does not know the peak of a {chip.name!r} device, so it logs no MFU. "
+                "Give it one, as in Throughput(peak_flops=1e12).",
+                stacklevel=2,
+            )
+        self._peak = peak * len(devices)
+        self._flops_by_shapes: dict[str, float] = {}
+        self._pending: deque[tuple[_Work, bool]] = deque()
+        # After a `fit` that failed, an earlier wrapper is still there.
+        self._function = getattr(model.train_function, "unobserved", model.train_function)
+        model.train_function = self._observed(model, self._function)
+
+    def _observed(self, model: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            batches, iterator = peek(model, arguments[-1])
+            results = function(*arguments[:-1], iterator)
+            known = len(self._flops_by_shapes)
+            work = _Work(sum(map(rows_of, batches)), sum(self._flops(model, b) for b in batches))
+            self._pending.append((work, len(self._flops_by_shapes) > known))
+            return results
+
+        vars(run)["unobserved"] = function
+        return run
+
+    def _flops(self, model: Any, batch: Any) -> float:
+        shapes = repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])
+        if shapes not in self._flops_by_shapes:
+            self._flops_by_shapes[shapes] = self._peak and backend().train_flops(model, batch)
+        return self._flops_by_shapes[shapes]
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._steady, self._compiling = _Work(), _Work()
+        self._last = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        with self._lock:
+            # The logs are numbers by now, so the step has ended.
+            now = time.perf_counter()
+            work, compiled = self._pending.popleft() if self._pending else (_Work(), True)
+            work, self._last = work._replace(seconds=now - self._last), now
+            if compiled:
+                self._compiling = self._compiling.plus(work)
+            else:
+                self._steady = self._steady.plus(work)
+            self._log(logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._log(logs)
+
+    def _log(self, logs: Any) -> None:
+        work = self._steady if self._steady.seconds else self._compiling
+        if logs is not None and work.seconds:
+            logs["examples_per_second"] = work.examples / work.seconds
+            if self._peak:
+                logs["mfu"] = work.flops / work.seconds / self._peak
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if hasattr(self.model.train_function, "unobserved"):
+            self.model.train_function = self._function
