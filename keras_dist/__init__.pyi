@@ -1,5 +1,6 @@
 # Written by api_gen.py from the export marks in the source. Do not edit.
 
+from .distributions.auto_parallel import AutoParallel as AutoParallel
 from .distributions.data_parallel import DataParallel as DataParallel
 from .distributions.fully_sharded import FullyShardedDataParallel as FullyShardedDataParallel
 from .distributions.model_parallel import ModelParallel as ModelParallel
@@ -13,6 +14,8 @@ from .layout.placing import distribute as distribute
 from .layout.tensor_layout import TensorLayout as TensorLayout
 from .layout.tensor_layout import get_layout as get_layout
 from .layout.tensor_layout import distribute_tensor as distribute_tensor
+from .manual.regions import enable_manual_sharding as enable_manual_sharding
+from .manual.regions import disable_manual_sharding as disable_manual_sharding
 from .specs.hardware import Hardware as Hardware
 from .specs.problems import LayoutWarning as LayoutWarning
 from .tools.dry_run import dry_run as dry_run
@@ -20,5 +23,6 @@ from .tools.summary import summary as summary
 from .tools.variable_map import get_variable_map as get_variable_map
 from .tools.visualize import visualize as visualize
 from . import callbacks as callbacks
+from . import collectives as collectives
 
 __version__: str

@@ -1,15 +1,49 @@
 """What keras-dist needs from a backend."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from keras_dist.specs.collectives import Exchange
 from keras_dist.specs.mesh import Mesh, Placement
-from keras_dist.specs.spec import OpenSpec
+from keras_dist.specs.spec import OpenSpec, Spec
+
+
+class Shard(NamedTuple):
+    """A tensor of which each device has its own."""
+
+    value: Any
+    varying: frozenset[str]
+    """The mesh axes along which it can differ."""
+    shape: tuple[Any, ...]
+    dtype: Any
+
+
+class Manual(Protocol):
+    """Work on single shards. No spec or exchange names an axis of size one."""
+
+    def enter(self, x: Any, mesh: Mesh, spec: Spec) -> Shard: ...
+
+    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Any: ...
+
+    def run(
+        self,
+        function: Callable[[list[Any], list[Any]], list[Any]],
+        mesh: Mesh,
+        shards: Sequence[Shard],
+        shared: Sequence[Any],
+    ) -> list[Shard]:
+        """Calls `function`, perhaps twice, with one device's shards and the shared tensors whole."""
+
+    def exchange(self, x: Any, mesh: Mesh, how: Exchange) -> Any:
+        """A collective, inside a function that is being run."""
 
 
 class Backend(Protocol):
+    @property
+    def manual(self) -> Manual: ...
+
     def use_virtual_devices(self, count: int) -> bool:
         """Splits the CPU into `count` devices. False if the runtime has started with others."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -42,6 +42,7 @@ def _internal(module: str, *names: str) -> Any:
 Distribution: Any = _internal("distribution.distribution_lib", "Distribution")
 BaseOptimizer: Any = _internal("optimizers.base_optimizer", "BaseOptimizer")
 Functional: Any = _internal("models.functional", "Functional")
+Function: Any = _internal("ops.function", "Function")
 Operation: Any = _internal("ops.operation", "Operation")
 current_path: Callable[[], str] = _internal("backend.common.name_scope", "current_path")
 in_stateless_scope: Callable[[], bool] = _internal(
@@ -54,6 +55,7 @@ compute_output_spec: Callable[..., Any] = _internal("backend", "compute_output_s
 get_keras_mask: Callable[[Any], Any] = _internal("backend.common.masking", "get_keras_mask")
 set_keras_mask: Callable[[Any, Any], None] = _internal("backend.common.masking", "set_keras_mask")
 
+backend_module = _module("backend")
 layer_module = _module("layers.layer")
 seed_module = _module("random.seed_generator")
 _global_state = _module("backend.common.global_state")
@@ -173,8 +175,11 @@ def stacks_batches(model: Any) -> bool:
 
 def attention_modules() -> list[ModuleType]:
     """Where Keras's own layers and its symbolic op find `dot_product_attention`."""
-    active = _module("backend")
-    return [_module("ops"), _module("ops.nn"), getattr(active, "ops", active).nn]
+    return [_module("ops"), _module("ops.nn"), backend_nn_module()]
+
+
+def backend_nn_module() -> ModuleType:
+    return getattr(backend_module, "ops", backend_module).nn
 
 
 def symbolic_attention(query: Any, key: Any, value: Any, **options: Any) -> Any:
@@ -182,3 +187,17 @@ def symbolic_attention(query: Any, key: Any, value: Any, **options: Any) -> Any:
     operands = {name: options.pop(name) for name in ("bias", "mask", "scale")}
     operation = _internal("ops.nn", "DotProductAttention")(**options)
     return operation.symbolic_call(query, key, value, **operands)
+
+
+def uncast_value(variable: Any) -> Any:
+    with backend_module.AutocastScope(None):
+        return variable.value
+
+
+def inner_stateless_scope(variables: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Keras's own would hide the values that an outer scope gives to other variables."""
+    scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
+    if outer := _global_state.get_global_attribute("stateless_scope"):
+        scope.state_mapping.update(outer.state_mapping)
+    scope.state_mapping.update(zip(map(id, variables), values, strict=True))
+    return scope

@@ -128,7 +128,7 @@ class BaseDistribution(Policy):
         """For a slot that no rule of its own matches."""
         return inherited
 
-    def default_outputs(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+    def default_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
         """For outputs that no rule matches."""
         return outputs
 
@@ -229,7 +229,7 @@ class BaseDistribution(Policy):
         if not tensors:
             return outputs
         if pattern is None:
-            return self.default_outputs(layer, inputs, outputs)
+            return self.default_outputs(layer, path, inputs, outputs)
         spec, ranks = specs[pattern], {len(x.shape) for x in tensors}
         # Among tensors of several ranks, a rule is for those of its own.
         fitting = {len(spec)} & ranks or {rank for rank in ranks if rank > len(spec)}

@@ -119,7 +119,7 @@ class FullyShardedDataParallel(BaseDistribution):
         choice = lone_subject(weight).choice
         return choice.spec if choice and any(choice.spec) else None
 
-    def default_outputs(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+    def default_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
         if compat.in_symbolic_scope() or not self.auto_wrap_policy(layer):
             return outputs
         if self.shard_output is not None:

@@ -7,7 +7,8 @@ import keras
 
 from keras_dist.backends import backend_name
 from keras_dist.hooks import entry_points, layers, optimizers, variables
-from keras_dist.hooks.wrapping import Hooks
+from keras_dist.compat.wrapping import Hooks
+from keras_dist.manual import collectives, interception  # noqa: F401  Saved models name its ops.
 
 
 @functools.cache
@@ -20,4 +21,5 @@ def install() -> None:
     for module in (variables, optimizers, layers, trainer, entry_points):
         module.register(hooks)
     hooks.apply()
+    interception.install()
     entry_points.wrap_known_generators()

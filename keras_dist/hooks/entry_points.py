@@ -7,7 +7,7 @@ import keras
 
 from keras_dist import compat
 from keras_dist.hooks.layers import exporting
-from keras_dist.hooks.wrapping import Hooks, wrapped
+from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.layout import placing
 from keras_dist.layout.inventory import lone_subject
 from keras_dist.layout.policy import active_policy, using

@@ -12,7 +12,7 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.hooks.wrapping import Hooks, wrapped
+from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.layout.policy import Policy, active_policy
 from keras_dist.layout.records import layer_record, policy_of
 from keras_dist.manual.attention import attend, is_long

@@ -13,7 +13,7 @@ import jax
 
 from keras_dist.backends import backend
 from keras_dist.backends.jax.backend import is_staged
-from keras_dist.hooks.wrapping import Hooks
+from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout.policy import active_policy
 from keras_dist.layout.tensor_layout import constrain
 from keras_dist.specs.mesh import Mesh

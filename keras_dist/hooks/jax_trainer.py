@@ -12,9 +12,10 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import cpu_schedule, stand_ins
-from keras_dist.hooks import jax_attention, jax_convolutions
+from keras_dist.hooks import jax_attention, jax_convolutions, jax_losses
 from keras_dist.hooks.batches import lay_out_batch
-from keras_dist.hooks.wrapping import Hooks
+from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks.jax_planning import planning_first
 from keras_dist.layout import dry, placing
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import policy_of
@@ -50,22 +51,37 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(trainer, "_get_jax_state", _get_state)
     hooks.wrap(module, "jit", _jit)
     hooks.wrap(module, compat.jax_batch_placer_name(), _place_batch)
-    jax_convolutions.register(hooks)
-    jax_attention.register(hooks)
+    for ops in (jax_attention, jax_convolutions, jax_losses):
+        ops.register(hooks)
 
 
 def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    made = getattr(model, original.__name__.removeprefix("make_"))
+    name = original.__name__.removeprefix("make_")
+    kind, before = name.removesuffix("_function"), getattr(model, name)
     # By now Keras has built whatever was unbuilt when the step was asked for.
-    policy = policy_of(model) if made else placing.prepare(model)
+    policy = policy_of(model) if before else placing.prepare(model)
     if policy is None:
         return original(model, *args, **kwargs)
-    token = _making.set(_Making(model, policy, original.__name__ == "make_train_function"))
-    try:
-        with using(policy), stand_ins.described():
-            return original(model, *args, **kwargs)
-    finally:
-        _making.reset(token)
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        token = _making.set(_Making(model, policy, kind == "train"))
+        try:
+            with using(policy), stand_ins.described():
+                return original(model, *args, **kwargs)
+        finally:
+            _making.reset(token)
+
+    def make_aside() -> Any:
+        installed = getattr(model, name)
+        make(force=True)
+        made = getattr(model, name)
+        setattr(model, name, installed)
+        return made
+
+    result = make(*args, **kwargs)
+    if getattr(model, name) is not before and policy.wants_plan(model, kind):
+        setattr(model, name, planning_first(model, policy, kind, make_aside))
+    return result
 
 
 def _get_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,12 +102,17 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     making.steps_jitted += 1
 
     name, splits = getattr(function, "__name__", "step"), _splits_by_batch_axes(making)
-    if backend().device_name(making.policy.grid.devices[0]).startswith("cpu"):
+    # Only the outermost jitted function may have options.
+    is_outermost = not compat.stacks_batches(making.model) or not takes_one_batch
+    platform = making.policy.grid.devices[0].platform  # type: ignore[attr-defined]
+    if making.trains and takes_one_batch:
+        function = making.policy.planned_step(making.model, function)
+    if platform == "tpu" and is_outermost and (limit := making.policy.compiler_memory_limit()):
+        options["compiler_options"] = {"xla_tpu_max_hbm_size_mib": max(limit // 2**20, 1)}
+    if platform == "cpu":
         if takes_one_batch:
             shards = making.policy.grid.count(making.policy.batch_spec(1)[0])
             function = cpu_schedule.just_in_time(function, splits, shards)
-        # Only the outermost jitted function may have options.
-        is_outermost = making.model.steps_per_execution == 1 or not takes_one_batch
         if making.trains and any(splits) and is_outermost:
             options["compiler_options"] = cpu_schedule.CPU_OPTIONS
 

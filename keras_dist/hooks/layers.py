@@ -10,12 +10,13 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.hooks.batches import lay_out_batch
-from keras_dist.hooks.wrapping import Hooks
+from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout import placing
 from keras_dist.layout.dry import is_dry_run
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import layer_record, policy_of
 from keras_dist.layout.tensor_layout import distribute_tensor
+from keras_dist.manual.local import on_shard
 
 exporting: contextvars.ContextVar[bool] = contextvars.ContextVar("exporting", default=False)
 """What is traced for export must run without the mesh."""
@@ -61,7 +62,8 @@ def _call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -
             return original(layer, *args, **kwargs)
     if is_dry_run() and not compat.in_stateless_scope() and not compat.open_scope_owners():
         return _dry_call(original, layer, *args, **kwargs)
-    if args and isinstance(layer, keras.Model) and not compat.open_scope_owners():
+    is_outermost = not compat.open_scope_owners() and not on_shard()
+    if args and isinstance(layer, keras.Model) and is_outermost:
         return _outermost_call(original, layer, policy, *args, **kwargs)
     if policy is keras.distribution.distribution():
         return original(layer, *args, **kwargs)
@@ -100,7 +102,7 @@ def _outermost_call(
 def _operation_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """This runs inside the layer's name scope, and before Keras sets the outputs' masks."""
     policy = policy_of(layer)
-    if policy is None or exporting.get():
+    if policy is None or exporting.get() or on_shard():
         return original(layer, *args, **kwargs)
     path = compat.current_path()
     backend().label_ops(path)

@@ -9,23 +9,26 @@ import keras
 from keras_dist import compat
 
 
-class _Replay(Iterator[Any]):
+class Replay(Iterator[Any]):
     def __init__(self, items: list[Any], source: Any) -> None:
-        self._items = iter(items)
+        self._items, self._remaining = items, iter(items)
         if hasattr(source, "element_spec"):
             self.element_spec = source.element_spec
 
     def __next__(self) -> Any:
-        return next(self._items)
+        return next(self._remaining)
+
+    def again(self) -> "Replay":
+        return Replay(self._items, self)
 
 
-def peek(model: Any, iterator: Any) -> tuple[list[Any], Iterator[Any]]:
+def peek(model: Any, iterator: Any) -> tuple[list[Any], Replay]:
     """The batches of one execution, and an iterator that stands for `iterator` in it."""
     stacks = compat.stacks_batches(model)
     items = list(itertools.islice(iterator, 1 if stacks else model.steps_per_execution))
     if not items:
         raise StopIteration
-    return _unstacked(items[0]) if stacks else items, _Replay(items, iterator)
+    return _unstacked(items[0]) if stacks else items, Replay(items, iterator)
 
 
 def _unstacked(stack: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """The TensorFlow trainer: its steps get whole batches as arguments, and split them."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,13 @@ import tensorflow as tf
 from keras_dist import compat
 from keras_dist.backends.tensorflow.tensors import to_plain
 from keras_dist.hooks.batches import lay_out_batch
-from keras_dist.hooks.wrapping import Hooks
-from keras_dist.layout import placing
+from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks.peeking import peek
+from keras_dist.layout import optimizers, placing
+from keras_dist.layout.inventory import is_built
 from keras_dist.layout.policy import Policy, using
 from keras_dist.layout.records import layer_record, policy_of
+from keras_dist.manual.running import UnknownSizeError
 
 
 def register(hooks: Hooks) -> None:
@@ -26,26 +28,20 @@ def _make_function(original: Callable[..., Any], model: Any, step: Callable[...,
     policy = _policy_for_step(model)
     if policy is None:
         return original(model, step)
-    function = original(model, lambda data: step(lay_out_batch(data, policy)))
 
-    def on_batch(batch: Any) -> Any:
-        return function(iter([batch]))
+    def make() -> Callable[[Any], Any]:
+        function = original(model, lambda data: step(lay_out_batch(data, policy)))
+        return lambda batch: function(iter([batch]))
 
-    traced: dict[str, Any] = {}
+    on_batch = _StepFunction(make, "train" if step == model.train_step else "test")
 
     def run(iterator: Any) -> Any:
         # Inside the graph, an iterator would hide from the partitioner how many rows there are.
-        batches = list(itertools.islice(iterator, model.steps_per_execution))
-        if not batches:
-            raise StopIteration
-        call = on_batch
-        if hasattr(iterator, "element_spec") and compat.tensorflow_reads_batches_in_graph(model):
-            # Some of Keras's results depend on which sizes are known while tracing.
-            spec = iterator.element_spec
-            if repr(spec) not in traced:
-                traced[repr(spec)] = tf.function(on_batch, [spec], autograph=False)
-            call = traced[repr(spec)]
-        return _run(model, policy, batches[0], lambda: [call(batch) for batch in batches][-1])
+        batches, _ = peek(model, iterator)
+        # Some of Keras's results depend on which sizes are known while tracing.
+        in_graph = compat.tensorflow_reads_batches_in_graph(model)
+        spec = getattr(iterator, "element_spec", None) if in_graph else None
+        return _run(model, policy, on_batch, batches, spec)
 
     return run
 
@@ -54,14 +50,45 @@ def _make_predict_function(original: Callable[..., Any], model: Any, force: bool
     policy = _policy_for_step(model)
     if policy is None or (model.predict_function is not None and not force):
         return original(model, force)
-    original(model, force)
-    function = model.predict_function
+
+    def make() -> Callable[[Any], Any]:
+        original(model, True)
+        function, model.predict_function = model.predict_function, run
+        return lambda batches: function(lay_out_batch(batches, policy))
 
     def run(batches: list[Any]) -> Any:
-        return _run(model, policy, batches[0], lambda: function(lay_out_batch(batches, policy)))
+        return _run(model, policy, on_batches, batches)
 
-    model.predict_function = run
+    on_batches = _StepFunction(make, "predict")
     return None
+
+
+class _StepFunction:
+    """Keras's function or, once a manual region has needed every size, one for each shape."""
+
+    def __init__(self, make: Callable[[], Callable[[Any], Any]], kind: str) -> None:
+        self.kind, self.has_run = kind, False
+        self._make, self._general = make, make()
+        self._by_spec: dict[str, Any] = {}
+        self._by_shapes: dict[str, Any] = {}
+
+    def __call__(self, batch: Any, spec: Any = None) -> Any:
+        if not self._by_shapes:
+            refusals = UnknownSizeError.raised
+            try:
+                return self._traced_with(spec)(batch)
+            except Exception:
+                if UnknownSizeError.raised == refusals:
+                    raise
+        shapes = repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])
+        if shapes not in self._by_shapes:
+            self._by_shapes[shapes] = self._make()
+        return self._by_shapes[shapes](batch)
+
+    def _traced_with(self, spec: Any) -> Callable[[Any], Any]:
+        if spec is not None and repr(spec) not in self._by_spec:
+            self._by_spec[repr(spec)] = tf.function(self._general, [spec], autograph=False)
+        return self._general if spec is None else self._by_spec[repr(spec)]
 
 
 def _policy_for_step(model: Any) -> Policy | None:
@@ -74,17 +101,20 @@ def _policy_for_step(model: Any) -> Policy | None:
     return policy
 
 
-def _run(model: Any, policy: Policy, batch: Any, step: Callable[[], Any]) -> Any:
+def _run(model: Any, policy: Policy, step: _StepFunction, batches: list[Any], spec: Any = None) -> Any:
     optimizer = getattr(model, "optimizer", None)
     was_built = optimizer is None or optimizer.built
     was_reported = layer_record(model).reported
     with using(policy):
         if not was_reported:
-            _build(model, batch)
+            _build(model, batches[0])
             placing.place_late_variables(model, policy)
             placing.review(model, policy)
+        if not step.has_run and policy.wants_plan(model, step.kind):
+            _plan(model, policy, step.kind, batches[0])
+        step.has_run = True
         try:
-            results = step()
+            results = step(batches) if step.kind == "predict" else [step(b, spec) for b in batches][-1]
         except Exception:
             if not was_built:
                 # A `tf.function` may make variables only in its first call, even if that failed.
@@ -96,6 +126,13 @@ def _run(model: Any, policy: Policy, batch: Any, step: Callable[[], Any]) -> Any
         placing.review(model, policy)
     # Callbacks and Keras's concatenation get ordinary tensors, and devices do not keep them.
     return keras.tree.map_structure(to_plain, results)
+
+
+def _plan(model: Any, policy: Policy, kind: str, batch: Any) -> None:
+    """The plan counts the slots, which Keras would make only in the step."""
+    if kind == "train" and not model.optimizer.built and is_built(model):
+        optimizers.build_provisionally(model.optimizer, model.trainable_variables)
+    policy.plan_step(model, kind, batch)
 
 
 def _build(model: Any, batch: Any) -> None:

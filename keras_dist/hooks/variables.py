@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.hooks.wrapping import Hooks
+from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout import placing
 from keras_dist.layout.dry import is_dry_run
 from keras_dist.layout.inventory import lone_subject, slot_names

@@ -1,5 +1,7 @@
 """The public rules."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -8,6 +10,9 @@ from keras_dist.layout.device_mesh import as_mesh, check_same_mesh
 from keras_dist.layout.tensor_layout import TensorLayout, as_layout
 from keras_dist.specs import rules
 from keras_dist.specs.export import export
+from keras_dist.specs.files import replacing
+from keras_dist.specs.json_files import MAX_BYTES
+from keras_dist.specs.layout_file import read_rules, write_rules
 from keras_dist.specs.spec import Spec, used_axes
 
 
@@ -63,6 +68,21 @@ class LayoutMap(keras.distribution.LayoutMap):
 
     def pop(self, key: str, *default: Any) -> Any:
         return self._layout_map.pop(key, *default)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the rules as JSON. A failure leaves an existing file as it was."""
+        mesh = None if self.device_mesh is None else as_mesh(self.device_mesh).grid
+        with replacing(path) as staged:
+            staged.write_bytes(write_rules(specs_of(self), mesh))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device_mesh: Any) -> "LayoutMap":
+        """Reads rules for a mesh that has the axes they name. Its sizes may differ."""
+        layout_map = cls(device_mesh)
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        layout_map.update(read_rules(data, os.fspath(path), as_mesh(device_mesh).grid))
+        return layout_map
 
 
 def specs_of(layout_map: Any) -> dict[str, Spec]:

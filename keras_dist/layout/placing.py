@@ -123,6 +123,12 @@ def place_late_variables(model: Any, policy: Policy) -> None:
     layer_record(model).settled_at = next(_clock)
 
 
+def lay_out_again(model: Any, policy: Policy, keeping: str) -> None:
+    """Follows new choices of the policy, from inside the step function that `keeping` names."""
+    place_late_variables(model, policy)
+    forget_compiled_functions([model], [name for name in _COMPILED_FUNCTIONS if name != keeping])
+
+
 def forget_compiled_functions(
     models: Iterable[Any], names: Sequence[str] = _COMPILED_FUNCTIONS
 ) -> None:

@@ -59,6 +59,21 @@ class Policy(compat.Distribution):
     def lay_out_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
         raise NotImplementedError
 
+    def wants_plan(self, model: Any, kind: str) -> bool:
+        """Whether a new train, test or predict function must start with `plan_step`."""
+        return False
+
+    def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
+        """Chooses layouts within that share of the memory limit, and moves the variables."""
+
+    def planned_step(self, model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+        """JAX's train step, with whatever the policy adds to single ops."""
+        return step
+
+    def compiler_memory_limit(self) -> int | None:
+        """Bytes per device that a compiler should keep to, if fewer than the chip has."""
+        return None
+
     def review(self, model: Any, subjects: Sequence[Subject]) -> None:
         """Reports, before a model's first step, what could not be done as asked."""
         raise NotImplementedError

@@ -48,6 +48,7 @@ class VariableRecord:
     """Its final key, once it has been seen as part of a model."""
     pinned: Spec | None = None
     """The layout given to its constructor."""
+    planned: tuple[Policy, Spec] | None = None
     choice: Choice | None = None
     moved_at: int = 0
     reported: bool = False
@@ -72,6 +73,7 @@ class LayerRecord:
     holds_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
     plan: Any = None
+    planner: Policy | None = None
     reported: bool = False
 
     def __deepcopy__(self, memo: Any) -> LayerRecord:

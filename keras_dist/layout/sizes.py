@@ -7,7 +7,10 @@ import ml_dtypes
 import numpy as np
 
 
-def variable_bytes(variable: Any) -> int:
+def item_bytes(variable: Any) -> int:
     name = variable.dtype
-    itemsize = 0 if name == "string" else np.dtype(getattr(ml_dtypes, name, name)).itemsize
-    return math.prod(variable.shape) * itemsize
+    return 0 if name == "string" else np.dtype(getattr(ml_dtypes, name, name)).itemsize
+
+
+def variable_bytes(variable: Any) -> int:
+    return math.prod(variable.shape) * item_bytes(variable)

@@ -1,6 +1,7 @@
 """Matching keys against rules: regular expressions that give specs."""
 
 import difflib
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ def check_pattern(pattern: object) -> None:
         raise TypeError(f"A rule's key must be a string, but is {pattern!r}.")
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(
             f"The rule {pattern!r} is not a regular expression: {error}. "
             "Use re.escape() for a literal path."
@@ -22,7 +23,13 @@ def check_pattern(pattern: object) -> None:
 
 def matching(patterns: Iterable[str], *keys: str) -> list[str]:
     """The patterns that are one of the keys, or match the whole of one."""
-    return [p for p in patterns if any(p == key or re.fullmatch(p, key) for key in keys)]
+    return [p for p in patterns if p in keys or any(map(_compiled(p).fullmatch, keys))]
+
+
+@functools.lru_cache(maxsize=2**16)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A plan has more rules than Python's own cache holds."""
+    return re.compile(pattern)
 
 
 def choose(rules: Mapping[str, Spec], patterns: Sequence[str], key: str) -> str | None:

@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils
 from keras_dist.backends.jax import shardings, stand_ins
 from keras_dist.backends.jax.create import create
 from keras_dist.backends.jax.flops import model_flops
+from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.tracing import trace_step
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import OpenSpec, close, whole
@@ -27,6 +28,8 @@ def _devices_by_name(platform: str | None) -> dict[str, Any]:
 
 
 class JaxBackend:
+    manual = JaxManual()
+
     def use_virtual_devices(self, count: int) -> bool:
         try:
             jax.config.update("jax_num_cpu_devices", count)

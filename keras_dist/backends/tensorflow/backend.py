@@ -20,6 +20,7 @@ from keras_dist.backends.tensorflow import (
     variables,
 )
 from keras_dist.backends.tensorflow.flops import model_flops
+from keras_dist.backends.tensorflow.manual import TensorFlowManual
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE
 from keras_dist.backends.tensorflow.tracing import trace_step
 from keras_dist.specs.mesh import Mesh, Placement
@@ -30,6 +31,8 @@ _SCALAR_LIKE_BYTES = 64
 
 
 class TensorFlowBackend:
+    manual = TensorFlowManual()
+
     def use_virtual_devices(self, count: int) -> bool:
         return devices.use_virtual_devices(count)
 

@@ -67,7 +67,8 @@ def _execute(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(op_name, num_outputs, inputs, attrs, ctx, name)
         uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
         has_rule = op_type in RULES or op_type in _PARTITIONED or op_type in ACCESSES
-        if has_rule or (uses_variable and not opdefs.takes_functions(op_type)):
+        needs_mesh = uses_variable or any(map(tensors.is_local, inputs))
+        if has_rule or (needs_mesh and not opdefs.takes_functions(op_type)):
             settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
             return execution.run_op(op_type, inputs, settings)
         execution.report_eager_gathers(op_type, inputs)

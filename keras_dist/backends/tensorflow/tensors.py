@@ -73,10 +73,23 @@ def describe(tensor: Any) -> Info:
     return Info(dtype, tensor._shape_tuple(), content=content)
 
 
+def describe_traced(tensor: Any) -> Info:
+    return Info(tensor.dtype.as_datatype_enum, shape_tuple(tensor.shape))
+
+
+def is_local(tensor: Any) -> bool:
+    """Whether it is inside a manual region."""
+    shards = shards_of(tensor)
+    return shards is not None and bool(shards.operand.info.varying)
+
+
 def pack(parts: Sequence[Any], mesh: Mesh, operand: Operand) -> Any:
     """Makes a DTensor of a program's result."""
     if operand.info.dtype in (RESOURCE, VARIANT):
         return pack_as(parts, Placement(mesh, operand.info.home or ()), operand)
+    if operand.info.varying:
+        info = Info(operand.info.dtype, parts[0]._shape_tuple(), varying=operand.info.varying)
+        return pack_as(parts, Placement(mesh, whole(parts[0]._rank())), Operand(info, ()))
     spec = operand.spec if any(operand.spec) else whole(parts[0]._rank())
     return pack_as(parts, Placement(mesh, spec))
 
@@ -114,7 +127,13 @@ def from_host(array: np.ndarray, placement: Placement) -> Any:
         return pack_as(parts, placement)
 
 
+def _check_is_global(shards: Shards) -> None:
+    if shards.operand.info.varying:
+        raise ValueError("A tensor in a manual region differs between devices, and has no one value.")
+
+
 def to_host(tensor: Any, shards: Shards) -> Any:
+    _check_is_global(shards)
     mesh, spec = shards.placement.mesh, shards.placement.spec
     if not mesh.splits(spec):
         return shards.parts[0]._numpy()
@@ -131,6 +150,7 @@ def to_plain(tensor: Any) -> Any:
     shards = shards_of(tensor) if isinstance(tensor, ops.EagerTensor) else None
     if shards is None:
         return tensor
+    _check_is_global(shards)
     if shards.operand.info.dtype == VARIANT and any(shards.operand.spec):
         raise ValueError("This op cannot take a list of sharded tensors. Stack the list first.")
     if not shards.placement.mesh.splits(shards.placement.spec):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from tensorflow.core.framework import attr_value_pb2
 
-from keras_dist.backends.tensorflow.spmd import opdefs, variable_ops
+from keras_dist.backends.tensorflow.spmd import manual_ops, opdefs, variable_ops
 from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, dtypes_of
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
@@ -80,11 +80,14 @@ class Emitter:
         local = [[refs[device] for refs in inputs] for device in devices]
         if op.type == CONSTRAINT:
             return [[ref] for ref in self.on_own_devices(inputs[0])]
+        if op.type == manual_ops.MANUAL:
+            refs = manual_ops.write(op, inputs[0], self._mesh, self._writers, self._collector)
+            return [[ref] for ref in refs]
         if op in self._plan.rules:
             return self._write_by_rule(op, local)
         if op in self._plan.accesses:
             return [self._container(op, device, local[device]) for device in devices]
-        if not variable_ops.acts_on_shards(op):
+        if not variable_ops.acts_on_shards(op) and not op.is_local:
             return [self._node(op, None, local[0])] * len(devices)
         if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
             local = [
@@ -168,7 +171,7 @@ class Emitter:
         if not lost or value.info.const is not None:
             return False
         rule = self._plan.rules.get(op)
-        forced = op.type != CONSTRAINT and not variable_ops.acts_on_shards(op)
+        forced = op.type not in (CONSTRAINT, manual_ops.MANUAL) and not variable_ops.acts_on_shards(op)
         if rule:
             forced = any(rule.inputs[index][dim] is None for dim in lost)
         needed = op.outputs[0] if window else value

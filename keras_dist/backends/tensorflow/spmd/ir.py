@@ -39,12 +39,15 @@ class Info:
     """The layout of a variable that is on the mesh."""
     absent: bool = False
     """A stand-in for a result of the branch that was not taken."""
+    varying: frozenset[str] = frozenset()
+    """In a manual region, the axes along which the devices' tensors can differ."""
 
     @property
     def key(self) -> tuple[Any, ...]:
         const = None if self.const is None else self.const.tobytes()
         content = self.content and self.content.key
-        return (self.dtype, self.shape, const, content, self.length, self.home, self.absent)
+        rest = (self.length, self.home, self.absent, tuple(sorted(self.varying)))
+        return (self.dtype, self.shape, const, content, *rest)
 
     @property
     def is_static(self) -> bool:
@@ -72,6 +75,7 @@ class Info:
             const=self.const if self.key[:3] == other.key[:3] else None,
             content=content,
             length=self.length if self.length == other.length else None,
+            varying=self.varying | other.varying,
         )
 
 
@@ -134,6 +138,11 @@ class Op:
     """Whether it comes from a function with `jit_compile=True`."""
     wanted: list[Spec] = field(default_factory=list)
     """The layouts in which it takes its inputs."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is inside a manual region, where each device runs it as it stands."""
+        return any(value.info.varying for value in self.inputs)
 
     def const(self, index: int) -> Any:
         return self.inputs[index].info.const

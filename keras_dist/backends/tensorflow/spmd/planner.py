@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from keras_dist.backends.tensorflow.spmd import variable_ops
+from keras_dist.backends.tensorflow.spmd import manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.containers import Access, access_of
 from keras_dist.backends.tensorflow.spmd.ir import (
     CONSTRAINT,
@@ -129,7 +129,7 @@ class Plan:
             if element is not None:
                 shape = element.info.shape if element.info.dtype not in OPAQUE else None
                 cell.shapes.append(shape and shape[access.stacked :])
-        elif (rule := rule_of(op)) is not None and not containers:
+        elif (rule := rule_of(op)) is not None and not containers and not op.is_local:
             self.rules[op] = rule
         elif op.type != "FakeParam":
             for value in containers:
@@ -170,6 +170,11 @@ class Plan:
                 self._container(op, self.accesses[op])
             elif op.blocks:
                 self._control_flow(op)
+            elif op.type == manual_ops.MANUAL:
+                op.wanted[0] = manual_ops.end_spec(op, "enter") or op.wanted[0]
+                op.outputs[0].spec = manual_ops.end_spec(op, "leave") or op.outputs[0].whole
+            elif op.is_local:
+                _check_stays_local(op)
             elif op.type == CONSTRAINT:
                 op.wanted[0] = op.outputs[0].spec = self._constrained(op, op.inputs[0].spec)
             elif variable_ops.acts_on_shards(op):
@@ -229,6 +234,11 @@ class Plan:
     def _control_flow(self, op: Op) -> None:
         is_loop = op.type == "While"
         first = 0 if is_loop else 1
+        if (op.blocks[0].results if is_loop else op.inputs)[0].info.varying:
+            raise ValueError(
+                f"The condition of {op.name!r} is local to a manual region, but on TensorFlow all "
+                "devices take one branch. Reduce it over the devices first, or use ops.where."
+            )
         for index, argument in enumerate(op.inputs[first:]):
             spec = argument.spec
             if is_loop and argument.info.dtype not in OPAQUE:
@@ -277,6 +287,15 @@ class Plan:
                 wishes[value].append(spec if len(spec) == value.rank else value.whole)
             for inner in op.blocks:
                 self.refine(inner)
+
+
+def _check_stays_local(op: Op) -> None:
+    if variable_ops.acts_on_shards(op) or (op.type == CONSTRAINT and any(json.loads(op.attrs["spec"]) or ())):
+        raise ValueError(
+            f"{op.name!r} gets a tensor that is local to a manual region, such as the gradient of a "
+            "variable that a loop's body there reads by itself. Bring that variable into the "
+            "region with keras_dist.enable_manual_sharding."
+        )
 
 
 def _terms(op: Op) -> list[Value]:

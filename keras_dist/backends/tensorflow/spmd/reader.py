@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_dist.backends.tensorflow.spmd import containers, opdefs
+from keras_dist.backends.tensorflow.spmd import containers, manual_ops, opdefs
 from keras_dist.backends.tensorflow.spmd.inference import Inference, constant, is_foldable
 from keras_dist.backends.tensorflow.spmd.ir import (
     CONSTRAINT,
@@ -110,6 +110,10 @@ class Reader:
             return self._loop(op, inner)
         if kind in ("If", "Case"):
             return self._conditional(op, kind, inner)
+        if node.op == manual_ops.CARRIER and attrs["token"].s.decode().startswith(manual_ops.PREFIX):
+            token = attrs["token"].s.decode()
+            op.type, op.attrs, op.inputs = manual_ops.MANUAL, {"token": token}, inputs[:1]
+            return _append(op, [manual_ops.result_info(token, inputs[0].info)], frame.block)
         spec = self._constraint_of(node)
         if spec is not None:
             op.type, op.attrs, op.inputs = CONSTRAINT, {"spec": spec}, inputs[:1]
@@ -152,6 +156,9 @@ class Reader:
             results = containers.refine(op.type, op.attrs, infos, results)
         if results and all(info.const is not None for info in results):
             return Read([Value(info) for info in results], op.after)
+        if op.is_local:
+            varying = frozenset().union(*(info.varying for info in infos))
+            results = [replace(info, varying=varying) for info in results]
         op.stateful = opdefs.op_def(op.type).is_stateful
         is_read = op.type == "ReadVariableOp"
         if not is_read and (op.stateful or not results or not all(map(is_foldable, results))):

@@ -76,6 +76,9 @@ class Collector:
             results[device] = self._join(pieces, boxes[device], device, (), (), parts, waits)
         return [results[device] for device in range(len(self._devices))]
 
+    def bring(self, ref: Ref, device: str, shape: Sequence[Any]) -> Ref:
+        return ref
+
     def _join(
         self,
         pieces: Pieces,

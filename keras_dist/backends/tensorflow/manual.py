@@ -1,0 +1,135 @@
+"""Manual regions on TensorFlow.
+
+A local tensor is an ordinary one of the shard's shape. The partitioner knows that its contents
+differ between devices, and runs every op on it on each device as it stands. For gradients, each
+device's copy of a value counts as its own.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dist.backends.protocol import Shard
+from keras_dist.backends.tensorflow import dispatch, execution, tensors
+from keras_dist.backends.tensorflow.spmd import manual_ops
+from keras_dist.specs.collectives import Exchange
+from keras_dist.specs.mesh import Mesh, Placement
+from keras_dist.specs.spec import Spec, used_axes, whole
+
+_NOTE = "_keras_dist_varying"
+
+
+@functools.cache
+def _anchor(mesh: Mesh) -> Any:
+    """An input that brings a `tf.function` to the partitioner, even if no other is on the mesh."""
+    dispatch.install()
+    with tf.init_scope():
+        return tensors.from_host(np.zeros((), np.float32), Placement(mesh, ()))
+
+
+def _marked(x: Any, mesh: Mesh, *anchors: Any, **order: Any) -> Any:
+    x = tf.convert_to_tensor(x)
+    token = manual_ops.PREFIX + json.dumps({**order, "sizes": mesh.sizes})
+    before = dataclasses.replace(tensors.describe_traced(x), varying=_varying(x))
+    after = manual_ops.result_info(token, before)
+    if tf.executing_eagerly():
+        settings = {"token": token, "Tin": [x.dtype], "Tout": [x.dtype]}
+        return execution.run_op(manual_ops.CARRIER, [x], settings, mesh)[0]
+    (result,) = tf.raw_ops.PyFuncStateless(input=[x, *anchors], token=token, Tout=[x.dtype])
+    result.set_shape(after.shape)
+    setattr(result.op, _NOTE, after.varying)
+    return result
+
+
+def _varying(x: Any) -> frozenset[str]:
+    if not tf.is_symbolic_tensor(x):
+        shards = tensors.shards_of(x)
+        return shards.operand.info.varying if shards else frozenset()
+    pending = [x.op]
+    while pending:
+        op = pending[-1]
+        sources = [] if op.type in ("Shape", "Size", "Rank") else [i.op for i in op.inputs]
+        unknown = [source for source in sources if not hasattr(source, _NOTE)]
+        if not hasattr(op, _NOTE) and unknown:
+            pending += unknown
+        elif not hasattr(pending.pop(), _NOTE):
+            setattr(op, _NOTE, frozenset().union(*(getattr(source, _NOTE) for source in sources)))
+    return getattr(x.op, _NOTE)
+
+
+def _with_gradient(x: Any, forward: Callable[[Any], Any], backward: Callable[..., Any]) -> Any:
+    if not (x.dtype.is_floating or x.dtype.is_complex):
+        return forward(x)
+
+    results = []
+
+    @tf.custom_gradient
+    def apply(x: Any) -> Any:
+        results.append(forward(x))
+        return results[0], lambda gradient: backward(tf.convert_to_tensor(gradient), x, results[0])
+
+    result = apply(x)
+    if tf.is_symbolic_tensor(result):  # The op that carries the gradient takes `x` too.
+        setattr(result.op, _NOTE, _varying(results[0]))
+    return result
+
+
+def _unused_axes(mesh: Mesh, spec: Spec) -> tuple[str, ...]:
+    return tuple(n for n, size in mesh.sizes.items() if size > 1 and n not in used_axes(spec))
+
+
+def _shard(x: Any) -> Shard:
+    x = tf.convert_to_tensor(x)
+    return Shard(x, _varying(x), tuple(x.shape), x.dtype)
+
+
+class TensorFlowManual:
+    def enter(self, x: Any, mesh: Mesh, spec: Spec) -> Shard:
+        def backward(gradient: Any, *_: Any) -> Any:
+            total = self.exchange(gradient, mesh, Exchange("all_reduce", _unused_axes(mesh, spec)))
+            return self.leave(_shard(total), mesh, spec)
+
+        def forward(x: Any) -> Any:
+            return _marked(x, mesh, _anchor(mesh), enter=spec)
+
+        return _shard(_with_gradient(tf.convert_to_tensor(x), forward, backward))
+
+    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Any:
+        def backward(gradient: Any, _: Any, result: Any) -> Any:
+            copies = mesh.count(_unused_axes(mesh, spec))
+            return _marked(tf.ensure_shape(gradient, result.shape), mesh, enter=spec) / copies
+
+        return _with_gradient(shard.value, lambda x: _marked(x, mesh, leave=spec), backward)
+
+    def run(
+        self,
+        function: Callable[[list[Any], list[Any]], list[Any]],
+        mesh: Mesh,
+        shards: Sequence[Shard],
+        shared: Sequence[Any],
+    ) -> list[Shard]:
+        copies = [
+            self.enter(x, mesh, whole(len(x.shape))).value if x.dtype.is_floating else x
+            for x in shared
+        ]
+        return list(map(_shard, function([shard.value for shard in shards], copies)))
+
+    def exchange(self, x: Any, mesh: Mesh, how: Exchange) -> Any:
+        def forward(x: Any) -> Any:
+            return _marked(x, mesh, exchange=dataclasses.asdict(how))
+
+        def backward(gradient: Any, x: Any, result: Any) -> Any:
+            if how.reduction == "sum":
+                return self.exchange(gradient, mesh, how.transposed())
+            # Devices that tie share the gradient, as the elements of one tensor do.
+            wins, total = tf.cast(tf.equal(x, result), x.dtype), Exchange("all_reduce", how.axes)
+            return wins * self.exchange(gradient, mesh, total) / self.exchange(wins, mesh, total)
+
+        if how.kind == "axis_index":
+            return forward(tf.constant(0))
+        return _with_gradient(tf.convert_to_tensor(x), forward, backward)

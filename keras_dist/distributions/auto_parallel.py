@@ -1,0 +1,191 @@
+"""A solver picks the layouts."""
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from keras_dist import compat
+from keras_dist.backends import backend, backend_name, cluster
+from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes
+from keras_dist.distributions.fully_sharded import owns_a_matrix
+from keras_dist.layout import placing
+from keras_dist.layout.chips import hardware_of, slices_along
+from keras_dist.layout.device_mesh import as_mesh
+from keras_dist.layout.inventory import check_is_layer, inventory, lone_subject
+from keras_dist.layout.layout_map import LayoutMap
+from keras_dist.layout.policy import Subject
+from keras_dist.layout.progress import progress
+from keras_dist.layout.records import Choice, layer_record
+from keras_dist.layout.sizes import item_bytes
+from keras_dist.layout.tensor_layout import constrain
+from keras_dist.planner.graph import Variable
+from keras_dist.planner.plan import Plan, is_marking_outputs, marking_outputs
+from keras_dist.planner.planning import Setting, make_plan
+from keras_dist.specs import rules
+from keras_dist.specs.derive import follow, spread
+from keras_dist.specs.export import export
+from keras_dist.specs.hardware import check_rate, parse_bytes, parse_hardware
+from keras_dist.specs.spec import Axes, to_public, whole
+
+_PLANNED, _UNPLANNED = "the plan", "until the first step"
+
+
+@export
+class AutoParallel(BaseDistribution):
+    """Picks, at a model's first step, the fastest layouts that fit the memory.
+
+    Until then the variables are sharded over every axis, so a large model can be built.
+
+    Args:
+        device_mesh: The mesh. Inside the step, any axis may split any dimension.
+        batch_dim_name: The axis, or tuple of axes, over which the batch arrives.
+        memory_limit: Peak bytes per device, or a size such as `"14GiB"`. By default the chip's.
+        hardware: A chip's name such as `"v5e"`, or a `Hardware`. By default, from the devices.
+        layout_map: Rules that pin the variables and outputs that they match.
+        time_limit: The seconds after which the solver gives its best plan so far.
+        auto_shard_dataset: As in Keras.
+        strict: Whether a `LayoutWarning` is a `ValueError` instead.
+
+    ```python
+    distribution = keras_dist.AutoParallel(mesh, batch_dim_name="batch", memory_limit="14GiB")
+    ```
+    """
+
+    def __init__(
+        self,
+        device_mesh: Any,
+        *,
+        batch_dim_name: str | tuple[str, ...],
+        memory_limit: int | str | None = None,
+        hardware: Any = None,
+        layout_map: Any = None,
+        time_limit: float = 120,
+        auto_shard_dataset: bool = True,
+        strict: bool = False,
+    ):
+        mesh = as_mesh(device_mesh)
+        axes = batch_axes(mesh, batch_dim_name)
+        check_rate(time_limit, "time_limit")
+        self.hardware = hardware_of(mesh.grid.devices) if hardware is None else parse_hardware(hardware)
+        limit = self.hardware.memory if memory_limit is None else memory_limit
+        self.memory_limit, self.time_limit = parse_bytes(limit, "memory_limit"), time_limit
+        self.plan: Plan | None = None
+        """The latest."""
+        self._slices = {name: slices_along(mesh.grid, (name,)) for name in mesh.axis_names}
+        self._order = axes + tuple(name for name in mesh.axis_names if name not in axes)
+        self._has_own_limit = memory_limit is not None
+        super().__init__(
+            mesh,
+            batch_dim_name,
+            data_axes=axes,
+            layout_map=layout_map,
+            auto_shard_dataset=auto_shard_dataset,
+            strict=strict,
+        )
+
+    def plan_for(self, model: Any) -> Plan | None:
+        """The plan under which the model runs. None before its first step."""
+        check_is_layer(model)
+        record = layer_record(model)
+        return record.plan if record.planner is self else None
+
+    def weight_choice(self, subject: Subject, inherited: Choice | None) -> Choice:
+        shape = subject.shape
+        spec = spread(self.grid, shape, whole(len(shape)), self._order * (len(shape) > 1))
+        return self.slot_choice(subject, Choice(spec, _UNPLANNED if any(spec) else REPLICATED))
+
+    def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
+        planner, spec = subject.record.planned or (None, ())
+        return Choice(spec, _PLANNED) if planner is self else inherited
+
+    def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
+        """The batch takes all the axes that it can, as it does in the other layers of most plans."""
+        for_batch = self.grid.dividing_axes(examples, self._order)
+        rest = tuple(name for name in self._order if name not in for_batch)
+        return for_batch, self.grid.dividing_axes(heads, rest)
+
+    def default_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
+        if compat.in_symbolic_scope() or not backend().is_tensor(outputs):
+            return outputs
+        key = f"{path}/output"
+        if is_marking_outputs():
+            is_marked = owns_a_matrix(layer) and backend().is_traced(outputs)
+            return _tracer().mark_output(outputs, key) if is_marked else outputs
+        plan = self.plan_for(layer)
+        spec = plan.outputs.get(key) if plan else None
+        if spec is None or len(spec) != len(outputs.shape):
+            return outputs
+        return constrain(outputs, self.grid, spec)
+
+    def wants_plan(self, model: Any, kind: str) -> bool:
+        return kind == "train" or self.plan_for(model) is None
+
+    def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
+        subjects = inventory(model)
+        placing.decide(subjects, self)
+        variables = {id(s.variable): self._variable(s) for s in subjects}
+        limit = int(self.memory_limit * share)
+        setting = Setting(self.grid, self._order, self._slices, self.hardware, limit, self.time_limit)
+        with progress(f"Planning the layouts of {model.name!r}", cluster.is_first_process()):
+            with marking_outputs():
+                graph, outline = _tracer().read_step(
+                    model, kind, batch, variables, self.grid, self.data_axes
+                )
+            plan = make_plan(graph, setting, kind, lambda solve: cluster.from_first("a plan", solve))
+        plan.outline, plan.memory_limit = outline, self.memory_limit
+        plan.layout_map = self._as_rules(plan, subjects)
+        for subject in subjects:
+            subject.record.planned = self, plan.variables[subject.key]
+        for layer in compat.all_layers(model):
+            record = layer_record(layer)
+            record.plan, record.planner = plan, self
+        self.plan = plan
+        placing.lay_out_again(model, self, keeping=f"{kind}_function")
+
+    def _is_pinned(self, subject: Subject) -> bool:
+        reason = subject.choice.reason if subject.choice else REPLICATED
+        if subject.record.policy not in (None, self) or subject.record.role == "state":
+            return True
+        if reason in (_PLANNED, _UNPLANNED, REPLICATED):
+            return False
+        return subject.weight is None or reason != "as its weight" or self._is_pinned(subject.weight)
+
+    def _variable(self, subject: Subject) -> Variable:
+        pinned = subject.choice.spec if subject.choice and self._is_pinned(subject) else None
+        weight = subject.weight and subject.weight.key
+        return Variable(subject.key, subject.shape, item_bytes(subject.variable), pinned, weight)
+
+    def _as_rules(self, plan: Plan, subjects: list[Subject]) -> LayoutMap:
+        """A slot needs a rule only where it differs from its weight."""
+        specs = dict(plan.outputs)
+        for subject in subjects:
+            spec, tie = plan.variables[subject.key], subject.record.tie
+            if tie is not None:
+                weight = subject.weight or lone_subject(tie.weight)
+                if spec != follow(plan.variables.get(weight.key, whole(8)), tie.dims):
+                    specs[subject.key] = spec
+            elif subject.record.role == "weight" and subject.shape:
+                specs[subject.key] = spec
+        names = [name for subject in subjects for name in (subject.key, *subject.aliases)]
+        layout_map = LayoutMap(self.device_mesh)
+        layout_map.update({re.escape(key): to_public(spec) for key, spec in specs.items()})
+        for pattern, spec in self.rules.items():
+            if pattern not in specs and not rules.matching([pattern], *names):
+                layout_map[pattern] = to_public(spec)
+        return layout_map
+
+    def planned_step(self, model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+        plan = self.plan_for(model)
+        if plan is None or plan.kind != "train":
+            return step
+        from keras_dist.planner.jax_apply import following  # noqa: PLC0415
+
+        return following(step, self.grid, plan.constraints, plan.outline)
+
+    def compiler_memory_limit(self) -> int | None:
+        return self.memory_limit if self._has_own_limit else None
+
+
+def _tracer() -> Any:
+    return importlib.import_module(f"keras_dist.planner.{backend_name()}_graph")

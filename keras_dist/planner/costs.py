@@ -1,0 +1,55 @@
+"""What work and communication cost on a mesh."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_dist.planner.strategies import PARTIAL, WHOLE
+from keras_dist.specs.hardware import Hardware
+
+LAUNCH_SECONDS = 2e-6
+"""For starting a collective, whatever its size."""
+
+
+class Network:
+    def __init__(self, hardware: Hardware, sizes: Sequence[int], across: Sequence[int]) -> None:
+        """`across` has, for each axis, the number of slices that it joins."""
+        self.hardware = hardware
+        self._sizes, self._across = np.array(sizes, int), across
+
+    def _moves(
+        self, nbytes: float, have: np.ndarray, want: np.ndarray, axis: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """By pair of layouts: the bytes that the axis's collective spans, and its passes.
+
+        Gathers go from the first axis to the last and sums from the last to the first, so that the
+        slow first axis carries the least.
+        """
+        sizes = self._sizes
+
+        def shards(flags: np.ndarray, part: slice) -> np.ndarray:
+            return np.where(flags[:, part], sizes[part], 1).prod(-1)
+
+        before, after = slice(axis), slice(axis + 1, None)
+        now, then = have[:, axis, None], want[None, :, axis]
+        gathered = nbytes / shards(have >= 0, after)[:, None] / shards(want >= 0, before)
+        summed = nbytes / shards(have != WHOLE, after) / shards(have >= 0, before)
+        span = np.where(now == PARTIAL, summed[:, None], gathered)
+        # In an all-to-all each device sends only its own shard.
+        span = np.where((now >= 0) & (then >= 0), span / min(sizes[axis], 4), span)
+        is_free = (now == then) | ((now == WHOLE) & (then >= 0))
+        return span, np.where(is_free, 0, np.where((now == PARTIAL) & (then == WHOLE), 2, 1))
+
+    def seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> list[np.ndarray]:
+        """For each axis, the time to turn each layout of `have` into each of `want`."""
+        costs = []
+        for axis, (size, across) in enumerate(zip(self._sizes, self._across, strict=True)):
+            span, passes = self._moves(nbytes, have, want, axis)
+            once = self.hardware.gather_seconds(span, size // across, across)
+            costs.append(passes * once + (passes > 0) * LAUNCH_SECONDS)
+        return costs
+
+    def bytes_moved(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> float:
+        """The sizes of the collectives from one layout to another, as a dry run counts them."""
+        moves = [self._moves(nbytes, have[None], want[None], a) for a in range(len(self._sizes))]
+        return max((float(span[0, 0]) for span, passes in moves if passes[0, 0]), default=0.0)

@@ -1,0 +1,179 @@
+"""Reducing a graph to few decisions.
+
+A cheap op splits as its largest input does, so it joins that input's group. Groups that look alike
+and have like neighbours, as those of repeated layers do, share one decision.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keras_dist.planner.graph import Graph, Op, Value
+from keras_dist.planner.strategies import PARTIAL, WHOLE, Enumerator, Strategies
+
+FEW_GROUPS = 120
+"""Up to this many, each group decides for itself."""
+_NEIGHBOURHOOD = 2
+
+
+@dataclass(eq=False)
+class Options:
+    """An op's strategies, in the order of its group's. Like ops share one such object."""
+
+    layouts: list[np.ndarray]
+    shares: np.ndarray
+    summed: list[np.ndarray]
+    """For each output, its layouts before the op itself completes partial results."""
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    leader: Op
+    size: int
+    members: list[Any] = field(default_factory=list)
+    decision: int = -1
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    """What is known of a value that the plan lays out."""
+
+    group: Group
+    layouts: np.ndarray
+    elements: int
+    """Fewer than its shape says, if it only repeats smaller tensors."""
+    order: int
+    may_be_partial: bool
+    from_slot: bool
+    from_variables: bool
+
+
+class Grouping:
+    def __init__(self, graph: Graph, enumerator: Enumerator) -> None:
+        self.groups: list[Group] = []
+        self.placed: dict[Op, tuple[Group, Options]] = {}
+        self.flows: dict[Value, Flow] = {}
+        """Scalars, and what is made of them and of constants, exist everywhere and have none."""
+        self.considered = 0
+        self.pruned: Counter[str] = Counter()
+        self._enumerator = enumerator
+        self._options: dict[Any, Options] = {}
+        self._states = {state.op: state for state in graph.states}
+        uses: Counter[Strategies] = Counter()
+        for op in graph.ops:
+            if strategies := self._place(op):
+                uses[strategies] += 1
+        for strategies, count in uses.items():
+            self.pruned.update({why: n * count for why, n in strategies.pruned.items()})
+            self.considered += count * (len(strategies.shares) + strategies.pruned.total())
+        self.decisions = self._share_decisions(graph)
+
+    def _place(self, op: Op) -> Strategies | None:
+        flows = {i: self.flows[value] for i, value in enumerate(op.inputs) if value in self.flows}
+        is_cheap = op.kind in ("fused", "view", "reduction")
+        is_tiny = all(math.prod(value.shape) <= 2 for value in op.outputs)
+        if not flows and (is_tiny or (is_cheap and op.fixed is None)):
+            return None
+        terms = [flow.may_be_partial for flow in flows.values()]
+        passes = bool(op.rule and op.rule.linear) and len(terms) == len(op.inputs) and all(terms)
+        strategies = self._enumerator.of(op, passes)
+        followed = None
+        if is_cheap and op.fixed is None and (not any(terms) or (passes and len(terms) == 1)):
+            followed = max(flows, key=lambda i: (flows[i].elements, flows[i].from_slot, flows[i].order))
+        if followed is None:
+            group = Group(op, len(strategies.shares))
+            self.groups.append(group)
+        else:
+            group = flows[followed].group
+        source = None if followed is None else flows[followed].layouts
+        options = self._options_for(strategies, len(op.inputs), op.kind, followed, source, passes)
+        group.members.append(options)
+        self.placed[op] = group, options
+        state = self._states.get(op)
+        for value, layouts in zip(op.outputs, options.layouts[len(op.inputs) :], strict=True):
+            elements = math.prod(value.shape)
+            if elements > 2:
+                self.flows[value] = Flow(
+                    group,
+                    layouts,
+                    elements if followed is None else _distinct_elements(op, flows, elements),
+                    len(self.placed),
+                    passes or op.kind == "product",
+                    state.is_slot if state else followed is not None and flows[followed].from_slot,
+                    bool(state or (flows and all(f.from_variables for f in flows.values()))),
+                )
+        return strategies
+
+    def _options_for(
+        self,
+        strategies: Strategies,
+        inputs: int,
+        kind: str,
+        followed: int | None,
+        source: np.ndarray | None,
+        passes: bool,
+    ) -> Options:
+        defers = passes or kind == "product"
+        key = (strategies, defers, followed, None if source is None else source.tobytes())
+        key += (None if source is None else len(source),)  # type: ignore[assignment]
+        if key not in self._options:
+            chosen: Any = slice(None)
+            if source is not None and followed is not None:
+                chosen = _nearest(strategies, followed, source)
+            layouts = [table[chosen] for table in strategies.layouts]
+            summed = layouts[inputs:]
+            if not defers:
+                layouts[inputs:] = [np.where(x == PARTIAL, np.int8(WHOLE), x) for x in summed]
+            self._options[key] = Options(layouts, strategies.shares[chosen], summed)
+        return self._options[key]
+
+    def _share_decisions(self, graph: Graph) -> list[Group]:
+        """Numbers the decisions, and returns the first group of each."""
+        colours = _numbered([(group.leader.name, *group.members) for group in self.groups])
+        if len(self.groups) <= FEW_GROUPS:
+            colours = list(range(len(self.groups)))
+        index = {group: i for i, group in enumerate(self.groups)}
+        links: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
+        edges = [(x, *self.placed[op], i) for op in self.placed for i, x in enumerate(op.inputs)]
+        edges += [(x, self.flows[to].group, None, 0) for x, to, _ in graph.returns if to in self.flows]
+        for value, group, options, position in edges:
+            if value in self.flows and self.flows[value].group is not group:
+                source, target = index[self.flows[value].group], index[group]
+                links[source].append((target, (options, position, "out")))
+                links[target].append((source, (options, position, "in")))
+        for _ in range(_NEIGHBOURHOOD):
+            colours = _numbered(
+                [
+                    (own, frozenset((colours[other], how) for other, how in links[i]))
+                    for i, own in enumerate(colours)
+                ]
+            )
+        firsts: dict[int, Group] = {}
+        for group, colour in zip(self.groups, colours, strict=True):
+            group.decision = colour
+            firsts.setdefault(colour, group)
+        return list(firsts.values())
+
+
+def _distinct_elements(op: Op, flows: dict[int, Flow], elements: int) -> int:
+    if op.name in ("concatenate", "stack", "pad", "ConcatV2", "Pack", "Pad"):
+        return elements
+    return min(elements, max(flow.elements for flow in flows.values()))
+
+
+def _nearest(strategies: Strategies, operand: int, arriving: np.ndarray) -> np.ndarray:
+    """For each layout that may arrive, the strategy that keeps most of it and adds least."""
+    taken = strategies.layouts[operand][None]
+    differs = taken != arriving[:, None]
+    changes = (differs * np.where(taken == WHOLE, 2, 3)).sum(-1)
+    return np.argmin(changes * (strategies.shares.max() + 1) + strategies.shares, 1)
+
+
+def _numbered(items: list[Any]) -> list[int]:
+    numbers: dict[Any, int] = {}
+    return [numbers.setdefault(item, len(numbers)) for item in items]

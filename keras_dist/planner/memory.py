@@ -1,0 +1,122 @@
+"""Which tensors a compiled step holds, and when."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_dist.planner.graph import Graph, Op, Value
+from keras_dist.planner.groups import Grouping
+from keras_dist.planner.strategies import Enumerator
+
+
+class Buffer(NamedTuple):
+    start: int
+    stop: int
+    """The last moment at which it is held."""
+    decision: int
+    nbytes: np.ndarray
+    """On one device, by strategy."""
+
+
+class Memory:
+    def __init__(self, buffers: Sequence[Buffer], constant: int = 0) -> None:
+        self._constant = constant
+        kinds: dict[tuple[int, bytes], int] = {}
+        self._kinds: list[tuple[int, np.ndarray]] = []
+        for buffer in buffers:
+            if (key := (buffer.decision, buffer.nbytes.tobytes())) not in kinds:
+                kinds[key] = len(kinds)
+                self._kinds.append((buffer.decision, buffer.nbytes))
+        self._kind = np.array([kinds[b.decision, b.nbytes.tobytes()] for b in buffers], int)
+        self._starts = np.array([buffer.start for buffer in buffers], int)
+        self._stops = np.array([buffer.stop for buffer in buffers], int)
+
+    def peak(self, choices: Sequence[int]) -> tuple[int, int]:
+        """The bytes at the fullest moment, and that moment."""
+        sizes = np.array([nbytes[choices[decision]] for decision, nbytes in self._kinds])[self._kind]
+        length = self._stops.max(initial=0) + 2
+        changes = np.bincount(self._starts, sizes, length) - np.bincount(self._stops + 1, sizes, length)
+        held = np.cumsum(changes)
+        return math.ceil(held.max()) + self._constant, int(held.argmax())
+
+    def at(self, moment: int) -> tuple[dict[int, np.ndarray], int]:
+        """What each decision adds to the bytes at a moment, and what none of them changes."""
+        live = self._kind[(self._starts <= moment) & (moment <= self._stops)]
+        added: dict[int, np.ndarray] = {}
+        for kind, count in Counter(live.tolist()).items():
+            decision, nbytes = self._kinds[kind]
+            added[decision] = added.get(decision, 0) + count * nbytes
+        return added, self._constant
+
+
+class Fusion:
+    """Guesses which results a compiler writes to memory, and which it computes where used."""
+
+    def __init__(self, graph: Graph, grouping: Grouping) -> None:
+        self._grouping, self._graph = grouping, graph
+        self.stored: set[Value] = set()
+        self.roots: dict[Value, frozenset[Value]] = {}
+        """The stored tensors from which each value is read or computed."""
+        self.reads: dict[Op, frozenset[Value]] = {}
+        users: defaultdict[Value, list[Op]] = defaultdict(list)
+        for op in grouping.placed:
+            for value in dict.fromkeys(op.inputs):
+                users[value].append(op)
+        self._returned = {value for value, _, _ in graph.returns}
+        for op, (group, _) in grouping.placed.items():
+            roots = frozenset().union(*(self.roots.get(value, ()) for value in op.inputs))
+            self.reads[op] = roots
+            for value in op.outputs:
+                if value in grouping.flows:
+                    is_stored = self._is_stored(op, value, roots, users[value], group.leader is op)
+                    self.roots[value] = frozenset([value]) if is_stored else roots
+                    self.stored.update([value] * is_stored)
+
+    def _is_stored(
+        self, op: Op, value: Value, roots: frozenset[Value], users: list[Op], leads: bool
+    ) -> bool:
+        flows = self._grouping.flows
+        if op.kind not in ("fused", "view") or value in self._returned:
+            return True
+        if flows[value].elements < math.prod(value.shape):
+            return False
+        if leads and any(x in flows and flows[x].may_be_partial for x in op.inputs):
+            return True
+        large = sum(4 * flows[root].elements > flows[value].elements for root in roots)
+        return large > 1 and (len(users) > 1 or any(u.kind not in ("fused", "view") for u in users))
+
+    def memory(self, enumerator: Enumerator) -> Memory:
+        grouping, flows = self._grouping, self._grouping.flows
+        starts: dict[Value, int] = {}
+        stops: dict[Value, int] = {}
+        buffers = []
+        for index, (op, (group, options)) in enumerate(grouping.placed.items()):
+            # The optimizer's work comes last in the program, but runs once its gradient is there.
+            ready = max((starts.get(value, 0) for value in op.inputs), default=0)
+            is_early = op.kind in ("fused", "view", "reduction") and any(
+                x in flows and flows[x].may_be_partial | flows[x].from_slot for x in op.inputs
+            )
+            moment = ready if is_early else index
+            starts.update(dict.fromkeys(op.outputs, moment))
+            for root in self.reads[op]:
+                stops[root] = max(stops.get(root, 0), moment)
+            for value, layouts in zip(op.inputs, options.layouts, strict=False):
+                if op.kind in ("product", "opaque") and value in flows and flows[value].from_variables:
+                    # The copy that is gathered for this use.
+                    nbytes = value.nbytes / enumerator.shards(layouts)
+                    if op.name not in ("gather", "GatherV2"):
+                        buffers.append(Buffer(moment, moment, group.decision, nbytes))
+        lasting = [value for state in self._graph.states for value in state.op.outputs]
+        lasting += [op.inputs[0] for op in self._graph.batch]
+        for value in lasting:
+            starts[value], stops[value] = 0, len(grouping.placed)
+        reused = self._returned.difference(lasting) | {op.outputs[0] for op in self._graph.batch}
+        for value, flow in flows.items():
+            if value in self.stored and value not in reused:
+                nbytes = value.nbytes / enumerator.shards(flow.layouts)
+                stop = max(stops.get(value, 0), starts[value])
+                buffers.append(Buffer(starts[value], stop, flow.group.decision, nbytes))
+        return Memory(buffers, sum(value.nbytes for value in lasting if value not in flows))

@@ -1,0 +1,146 @@
+"""A graph's decisions and their costs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_dist.planner.costs import Network
+from keras_dist.planner.graph import Graph, Op, Value
+from keras_dist.planner.groups import Group, Grouping
+from keras_dist.planner.memory import Fusion
+from keras_dist.planner.solver import Costs, Link
+from keras_dist.planner.strategies import Enumerator
+from keras_dist.specs.derive import spread
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Spec, pad, whole
+
+SHARDING_SECONDS = 5e-6
+"""What sharding a variable must gain, so that a tie leaves it whole."""
+
+
+class Edge(NamedTuple):
+    source: int
+    have: np.ndarray
+    target: int
+    want: np.ndarray
+    nbytes: int
+    from_variables: bool
+
+
+class Problem:
+    def __init__(self, graph: Graph, enumerator: Enumerator, network: Network) -> None:
+        self.graph, self.enumerator, self._network = graph, enumerator, network
+        self.grouping = Grouping(graph, enumerator)
+        fusion = Fusion(graph, self.grouping)
+        own = [np.zeros(group.size) for group in self.grouping.decisions]
+        work: Counter[Any] = Counter()
+        examples = {}
+        for op, (group, options) in self.grouping.placed.items():
+            moved = self._bytes_touched(op, fusion)
+            key = (group.decision, options, op.flops, moved, op.name == "variable")
+            work[key] += op.runs
+            examples[key] = op
+        for key, runs in work.items():
+            own[key[0]] += runs * self._seconds(examples[key], key[3])
+        self._edges = self._distinct_edges()
+        self._from_activations: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        links: dict[tuple[int, int], list[np.ndarray]] = {}
+        for edge, runs in self._edges:
+            by_axis = [runs * c for c in network.seconds(edge.nbytes, edge.have, edge.want)]
+            if edge.source == edge.target:
+                own[edge.source] += sum(np.diagonal(costs) for costs in by_axis)
+            elif by_axis:
+                links.setdefault((edge.source, edge.target), []).extend(by_axis)
+                if not edge.from_variables:
+                    self._from_activations[edge.target].append((edge.source, np.sum(by_axis, 0)))
+        parts = [Link(*ends, tables) for ends, tables in links.items()]
+        self.costs = Costs(own, parts, fusion.memory(enumerator))
+
+    def _bytes_touched(self, op: Op, fusion: Fusion) -> tuple[float, ...]:
+        """For each input and output, what the op reads or writes of it on all devices."""
+        flows = self.grouping.flows
+        inputs = [flows[x].elements * x.itemsize if x in flows else 0 for x in op.inputs]
+        outputs = [value.nbytes * (value in fusion.stored) for value in op.outputs]
+        if op.kind == "source":
+            return (0,) * (len(inputs) + len(outputs))
+        if op.kind in ("fused", "view"):
+            read = sum(root.nbytes for root in fusion.reads[op]) / len(outputs)
+            return (*[0] * len(inputs), *(size and size + min(read, 4 * size) for size in outputs))
+        if op.name in ("gather", "GatherV2"):
+            inputs[0] = min(inputs[0], outputs[0])
+        return (*inputs, *outputs)
+
+    def _seconds(self, op: Op, touched: Sequence[float]) -> np.ndarray:
+        options, chip = self.grouping.placed[op][1], self._network.hardware
+        shards = list(map(self.enumerator.shards, options.layouts))
+        moved = sum(size / count for size, count in zip(touched, shards, strict=True))
+        seconds = np.maximum(op.flops / options.shares / chip.flops, moved / chip.memory_bandwidth)
+        results = options.layouts[len(op.inputs) :]
+        for value, have, want in zip(op.outputs, options.summed, results, strict=True):
+            if (have != want).any():
+                seconds += sum(map(np.diagonal, self._network.seconds(value.nbytes, have, want)))
+        return seconds + (op.name == "variable") * (options.shares > 1) * SHARDING_SECONDS
+
+    def _uses(self) -> Iterator[tuple[Value, Group, np.ndarray, int]]:
+        for op, (group, options) in self.grouping.placed.items():
+            for value, layouts in zip(op.inputs, options.layouts, strict=False):
+                yield value, group, layouts, op.runs
+        for value, place, runs in self.graph.returns:
+            if flow := self.grouping.flows.get(place):
+                yield value, flow.group, flow.layouts, runs
+
+    def _distinct_edges(self) -> list[tuple[Edge, int]]:
+        counts: Counter[Any] = Counter()
+        edges, seen = {}, set()
+        for value, group, want, runs in self._uses():
+            flow = self.grouping.flows.get(value)
+            # What one group wants twice of a tensor is sent once.
+            if flow is None or (use := (value, group, want.tobytes())) in seen:
+                continue
+            seen.add(use)
+            have, nbytes = flow.layouts.tobytes(), flow.elements * value.itemsize
+            if flow.group.decision != group.decision or have != use[2]:
+                key = (flow.group.decision, have, group.decision, use[2], nbytes)
+                counts[key] += runs
+                edges[key] = Edge(key[0], flow.layouts, key[2], want, nbytes, flow.from_variables)
+        return [(edges[key], runs) for key, runs in counts.items()]
+
+    def spec_of(self, value: Value, choices: Sequence[int]) -> Spec:
+        flow = self.grouping.flows.get(value)
+        if flow is None:
+            return whole(len(value.shape))
+        return self.enumerator.decode(flow.layouts[choices[flow.group.decision]], len(value.shape))
+
+    def collective_bytes(self, choices: Sequence[int]) -> int:
+        moved = self._network.bytes_moved
+        return round(
+            sum(
+                runs * moved(e.nbytes, e.have[choices[e.source]], e.want[choices[e.target]])
+                for e, runs in self._edges
+            )
+        )
+
+    def by_batch(self, mesh: Mesh, shards_variables: bool) -> list[int]:
+        """Data parallelism or FSDP over all axes: each op splits as its activations arrive."""
+        axes, targets = self.enumerator.axes, {}
+        for op in self.graph.batch:
+            shape = op.outputs[0].shape
+            targets[op] = mesh.fit(shape, pad((axes,), len(shape))[: len(shape)])
+        for state in self.graph.states:
+            shape = state.op.outputs[0].shape
+            is_sharded = shards_variables and len(shape) > 1
+            targets[state.op] = spread(mesh, shape, whole(len(shape)), axes * is_sharded)
+        choices: list[int] = []
+        for decision, group in enumerate(self.grouping.decisions):
+            arriving = np.zeros(group.size)
+            if group.leader in targets:
+                layouts = self.grouping.placed[group.leader][1].layouts[-1]
+                arriving += (layouts != self.enumerator.encode(targets[group.leader])).sum(-1)
+            else:
+                for source, table in self._from_activations[decision]:
+                    arriving += table[choices[source]] if source < decision else 0
+            best = np.flatnonzero(arriving <= arriving.min())
+            choices.append(int(best[self.costs.own[decision][best].argmin()]))
+        return choices

@@ -1,0 +1,119 @@
+"""The ways to split one op: each mesh axis goes to one of its factors, or to none."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_dist.planner.graph import Dims, Op, Rule
+from keras_dist.specs.spec import Axes, OpenSpec, Spec
+
+WHOLE, PARTIAL = -1, -2
+"""What an axis does to a tensor, if it splits no dimension of it."""
+
+_TERMS = object()
+"""The factor of an axis along which partial sums pass through."""
+
+
+@dataclass(eq=False)
+class Strategies:
+    layouts: list[np.ndarray]
+    """For each input and then each output: by strategy and axis, the dimension that is split."""
+    shares: np.ndarray
+    """By strategy, into how many parts the work is divided."""
+    pruned: Counter[str]
+
+
+class Enumerator:
+    def __init__(self, sizes: dict[str, int]) -> None:
+        """Axes that share a dimension do so in the order of `sizes`."""
+        self.axes: Axes = tuple(name for name, size in sizes.items() if size > 1)
+        self.sizes = np.array([sizes[name] for name in self.axes], int)
+        self._known: dict[Any, Strategies] = {}
+
+    def of(self, op: Op, takes_terms: bool = False) -> Strategies:
+        """`takes_terms` says that all its inputs may arrive as partial sums."""
+        shapes = tuple(value.shape for value in op.inputs + op.outputs)
+        key = (op.rule, shapes, op.fixed, op.pin, takes_terms)
+        if key not in self._known:
+            if op.fixed is not None or op.rule is None:
+                layouts = [self.encode(spec)[None] for spec in op.fixed or ()]
+                shares = max((self.shards(layout)[0] for layout in layouts), default=1)
+                self._known[key] = Strategies(layouts, np.array([shares]), Counter())
+            else:
+                self._known[key] = self._enumerate(op.rule, shapes, op.pin, takes_terms)
+        return self._known[key]
+
+    def _enumerate(
+        self, rule: Rule, shapes: Sequence[Sequence[int]], pin: OpenSpec | None, takes_terms: bool
+    ) -> Strategies:
+        operands, first_output = rule.inputs + rule.outputs, len(rule.inputs)
+        sized = (zip(dims, shape, strict=True) for dims, shape in zip(operands, shapes, strict=True))
+        factors = dict.fromkeys(f for pairs in sized for f, size in pairs if size > 1)
+        factors.pop(None, None)
+        options: list[Hashable] = [None, *factors, *[_TERMS] * (takes_terms and rule.linear)]
+        kept, shares = [], []
+        pruned: Counter[str] = Counter()
+        for split in itertools.product(options, repeat=len(self.axes)):
+            layouts = [_layout(split, dims, i >= first_output) for i, dims in enumerate(operands)]
+            if fault := self._fault(rule, split, layouts, shapes, pin):
+                pruned[fault] += 1
+            else:
+                kept.append(layouts)
+                works = [factor not in (None, _TERMS) for factor in split]
+                shares.append(self.sizes[works].prod() if works else 1)
+        if not kept:  # The pin does not divide this tensor, so the backend will pad it.
+            return self._enumerate(rule, shapes, None, takes_terms)
+        table = np.array(kept, np.int8).reshape(len(kept), len(operands), len(self.axes))
+        return Strategies(list(table.swapaxes(0, 1).copy()), np.array(shares), pruned)
+
+    def _fault(
+        self,
+        rule: Rule,
+        split: Sequence[Hashable],
+        layouts: list[list[int]],
+        shapes: Sequence[Sequence[int]],
+        pin: OpenSpec | None,
+    ) -> str | None:
+        """Every input and every output counts, so views need no care of their own."""
+        for index, (layout, shape) in enumerate(zip(layouts, shapes, strict=True)):
+            counts = dict.fromkeys(layout, 1)
+            for dim, size in zip(layout, self.sizes, strict=True):
+                counts[dim] *= size
+            side = "input" if index < len(rule.inputs) else "output"
+            if any(dim >= 0 and (shape[dim] % n or not shape[dim]) for dim, n in counts.items()):
+                return f"uneven {side}"
+            summed = (d == PARTIAL and f is not _TERMS for d, f in zip(layout, split, strict=True))
+            if not rule.reduces and any(summed):
+                return "invalid output"
+        if pin is not None:
+            spec = self.decode(layouts[len(rule.inputs)], len(pin))
+            for asked, axes in zip(pin, spec, strict=True):
+                if asked is not None and set(asked) & set(self.axes) != set(axes):
+                    return "against a pinned layout"
+        return None
+
+    def encode(self, spec: Spec) -> np.ndarray:
+        dims = {name: dim for dim, axes in enumerate(spec) for name in axes}
+        return np.array([dims.get(name, WHOLE) for name in self.axes], np.int8)
+
+    def decode(self, layout: Any, rank: int) -> Spec:
+        pairs = list(zip(self.axes, layout, strict=True))
+        return tuple(tuple(name for name, own in pairs if own == dim) for dim in range(rank))
+
+    def shards(self, layouts: np.ndarray) -> np.ndarray:
+        return np.where(layouts >= 0, self.sizes, 1).prod(-1)
+
+
+def _layout(split: Sequence[Hashable], dims: Dims, is_output: bool) -> list[int]:
+    def place(factor: Hashable) -> int:
+        if factor is None:
+            return WHOLE
+        if factor in dims:
+            return dims.index(factor)
+        return PARTIAL if is_output or factor is _TERMS else WHOLE
+
+    return list(map(place, split))

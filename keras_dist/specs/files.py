@@ -1,0 +1,36 @@
+"""Writing a file so that a crash or a full disk leaves the old one."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+STAGING_PREFIX = ".keras-dist-writing-"
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a path of the same name in a new folder, whose contents then move beside `path`."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {os.fspath(path)!r}: its folder does not exist.")
+    folder = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=target.parent))
+    staged = folder / Path(path).name
+    try:
+        yield staged
+        files = sorted(file for file in folder.rglob("*") if file.is_file())
+        for file in files:
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+        # An index of other files comes last.
+        for file in sorted(files, key=lambda file: file.suffix == ".json"):
+            is_inside = file.is_relative_to(staged)
+            final = target / file.relative_to(staged) if is_inside else target.with_name(file.name)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            if final.is_file():
+                shutil.copymode(final, file)
+            os.replace(file, final)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
