@@ -11,6 +11,9 @@ from .layout.devices import tpu_devices as tpu_devices
 from .layout.hybrid_mesh import HybridMesh as HybridMesh
 from .layout.layout_map import LayoutMap as LayoutMap
 from .layout.placing import distribute as distribute
+from .layout.processes import initialize as initialize
+from .layout.processes import process_id as process_id
+from .layout.processes import num_processes as num_processes
 from .layout.tensor_layout import TensorLayout as TensorLayout
 from .layout.tensor_layout import get_layout as get_layout
 from .layout.tensor_layout import distribute_tensor as distribute_tensor

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from keras_dist.specs.collectives import Exchange
+from keras_dist.specs.job import Job
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import OpenSpec, Spec
 
@@ -40,7 +41,36 @@ class Manual(Protocol):
         """A collective, inside a function that is being run."""
 
 
+class Processes(Protocol):
+    """The job's processes, and a key-value store that they share."""
+
+    def start(self, job: Job) -> None:
+        """Does nothing in a single plain process, or if they have been started."""
+
+    def stop(self) -> None:
+        """Called at exit, once every process is ending."""
+
+    def count(self) -> int: ...
+
+    def index(self) -> int: ...
+
+    def owner_of(self, device: Any) -> int: ...
+
+    def put(self, key: str, text: str) -> None: ...
+
+    def get(self, key: str, seconds: float) -> str | None:
+        """None if the key is not there by then."""
+
+    def delete(self, key: str) -> None: ...
+
+    def fault(self) -> str | None:
+        """What is wrong, if a process has died."""
+
+
 class Backend(Protocol):
+    @property
+    def processes(self) -> Processes: ...
+
     @property
     def manual(self) -> Manual: ...
 
@@ -82,6 +112,12 @@ class Backend(Protocol):
 
     def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
         """`value` in host memory, with the dtype that Keras would give it."""
+
+    def to_host(self, x: Any) -> np.ndarray:
+        """A tensor whole, with no copy kept. If others hold shards, every process must ask."""
+
+    def samples(self, variable: Any, mesh: Mesh) -> dict[int, np.ndarray]:
+        """The first few elements of each of this process's shards, by the device's index."""
 
     def place(self, value: Any, placement: Placement) -> Any:
         """Puts an array or an untraced tensor on a mesh. A device receives only its shard."""

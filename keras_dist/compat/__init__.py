@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import keras
+import numpy as np
 
 SUPPORTED_KERAS = "3.15 and 3.16"
 
@@ -55,6 +56,15 @@ compute_output_spec: Callable[..., Any] = _internal("backend", "compute_output_s
 get_keras_mask: Callable[[Any], Any] = _internal("backend.common.masking", "get_keras_mask")
 set_keras_mask: Callable[[Any, Any], None] = _internal("backend.common.masking", "set_keras_mask")
 
+DataAdapter: Any = _internal("trainers.data_adapters.data_adapter", "DataAdapter")
+EpochIterator: Any = _internal("trainers.epoch_iterator", "EpochIterator")
+
+adapters_module = _module("trainers.data_adapters")
+files_module = _module("utils.file_utils")
+io_module = _module("utils.io_utils")
+legacy_saving_module = _module("legacy.saving.legacy_h5_format")
+saving_api_module = _module("saving.saving_api")
+saving_module = _module("saving.saving_lib")
 backend_module = _module("backend")
 layer_module = _module("layers.layer")
 seed_module = _module("random.seed_generator")
@@ -201,3 +211,36 @@ def inner_stateless_scope(variables: Sequence[Any], values: Sequence[Any]) -> An
         scope.state_mapping.update(outer.state_mapping)
     scope.state_mapping.update(zip(map(id, variables), values, strict=True))
     return scope
+
+
+def global_seed() -> int | None:
+    return _module("utils.rng_utils").get_random_seed()
+
+
+def arrays_and_their_order(adapter: Any) -> tuple[Any, Any]:
+    """An adapter's NumPy arrays, and an adapter that yields the rows' numbers as it would pick them.
+
+    Both are None for other data.
+    """
+    kind = _internal("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
+    leaves = keras.tree.flatten(adapter._inputs) if isinstance(adapter, kind) else [adapter]
+    if not all(x is None or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc") for x in leaves):
+        return None, None
+    rows = np.arange(adapter._num_samples)
+    order = kind(rows, batch_size=adapter._batch_size, shuffle=adapter._shuffle)
+    inputs = adapter._inputs
+    return keras.tree.lists_to_tuples(inputs) if keras.backend.backend() != "jax" else inputs, order
+
+
+def stacked(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    return _internal("trainers.data_adapters.data_adapter_utils", "super_batch_iterator")(batches, count)
+
+
+def plain_tensor(array: np.ndarray) -> Any:
+    return keras.ops.convert_to_tensor(array, array.dtype.name)
+
+
+def orbax_contents(path: Any) -> dict[str, Any]:
+    """The shape and dtype of each array of a checkpoint."""
+    orbax = _internal("utils.module_utils", "ocp")
+    return orbax.pytree_metadata(path, checkpointable_name="pytree").metadata

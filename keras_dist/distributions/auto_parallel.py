@@ -132,7 +132,7 @@ class AutoParallel(BaseDistribution):
                 graph, outline = _tracer().read_step(
                     model, kind, batch, variables, self.grid, self.data_axes
                 )
-            plan = make_plan(graph, setting, kind, lambda solve: cluster.from_first("a plan", solve))
+            plan = make_plan(graph, setting, kind, self._agreed)
         plan.outline, plan.memory_limit = outline, self.memory_limit
         plan.layout_map = self._as_rules(plan, subjects)
         for subject in subjects:
@@ -142,6 +142,9 @@ class AutoParallel(BaseDistribution):
             record.plan, record.planner = plan, self
         self.plan = plan
         placing.lay_out_again(model, self, keeping=f"{kind}_function")
+
+    def _agreed(self, solve: Callable[[], Any]) -> Any:
+        return cluster.from_first("a plan", solve) if cluster.spans_processes(self.grid) else solve()
 
     def _is_pinned(self, subject: Subject) -> bool:
         reason = subject.choice.reason if subject.choice else REPLICATED

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_dist import compat, hooks
-from keras_dist.backends import backend, backend_name
+from keras_dist.backends import backend, backend_name, cluster
 from keras_dist.distributions import companions
 from keras_dist.distributions.review import Reviewer
 from keras_dist.layout.device_mesh import DeviceMesh, as_mesh, check_same_mesh
@@ -15,6 +15,7 @@ from keras_dist.layout.inventory import lone_subject
 from keras_dist.layout.layout_map import specs_of
 from keras_dist.layout.placing import decide
 from keras_dist.layout.policy import Policy, Subject
+from keras_dist.layout.processes import checksum
 from keras_dist.layout.records import Choice
 from keras_dist.layout.tensor_layout import TensorLayout, constrain, layout_on
 from keras_dist.specs import rules
@@ -79,6 +80,21 @@ class BaseDistribution(Policy):
         # Not `super()`: the constructors of Keras's own subclasses guess the batch axis.
         compat.Distribution.__init__(self, device_mesh, name, auto_shard_dataset)
         hooks.install()
+        if cluster.process_count() > 1:
+            self._check_with_other_processes()
+
+    def _check_with_other_processes(self) -> None:
+        owners = list(cluster.owners(self.grid))
+        if owners == [cluster.process_index()]:
+            return
+        devices = checksum(list(map(backend().device_name, self.grid.devices)))
+        own = f"{self!r}, auto_shard_dataset={self.auto_shard_dataset}, device order {devices:08x}"
+        cluster.agree("the mesh", own, "Every process must make the same mesh and distribution.")
+        if len(owners) < cluster.process_count():
+            raise ValueError(
+                f"The mesh {self.grid} has devices of the processes {owners} only. Use devices of "
+                f"all {cluster.process_count()}, or only this process's own."
+            )
 
     @property
     def rules(self) -> dict[str, Spec]:

@@ -1,12 +1,16 @@
 """A model's public methods run under its own distribution, wherever they are called."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_dist import compat
+from keras_dist.backends import cluster
+from keras_dist.hooks.calls import calling
 from keras_dist.hooks.layers import exporting
+from keras_dist.hooks.shared_batches import joined
 from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.layout import placing
 from keras_dist.layout.inventory import lone_subject
@@ -39,11 +43,21 @@ def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any
     policy = placing.prepare(model)
     if policy is None:
         return original(model, *args, **kw)
-    with using(policy):
+    with using(policy), calling(original, model, policy, args, kw):
+        is_split = not policy.auto_shard_dataset and cluster.spans_processes(policy.grid)
+        if is_split and original.__name__.endswith("_on_batch"):
+            args, kw = _with_joined_batch(original, model, policy, args, kw)
         try:
             return original(model, *args, **kw)
         finally:
             placing.sync(model)
+
+
+def _with_joined_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: Any) -> Any:
+    bound = inspect.signature(method).bind(model, *args, **kwargs)
+    parts = {name: bound.arguments[name] for name in ("x", "y", "sample_weight") if name in bound.arguments}
+    bound.arguments.update(joined(parts, policy))
+    return bound.args[1:], bound.kwargs
 
 
 def _with_current_slots(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:

@@ -56,7 +56,7 @@ def _crossentropy(logits: Any, target: Any) -> Any:
 def _crossentropy_jvp(primals: Any, tangents: Any) -> Any:
     logits, target = primals
     loss, log_probabilities, is_class = _parts(logits, target)
-    # Not a comparison, whose bits the TPU compiler would pack and store.
-    one_hot = 1 - jnp.minimum(jnp.abs(_classes(logits) - target[..., None]), 1)
+    # Not the comparison above, which the compiler would store in order to use it twice.
+    one_hot = _classes(logits) - target[..., None] == 0
     slopes = jnp.exp(log_probabilities) - one_hot.astype(logits.dtype)
     return loss, jnp.where(is_class, (slopes * tangents[0]).sum(-1), 0)

@@ -29,7 +29,10 @@ def planning_first(
             try:
                 _plan(model, policy, kind, batches[0], share, state)
             except NoRoomError as error:
-                raise refusal or error from None
+                plan = layer_record(model).plan
+                if refusal is None or plan.predicted.peak_bytes <= error.needed:
+                    raise refusal or error from None
+                _plan(model, policy, kind, batches[0], (error.needed + 1) / plan.memory_limit, state)
             made[:] = [make()]
             try:
                 return made[0](state, replay.again())

@@ -194,6 +194,8 @@ def _place_batch(
         if dry.is_dry_run():
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
             return jax.ShapeDtypeStruct(x.shape, dtype, sharding=layout)
+        if not layout.is_fully_addressable:
+            return backend().place(x, Placement(policy.grid, spec))
         return jax.device_put(x, layout) if isinstance(x, jax.Array) else original(x, layout)
 
     return keras.tree.map_structure(place, data)

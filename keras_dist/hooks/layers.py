@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend
+from keras_dist.backends import backend, cluster
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout import placing
@@ -92,6 +92,8 @@ def _outermost_call(
     is_step = not compat.in_stateless_scope() and not any(map(_is_symbolic, leaves))
     if is_step and not layer_record(model).reported and not any(map(backend().is_traced, leaves)):
         policy = placing.prepare(model) or policy
+    if is_step and cluster.spans_processes(policy.grid) and not any(map(backend().is_traced, leaves)):
+        cluster.exchange("a call of the model")
     with using(policy):
         outputs = original(model, lay_out_batch(batch, policy), *args, **kwargs)
     if is_step:

@@ -1,16 +1,17 @@
 """Creating and loading variables shard by shard."""
 
+import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.backends import backend
+from keras_dist.backends import backend, cluster
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout import placing
 from keras_dist.layout.dry import is_dry_run
@@ -27,12 +28,24 @@ from keras_dist.layout.records import (
 )
 from keras_dist.layout.tensor_layout import as_layout
 from keras_dist.specs.mesh import Placement
-from keras_dist.specs.spec import whole
+from keras_dist.specs.spec import to_public, whole
 
 next_slot: contextvars.ContextVar[tuple[Any, Tie] | None] = contextvars.ContextVar(
     "next_slot", default=None
 )
 """The optimizer and the tie of the slot that is being made."""
+
+_only_checking: contextvars.ContextVar[bool] = contextvars.ContextVar("checking", default=False)
+
+
+@contextlib.contextmanager
+def only_checking() -> Iterator[None]:
+    """Meanwhile, assigning checks the shape and changes nothing."""
+    token = _only_checking.set(True)
+    try:
+        yield
+    finally:
+        _only_checking.reset(token)
 
 
 def register(hooks: Hooks) -> None:
@@ -40,7 +53,23 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(keras.Variable, "_initialize_with_initializer", _initialize_with_initializer)
     hooks.wrap(keras.Variable, "_initialize", _initialize)
     hooks.wrap(keras.Variable, "_convert_to_tensor", _convert_to_tensor)
+    hooks.wrap(keras.Variable, "assign", _assign)
+    for name in ("numpy", "__array__"):
+        hooks.wrap(keras.Variable, name, _to_host)
     hooks.wrap(compat.seed_module, "global_seed_generator", _off_the_mesh)
+
+
+def _assign(original: Callable[..., Any], variable: Any, value: Any) -> Any:
+    fits = _only_checking.get() and tuple(np.shape(value)) == tuple(variable.shape)
+    return value if fits else original(variable, value)
+
+
+def _to_host(original: Callable[..., Any], variable: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    record = variable_record(variable)
+    if record and record.policy and backend().is_tensor(value := variable.value):
+        if not backend().is_traced(value):
+            return np.asarray(backend().to_host(value), dtype)
+    return original(variable, *[dtype] * (dtype is not None), **kwargs)
 
 
 def _off_the_mesh(original: Callable[..., Any], *args: Any) -> Any:
@@ -110,7 +139,11 @@ def _allocate(
     if record and not (layout is None or isinstance(layout, keras.distribution.TensorLayout)):
         record.role = "foreign"  # It has one of the backend's own layouts.
     if record and record.policy and record.role != "foreign":
-        placing.install(variable, record.policy, _choose(variable, record, record.policy), make)
+        choice, mesh = _choose(variable, record, record.policy), record.policy.grid
+        if cluster.is_spread(Placement(mesh, choice.spec)):  # The processes make it together.
+            own = f"{variable.name!r} of shape {tuple(variable._shape)} as {to_public(choice.spec)}"
+            cluster.agree("the model", own, "Every process must build the same model.", "a new variable")
+        placing.install(variable, record.policy, choice, make)
     else:
         _off_the_mesh(original, variable, given)
 
@@ -151,12 +184,18 @@ def _convert_to_tensor(
 ) -> Any:
     """Keeps host data off the devices until each can be sent its own shard."""
     record = variable_record(variable)
-    if not record or not record.policy or record.role == "foreign" or not _is_host_data(value):
+    if not record or not record.policy or record.role == "foreign":
         return original(variable, value, dtype)
+    choice, is_shared = record.choice, cluster.spans_processes(record.policy.grid)
+    if not _is_host_data(value):
+        value = original(variable, value, dtype)
+        is_concrete = backend().is_tensor(value) and not backend().is_traced(value)
+        if is_shared and is_concrete and choice and tuple(value.shape) == variable._shape:
+            return backend().place(value, Placement(record.policy.grid, choice.spec))
+        return value
     if variable._shape is None or is_dry_run():
         return backend().host_array(value, dtype and keras.backend.standardize_dtype(dtype))
-    choice = record.choice
-    if choice and any(choice.spec) and not compat.in_stateless_scope():
+    if choice and (any(choice.spec) or is_shared) and not compat.in_stateless_scope():
         array = backend().host_array(value, dtype)
         fits = array.shape == tuple(variable.shape)
         return backend().place(array, Placement(record.policy.grid, choice.spec)) if fits else array

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_dist.backends import backend
+from keras_dist.layout.processes import join_if_launched
 from keras_dist.specs.export import export
 from keras_dist.specs.mesh import Mesh, fill_sizes, parse_axis_names, parse_sizes
 
@@ -61,6 +62,7 @@ class DeviceMesh(keras.distribution.DeviceMesh):
 
 
 def flat_devices(devices: Any) -> list[Any]:
+    join_if_launched()
     if devices is None:
         return backend().list_devices(None)
     if isinstance(devices, str) or not hasattr(devices, "__iter__"):

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from keras_dist.backends import backend, backend_name
+from keras_dist.layout.processes import join_if_launched
 from keras_dist.specs.export import export
 from keras_dist.specs.tpus import parse_topology
 
@@ -45,6 +46,7 @@ def list_devices(device_type: str | None = None) -> list[str]:
     Returns:
         An empty list if there is no device of that type.
     """
+    join_if_launched()
     if device_type is None:
         return backend().list_devices(None)
     if not isinstance(device_type, str) or device_type.lower() not in ("cpu", "gpu", "tpu"):

@@ -72,6 +72,8 @@ class LayerRecord:
     """Whether it was made in a dry run."""
     holds_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
+    compared: int = -1
+    """How many variables it had when the processes last compared their values."""
     plan: Any = None
     planner: Policy | None = None
     reported: bool = False

@@ -40,13 +40,22 @@ class Network:
         is_free = (now == then) | ((now == WHOLE) & (then >= 0))
         return span, np.where(is_free, 0, np.where((now == PARTIAL) & (then == WHOLE), 2, 1))
 
-    def seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> list[np.ndarray]:
-        """For each axis, the time to turn each layout of `have` into each of `want`."""
-        costs = []
+    def seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> np.ndarray:
+        """The time to turn each layout of `have` into each of `want`."""
+        costs = np.zeros((len(have), len(want)))
+        now, then = have[:, None], want[None]
+        stays = (now == then) & (now >= 0)
         for axis, (size, across) in enumerate(zip(self._sizes, self._across, strict=True)):
             span, passes = self._moves(nbytes, have, want, axis)
             once = self.hardware.gather_seconds(span, size // across, across)
-            costs.append(passes * once + (passes > 0) * LAUNCH_SECONDS)
+            costs += passes * once + (passes > 0) * LAUNCH_SECONDS
+            # An axis that joins or leaves a dimension ahead of another one reorders its shards,
+            # which compilers do by way of a gather.
+            own, later = slice(axis, axis + 1), slice(axis + 1, None)
+            meets = (now[..., later] == now[..., own]) | (now[..., later] == then[..., own])
+            reorders = (stays[..., later] & meets).any(-1) & (now != then)[..., axis]
+            inner = np.where(stays[..., later] & meets, self._sizes[later], 1).prod(-1)
+            costs += reorders * self.hardware.gather_seconds(span * inner, size // across, across)
         return costs
 
     def bytes_moved(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> float:

@@ -142,4 +142,4 @@ def reshape_rule(before: Sequence[int], after: Sequence[int]) -> Rule:
     ends = starts(before), starts(after)
     shared = set(ends[0]) & set(ends[1]) if math.prod(before) else set()
     inputs, outputs = (tuple(start if start in shared else None for start in end) for end in ends)
-    return Rule((inputs,), (outputs,), linear=True)
+    return Rule((inputs,), (outputs,))

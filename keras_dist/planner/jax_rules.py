@@ -105,7 +105,7 @@ def _reshape(params: Any, inputs: Shapes, outputs: Shapes) -> Rule | None:
 
 @_rule_for("view", "transpose")
 def _transpose(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
-    return Rule((tuple(range(len(inputs[0]))),), (tuple(params["permutation"]),), linear=True)
+    return Rule((tuple(range(len(inputs[0]))),), (tuple(params["permutation"]),))
 
 
 @_rule_for("view", "broadcast_in_dim")

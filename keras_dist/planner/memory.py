@@ -11,6 +11,10 @@ from keras_dist.planner.graph import Graph, Op, Value
 from keras_dist.planner.groups import Grouping
 from keras_dist.planner.strategies import Enumerator
 
+LOOKUPS = ("gather", "GatherV2")
+"""They read only some rows of their first input."""
+_OVERLAP = 3
+
 
 class Buffer(NamedTuple):
     start: int
@@ -88,27 +92,39 @@ class Fusion:
         large = sum(4 * flows[root].elements > flows[value].elements for root in roots)
         return large > 1 and (len(users) > 1 or any(u.kind not in ("fused", "view") for u in users))
 
+    def _awaited(self) -> set[Op]:
+        """The products, and the ops that some product needs."""
+        ops: set[Op] = set()
+        needed: set[Value] = set()
+        for op in reversed(self._grouping.placed):
+            if op.kind in ("product", "opaque") or needed.intersection(op.outputs):
+                ops.add(op)
+                needed.update(op.inputs)
+        return ops
+
     def memory(self, enumerator: Enumerator) -> Memory:
         grouping, flows = self._grouping, self._grouping.flows
         starts: dict[Value, int] = {}
         stops: dict[Value, int] = {}
         buffers = []
+        awaited, products = self._awaited(), [0] * _OVERLAP
         for index, (op, (group, options)) in enumerate(grouping.placed.items()):
             # The optimizer's work comes last in the program, but runs once its gradient is there.
             ready = max((starts.get(value, 0) for value in op.inputs), default=0)
-            is_early = op.kind in ("fused", "view", "reduction") and any(
-                x in flows and flows[x].may_be_partial | flows[x].from_slot for x in op.inputs
-            )
-            moment = ready if is_early else index
+            moment = index if op in awaited else ready
             starts.update(dict.fromkeys(op.outputs, moment))
             for root in self.reads[op]:
                 stops[root] = max(stops.get(root, 0), moment)
+            if op.kind not in ("product", "opaque"):
+                continue
             for value, layouts in zip(op.inputs, options.layouts, strict=False):
-                if op.kind in ("product", "opaque") and value in flows and flows[value].from_variables:
-                    # The copy that is gathered for this use.
+                if value in flows and flows[value].from_variables:
+                    # The copy for this use, which is gathered while earlier products run.
                     nbytes = value.nbytes / enumerator.shards(layouts)
-                    if op.name not in ("gather", "GatherV2"):
-                        buffers.append(Buffer(moment, moment, group.decision, nbytes))
+                    if op.name in LOOKUPS:  # A table that stays as it lies is not copied.
+                        nbytes -= nbytes.min()
+                    buffers.append(Buffer(products[-_OVERLAP], moment, group.decision, nbytes))
+            products.append(moment)
         lasting = [value for state in self._graph.states for value in state.op.outputs]
         lasting += [op.inputs[0] for op in self._graph.batch]
         for value in lasting:

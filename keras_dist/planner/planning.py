@@ -124,7 +124,8 @@ def _constraints(problem: Problem, choices: Sequence[int]) -> dict[Any, Constrai
                     own.inputs[index] = decode(wanted, len(value.shape))
         for index, value in enumerate(op.outputs):
             is_held = value in flows and (group.leader is op or value in held)
-            if is_held and is_real(value, layout_of(value)):
+            # Partial sums are held whole. Left open, the compiler would split the product anew.
+            if is_held and flows[value].elements == math.prod(value.shape):
                 own.outputs[index] = problem.spec_of(value, choices)
         if op.site is not None and (own.inputs or own.outputs):
             constraints[op.site] = own

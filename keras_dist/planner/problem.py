@@ -9,8 +9,9 @@ import numpy as np
 from keras_dist.planner.costs import Network
 from keras_dist.planner.graph import Graph, Op, Value
 from keras_dist.planner.groups import Group, Grouping
-from keras_dist.planner.memory import Fusion
-from keras_dist.planner.solver import Costs, Link
+from keras_dist.planner.memory import LOOKUPS, Fusion
+from keras_dist.planner.relaxation import Link
+from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
 from keras_dist.specs.derive import spread
 from keras_dist.specs.mesh import Mesh
@@ -46,16 +47,17 @@ class Problem:
             own[key[0]] += runs * self._seconds(examples[key], key[3])
         self._edges = self._distinct_edges()
         self._from_activations: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
-        links: dict[tuple[int, int], list[np.ndarray]] = {}
+        links: dict[tuple[int, int], Any] = defaultdict(int)
         for edge, runs in self._edges:
-            by_axis = [runs * c for c in network.seconds(edge.nbytes, edge.have, edge.want)]
+            table = runs * network.seconds(edge.nbytes, edge.have, edge.want)
             if edge.source == edge.target:
-                own[edge.source] += sum(np.diagonal(costs) for costs in by_axis)
-            elif by_axis:
-                links.setdefault((edge.source, edge.target), []).extend(by_axis)
-                if not edge.from_variables:
-                    self._from_activations[edge.target].append((edge.source, np.sum(by_axis, 0)))
-        parts = [Link(*ends, tables) for ends, tables in links.items()]
+                own[edge.source] += np.diagonal(table)
+                continue
+            ends = min(edge.source, edge.target), max(edge.source, edge.target)
+            links[ends] = links[ends] + (table if edge.source < edge.target else table.T)
+            if not edge.from_variables:
+                self._from_activations[edge.target].append((edge.source, table))
+        parts = [Link(*ends, table) for ends, table in links.items()]
         self.costs = Costs(own, parts, fusion.memory(enumerator))
 
     def _bytes_touched(self, op: Op, fusion: Fusion) -> tuple[float, ...]:
@@ -68,7 +70,7 @@ class Problem:
         if op.kind in ("fused", "view"):
             read = sum(root.nbytes for root in fusion.reads[op]) / len(outputs)
             return (*[0] * len(inputs), *(size and size + min(read, 4 * size) for size in outputs))
-        if op.name in ("gather", "GatherV2"):
+        if op.name in LOOKUPS:
             inputs[0] = min(inputs[0], outputs[0])
         return (*inputs, *outputs)
 
@@ -80,7 +82,7 @@ class Problem:
         results = options.layouts[len(op.inputs) :]
         for value, have, want in zip(op.outputs, options.summed, results, strict=True):
             if (have != want).any():
-                seconds += sum(map(np.diagonal, self._network.seconds(value.nbytes, have, want)))
+                seconds += np.diagonal(self._network.seconds(value.nbytes, have, want))
         return seconds + (op.name == "variable") * (options.shares > 1) * SHARDING_SECONDS
 
     def _uses(self) -> Iterator[tuple[Value, Group, np.ndarray, int]]:

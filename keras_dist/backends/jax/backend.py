@@ -12,6 +12,7 @@ from keras_dist.backends.jax import shardings, stand_ins
 from keras_dist.backends.jax.create import create
 from keras_dist.backends.jax.flops import model_flops
 from keras_dist.backends.jax.manual import JaxManual
+from keras_dist.backends.jax.processes import JaxProcesses, gather_on_conversion, to_host
 from keras_dist.backends.jax.tracing import trace_step
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import OpenSpec, close, whole
@@ -29,6 +30,7 @@ def _devices_by_name(platform: str | None) -> dict[str, Any]:
 
 class JaxBackend:
     manual = JaxManual()
+    processes = JaxProcesses()
 
     def use_virtual_devices(self, count: int) -> bool:
         try:
@@ -86,11 +88,29 @@ class JaxBackend:
         array = np.asarray(value)
         return array.astype(jax.dtypes.canonicalize_dtype(dtype or array.dtype), copy=False)
 
+    def to_host(self, x: Any) -> np.ndarray:
+        return to_host(x)
+
+    def samples(self, variable: Any, mesh: Mesh) -> dict[int, np.ndarray]:
+        def start_of(data: Any) -> np.ndarray:
+            is_view = next(iter(data.devices())).platform == "cpu"
+            return np.asarray((np.asarray(data) if is_view else data).ravel()[:64])
+
+        shards = variable._value.addressable_shards
+        return {mesh.devices.index(shard.device): start_of(shard.data) for shard in shards}
+
     def place(self, value: Any, placement: Placement) -> Any:
         target = self.native_layout(placement)
         shardings.check_can_run(placement.mesh)
+        if not target.is_fully_addressable:
+            gather_on_conversion()
         if isinstance(value, jax.Array):
-            return jax.device_put(value, target)
+            if value.is_fully_addressable and target.is_fully_addressable:
+                return jax.device_put(value, target)
+            now = self.placement_of(value)
+            if now and now.mesh.devices == placement.mesh.devices:
+                return jax.device_put(value, target)
+            value = to_host(value)  # JAX cannot move an array between any two sets of processes.
         return shardings.from_host(self.host_array(value, None), target)
 
     def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
@@ -112,6 +132,8 @@ class JaxBackend:
         with jax.core.eval_context():
             if not placement.mesh.splits(placement.spec):
                 return self.place(make(), placement)
+            if self.processes.count() > 1:
+                gather_on_conversion()
             return create(make, self.native_layout(placement))
 
     def stand_in(self, variable: Any, placement: Placement) -> Any:

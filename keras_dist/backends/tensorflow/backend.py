@@ -21,6 +21,7 @@ from keras_dist.backends.tensorflow import (
 )
 from keras_dist.backends.tensorflow.flops import model_flops
 from keras_dist.backends.tensorflow.manual import TensorFlowManual
+from keras_dist.backends.tensorflow.processes import TensorFlowProcesses
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE
 from keras_dist.backends.tensorflow.tracing import trace_step
 from keras_dist.specs.mesh import Mesh, Placement
@@ -32,6 +33,7 @@ _SCALAR_LIKE_BYTES = 64
 
 class TensorFlowBackend:
     manual = TensorFlowManual()
+    processes = TensorFlowProcesses()
 
     def use_virtual_devices(self, count: int) -> bool:
         return devices.use_virtual_devices(count)
@@ -49,7 +51,7 @@ class TensorFlowBackend:
         return devices.kind_of(device), None
 
     def slice_of(self, device: Any) -> int:
-        return 0  # They all belong to this process.
+        return devices.locate(device)[0]
 
     def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
         return np.array(devices).reshape(shape)
@@ -83,6 +85,14 @@ class TensorFlowBackend:
         array = np.asarray(value)
         return array.astype(tf.as_dtype(dtype).as_numpy_dtype, copy=False) if dtype else array
 
+    def to_host(self, x: Any) -> np.ndarray:
+        return np.asarray(self.read(x).numpy())
+
+    def samples(self, variable: Any, mesh: Mesh) -> dict[int, np.ndarray]:
+        shards: Any = tensors.shards_of(variable._value.read_value())
+        pairs = zip(meshes.own_devices(mesh), shards.parts, strict=True)
+        return {device: tf.reshape(part, [-1])[:64].numpy() for device, part in pairs}
+
     def place(self, value: Any, placement: Placement) -> Any:
         dispatch.install()
         with tf.init_scope():
@@ -92,7 +102,7 @@ class TensorFlowBackend:
             if now is None or now.mesh != placement.mesh:
                 return tensors.from_host(self.host_array(value, None), placement)
             if now != placement:
-                value = self._relayout(value, placement.mesh, placement.spec)
+                value = execution.relayout(value, placement.mesh, placement.spec)
             return tensors.relabel(value, placement)
 
     def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
@@ -105,22 +115,18 @@ class TensorFlowBackend:
             )
             return marked
         dispatch.install()
-        result = self._relayout(x, mesh, spec)
+        result = execution.relayout(x, mesh, spec)
         if None not in spec:
             result = tensors.relabel(result, Placement(mesh, mesh.fit(x.shape, spec)))  # type: ignore[arg-type]
         record.record_operation("Identity", [result], [x], lambda grad: [grad], lambda jvp: [jvp])
         return result
-
-    def _relayout(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
-        settings = {"T": x.dtype.as_datatype_enum, CONSTRAINT_ATTR: json.dumps(spec).encode()}
-        return execution.run_op("Identity", [x], settings, mesh)[0]
 
     def create(self, make: Callable[[], Any], placement: Placement) -> Any:
         dispatch.install()
         with tf.init_scope(), record.stop_recording():
             value = self._create_sharded(make, placement)
             if value is None:
-                with tf.device(devices.HOST):
+                with tf.device(devices.host()):
                     value = make()
             return self.place(value, placement)
 
@@ -146,7 +152,7 @@ class TensorFlowBackend:
         program = execution.partition_function(function._inference_function, call)
         size = computed[-1].shape.num_elements() * computed[-1].dtype.size
         if program.largest_whole >= max(size, _SCALAR_LIKE_BYTES):
-            with tf.device(devices.HOST):
+            with tf.device(devices.host()):
                 return function()
         return call.run(program)[0]
 

@@ -2,13 +2,44 @@
 
 import functools
 import os
+import re
 
 import tensorflow as tf
 from tensorflow.dtensor.python import accelerator_util
 from tensorflow.experimental import dtensor
 from tensorflow.python.eager import context
 
-HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+_SINGLE_TASK = "/job:localhost/replica:0/task:0/"
+
+
+def _is_multi_client() -> bool:
+    return accelerator_util.is_initialized() and dtensor.num_clients() > 1
+
+
+def own_task() -> str:
+    """What the full names of this process's devices start with."""
+    return f"/job:{dtensor.full_job_name()}/" if _is_multi_client() else _SINGLE_TASK
+
+
+def host() -> str:
+    return own_task() + "device:CPU:0"
+
+
+def _per_process(kind: str) -> int:
+    found = tf.config.list_logical_devices(kind.upper())
+    return sum(device.name.startswith(own_task()) for device in found) if _is_multi_client() else len(found)
+
+
+def locate(device: str) -> tuple[int, int]:
+    """The process that has a device, and its number there."""
+    kind, _, index = device.partition(":")
+    return divmod(int(index), _per_process(kind))
+
+
+def full_name(device: str) -> str:
+    process, index = locate(device)
+    task = f"/job:{dtensor.full_job_name(process)}/" if _is_multi_client() else _SINGLE_TASK
+    return f"{task}device:{device.partition(':')[0].upper()}:{index}"
 
 
 def use_virtual_devices(count: int) -> bool:
@@ -18,7 +49,7 @@ def use_virtual_devices(count: int) -> bool:
             cpu, [tf.config.LogicalDeviceConfiguration()] * count
         )
     except RuntimeError:
-        return len(tf.config.list_logical_devices("CPU")) == count
+        return _per_process("cpu") == count
     return True
 
 
@@ -40,8 +71,9 @@ def _start_accelerators() -> str:
 
 def list_devices(device_type: str | None) -> list[str]:
     preferred = _start_accelerators()
-    kind = (device_type or preferred).upper()
-    return [f"{kind.lower()}:{i}" for i in range(len(tf.config.list_logical_devices(kind)))]
+    kind = (device_type or preferred).lower()
+    processes = dtensor.num_clients() if _is_multi_client() else 1
+    return [f"{kind}:{index}" for index in range(processes * _per_process(kind))]
 
 
 def kind_of(device: str) -> str:
@@ -59,5 +91,7 @@ def resolve(device: object) -> str | None:
         device.to_string() if isinstance(device, tf.DeviceSpec) else getattr(device, "name", device)
     )
     kind, _, index = str(name).lower().split("/")[-1].removeprefix("device:").partition(":")
+    if (task := re.search(r"/task:(\d+)/", str(name))) and index.isdecimal():
+        index = str(int(task[1]) * _per_process(kind) + int(index))
     short = f"{kind}:{index or 0}"
     return short if short in list_devices(kind) else None

@@ -22,6 +22,7 @@ from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, Va
 from keras_dist.backends.tensorflow.spmd.program import Operand, Program
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import OpenSpec
 
 _IS_CONST = "_keras_dist_is_const"
 # An op's arguments with these names say what to do, so a program is made for their values.
@@ -109,7 +110,7 @@ class Call:
         results = []
         for operand in program.results:
             if operand.device is None:
-                parts = [next(flat) for _ in self.mesh.devices]
+                parts = [next(flat) for _ in meshes.own_devices(self.mesh)]
                 results.append(tensors.pack(parts, self.mesh, operand))
             else:
                 results.append(next(flat))
@@ -199,6 +200,11 @@ def run_op(
     return call.run(
         _op_programs.get((op_type, opdefs.frozen(attrs), constraint, call.key), partition)
     )
+
+
+def relayout(x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
+    settings = {"T": x.dtype.as_datatype_enum, CONSTRAINT_ATTR: json.dumps(spec).encode()}
+    return run_op("Identity", [x], settings, mesh)[0]
 
 
 def report_eager_gathers(op_type: str, args: Sequence[Any]) -> None:

@@ -21,8 +21,14 @@ _ours: dict[str, tuple[Mesh, dict[str, Axes]]] = {}
 @functools.cache
 def device_names(mesh: Mesh) -> tuple[str, ...]:
     """TensorFlow's full names for the mesh's devices."""
-    prefix = devices.HOST.removesuffix("CPU:0")
-    return tuple(prefix + str(device).upper() for device in mesh.devices)
+    return tuple(devices.full_name(str(device)) for device in mesh.devices)
+
+
+@functools.cache
+def own_devices(mesh: Mesh) -> tuple[int, ...]:
+    """The indices of this process's devices in the mesh."""
+    names = enumerate(device_names(mesh))
+    return tuple(index for index, name in names if name.startswith(devices.own_task()))
 
 
 def dtensor_mesh(mesh: Mesh) -> Any:
@@ -33,6 +39,8 @@ def dtensor_mesh(mesh: Mesh) -> Any:
 def _grouped_mesh(mesh: Mesh, groups: tuple[Axes, ...]) -> tuple[Any, list[str], list[int]]:
     """A DTensor mesh with one dimension for each group of axes, its names, and its device order.
 
+    That order has only this process's devices, each by its place among them in our mesh.
+
     A DTensor layout gives a dimension at most one mesh axis, so axes that share one are merged.
     """
     names = ["+".join(_dimension_name(mesh, name) for name in group) for group in groups]
@@ -40,14 +48,15 @@ def _grouped_mesh(mesh: Mesh, groups: tuple[Axes, ...]) -> tuple[Any, list[str],
     order = [mesh.holder(0, used_axes(groups), index) for index in range(len(mesh.devices))]
     mesh_name = f"keras_dist_{next(_serial_numbers)}"
     in_order = [mesh.devices[index] for index in order]
+    own = own_devices(mesh)
+    ids = [position for position, index in enumerate(order) if index in own]
     if in_order == devices.list_devices("tpu"):
         native = dtensor.create_tpu_mesh(names, shape, mesh_name)
     else:
-        specs = [tf.DeviceSpec.from_string(device_names(mesh)[index]) for index in order]
-        ids = np.arange(len(order))
-        native = dtensor.Mesh(names, ids.reshape(shape), ids.tolist(), specs, mesh_name)
+        specs = [tf.DeviceSpec.from_string(device_names(mesh)[order[i]]) for i in ids]
+        native = dtensor.Mesh(names, np.arange(len(order)).reshape(shape), ids, specs, mesh_name)
     _ours[mesh_name] = (mesh, dict(zip(names, groups, strict=True)))
-    return native, names, order
+    return native, names, [own.index(order[position]) for position in ids]
 
 
 def _dimension_name(mesh: Mesh, axis: str) -> str:
@@ -61,7 +70,7 @@ def _dimension_name(mesh: Mesh, axis: str) -> str:
 
 @functools.cache
 def dtensor_layout(placement: Placement) -> tuple[Any, list[int]]:
-    """The layout, and for each of its components the index of the device in our mesh."""
+    """The layout, and for each of its components the index of the part in `Shards.parts`."""
     merged = {axes[0]: axes for axes in placement.spec if len(axes) > 1}
     inside = used_axes(tuple(merged.values()))
     names = (name for name in placement.mesh.axis_names if name in merged or name not in inside)

@@ -12,6 +12,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
+from keras_dist.backends import cluster
 from keras_dist.backends.tensorflow import meshes
 from keras_dist.backends.tensorflow.spmd.ir import (
     RESOURCE,
@@ -34,7 +35,7 @@ class Shards:
 
     placement: Placement
     parts: Sequence[Any]
-    """In the order of our mesh's devices."""
+    """This process's, in the order of our mesh's devices."""
     operand: Operand
 
     @cached_property
@@ -118,8 +119,8 @@ def from_host(array: np.ndarray, placement: Placement) -> Any:
     mesh = placement.mesh
     parts = []
     with context.eager_mode():
-        for index, device in enumerate(meshes.device_names(mesh)):
-            with tf.device(device):
+        for index in meshes.own_devices(mesh):
+            with tf.device(meshes.device_names(mesh)[index]):
                 # A copy, because on a CPU the tensor could share the caller's memory.
                 parts.append(
                     tf.constant(np.array(array[mesh.box(index, array.shape, placement.spec)]))
@@ -138,10 +139,17 @@ def to_host(tensor: Any, shards: Shards) -> Any:
     if not mesh.splits(spec):
         return shards.parts[0]._numpy()
     shape = tensor._shape_tuple()
+    if cluster.is_spread(shards.placement):
+        from keras_dist.backends.tensorflow import execution  # noqa: PLC0415  It imports this.
+
+        cluster.exchange(f"a gather of an array of shape {shape}")
+        with cluster.joint_call(), context.eager_mode():
+            return execution.relayout(tensor, mesh, whole(len(shape)))._numpy()
     result = np.empty(shape, tensor.dtype.as_numpy_dtype)
-    distinct = {repr(mesh.box(index, shape, spec)): index for index in range(len(shards.parts))}
-    for index in distinct.values():
-        result[mesh.box(index, shape, spec)] = shards.parts[index]._numpy()
+    boxes = (mesh.box(index, shape, spec) for index in meshes.own_devices(mesh))
+    pairs = zip(boxes, shards.parts, strict=True)
+    for box, part in {repr(box): (box, part) for box, part in pairs}.values():
+        result[box] = part._numpy()
     return result
 
 

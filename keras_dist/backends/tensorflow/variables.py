@@ -27,9 +27,9 @@ class MeshVariable(dtensor.DVariable):
         # DVariable's constructor would have DTensor compile a program for every new shape.
         held = shards.operand.info
         operand = Operand(Info(RESOURCE, (), content=held, home=shards.operand.spec), ())
-        parts = list(
-            map(_variable_holding, shards.parts, meshes.device_names(shards.placement.mesh))
-        )
+        mesh = shards.placement.mesh
+        places = (meshes.device_names(mesh)[index] for index in meshes.own_devices(mesh))
+        parts = list(map(_variable_holding, shards.parts, places))
         handle = tensors.pack_as(parts, shards.placement, operand)
         dtype, shape = tf.as_dtype(held.dtype), tf.TensorShape(held.shape)
         handle._handle_data = handle_data_util.create_handle_data(shape, dtype)
@@ -44,7 +44,7 @@ class MeshVariable(dtensor.DVariable):
     @property
     def device(self) -> str:
         """Savers put their work beside the variable, and that work belongs on the host."""
-        return devices.HOST
+        return devices.host()
 
 
 def _variable_holding(shard: Any, device: str) -> Any:

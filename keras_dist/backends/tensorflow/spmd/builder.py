@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, function_pb2
 
+from keras_dist.backends.tensorflow import devices
 from keras_dist.backends.tensorflow.spmd import opdefs
 
 TRUE = attr_value_pb2.AttrValue(b=True)
@@ -31,7 +32,13 @@ class Ref(NamedTuple):
         return self.name.partition(":")[0]
 
 
+def process_of(device: str) -> str:
+    return device.rpartition("device:")[0] or devices.own_task()
+
+
 class Builder:
+    """It leaves out the nodes of other processes' devices, and returns names for them all the same."""
+
     def __init__(self, library: list[Any]) -> None:
         """`library` collects this function and those that it calls, callees first."""
         self.library = library
@@ -40,11 +47,22 @@ class Builder:
         self.label = "op"
         """Starts the names of new nodes, so that errors and profiles show the layer."""
         self._constants: dict[Any, Ref] = {}
+        self._task = devices.own_task()
+        self._numbers = itertools.count()
+        self._left_out: set[str] = set()
+        self.depth = 0
+        """How many loops and conditionals enclose it."""
+        self.is_in_nested_loop = False
+
+    def is_own(self, device: str) -> bool:
+        return not device or device.startswith(self._task)
 
     def on(self, device: str) -> Writer:
         return Writer(self, device)
 
     def param(self, dtype: int, device: str) -> Ref:
+        if not self.is_own(device):
+            return Ref(f"elsewhere{next(self._numbers)}", device, dtype)
         args = self.function.signature.input_arg
         return Ref(args.add(name=f"arg{len(args)}", type=dtype).name, device, dtype)
 
@@ -55,12 +73,16 @@ class Builder:
         attrs: Mapping[str, Any],
         device: str,
         after: Iterable[str] = (),
+        name: str = "",
     ) -> tuple[str, list[Ref]]:
         """Adds a node, and returns its name and results."""
-        nodes = self.function.node_def
-        name = f"n{len(nodes)}/{_NOT_IN_NAMES.sub('_', self.label)}"
-        sources = [ref.name for ref in inputs] + [f"^{other}" for other in after]
-        nodes.add(name=name, op=op_type, input=sources, device=device, attr=attrs)
+        name = name or f"n{next(self._numbers)}/{_NOT_IN_NAMES.sub('_', self.label)}"
+        if self.is_own(device):
+            sources = [ref.name for ref in inputs]
+            sources += [f"^{other}" for other in after if other not in self._left_out]
+            self.function.node_def.add(name=name, op=op_type, input=sources, device=device, attr=attrs)
+        else:
+            self._left_out.add(name)
         definition = opdefs.op_def(op_type)
         outputs = opdefs.flat_args(definition.output_arg, attrs)
         return name, [Ref(f"{name}:{arg}:{index}", device, dtype) for arg, index, dtype in outputs]
@@ -77,6 +99,8 @@ class Builder:
         return self._constants[key]
 
     def must_run(self, node: str) -> None:
+        if node in self._left_out:
+            return
         name = f"effect{len(self.function.control_ret)}"
         self.function.signature.is_stateful = True
         self.function.signature.control_output.append(name)

@@ -51,6 +51,8 @@ class Emitter:
         self._plan, self._mesh, self._devices, self._gathers = plan, plan.mesh, devices, gathers
         self._writers = [self.builder.on(device) for device in devices]
         self._shares_memory = shares_memory(devices)
+        self._own = [index for index, name in enumerate(devices) if self.builder.is_own(name)]
+        self._loops = 0
         self._collector = Collector(self.builder, devices)
         self._resharded: dict[Any, Refs] = {}
         self._nodes: dict[Op, dict[int | None, list[str]]] = {}
@@ -74,6 +76,18 @@ class Emitter:
             return refs
         return [on.fetch(ref) for on, ref in zip(self._writers, refs, strict=True)]
 
+    def own(self, refs: Refs) -> Refs:
+        return [refs[device] for device in self._own]
+
+    def everywhere(self, ref: Ref) -> Refs:
+        """A value that exists only once here. Every other process has its own copy."""
+        is_own = self.builder.is_own
+        return [ref if is_own(device) else ref._replace(device=device) for device in self._devices]
+
+    def _once(self, op: Op, local: list[Refs]) -> list[Refs]:
+        results = [self.everywhere(ref) for ref in self._node(op, None, local[self._own[0]])]
+        return [[refs[device] for refs in results] for device in range(len(local))]
+
     def _write(self, op: Op, inputs: list[Refs]) -> list[Refs]:
         """Writes an op, and returns each device's results."""
         devices = range(len(self._devices))
@@ -88,7 +102,7 @@ class Emitter:
         if op in self._plan.accesses:
             return [self._container(op, device, local[device]) for device in devices]
         if not variable_ops.acts_on_shards(op) and not op.is_local:
-            return [self._node(op, None, local[0])] * len(devices)
+            return self._once(op, local)
         if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
             local = [
                 variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
@@ -106,10 +120,12 @@ class Emitter:
         if split or rule.window:
             return rule.lowering(site)
         computed = [index for index, value in enumerate(op.inputs) if value.info.const is None]
-        if computed and all(local[0][index] == local[-1][index] for index in computed):
-            return [self._node(op, None, local[0])] * len(local)  # Its inputs exist only once.
+        first, last = local[self._own[0]], local[self._own[-1]]
+        is_shared = len(self._own) > 1 or len(local) == 1
+        if computed and is_shared and all(first[index] == last[index] for index in computed):
+            return self._once(op, local)  # Its inputs exist only once.
         if self._shares_memory and not op.outputs[0].partial:
-            results = run(0, local[0])
+            results = run(self._own[0], first)
             return [[ref._replace(device=device) for ref in results] for device in self._devices]
         return unchanged(site)
 
@@ -117,7 +133,8 @@ class Emitter:
         """Writes the op itself on a device, or once, wherever its resources are."""
         attrs = attrs or op.attrs
         uses_resource = any(value.info.dtype == RESOURCE for value in op.inputs)
-        place = "" if device is None and uses_resource else self._devices[device or 0]
+        place = self._devices[self._own[0] if device is None else device]
+        place = "" if device is None and uses_resource else place
         write = self.builder.node
         if op.xla and op.type.startswith(_NEEDS_XLA):
             write = self.builder.compiled_node
@@ -240,10 +257,13 @@ class Emitter:
         carried = [i for i, param in enumerate(op.blocks[0].params) if param.info.const is None]
         returned = [i for i, value in enumerate(op.outputs) if value.info.const is None]
         arguments = inputs if is_loop else inputs[1:]
-        flat = [ref for index in carried for ref in self.on_own_devices(arguments[index])]
+        flat = [ref for index in carried for ref in self.own(self.on_own_devices(arguments[index]))]
         functions = []
         for block in op.blocks:
             inner = Emitter(self._plan, self._devices, self.builder.library, self._gathers)
+            inner.builder.depth = self.builder.depth + 1
+            is_nested = is_loop and self.builder.depth > 0
+            inner.builder.is_in_nested_loop = is_nested or self.builder.is_in_nested_loop
             for index in carried:
                 inner.refs[block.params[index]] = [
                     inner.builder.param(ref.dtype, device)
@@ -251,16 +271,17 @@ class Emitter:
                 ]
             results = inner.emit(block)
             if is_loop and block is op.blocks[0]:
-                outputs = results[0][:1]
+                outputs = self.own(results[0])[:1]
             else:
-                outputs = [
-                    ref for index in returned for ref in inner.on_own_devices(results[index])
-                ]
+                own = (self.own(inner.on_own_devices(results[index])) for index in returned)
+                outputs = [ref for refs in own for ref in refs]
             functions.append(inner.builder.finish(outputs))
         types = opdefs.attr_values("If", {"Tin": dtypes_of(flat), "Tout": dtypes_of(outputs)})
         if is_loop:
             attrs = {"T": types["Tin"], "cond": functions[0], "body": functions[1]}
             attrs["parallel_iterations"] = op.attrs["parallel_iterations"]
+            if len(self._own) < len(self._devices):
+                attrs["parallel_iterations"] = attr_value_pb2.AttrValue(i=1)
         elif op.type == "If":
             attrs = types | {"then_branch": functions[0], "else_branch": functions[1]}
             attrs["Tcond"] = op.attrs["Tcond"]
@@ -269,13 +290,19 @@ class Emitter:
             attrs["branches"].list.func.extend(function.func for function in functions)
         # Only lowered control flow can span devices.
         attrs["_lower_using_switch_merge"] = TRUE
-        flat = flat if is_loop else [inputs[0][0], *flat]
-        name, flat_results = self.builder.node(op.type, flat, attrs, "", self._waits(op, None))
+        flat = flat if is_loop else [self.own(inputs[0])[0], *flat]
+        # Transfers inside a loop find each other by its name, so all processes give it the same.
+        self._loops += 1
+        name, waits = f"control_flow{self._loops}", self._waits(op, None)
+        name, flat_results = self.builder.node(op.type, flat, attrs, "", waits, name)
         self._nodes[op][None] = [name]
-        if op.stateful:
+        if op.stateful or len(self._own) < len(self._devices):
             self.builder.must_run(name)
         remaining = iter(flat_results)
         for index in returned:
             self.refs[op.outputs[index]] = [
-                next(remaining)._replace(device=d) for d in self._devices
+                next(remaining)._replace(device=device)
+                if self.builder.is_own(device)
+                else self.builder.param(op.outputs[index].info.dtype, device)
+                for device in self._devices
             ]

@@ -69,9 +69,12 @@ class Cell:
 class Plan:
     """Sets the layouts on a block, whose parameters must have theirs."""
 
-    def __init__(self, mesh: Mesh, block: Block, elements: Mapping[Value, Spec]) -> None:
-        """`elements` gives the layout inside each container that is a parameter."""
-        self.mesh = mesh
+    def __init__(self, mesh: Mesh, block: Block, elements: Mapping[Value, Spec], static_only: bool = False) -> None:
+        """`elements` gives the layout inside each container that is a parameter.
+
+        `static_only` leaves tensors of unknown size whole, as those cannot go between processes.
+        """
+        self.mesh, self._static_only = mesh, static_only
         self.rules: dict[Op, Rule] = {}
         self.splits: dict[Op, Split] = {}
         self.passed_terms: dict[Op, int] = {}
@@ -130,7 +133,8 @@ class Plan:
                 shape = element.info.shape if element.info.dtype not in OPAQUE else None
                 cell.shapes.append(shape and shape[access.stacked :])
         elif (rule := rule_of(op)) is not None and not containers and not op.is_local:
-            self.rules[op] = rule
+            if not self._static_only or all(x.info.is_static for x in op.inputs + op.outputs):
+                self.rules[op] = rule
         elif op.type != "FakeParam":
             for value in containers:
                 self.cell(value).shapes.append(None)  # The op needs whole elements.

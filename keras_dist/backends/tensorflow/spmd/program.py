@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
+from keras_dist.backends.tensorflow.spmd.builder import process_of
 from keras_dist.backends.tensorflow.spmd.emitter import Emitter, Gather
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, VARIANT, Block, Info
 from keras_dist.backends.tensorflow.spmd.planner import Plan
@@ -37,7 +38,7 @@ class Program:
     ) -> None:
         block = reader.read(source, [argument.info for argument in arguments])
         block.prune()
-        plan = _plan(block, arguments, mesh)
+        plan = _plan(block, arguments, mesh, len(set(map(process_of, devices))) > 1)
         self.gathers: list[Gather] = []
         computed = [value for op in block.walk() for value in op.outputs]
         self.layouts = {(value.dims, value.spec) for value in computed}
@@ -52,17 +53,18 @@ class Program:
             if argument.device is None:
                 emitter.refs[value] = [builder.param(value.info.dtype, d) for d in devices]
             else:
-                emitter.refs[value] = [builder.param(value.info.dtype, argument.device)] * len(
-                    devices
-                )
+                param = builder.param(value.info.dtype, "")._replace(device=argument.device)
+                emitter.refs[value] = emitter.everywhere(param)
         self.results: list[Operand] = []
         flat = []
         for value, spec, refs in zip(block.results, block.wanted, emitter.emit(block), strict=True):
             if value.info.dtype == VARIANT:
                 spec = plan.cell(value).spec
-            once = value.info.const is not None or (len(devices) > 1 and len(set(refs)) == 1)
-            self.results.append(Operand(value.info, spec, refs[0].device if once else None))
-            flat += refs[:1] if once else emitter.on_own_devices(refs)
+            own = emitter.own(refs)
+            is_single = len(own) > 1 and len(set(own)) == 1 and not any(spec) and not value.info.varying
+            once = value.info.const is not None or is_single
+            self.results.append(Operand(value.info, spec, own[0].device if once else None))
+            flat += own[:1] if once else emitter.own(emitter.on_own_devices(refs))
         builder.finish(flat)
         self.definition = builder.function
         self._result_count = len(flat)
@@ -80,14 +82,14 @@ class Program:
             return execute.quick_execute(name, self._result_count, tensors, options, ctx) or []
 
 
-def _plan(block: Block, arguments: Sequence[Operand], mesh: Mesh) -> Plan:
+def _plan(block: Block, arguments: Sequence[Operand], mesh: Mesh, static_only: bool) -> Plan:
     elements = {}
     for value, argument in zip(block.params, arguments, strict=True):
         if value.info.dtype == VARIANT:
             elements[value] = argument.spec
         elif value.info.dtype != RESOURCE:
             value.spec = pad(argument.spec, value.rank)
-    plan = Plan(mesh, block, elements)
+    plan = Plan(mesh, block, elements, static_only)
     plan.refine(block)
     return plan
 

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref
+from keras_dist.backends.tensorflow.spmd import wire
+from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref, process_of
 from keras_dist.backends.tensorflow.spmd.ir import Value
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.spec import Spec
@@ -58,6 +59,9 @@ class Collector:
         self._builder = builder
         self._devices = devices
         self._turns = itertools.count()
+        self._spans_processes = len(set(map(process_of, devices))) > 1
+        self._after: list[tuple[str, ...]] = []
+        self._received: dict[tuple[Ref, str], Ref] = {}
 
     def collect(
         self,
@@ -70,6 +74,7 @@ class Collector:
         results = {}
         # A sum that several devices need is made on the first of them, so they take turns.
         first = next(self._turns)
+        self._after = [tuple(own) for own in after or [()] * len(self._devices)]
         for step in range(len(self._devices)):
             device = (first + step) % len(self._devices)
             waits = tuple(after[device]) if after else ()
@@ -77,7 +82,12 @@ class Collector:
         return [results[device] for device in range(len(self._devices))]
 
     def bring(self, ref: Ref, device: str, shape: Sequence[Any]) -> Ref:
-        return ref
+        """`ref` in the process of `device`. It is sent there once, whichever devices need it."""
+        if process_of(ref.device) == process_of(device):
+            return ref
+        if (key := (ref, process_of(device))) not in self._received:
+            self._received[key] = wire.send(self._builder, ref, device, shape)
+        return self._received[key]
 
     def _join(
         self,
@@ -98,13 +108,22 @@ class Collector:
             ]
             return on.concat(row, dim)
         terms = pieces.holders(device, place)
+        if self._spans_processes:
+            # Only a node of the holder's own process can hold a part back.
+            is_held = len(terms) == 1 and terms[0].device in self._devices
+            waits = self._after[self._devices.index(terms[0].device)] if is_held else ()
         key = (tuple(terms), within, waits)
+        sizes = zip(pieces.cuts, place, within, strict=True)
+        shape = [_length(span or cuts[index : index + 2]) for cuts, index, span in sizes]
         if key not in parts:
             terms = [self._cut(term, within, waits) for term in terms]
+            if len(terms) > 1:
+                terms = [self.bring(term, on.device, shape) for term in terms]
             if len(terms) > 1 and pieces.reducer == "AddN":
                 terms = [on.op("AddN", terms)]
             parts[key] = functools.reduce(lambda a, b: on.op(pieces.reducer, a, b), terms)
-        return on.fetch(parts[key]) if len(key[0]) > 1 else parts[key]
+        part = self.bring(parts[key], on.device, shape)
+        return on.fetch(part) if len(key[0]) > 1 else part
 
     def _cut(self, piece: Ref, within: tuple[Span, ...], waits: tuple[str, ...]) -> Ref:
         """Cuts on the holder's side, so that only the part travels."""
@@ -115,6 +134,10 @@ class Collector:
         size = [span[1] - span[0] if span else -1 for span in within]
         bounds = (on.const(np.array(values, np.int64)) for values in (begin, size))
         return on.op("Slice", piece, *bounds, after=waits)
+
+
+def _length(span: Sequence[Any]) -> int | None:
+    return None if span[1] is None else span[1] - span[0]
 
 
 def _overlaps(cuts: Sequence[Any], span: Span) -> list[tuple[int, Span]]:

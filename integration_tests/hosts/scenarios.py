@@ -1,0 +1,225 @@
+"""Runs the named scenarios in every process, each beside the same model with no distribution."""
+
+import os
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_dist as kd
+from integration_tests.parity import (
+    KERNEL_RULES,
+    ON_JAX,
+    assert_close,
+    assert_fits_alike,
+    mesh_of,
+    mlp,
+    normal,
+    rows,
+    shard_shape,
+    twins,
+    with_rules,
+)
+
+X, Y = rows(19)
+FOLDER = Path(os.environ.get("SHARED_FOLDER", "."))
+
+
+def model_parallel(**options):
+    """The model axis spans the processes, and the batch axis is not the first."""
+    return with_rules(KERNEL_RULES, mesh_of(model=2, batch=2), **options)
+
+
+def fully_sharded(**options):
+    mesh = kd.HybridMesh.from_parallelism()
+    assert mesh.shape[0] == kd.num_processes()
+    return kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", extra_data_axis="data", **options)
+
+
+def automatic(**options):
+    layout_map = kd.LayoutMap(mesh := mesh_of(model=2, batch=2))
+    layout_map[".*d1/kernel"] = (None, "model")
+    return kd.AutoParallel(mesh, batch_dim_name="batch", layout_map=layout_map, **options)
+
+
+DISTRIBUTIONS = {each.__name__: each for each in (model_parallel, fully_sharded, automatic)}
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, x=X, y=Y, size=8):
+        super().__init__()
+        self.x, self.y, self.size = x, y, size
+
+    def __len__(self):
+        return -(-len(self.x) // self.size)
+
+    def __getitem__(self, index):
+        return tuple(a[index * self.size : (index + 1) * self.size] for a in (self.x, self.y))
+
+
+def tf_data():
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+def sources(distribution):
+    reference, model = twins(lambda: mlp("adam", keras.layers.BatchNormalization()), distribution())
+    assert_fits_alike(reference, model, X, Y, batch_size=8, validation_data=(X, Y))
+    assert_fits_alike(reference, model, Batches())
+    assert_fits_alike(reference, model, tf_data().batch(8))
+    assert_close(model.predict(X, 8, verbose=0), reference.predict(X, 8, verbose=0))
+    assert_close(model.train_on_batch(X[:8], Y[:8]), reference.train_on_batch(X[:8], Y[:8]))
+    assert_close(model(X[:4]), reference(X[:4]))
+    assert np.prod(shard_shape(model.weights[0])) < 8 * 16
+
+
+def shuffling(distribution):
+    """With a rate of zero, the epoch's loss is that of all rows only if each is used once."""
+    reference, model = twins(lambda: mlp(keras.optimizers.SGD(0.0)), distribution())
+    expected = [reference.evaluate(X, Y, 8, verbose=0)] * 2
+    np.random.random(kd.process_id() + 1)
+    for data in ((X, Y, 8), (Batches(),), (tf_data().shuffle(19).batch(8),)):
+        options = {"shuffle": False} if hasattr(data[0], "element_spec") else {}
+        assert_close(model.fit(*data, epochs=2, verbose=0, **options).history["loss"], expected)
+    with pytest.raises(ValueError, match="different batches.*seed"):
+        model.fit(tf_data().shuffle(19, seed=kd.process_id()).batch(8), shuffle=False, verbose=0)
+
+
+def own_parts(distribution):
+    reference, model = twins(mlp, distribution(auto_shard_dataset=False))
+    own = np.r_[0:4, 8:12] if kd.process_id() == 0 else np.r_[4:8, 12:19]
+    expected = reference.fit(X[:16], Y[:16], 8, 2, shuffle=False, verbose=0).history
+    with pytest.warns(UserWarning, match=r"unequal numbers of batches \(\[2, 3\]\)"):
+        history = model.fit(Batches(X[own], Y[own], 4), epochs=2, shuffle=False, verbose=0).history
+    assert_close(history, expected)
+    part = slice(0, 5) if kd.process_id() == 0 else slice(5, 8)
+    stream = ((X[part], Y[part]) for _ in range(3 + kd.process_id()))
+    with pytest.warns(UserWarning, match="unequal numbers|ran out of data"):
+        loss = model.evaluate(stream, verbose=0)
+    assert_close(loss, reference.evaluate(X[:8], Y[:8], verbose=0))
+
+
+def files(distribution):
+    reference, model = twins(mlp, distribution())
+    folder = FOLDER / distribution.__name__
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(str(folder / "{epoch}.keras")),
+        keras.callbacks.CSVLogger(FOLDER / f"{distribution.__name__}.csv", append=True),
+    ]
+    model.fit(X[:8], Y[:8], shuffle=False, callbacks=callbacks, verbose=2)
+    reference.fit(X[:8], Y[:8], shuffle=False, verbose=0)
+    model.save_weights(folder / "w.weights.h5")
+    assert sorted(os.listdir(folder)) == ["1.keras", "w.weights.h5"]
+    assert len((FOLDER / f"{distribution.__name__}.csv").read_text().splitlines()) == 2
+    plain = keras.saving.load_model(folder / "1.keras")
+    assert_close(plain.optimizer.variables, reference.optimizer.variables)
+    with kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all").scope():
+        other = keras.saving.load_model(folder / "1.keras")
+    other.load_weights(folder / "w.weights.h5")
+    assert_fits_alike(reference, other, X[:8], Y[:8])
+
+
+def only_own_rows_are_read():
+    read = []
+
+    class Watched(np.ndarray):
+        def __getitem__(self, index):
+            read.extend(np.arange(len(self))[index])
+            return np.asarray(self)[index]
+
+    reference, model = twins(mlp, fully_sharded())
+    loss = model.evaluate(X[:16].view(Watched), Y[:16], 8, verbose=0)
+    assert_close(loss, reference.evaluate(X[:16], Y[:16], 8, verbose=0))
+    assert set(read) == set(np.r_[0:4, 8:12] + 4 * kd.process_id())
+
+
+def loops_and_regions():
+    def build():
+        layers = keras.layers
+        stack = [keras.Input((3,), dtype="int32"), layers.Embedding(8, 4), layers.LSTM(4)]
+        model = keras.Sequential([*stack, layers.Dropout(0.3), layers.Dense(4)])
+        model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "mse")
+        return model
+
+    distribution = kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all")
+    assert_fits_alike(*twins(build, distribution), np.arange(24).reshape(8, 3) % 8, Y[:8], epochs=2)
+    with distribution.scope():
+        local = kd.enable_manual_sharding(keras.ops.cast(x := normal(4, 2), "bfloat16"), ("all",))
+        moved = kd.collectives.permute(local, "all", [(i, (i + 1) % 4) for i in range(4)])
+        assert_close(kd.disable_manual_sharding(moved, ("all",), (4, 2)), np.roll(x, 1, 0), 1e-2)
+
+
+def orbax():
+    distribution = kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all")
+    reference, model = twins(mlp, distribution)
+    callback = keras.callbacks.OrbaxCheckpoint(str(FOLDER.resolve() / "orbax"))
+    model.fit(X[:8], Y[:8], shuffle=False, callbacks=[callback], verbose=0)
+    reference.fit(X[:8], Y[:8], shuffle=False, verbose=0)
+    if ON_JAX:
+        assert len(list(FOLDER.glob("orbax/0/pytree/ocdbt.process_*"))) == 2
+    with model_parallel().scope():
+        other = mlp()
+    other.load_weights(str(FOLDER.resolve() / "orbax"))
+    assert_fits_alike(reference, other, X[:8], Y[:8])
+
+
+def failed_save():
+    _, model = twins(mlp, model_parallel())
+    with pytest.raises((FileNotFoundError, RuntimeError), match="folder does not exist"):
+        model.save(FOLDER / "missing" / "m.keras")
+    with fully_sharded().scope():
+        whole_in_each = mlp()
+    if kd.process_id() == 0:
+        whole_in_each.save(FOLDER / "alone.keras")
+    whole_in_each.evaluate(X[:8], Y[:8], verbose=0)
+    assert (FOLDER / "alone.keras").exists()
+
+
+def disagreements():
+    index = kd.process_id()
+    with pytest.raises(ValueError, match="disagree on the mesh.*batch=1.*batch=2"):
+        with_rules({}, mesh_of(batch=1 + index, model=4 // (1 + index)))
+    with model_parallel().scope(), pytest.raises(ValueError, match=r"the model.*\(8, 2\).*\(8, 4\)"):
+        keras.layers.Dense(2 + 2 * index, name="d1").build((None, 8))
+    with kd.DataParallel().scope():
+        with pytest.raises(ValueError, match="disagree on the model"):
+            mlp("adam", keras.layers.Activation(("relu", "gelu")[index])).fit(X, Y, verbose=0)
+        with pytest.raises(ValueError, match="disagree on the data.*19.*18"):
+            mlp().fit(X[index:], Y[index:], verbose=0)
+        keras.utils.set_random_seed(index)
+        with pytest.raises(ValueError, match="other values in 'mlp/d1/kernel'.*seed"):
+            mlp().fit(X, Y, verbose=0)
+
+
+def lone_gather():
+    """It must come last: afterwards the processes are out of step."""
+    _, model = twins(mlp, model_parallel())
+    kd.initialize(timeout=2)
+    if kd.process_id() == 0:
+        with pytest.raises(RuntimeError, match="did not come within 2 s.*Every process must"):
+            model.save(FOLDER / "lone.keras")
+        (FOLDER / "given up").touch()
+    while not (FOLDER / "given up").exists():
+        time.sleep(0.1)
+    assert not (FOLDER / "lone.keras").exists()
+
+
+def main():
+    kd.initialize()
+    warnings.simplefilter("error", kd.LayoutWarning)
+    print("first draw", np.random.randint(2**30))
+    for name in sys.argv[1:]:
+        scenario, _, distribution = name.partition(":")
+        start = time.monotonic()
+        globals()[scenario](*[DISTRIBUTIONS[each] for each in [distribution] if each])
+        print(f"passed {name} in {time.monotonic() - start:.0f} s")
+        keras.backend.clear_session(free_memory=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Ending a job's processes together."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from typing import Any, NoReturn
+
+from keras_dist.backends import backend, cluster
+
+_GRACE_SECONDS = 5.0
+"""For a process to raise an error of its own, once another has left."""
+
+
+class _Ending:
+    status = 0
+    is_leaving = threading.Event()
+
+
+def watch() -> None:
+    """Call it after the backend's own start, so that this exit handler runs before its own."""
+    report, leave = sys.excepthook, sys.exit
+
+    def on_error(*error: Any) -> None:
+        _Ending.status = 1
+        report(*error)
+
+    def on_exit(status: Any = None) -> NoReturn:
+        _Ending.status = status if isinstance(status, int) else int(status is not None)
+        leave(status)
+
+    sys.excepthook, sys.exit = on_error, on_exit  # type: ignore[assignment]
+    watcher = threading.Thread(target=_watch_the_others, daemon=True)
+    watcher.start()
+    atexit.register(_leave, watcher)
+
+
+def _announce() -> None:
+    for key in (f"left/{cluster.process_index()}", "left/any"):
+        with contextlib.suppress(Exception):  # The key is there already, or the store has gone.
+            backend().processes.put(key, str(cluster.process_index()))
+
+
+def _watch_the_others() -> None:
+    """A process that waits inside a collective cannot notice that its peer has gone."""
+    cause = None
+    while cause is None and not _Ending.is_leaving.is_set():
+        try:
+            process = backend().processes.get("left/any", 1)
+            cause = process and f"process {process} has ended"
+            cause = cause or backend().processes.fault()
+        except cluster.ProcessError as error:
+            cause = str(error)
+    while not _Ending.is_leaving.wait(_GRACE_SECONDS):
+        if cluster.state.joint_calls:
+            print(f"keras-dist: stopping, because {cause}", file=sys.stderr)
+            _announce()
+            _stop(1)
+
+
+def _leave(watcher: threading.Thread) -> None:
+    """The first process holds the store, so it stays while others work. After an error, none do."""
+    _Ending.is_leaving.set()
+    _announce()
+    store, deadline = backend().processes, time.monotonic() + 2 * _GRACE_SECONDS
+    try:
+        for process in range(cluster.process_count()):
+            while store.get(f"left/{process}", 1) is None:
+                if store.fault() or (_Ending.status and time.monotonic() > deadline):
+                    _stop(_Ending.status or 1)
+        watcher.join(2)
+        if _Ending.status:
+            time.sleep(cluster.is_first_process())  # So that the others see that all have left.
+            _stop(_Ending.status)  # The backend would wait for a peer that may have been stopped.
+        store.stop()
+    except cluster.ProcessError:
+        _stop(_Ending.status)
+
+
+def _stop(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)

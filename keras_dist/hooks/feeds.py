@@ -1,0 +1,219 @@
+"""Keras's data adapters, made to serve several processes and to go on from a backup."""
+
+import base64
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_dist import compat
+from keras_dist.backends import backend_name, cluster
+from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks import calls, shared_batches
+from keras_dist.layout.policy import Policy, active_policy, using
+
+
+class Position(NamedTuple):
+    """Where the data stands between two steps."""
+
+    passes: int
+    """How many passes over the data were begun before the current one."""
+    taken: int
+    """The current pass's batches that have been used."""
+    ends: int
+    """How often the data has been told that an epoch has ended."""
+    random_at_start: Any
+    random_now: Any
+
+
+def random_state() -> list[Any]:
+    """Python's and NumPy's generators, with which Keras and users shuffle."""
+    _, words, gauss = random.getstate()
+    _, keys, *rest = np.random.get_state()
+    packed = (base64.b64encode(np.array(x, "<u4").tobytes()).decode() for x in (words, keys))
+    return [*packed, gauss, *rest]
+
+
+def set_random_state(state: list[Any]) -> None:
+    words, keys = (np.frombuffer(base64.b64decode(text), "<u4") for text in state[:2])
+    random.setstate((3, tuple(words.tolist()), state[2]))
+    np.random.set_state(("MT19937", keys, *state[3:]))
+
+
+def register(hooks: Hooks) -> None:
+    hooks.wrap(compat.adapters_module, "get_data_adapter", _get_adapter)
+    hooks.wrap(compat.EpochIterator, "_enumerate_iterator", _enumerate)
+
+
+def _get_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    policy, call = active_policy(), calls.current.get()
+    if policy is None or call is None:
+        return original(*args, **kwargs)
+    with using(None):  # Keras's own ways to share data between processes must not act.
+        adapter = original(*args, **kwargs)
+    if not cluster.spans_processes(policy.grid) and (call.feeds or not call.is_resumable):
+        return adapter
+    call.feeds.append(Feed(adapter, policy))
+    return call.feeds[-1]
+
+
+def _enumerate(original: Callable[..., Any], epochs: Any) -> Iterator[Any]:
+    feed = epochs.data_adapter
+    if not isinstance(feed, Feed):
+        return original(epochs)
+    feed.epochs = epochs
+    return feed.steps(original(epochs))
+
+
+class Feed(compat.DataAdapter):
+    def __init__(self, adapter: Any, policy: Policy) -> None:
+        self._adapter, self._policy = adapter, policy
+        self._is_shared = cluster.spans_processes(policy.grid)
+        self._is_split = self._is_shared and not policy.auto_shard_dataset
+        with using(None):
+            self._arrays, self._order = compat.arrays_and_their_order(adapter)
+        self._source = self._order or adapter
+        self._dataset = self._source.get_tf_dataset() if backend_name() == "tensorflow" else None
+        self._passes = self._ends = self._done_steps = self._taken = 0
+        self._random_at_start: Any = None
+        self._resumed: Position | None = None
+        self._begun: Iterator[Any] | None = None
+        self.epochs: Any = None
+        """Keras's iterator over this."""
+        self._most = self._agreed_length() if self._is_shared else None
+
+    def _agreed_length(self) -> int | None:
+        if not self._is_split:
+            sizes = {"batches": self._adapter.num_batches, "rows in each": self.batch_size}
+            if self._arrays is not None:
+                sizes["rows"] = len(keras.tree.flatten(self._arrays)[0])
+            remedy = "Give all the same data or, if each has its own, auto_shard_dataset=False."
+            cluster.agree("the data", sizes, remedy)
+            return None
+        lengths = cluster.exchange("the data", self._adapter.num_batches)
+        if None not in lengths and len(set(lengths)) > 1:
+            shared_batches.warn_of_unequal_lengths(str(lengths))
+        return None if None in lengths else min(lengths)
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._most if self._is_split else self._adapter.num_batches
+
+    @property
+    def batch_size(self) -> int | None:
+        return None if self._arrays is None else self._adapter.batch_size
+
+    def on_epoch_begin(self) -> None:
+        self._share_random_state()
+        self._source.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._share_random_state()
+        self._ends += 1
+        self._source.on_epoch_end()
+
+    def _share_random_state(self) -> None:
+        """A process may have drawn numbers of its own, and would then shuffle differently."""
+        if self._is_shared and not self._is_split:
+            own = random_state() if cluster.is_first_process() else None
+            patience = cluster.START_FACTOR * cluster.timeout()
+            set_random_state(cluster.exchange("an epoch's start or end", own, patience)[0])
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
+        return compat.stacked(self._batches(), super_batch) if super_batch else self._batches()
+
+    def get_tf_dataset(self) -> Any:
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        def as_tensor(x: Any) -> Any:
+            return compat.plain_tensor(x) if isinstance(x, np.ndarray) else x
+
+        return (keras.tree.map_structure(as_tensor, batch) for batch in self._batches())
+
+    def _raw(self) -> Iterator[Any]:
+        return iter(self._source.get_jax_iterator() if self._dataset is None else self._dataset)
+
+    def _begin_pass(self) -> Iterator[Any]:
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None:
+            # A tf.data shuffle takes its order from the number of passes so far.
+            is_counted = self._dataset is not None and self._order is not None
+            if is_counted or type(self._adapter).__name__ == "TFDatasetAdapter":
+                for _ in range(resumed.passes - self._passes):
+                    next(self._raw(), None)
+            self._passes = resumed.passes
+            if resumed.taken:
+                set_random_state(resumed.random_at_start)
+        self._share_random_state()
+        self._passes += 1
+        self._random_at_start = random_state()
+        items = itertools.islice(self._raw(), self._most)
+        if resumed is not None and resumed.taken:
+            next(itertools.islice(items, resumed.taken - 1, None), None)
+            set_random_state(resumed.random_now)
+        return items
+
+    def _batches(self) -> Iterator[Any]:
+        items, self._begun = self._begun or self._begin_pass(), None
+        for index, item in enumerate(itertools.chain(items, [None])):
+            # Equal generators give arrays an equal order, so their first batch proves it.
+            if self._is_shared and not self._is_split and (self._arrays is None or not index):
+                shared_batches.check_same_batch(item)
+            batch = item if self._arrays is None or item is None else self._rows(item)
+            if self._is_split:
+                batch = shared_batches.joined(batch, self._policy)
+            if batch is None:
+                return
+            yield batch
+
+    def _rows(self, order: Any) -> Any:
+        indices = np.asarray(keras.tree.flatten(order)[0])
+        own: Any = slice(None)
+        if self._is_shared and not self._is_split:
+            own = shared_batches.rows_by_process(self._policy, len(indices))[cluster.process_index()]
+
+        def read(array: Any) -> Any:
+            part = np.asarray(array[indices[own]])
+            if keras.backend.is_float_dtype(part.dtype.name):
+                part = part.astype(keras.config.floatx(), copy=False)
+            return shared_batches.among_zeros(part, own, len(indices))
+
+        return keras.tree.map_structure(read, self._arrays, none_is_leaf=False)
+
+    def position(self, is_between_epochs: bool) -> Position:
+        goes_on = self.epochs.steps_per_epoch and self.epochs._current_iterator is not None
+        taken = self.epochs._steps_seen if goes_on or not is_between_epochs else 0
+        start = self._random_at_start if taken else None
+        return Position(self._passes - bool(taken), taken, self._ends, start, random_state())
+
+    def resume(self, position: Position, done_steps: int) -> bool:
+        """Returns whether the epoch turns out to have no steps left."""
+        while self._ends < position.ends:
+            self.on_epoch_begin()
+            self.on_epoch_end()
+        set_random_state(position.random_now)
+        self._resumed, self._done_steps, self._taken = position, done_steps, position.taken
+        if not done_steps or self.num_batches is not None:
+            return False
+        items = self._begin_pass()
+        ahead = list(itertools.islice(items, 1))
+        if all(cluster.exchange("a backup's data", bool(ahead)) if self._is_shared else ahead):
+            self._begun = itertools.chain(ahead, items)
+            return False
+        self._done_steps = self._taken = 0
+        return True
+
+    def steps(self, all_steps: Iterator[Any]) -> Iterator[Any]:
+        """One epoch's, without those that were done before a backup."""
+        done, earlier = self._done_steps, self._taken - self._done_steps
+        self._done_steps = self._taken = 0
+        for step in all_steps:
+            # With `steps_per_epoch`, a pass may have begun in an earlier epoch.
+            self.epochs._steps_seen += earlier
+            earlier = 0
+            if step[0] >= done:
+                yield step

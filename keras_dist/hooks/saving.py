@@ -1,0 +1,178 @@
+"""Keras's own files, written whole or not at all, by one process, one variable at a time."""
+
+import contextlib
+import contextvars
+import io
+import math
+import os
+import tempfile
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist import compat
+from keras_dist.backends import backend, cluster
+from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks import orbax
+from keras_dist.hooks.variables import only_checking
+from keras_dist.layout import placing
+from keras_dist.layout.dry import is_dry_run
+from keras_dist.layout.inventory import every_variable
+from keras_dist.layout.policy import Policy, using
+from keras_dist.layout.processes import checksum
+from keras_dist.layout.records import policy_of
+from keras_dist.layout.tensor_layout import placement_of
+from keras_dist.specs.files import replacing
+
+_discarding: contextvars.ContextVar[bool] = contextvars.ContextVar("discarding", default=False)
+_saves: Counter[str] = Counter()
+_files = compat.files_module
+
+
+def register(hooks: Hooks) -> None:
+    hooks.wrap(compat.saving_module, "save_model", _save)
+    hooks.wrap(compat.saving_module, "save_weights_only", _save)
+    hooks.wrap(compat.legacy_saving_module, "save_model_to_hdf5", _save)
+    hooks.wrap(compat.saving_module, "is_memory_sufficient", _may_buffer)
+    hooks.wrap(compat.saving_module.H5IOStore, "__setitem__", _store)
+    for owner in (compat.saving_api_module, keras.saving):
+        hooks.wrap(owner, "load_weights", _load)
+
+
+def _policy(model: Any) -> Policy | None:
+    return next(filter(None, map(policy_of, getattr(model, "weights", ()))), None)
+
+
+def _may_buffer(original: Callable[..., bool], model: Any) -> bool:
+    """If so, Keras builds or reads the whole file in memory."""
+    return _policy(model) is None and original(model)
+
+
+def _store(original: Callable[..., None], store: Any, key: str, value: Any) -> None:
+    original(store, key, np.asarray(value).dtype.type(0) if _discarding.get() else value)
+
+
+def _save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    policy = _policy(model)
+    if policy is None:
+        return original(model, filepath, *args, **kwargs)
+    if any(hasattr(weight, "_holds_no_memory") for weight in model.weights):
+        raise ValueError("A model of a dry run has no values to save.")
+    placing.sync(model)
+    if not isinstance(filepath, str | os.PathLike) or isinstance(filepath, io.IOBase):
+        return original(model, filepath, *args, **kwargs)
+    path = os.fspath(filepath)
+
+    def write() -> None:
+        with staged(path) as target:
+            original(model, target, *args, **kwargs)
+
+    if not cluster.spans_processes(policy.grid):
+        return write()
+    if not any(cluster.is_spread(placement_of(variable)) for variable in every_variable(model)):
+        return _write_alone(path, write)
+    with cluster.together(f"saving {os.path.basename(path)!r}"):
+        if cluster.is_first_process():
+            return write()
+        # The others take part in the same gathers.
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            stack.callback(_discarding.reset, _discarding.set(True))
+            return original(model, os.path.join(folder, os.path.basename(path)), *args, **kwargs)
+
+
+def _write_alone(path: str, write: Callable[[], None]) -> None:
+    """The first process has every shard, so it needs no other. Those that ask too wait for it."""
+    _saves[path] += 1
+    store, label = backend().processes, f"saving {path!r}"
+    key = f"saved/{checksum(path)}/{_saves[path]}"
+    if not cluster.is_first_process():
+        cluster.wait_for(f"{key}/begun", 0, label, cluster.timeout())
+        if (outcome := cluster.wait_for(f"{key}/ended", 0, label, math.inf)) != "written":
+            raise cluster.ProcessError(f"Process 0 failed during {label}: {outcome}")
+        return
+    store.put(f"{key}/begun", "yes")
+    try:
+        write()
+    except Exception as error:
+        store.put(f"{key}/ended", f"{type(error).__name__}: {error}")
+        raise
+    store.put(f"{key}/ended", "written")
+
+
+@contextlib.contextmanager
+def staged(path: str) -> Iterator[str]:
+    """A local path to write to. What is there afterwards takes the place of `path`."""
+    if path.startswith("hf://"):
+        yield path
+    elif not _files.is_remote_path(path):
+        if not os.path.splitext(path)[1]:
+            os.makedirs(path, exist_ok=True)  # Keras makes the folder of an unzipped model.
+        with replacing(path) as target:
+            yield str(target)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            parent, _, name = path.rpartition("/")
+            yield os.path.join(folder, name)
+            written = (file for file in Path(folder).rglob("*") if file.is_file())
+            for file in sorted(written, key=lambda file: file.suffix == ".json"):
+                final = f"{parent}/{file.relative_to(folder).as_posix()}"
+                _files.makedirs(final.rpartition("/")[0])
+                _files.copy(str(file), f"{final}.writing")
+                move(f"{final}.writing", final)
+
+
+def move(source: str, target: str) -> None:
+    if _files.is_remote_path(source):
+        _files.gfile.rename(source, target, overwrite=True)
+    else:
+        os.replace(source, target)
+
+
+def _load(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    policy = _policy(model)
+    if policy is None or is_dry_run():
+        return original(model, filepath, *args, **kwargs)
+    placing.sync(model)
+    path = os.fspath(filepath)
+
+    def jointly(label: str) -> Any:
+        is_shared = cluster.spans_processes(policy.grid)
+        return cluster.together(label) if is_shared else contextlib.nullcontext()
+
+    if compat.saving_api_module.is_orbax_checkpoint(path):
+        with using(policy), jointly("loading a checkpoint"):
+            orbax.build_optimizer_for(model)
+            return original(model, path, *args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        # The whole file is read once to no effect, so that a fault in it changes nothing.
+        with jointly("checking a file of weights"):
+            local = stack.enter_context(_weights_file(path))
+            with only_checking(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                original(model, local, *args, **kwargs)
+        return original(model, local, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _weights_file(path: str) -> Iterator[str]:
+    """Fetches or unzips once what is to be read twice."""
+    with tempfile.TemporaryDirectory() as folder:
+        if _files.is_remote_path(path) and path.endswith((".keras", ".h5")):
+            remote, path = path, os.path.join(folder, path.rpartition("/")[2])
+            _files.copy(remote, path)
+        if path.endswith(".keras"):
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    member = archive.getinfo("model.weights.h5")
+                    # Keras guards against a member that would unpack to a huge size.
+                    if member.compress_type == zipfile.ZIP_STORED:
+                        path = archive.extract(member, os.path.join(folder, "unzipped"))
+            except (zipfile.BadZipFile, KeyError) as error:
+                raise ValueError(f"{path!r} is truncated, or no Keras file: {error}") from None
+        yield path

@@ -1,0 +1,113 @@
+"""`keras-dist launch`."""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import IO, Any
+
+from keras_dist.specs import job
+from keras_dist.tools.arguments import positive
+
+SUMMARY = "Run a script in several processes on this machine."
+_STOP_SECONDS = 5
+_LOOPBACK = "127.0.0.1"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "--num-processes", type=positive, required=True)
+    add("--virtual-devices", type=positive, help="CPU devices in each process")
+    add("command", nargs=argparse.REMAINDER, metavar="script.py [arguments]")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command or not os.path.exists(command[0]):
+        arguments.parser.error(f"there is no script {command[0]!r}" if command else "name a script")
+    try:
+        timeout = job.parse_timeout()
+    except ValueError as error:
+        arguments.parser.error(str(error))
+    count, received = arguments.num_processes, list[int]()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: received.append(number))
+    shared = {**os.environ, "PYTHONUNBUFFERED": "1", job.COUNT: str(count)}
+    shared[job.ADDRESSES] = ",".join(_free_addresses(count))
+    if arguments.virtual_devices:
+        shared[job.VIRTUAL_DEVICES] = str(arguments.virtual_devices)
+    processes: list[subprocess.Popen[bytes]] = []
+    relays, lock = [], threading.Lock()
+    try:
+        for index in range(count):
+            process = subprocess.Popen(
+                [sys.executable, *command],
+                env={**shared, job.INDEX: str(index)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,  # So that its own children can be stopped with it.
+            )
+            processes.append(process)
+            for pair in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)):
+                relays.append(threading.Thread(target=_relay, args=(*pair, index, lock), daemon=True))
+                relays[-1].start()
+        return _supervise(processes, received, timeout)
+    finally:
+        _signal(processes, signal.SIGKILL)
+        for relay in relays:
+            relay.join(2)
+
+
+def _free_addresses(count: int) -> list[str]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
+        return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]
+
+
+def _relay(source: IO[bytes], target: IO[bytes], index: int, lock: Any) -> None:
+    for line in source:
+        with lock, contextlib.suppress(OSError):
+            target.write(b"[%d] %s\n" % (index, line.removesuffix(b"\n")))
+            target.flush()
+
+
+def _supervise(processes: list[Any], received: list[int], timeout: float) -> int:
+    while not received:
+        statuses = [process.poll() for process in processes]
+        if failed := [(index, status) for index, status in enumerate(statuses) if status]:
+            index, status = failed[0]
+            print(f"keras-dist: process {index} ended with status {status}.", file=sys.stderr)
+            _wait(processes, 1)  # The others may be printing the same error.
+            _signal(processes, signal.SIGTERM)
+            _wait(processes, _STOP_SECONDS)
+            return status if status > 0 else 128 - status
+        if None not in statuses:
+            return 0
+        time.sleep(0.05)
+    # SIGTERM means preemption, on which the processes save a backup first.
+    is_preemption = received[0] == signal.SIGTERM
+    _signal(processes, signal.SIGTERM if is_preemption else signal.SIGINT)
+    _wait(processes, job.START_FACTOR * timeout if is_preemption else _STOP_SECONDS, received)
+    return 128 + received[0]
+
+
+def _wait(processes: list[Any], seconds: float, received: list[int] | None = None) -> None:
+    """A second signal ends the wait."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and len(received or ()) < 2:
+        if all(process.poll() is not None for process in processes):
+            return
+        time.sleep(0.05)
+
+
+def _signal(processes: list[Any], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            # Workers that load data should outlive a step that their parent still has to finish.
+            (os.kill if number == signal.SIGTERM else os.killpg)(process.pid, number)
