@@ -53,3 +53,20 @@ def _fresh_keras():
 @pytest.fixture
 def mesh():
     return keras_dist.DeviceMesh((2, 2), ("batch", "model"), keras_dist.list_devices()[:4])
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The executables that JAX compiles meanwhile, by the name of their function."""
+    from jax._src import compiler
+
+    found = {}
+
+    def record(backend, module, *args, original=compiler.compile_or_get_cached, **kwargs):
+        executable = original(backend, module, *args, **kwargs)
+        name = str(module.operation.attributes["sym_name"]).strip('"').removeprefix("jit_")
+        found.setdefault(name, []).append(executable)
+        return executable
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", record)
+    return found

@@ -67,7 +67,9 @@ def time_fit(model, x, y, steps=3, epochs=5):
             marks["epochs"].append(time.perf_counter())
 
     start = time.perf_counter()
-    model.fit(x, y, batch_size=rows, epochs=epochs + 1, shuffle=False, verbose=0, callbacks=[Clock()])
+    model.fit(
+        x, y, batch_size=rows, epochs=epochs + 1, shuffle=False, verbose=0, callbacks=[Clock()]
+    )
     return {"first": marks["first"][0] - start, "step": np.median(np.diff(marks["epochs"])) / steps}
 
 

@@ -31,19 +31,39 @@ def run(depth, shape):
     sizes = {"vocabulary": 128256, "key_heads": 8}
     job = tpu_models.llama_job("", 64, 2048, depth, 4096, 32, 14336, **sizes)
     try:
-        kd.dry_run(lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=distribution)
+        kd.dry_run(
+            lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=distribution
+        )
     except _Planned as planned:
         plan, memory = distribution.plan, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         gain = plan.predicted.seconds / plan.baselines["FSDP"].seconds
-        return [f"{planned.args[0]:.0f}", f"{memory:.1f}", plan.decisions, f"{plan.gap:.1%}", f"{gain:.2f}"]
+        return [
+            f"{planned.args[0]:.0f}",
+            f"{memory:.1f}",
+            plan.decisions,
+            f"{plan.gap:.1%}",
+            f"{gain:.2f}",
+        ]
 
 
 def main():
     rows = [
-        [depth, "x".join(map(str, shape)), *measure.in_process(run, "jax", depth=depth, shape=shape)]
+        [
+            depth,
+            "x".join(map(str, shape)),
+            *measure.in_process(run, "jax", depth=depth, shape=shape),
+        ]
         for depth, shape in CASES
     ]
-    header = ["Layers", "Mesh", "Seconds", "Host GiB", "Decisions", "Gap", "Predicted time / FSDP's"]
+    header = [
+        "Layers",
+        "Mesh",
+        "Seconds",
+        "Host GiB",
+        "Decisions",
+        "Gap",
+        "Predicted time / FSDP's",
+    ]
     measure.print_table(header, rows)
 
 

@@ -83,3 +83,13 @@ JOBS = {
     "ResNet": Job(resnet, (np.zeros((256, 224, 224, 3), "f"), np.zeros(256, "int32")), "v5e-8"),
     "tables": Job(recommender, (np.zeros((8192, 4), "int32"), np.zeros(8192, "int32")), "v5e-8"),
 }
+for chips in (64, 256, 1024):
+    for depth in (2, 4):
+        # One sequence for each group of four chips.
+        JOBS[f"70B {chips} {depth}"] = llama_job(
+            f"v5p-{2 * chips}",
+            *(chips // 4, 4096, depth, 8192, 64, 28672),
+            vocabulary=128256,
+            key_heads=8,
+            remat=True,
+        )

@@ -24,23 +24,6 @@ from integration_tests.parity import (
 )
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """The executables that JAX compiles meanwhile, by the name of their function."""
-    from jax._src import compiler
-
-    found = {}
-
-    def record(backend, module, *args, original=compiler.compile_or_get_cached, **kwargs):
-        executable = original(backend, module, *args, **kwargs)
-        name = str(module.operation.attributes["sym_name"]).strip('"').removeprefix("jit_")
-        found.setdefault(name, []).append(executable)
-        return executable
-
-    monkeypatch.setattr(compiler, "compile_or_get_cached", record)
-    return found
-
-
 def text_of(executable):
     return executable.hlo_modules()[0].to_string()
 
@@ -146,3 +129,19 @@ def test_own_loop_with_a_batch_that_does_not_divide(wrap):
         results.append(wrap(jax.grad(loss))(weights, jax.numpy.asarray(normal(3, 8))))
     assert_close(*results)
     assert np.abs(results[0][0]).max() > 0
+
+
+def test_manual_region_has_the_collectives_that_were_written(compiled):
+    def region(x, weight):
+        local = kd.enable_manual_sharding(x, ("batch", "model"))
+        part = keras.ops.tanh(local) @ kd.enable_manual_sharding(weight, ("model",))
+        shifted = kd.collectives.permute(part, "batch", [(0, 1), (1, 0)])
+        total = kd.collectives.all_reduce(shifted * 2, "model")
+        return [kd.disable_manual_sharding(y, ("batch",), (8, 6)) for y in (total, total + 1)]
+
+    with with_rules({}).scope():
+        x = kd.distribute_tensor(normal(8, 4), ("batch", "model"))
+        jax.jit(region)(x, kd.distribute_tensor(normal(4, 6), ("model",)))
+    kinds = ("all-reduce", "collective-permute", "all-gather", "all-to-all", "reduce-scatter")
+    found = [collectives(compiled["region"][0], kind) for kind in kinds]
+    assert found == [[(4, 6)], [(4, 6)], [], [], []]

@@ -37,7 +37,9 @@ def model_parallel(**options):
 def fully_sharded(**options):
     mesh = kd.HybridMesh.from_parallelism()
     assert mesh.shape[0] == kd.num_processes()
-    return kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", extra_data_axis="data", **options)
+    return kd.FullyShardedDataParallel(
+        mesh, batch_dim_name="fsdp", extra_data_axis="data", **options
+    )
 
 
 def automatic(**options):
@@ -184,7 +186,10 @@ def disagreements():
     index = kd.process_id()
     with pytest.raises(ValueError, match="disagree on the mesh.*batch=1.*batch=2"):
         with_rules({}, mesh_of(batch=1 + index, model=4 // (1 + index)))
-    with model_parallel().scope(), pytest.raises(ValueError, match=r"the model.*\(8, 2\).*\(8, 4\)"):
+    with (
+        model_parallel().scope(),
+        pytest.raises(ValueError, match=r"the model.*\(8, 2\).*\(8, 4\)"),
+    ):
         keras.layers.Dense(2 + 2 * index, name="d1").build((None, 8))
     with kd.DataParallel().scope():
         with pytest.raises(ValueError, match="disagree on the model"):

@@ -224,7 +224,9 @@ def arrays_and_their_order(adapter: Any) -> tuple[Any, Any]:
     """
     kind = _internal("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
     leaves = keras.tree.flatten(adapter._inputs) if isinstance(adapter, kind) else [adapter]
-    if not all(x is None or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc") for x in leaves):
+    if not all(
+        x is None or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc") for x in leaves
+    ):
         return None, None
     rows = np.arange(adapter._num_samples)
     order = kind(rows, batch_size=adapter._batch_size, shuffle=adapter._shuffle)
@@ -233,7 +235,9 @@ def arrays_and_their_order(adapter: Any) -> tuple[Any, Any]:
 
 
 def stacked(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    return _internal("trainers.data_adapters.data_adapter_utils", "super_batch_iterator")(batches, count)
+    return _internal("trainers.data_adapters.data_adapter_utils", "super_batch_iterator")(
+        batches, count
+    )
 
 
 def plain_tensor(array: np.ndarray) -> Any:

@@ -67,7 +67,9 @@ class AutoParallel(BaseDistribution):
         mesh = as_mesh(device_mesh)
         axes = batch_axes(mesh, batch_dim_name)
         check_rate(time_limit, "time_limit")
-        self.hardware = hardware_of(mesh.grid.devices) if hardware is None else parse_hardware(hardware)
+        self.hardware = (
+            hardware_of(mesh.grid.devices) if hardware is None else parse_hardware(hardware)
+        )
         limit = self.hardware.memory if memory_limit is None else memory_limit
         self.memory_limit, self.time_limit = parse_bytes(limit, "memory_limit"), time_limit
         self.plan: Plan | None = None
@@ -126,7 +128,9 @@ class AutoParallel(BaseDistribution):
         placing.decide(subjects, self)
         variables = {id(s.variable): self._variable(s) for s in subjects}
         limit = int(self.memory_limit * share)
-        setting = Setting(self.grid, self._order, self._slices, self.hardware, limit, self.time_limit)
+        setting = Setting(
+            self.grid, self._order, self._slices, self.hardware, limit, self.time_limit
+        )
         with progress(f"Planning the layouts of {model.name!r}", cluster.is_first_process()):
             with marking_outputs():
                 graph, outline = _tracer().read_step(
@@ -144,7 +148,9 @@ class AutoParallel(BaseDistribution):
         placing.lay_out_again(model, self, keeping=f"{kind}_function")
 
     def _agreed(self, solve: Callable[[], Any]) -> Any:
-        return cluster.from_first("a plan", solve) if cluster.spans_processes(self.grid) else solve()
+        return (
+            cluster.from_first("a plan", solve) if cluster.spans_processes(self.grid) else solve()
+        )
 
     def _is_pinned(self, subject: Subject) -> bool:
         reason = subject.choice.reason if subject.choice else REPLICATED
@@ -152,7 +158,9 @@ class AutoParallel(BaseDistribution):
             return True
         if reason in (_PLANNED, _UNPLANNED, REPLICATED):
             return False
-        return subject.weight is None or reason != "as its weight" or self._is_pinned(subject.weight)
+        return (
+            subject.weight is None or reason != "as its weight" or self._is_pinned(subject.weight)
+        )
 
     def _variable(self, subject: Subject) -> Variable:
         pinned = subject.choice.spec if subject.choice and self._is_pinned(subject) else None

@@ -6,8 +6,18 @@ import importlib
 import keras
 
 from keras_dist.backends import backend_name
-from keras_dist.hooks import backups, calls, entry_points, feeds, layers, optimizers, orbax, saving, variables
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks import (
+    backups,
+    calls,
+    entry_points,
+    feeds,
+    layers,
+    optimizers,
+    orbax,
+    saving,
+    variables,
+)
 from keras_dist.manual import collectives, interception  # noqa: F401  Saved models name its ops.
 
 
@@ -18,7 +28,18 @@ def install() -> None:
     if keras.config.is_nnx_enabled():
         raise ValueError("keras-dist does not support Keras's NNX mode. Unset KERAS_NNX_ENABLED.")
     hooks = Hooks()
-    for module in (variables, optimizers, layers, trainer, entry_points, calls, feeds, saving, orbax, backups):
+    for module in (
+        variables,
+        optimizers,
+        layers,
+        trainer,
+        entry_points,
+        calls,
+        feeds,
+        saving,
+        orbax,
+        backups,
+    ):
         module.register(hooks)
     hooks.apply()
     interception.install()

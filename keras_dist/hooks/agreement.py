@@ -25,11 +25,15 @@ def check_same_call(model: Any, method: str, options: dict[str, Any]) -> None:
         variable, placement = subject.variable, placement_of(subject.variable)
         layout = placement and to_public(placement.spec)
         kind = "trainable" if variable.trainable else "frozen"
-        described.append(f"a {kind} {variable.name!r}: {variable.dtype} {subject.shape} as {layout}")
+        described.append(
+            f"a {kind} {variable.name!r}: {variable.dtype} {subject.shape} as {layout}"
+        )
     patience = cluster.START_FACTOR * cluster.timeout()
     if len(set(cluster.exchange(f"{method}()", checksum(described), patience))) > 1:
         everyone = cluster.exchange("a comparison of the models", described)
-        index = next(i for i, row in enumerate(itertools.zip_longest(*everyone)) if len(set(row)) > 1)
+        index = next(
+            i for i, row in enumerate(itertools.zip_longest(*everyone)) if len(set(row)) > 1
+        )
         cluster.agree("the model", (described[index:] or ["no more variables"])[0], _SAME_SCRIPT)
     record = layer_record(model)
     if record.compared != len(subjects):

@@ -17,7 +17,14 @@ from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks.agreement import check_same_call
 from keras_dist.layout.policy import Policy
 
-_MUST_AGREE = ("epochs", "initial_epoch", "steps", "steps_per_epoch", "validation_freq", "max_length")
+_MUST_AGREE = (
+    "epochs",
+    "initial_epoch",
+    "steps",
+    "steps_per_epoch",
+    "validation_freq",
+    "max_length",
+)
 
 
 @dataclass
@@ -47,7 +54,9 @@ def calling(
         yield
         return
     given = inspect.signature(method).bind_partial(model, *args, **kwargs).arguments
-    callbacks = keras.tree.flatten(getattr(given.get("callbacks"), "callbacks", given.get("callbacks")))
+    callbacks = keras.tree.flatten(
+        getattr(given.get("callbacks"), "callbacks", given.get("callbacks"))
+    )
     call = Call(any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks))
     token = current.set(call)
     with call.cleanup:
@@ -76,7 +85,9 @@ def _make_folder(original: Callable[..., Any], path: Any) -> Any:
         return original(path)
 
 
-def _callback_list(original: Callable[..., None], own: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
+def _callback_list(
+    original: Callable[..., None], own: Any, callbacks: Any = None, *args: Any, **kwargs: Any
+) -> None:
     """Every process runs the loggers, which may gather weights, but one keeps what they write."""
     call = current.get()
     for callback in keras.tree.flatten(callbacks) if call and _is_follower() else ():

@@ -8,10 +8,10 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import cluster
+from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.hooks.calls import calling
 from keras_dist.hooks.layers import exporting
 from keras_dist.hooks.shared_batches import joined
-from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.layout import placing
 from keras_dist.layout.inventory import lone_subject
 from keras_dist.layout.policy import active_policy, using
@@ -55,7 +55,11 @@ def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any
 
 def _with_joined_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: Any) -> Any:
     bound = inspect.signature(method).bind(model, *args, **kwargs)
-    parts = {name: bound.arguments[name] for name in ("x", "y", "sample_weight") if name in bound.arguments}
+    parts = {
+        name: bound.arguments[name]
+        for name in ("x", "y", "sample_weight")
+        if name in bound.arguments
+    }
     bound.arguments.update(joined(parts, policy))
     return bound.args[1:], bound.kwargs
 

@@ -174,7 +174,9 @@ class Feed(compat.DataAdapter):
         indices = np.asarray(keras.tree.flatten(order)[0])
         own: Any = slice(None)
         if self._is_shared and not self._is_split:
-            own = shared_batches.rows_by_process(self._policy, len(indices))[cluster.process_index()]
+            own = shared_batches.rows_by_process(self._policy, len(indices))[
+                cluster.process_index()
+            ]
 
         def read(array: Any) -> Any:
             part = np.asarray(array[indices[own]])

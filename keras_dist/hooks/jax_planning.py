@@ -32,7 +32,9 @@ def planning_first(
                 plan = layer_record(model).plan
                 if refusal is None or plan.predicted.peak_bytes <= error.needed:
                     raise refusal or error from None
-                _plan(model, policy, kind, batches[0], (error.needed + 1) / plan.memory_limit, state)
+                _plan(
+                    model, policy, kind, batches[0], (error.needed + 1) / plan.memory_limit, state
+                )
             made[:] = [make()]
             try:
                 return made[0](state, replay.again())

@@ -12,9 +12,9 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import cpu_schedule, stand_ins
+from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import jax_attention, jax_convolutions, jax_losses
 from keras_dist.hooks.batches import lay_out_batch
-from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks.jax_planning import planning_first
 from keras_dist.layout import dry, placing
 from keras_dist.layout.policy import Policy, active_policy, using
@@ -141,13 +141,17 @@ def _splits_by_batch_axes(making: _Making) -> list[cpu_schedule.Split | None]:
     return list(map(split_of, model.trainable_variables + model.non_trainable_variables))
 
 
-def _remembering_state(step: Any, model: Any) -> Callable[..., Any]:
+def _called(jitted: Any, state: Any, data: Any) -> Any:
+    if compile_instead := dry.compile_instead.get():
+        compile_instead(jitted.trace(state, data))
+    return jitted(state, data)
+
+
+def _remembering_state(step: Callable[..., Any], model: Any) -> Callable[..., Any]:
     """A train step consumes its state, so the new one must be findable if the data then fails."""
 
     def run(state: Any, data: Any) -> Any:
-        if compile_instead := dry.compile_instead.get():
-            compile_instead(step.trace(state, data))
-        logs, state = step(state, data)
+        logs, state = _called(step, state, data)
         if not any(group and backend().is_traced(group[0]) for group in state):
             vars(model)["_jax_state"] = dict(zip(_STATE, state, strict=False))
         return logs, state
@@ -169,7 +173,7 @@ def _borrowing_state(
     compiled = jit(changes, out_shardings=(None, jax.tree.leaves(shardings)))
 
     def run(state: Any, data: Any) -> Any:
-        outputs, changed = compiled(state, data)
+        outputs, changed = _called(compiled, state, data)
         leaves, structure = jax.tree.flatten(state)
         merged = (old if new is None else new for old, new in zip(leaves, changed, strict=True))
         return outputs, jax.tree.unflatten(structure, merged)

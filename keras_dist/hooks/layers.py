@@ -9,8 +9,8 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend, cluster
-from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.layout import placing
 from keras_dist.layout.dry import is_dry_run
 from keras_dist.layout.policy import Policy, active_policy, using
@@ -92,7 +92,11 @@ def _outermost_call(
     is_step = not compat.in_stateless_scope() and not any(map(_is_symbolic, leaves))
     if is_step and not layer_record(model).reported and not any(map(backend().is_traced, leaves)):
         policy = placing.prepare(model) or policy
-    if is_step and cluster.spans_processes(policy.grid) and not any(map(backend().is_traced, leaves)):
+    if (
+        is_step
+        and cluster.spans_processes(policy.grid)
+        and not any(map(backend().is_traced, leaves))
+    ):
         cluster.exchange("a call of the model")
     with using(policy):
         outputs = original(model, lay_out_batch(batch, policy), *args, **kwargs)

@@ -7,8 +7,8 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.hooks.variables import next_slot
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks.variables import next_slot
 from keras_dist.layout import optimizers, placing
 from keras_dist.layout.inventory import lone_subject, slot_names
 from keras_dist.layout.policy import using

@@ -49,7 +49,9 @@ def _variables(model: Any) -> dict[tuple[str, str], Any]:
     }
 
 
-def _get_state_tree(original: Callable[..., Any], model: Any, value_format: str = "backend_tensor") -> Any:
+def _get_state_tree(
+    original: Callable[..., Any], model: Any, value_format: str = "backend_tensor"
+) -> Any:
     if policy_of(model) is None:
         return original(model, value_format)
     named: dict[str, list[Any]] = {group: [] for group in (*_WEIGHTS, _SLOTS, _METRICS)}
@@ -61,7 +63,11 @@ def _get_state_tree(original: Callable[..., Any], model: Any, value_format: str 
 def _flat(tree: dict[str, Any]) -> dict[tuple[str, str], Any]:
     def leaves(node: Any, prefix: str) -> Any:
         for name, value in node.items():
-            yield from leaves(value, f"{prefix}{name}/") if isinstance(value, dict) else [(prefix + name, value)]
+            yield from (
+                leaves(value, f"{prefix}{name}/")
+                if isinstance(value, dict)
+                else [(prefix + name, value)]
+            )
 
     return {(group, name): x for group in tree for name, x in leaves(tree[group] or {}, "")}
 
@@ -99,7 +105,11 @@ def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None
     fitting = {old: new for old, new in names.items() if _shape(saved[old]) == _shape(own[new])}
     faults = [
         f"{old[1]!r} of shape {_shape(saved[old])} "
-        + (f"has shape {_shape(own[names[old]])} in the model" if old in names else "is not in the model")
+        + (
+            f"has shape {_shape(own[names[old]])} in the model"
+            if old in names
+            else "is not in the model"
+        )
         for old in saved
         if old[0] in _WEIGHTS and old not in fitting
     ]

@@ -58,7 +58,9 @@ def _store(original: Callable[..., None], store: Any, key: str, value: Any) -> N
     original(store, key, np.asarray(value).dtype.type(0) if _discarding.get() else value)
 
 
-def _save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def _save(
+    original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any
+) -> Any:
     policy = _policy(model)
     if policy is None:
         return original(model, filepath, *args, **kwargs)
@@ -134,7 +136,9 @@ def move(source: str, target: str) -> None:
         os.replace(source, target)
 
 
-def _load(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any
+) -> Any:
     policy = _policy(model)
     if policy is None or is_dry_run():
         return original(model, filepath, *args, **kwargs)

@@ -47,7 +47,11 @@ def check_same_batch(batch: Any) -> None:
     own = None if batch is None else checksum(*contents)
     sums = cluster.exchange("the next batch", own, _patience())
     if len(set(sums)) > 1:
-        fault = "ends earlier in some processes" if None in sums else "gives the processes different batches"
+        fault = (
+            "ends earlier in some processes"
+            if None in sums
+            else "gives the processes different batches"
+        )
         raise cluster.DisagreementError(
             f"The data {fault}, so rows would be dropped and repeated. Every process must read the "
             "same global batches: give each shuffle and augmentation a seed, as in "
@@ -70,8 +74,17 @@ def warn_of_unequal_lengths(detail: str) -> None:
 
 def joined(part: Any, policy: Policy) -> Any:
     """The global batch of each process's part. None as soon as one has none."""
-    leaves = [x if x is None else keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x) for x in keras.tree.flatten(part)]
-    described = None if part is None else [rows_of(leaves), [x.shape[1:] for x in leaves if x is not None]]
+    leaves = [
+        x
+        if x is None
+        else keras.ops.convert_to_numpy(x)
+        if keras.ops.is_tensor(x)
+        else np.asarray(x)
+        for x in keras.tree.flatten(part)
+    ]
+    described = (
+        None if part is None else [rows_of(leaves), [x.shape[1:] for x in leaves if x is not None]]
+    )
     parts = cluster.exchange("the next batch", described, _patience())
     if None in parts:
         if any(parts):

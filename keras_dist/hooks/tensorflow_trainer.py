@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from keras_dist import compat
 from keras_dist.backends.tensorflow.tensors import to_plain
-from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.peeking import peek
 from keras_dist.layout import optimizers, placing
 from keras_dist.layout.inventory import is_built
@@ -101,7 +101,9 @@ def _policy_for_step(model: Any) -> Policy | None:
     return policy
 
 
-def _run(model: Any, policy: Policy, step: _StepFunction, batches: list[Any], spec: Any = None) -> Any:
+def _run(
+    model: Any, policy: Policy, step: _StepFunction, batches: list[Any], spec: Any = None
+) -> Any:
     optimizer = getattr(model, "optimizer", None)
     was_built = optimizer is None or optimizer.built
     was_reported = layer_record(model).reported
@@ -114,7 +116,9 @@ def _run(model: Any, policy: Policy, step: _StepFunction, batches: list[Any], sp
             _plan(model, policy, step.kind, batches[0])
         step.has_run = True
         try:
-            results = step(batches) if step.kind == "predict" else [step(b, spec) for b in batches][-1]
+            results = (
+                step(batches) if step.kind == "predict" else [step(b, spec) for b in batches][-1]
+            )
         except Exception:
             if not was_built:
                 # A `tf.function` may make variables only in its first call, even if that failed.

@@ -142,7 +142,9 @@ def _allocate(
         choice, mesh = _choose(variable, record, record.policy), record.policy.grid
         if cluster.is_spread(Placement(mesh, choice.spec)):  # The processes make it together.
             own = f"{variable.name!r} of shape {tuple(variable._shape)} as {to_public(choice.spec)}"
-            cluster.agree("the model", own, "Every process must build the same model.", "a new variable")
+            cluster.agree(
+                "the model", own, "Every process must build the same model.", "a new variable"
+            )
         placing.install(variable, record.policy, choice, make)
     else:
         _off_the_mesh(original, variable, given)

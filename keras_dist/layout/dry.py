@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 compile_instead: contextvars.ContextVar[Callable[[Any], NoReturn] | None] = contextvars.ContextVar(
     "compile_instead", default=None
 )
-"""During a dry run, what gets the traced train step in place of its being run."""
+"""During a dry run, what gets the traced step in place of its being run."""
 
 
 def is_dry_run() -> bool:

@@ -97,7 +97,13 @@ def long_attention(
 
 
 def _by_kernel(
-    kernel: Callable[..., Any], query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options
+    kernel: Callable[..., Any],
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    scale: Any,
+    how: Options,
 ) -> Any:
     """Kernels differ on a row that may see no key, so they never meet one."""
     if mask is None:

@@ -196,7 +196,9 @@ class Leave(compat.Operation):
         spec = _fitted(self.spec, region.mesh, y.shape)
         shape = tuple(n and n * region.mesh.count(a) for n, a in zip(y.shape, spec, strict=True))
         pairs = zip(shape, self.full_shape, strict=False)
-        if len(shape) != len(self.full_shape) or any(a != b for a, b in pairs if None not in (a, b)):
+        if len(shape) != len(self.full_shape) or any(
+            a != b for a, b in pairs if None not in (a, b)
+        ):
             raise ValueError(
                 f"full_shape is {self.full_shape}, but local tensors of shape {y.shape} under the "
                 f"spec {to_public(self.spec)} on the mesh {region.mesh} make up {shape}."

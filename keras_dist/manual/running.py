@@ -87,7 +87,9 @@ def _execute(
     masks = {id(x): mask for x in own if (mask := compat.get_keras_mask(x)) is not None}
     own += masks.values()
     bodies = {} if is_layer else _bodies(operation)
-    if bodies or any(map(inspect.isroutine, leaves)):  # A loop's body may use any tensor of the region.
+    if bodies or any(
+        map(inspect.isroutine, leaves)
+    ):  # A loop's body may use any tensor of the region.
         own += [x for each in regions for x in each.members.values()]
     own = list({id(x): x for x in own}.values())
     given = [x for x in leaves if backend().is_tensor(x) or isinstance(x, keras.Variable)]

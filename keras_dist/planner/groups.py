@@ -84,7 +84,9 @@ class Grouping:
         strategies = self._enumerator.of(op, passes)
         followed = None
         if is_cheap and op.fixed is None and (not any(terms) or (passes and len(terms) == 1)):
-            followed = max(flows, key=lambda i: (flows[i].elements, flows[i].from_slot, flows[i].order))
+            followed = max(
+                flows, key=lambda i: (flows[i].elements, flows[i].from_slot, flows[i].order)
+            )
         if followed is None:
             group = Group(op, len(strategies.shares))
             self.groups.append(group)
@@ -140,7 +142,9 @@ class Grouping:
         index = {group: i for i, group in enumerate(self.groups)}
         links: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         edges = [(x, *self.placed[op], i) for op in self.placed for i, x in enumerate(op.inputs)]
-        edges += [(x, self.flows[to].group, None, 0) for x, to, _ in graph.returns if to in self.flows]
+        edges += [
+            (x, self.flows[to].group, None, 0) for x, to, _ in graph.returns if to in self.flows
+        ]
         for value, group, options, position in edges:
             if value in self.flows and self.flows[value].group is not group:
                 source, target = index[self.flows[value].group], index[group]

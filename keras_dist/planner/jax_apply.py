@@ -30,7 +30,9 @@ def following(
             if site in constraints:
                 equations += _constrained(equation, mesh, constraints[site])
             else:
-                equations.append(_with_bodies(equation, lambda x, i, at=site: rewritten(x, (*at, i))))  # type: ignore[misc]
+                equations.append(
+                    _with_bodies(equation, lambda x, i, at=site: rewritten(x, (*at, i)))
+                )  # type: ignore[misc]
         new = jaxpr.replace(eqns=equations)
         return new if jaxpr is program else program.replace(jaxpr=new)
 

@@ -48,7 +48,9 @@ def outline(jaxpr: Any) -> Any:
         (
             equation.primitive.name,
             [len(_shape(var)) for var in (*equation.invars, *equation.outvars)],
-            [] if equation.primitive.name == "shard_map" else list(map(outline, inner_jaxprs(equation))),
+            []
+            if equation.primitive.name == "shard_map"
+            else list(map(outline, inner_jaxprs(equation))),
         )
         for equation in jaxpr.eqns
     ]
@@ -71,14 +73,18 @@ class _Reader:
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self._graph, self._mesh = graph, mesh
 
-    def read(self, jaxpr: Any, args: Sequence[Value], path: tuple[int, ...], runs: int) -> list[Value]:
+    def read(
+        self, jaxpr: Any, args: Sequence[Value], path: tuple[int, ...], runs: int
+    ) -> list[Value]:
         values = dict(zip(jaxpr.invars[len(jaxpr.invars) - len(args) :], args, strict=True))
 
         def find(var: Any) -> Value:
             return (not isinstance(var, core.Literal) and values.get(var)) or _value_like(var)
 
         for index, equation in enumerate(jaxpr.eqns):
-            results = self._equation(equation, list(map(find, equation.invars)), (*path, index), runs)
+            results = self._equation(
+                equation, list(map(find, equation.invars)), (*path, index), runs
+            )
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(find, jaxpr.outvars))
 
@@ -88,7 +94,10 @@ class _Reader:
         inner = list(inner_jaxprs(equation))
         if name in _CALLS and len(inner[0].invars) == len(inputs):
             return self.read(inner[0], inputs, (*site, 0), runs)
-        if name == "scan" and (len(inner[0].invars), len(inner[0].outvars)) == (len(inputs), len(outputs)):
+        if name == "scan" and (len(inner[0].invars), len(inner[0].outvars)) == (
+            len(inputs),
+            len(outputs),
+        ):
             return self._scan(inner[0], inputs, outputs, (*site, 0), runs, params["length"])
         if name == "while":
             index = [x is params["body_jaxpr"].jaxpr for x in inner].index(True)
@@ -143,7 +152,13 @@ class _Reader:
         return results[:carried] + outputs[carried:]
 
     def _loop(
-        self, body: Any, fixed: list[Value], state: list[Value], slices: list[Value], site: Any, runs: int
+        self,
+        body: Any,
+        fixed: list[Value],
+        state: list[Value],
+        slices: list[Value],
+        site: Any,
+        runs: int,
     ) -> list[Value]:
         state = [self._graph.add_choice("loop", value).outputs[0] for value in state]
         results = self.read(body, fixed + state + slices, site, runs)

@@ -175,7 +175,9 @@ def _indexed(
     for dim, index_dim in paired.items():
         table_dims[dim] = index_dims[index_dim]
     windows, others = iter(in_window), iter(index_dims)
-    row_dims = (table_dims[next(windows)] if d in window_dims else next(others) for d in range(len(rows)))
+    row_dims = (
+        table_dims[next(windows)] if d in window_dims else next(others) for d in range(len(rows))
+    )
     return tuple(table_dims), index_dims, tuple(row_dims)
 
 
@@ -183,7 +185,9 @@ def _indexed(
 def _gather(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
     window, dropped, looked_up, *pairs = params["dimension_numbers"]
     paired = dict(zip(*pairs, strict=True))
-    table, indices, rows = _indexed(inputs[0], inputs[1], outputs[0], window, dropped, looked_up, paired)
+    table, indices, rows = _indexed(
+        inputs[0], inputs[1], outputs[0], window, dropped, looked_up, paired
+    )
     return Rule((table, indices), (rows,), reduces=True)
 
 

@@ -40,9 +40,13 @@ class Memory:
 
     def peak(self, choices: Sequence[int]) -> tuple[int, int]:
         """The bytes at the fullest moment, and that moment."""
-        sizes = np.array([nbytes[choices[decision]] for decision, nbytes in self._kinds])[self._kind]
+        sizes = np.array([nbytes[choices[decision]] for decision, nbytes in self._kinds])[
+            self._kind
+        ]
         length = self._stops.max(initial=0) + 2
-        changes = np.bincount(self._starts, sizes, length) - np.bincount(self._stops + 1, sizes, length)
+        changes = np.bincount(self._starts, sizes, length) - np.bincount(
+            self._stops + 1, sizes, length
+        )
         held = np.cumsum(changes)
         return math.ceil(held.max()) + self._constant, int(held.argmax())
 

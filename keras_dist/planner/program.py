@@ -19,7 +19,9 @@ class Program:
         self._pairs: list[tuple[Link, np.ndarray, np.ndarray, np.ndarray]] = []
         self._strategies = [self.add_columns(x[some]) for x, some in zip(own, allowed, strict=True)]
         kinds = np.full(self._count, highspy.HighsVarType.kInteger.value, np.uint8)
-        self._highs.changeColsIntegrality(self._count, np.arange(self._count, dtype=np.int32), kinds)
+        self._highs.changeColsIntegrality(
+            self._count, np.arange(self._count, dtype=np.int32), kinds
+        )
         for columns in self._strategies:
             self.add_row(columns, np.ones(len(columns)), 1, 1)
 
@@ -45,7 +47,10 @@ class Program:
         rows, columns = rows.ravel(), columns.ravel()
         pairs = self.add_columns(table.ravel() / unit).reshape(table.shape)
         self._pairs.append((link, rows, columns, pairs))
-        for decision, labels, lines in ((link.source, rows, pairs), (link.target, columns, pairs.T)):
+        for decision, labels, lines in (
+            (link.source, rows, pairs),
+            (link.target, columns, pairs.T),
+        ):
             for label, line in enumerate(lines):
                 members = self._strategies[decision][labels == label]
                 self.add_row([*line, *members], [1] * len(line) + [-1] * len(members), 0, 0)

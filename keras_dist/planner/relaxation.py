@@ -52,7 +52,9 @@ class Relaxation:
             received = self._received[decision]
             terms = (t[:, choices[n]] if n < decision else received[n] for n, t in tables.items())
             choices.append(int(np.argmin(costs + sum(terms))))
-        beliefs = [costs + sum(got.values()) for costs, got in zip(own, self._received, strict=True)]
+        beliefs = [
+            costs + sum(got.values()) for costs, got in zip(own, self._received, strict=True)
+        ]
         return Estimate(bound, choices, beliefs)
 
     def _sweep(self, own: Sequence[np.ndarray], direction: int) -> float:

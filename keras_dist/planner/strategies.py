@@ -51,7 +51,9 @@ class Enumerator:
         self, rule: Rule, shapes: Sequence[Sequence[int]], pin: OpenSpec | None, takes_terms: bool
     ) -> Strategies:
         operands, first_output = rule.inputs + rule.outputs, len(rule.inputs)
-        sized = (zip(dims, shape, strict=True) for dims, shape in zip(operands, shapes, strict=True))
+        sized = (
+            zip(dims, shape, strict=True) for dims, shape in zip(operands, shapes, strict=True)
+        )
         factors = dict.fromkeys(f for pairs in sized for f, size in pairs if size > 1)
         factors.pop(None, None)
         options: list[Hashable] = [None, *factors, *[_TERMS] * (takes_terms and rule.linear)]

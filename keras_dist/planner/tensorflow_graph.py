@@ -105,7 +105,9 @@ class _Reader:
             kind = "product" if flops or op.type in _LOOKUPS else kind
         return graph.add(Op(op.type, kind, rule, inputs, outputs, flops, runs))
 
-    def _constraint(self, asked: Any, inputs: list[Value], outputs: list[Value], runs: int) -> list[Value]:
+    def _constraint(
+        self, asked: Any, inputs: list[Value], outputs: list[Value], runs: int
+    ) -> list[Value]:
         shape = outputs[0].shape
         op = Op("constraint", "view", same_dims(len(shape)), inputs, outputs, runs=runs)
         if isinstance(asked, dict):

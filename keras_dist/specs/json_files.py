@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Collection
-from typing import Any
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 16
@@ -45,7 +44,9 @@ class Document:
                 path.append("")
                 seen.append(set())
                 if len(path) > MAX_DEPTH:
-                    raise self._error_at(token.start(), f"nesting is limited to {MAX_DEPTH} levels.")
+                    raise self._error_at(
+                        token.start(), f"nesting is limited to {MAX_DEPTH} levels."
+                    )
             elif token[0] == '"' or not path:
                 break  # The parser says what is wrong.
             elif token[0] in ("]", "}"):
@@ -72,10 +73,14 @@ class Document:
             return self._error_at(self._places[keys], cause)
         return ValueError(f"In {self._name!r}: {cause}")
 
-    def check_fields(self, newest: int, required: Collection[str], optional: Collection[str]) -> None:
+    def check_fields(
+        self, newest: int, required: Collection[str], optional: Collection[str]
+    ) -> None:
         version = self.root.get("version")
         if type(version) is not int or version < 1:
-            raise self.error(f'"version" must be a positive integer, but is {version!r}.', "version")
+            raise self.error(
+                f'"version" must be a positive integer, but is {version!r}.', "version"
+            )
         if version > newest:
             raise self.error(
                 f"version {version} is newer than {newest}, the last that this keras-dist reads. "

@@ -37,12 +37,16 @@ def _split(name: str) -> tuple[str, int]:
 def match_weights(saved: Sequence[str], own: Sequence[str]) -> dict[str, str]:
     """The model's name for each saved one that it has."""
     by_number = {name: path for path, name in _renumbered(own).items()}
-    renumbered = {path: by_number[name] for path, name in _renumbered(saved).items() if name in by_number}
+    renumbered = {
+        path: by_number[name] for path, name in _renumbered(saved).items() if name in by_number
+    }
     exact = {path: path for path in saved if path in set(own)}
     return exact if len(exact) >= len(renumbered) else renumbered
 
 
-def match_slots(saved: Sequence[str], own: Sequence[str], weights: dict[str, str]) -> dict[str, str]:
+def match_slots(
+    saved: Sequence[str], own: Sequence[str], weights: dict[str, str]
+) -> dict[str, str]:
     """A slot's name starts with its weight's path, and its folder is the optimizer's name."""
     flat = {old.replace("/", "_"): new.replace("/", "_") for old, new in weights.items()}
 

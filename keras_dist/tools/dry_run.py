@@ -84,8 +84,11 @@ def run_dry(
     shows_progress: bool,
 ) -> Report:
     found: dict[str, Any] = {}
+    model = None
 
     def compile_step(traced: Any) -> NoReturn:
+        if model is None:
+            raise ValueError("build_model must only build: in a dry run, steps cannot be run.")
         found["traced"] = traced
         with progress(f"Compiling for {len(distribution.grid.devices)} devices", shows_progress):
             found["compiled"] = traced.lower().compile()

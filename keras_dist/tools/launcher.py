@@ -55,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
             )
             processes.append(process)
             for pair in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)):
-                relays.append(threading.Thread(target=_relay, args=(*pair, index, lock), daemon=True))
+                relays.append(
+                    threading.Thread(target=_relay, args=(*pair, index, lock), daemon=True)
+                )
                 relays[-1].start()
         return _supervise(processes, received, timeout)
     finally:

@@ -53,7 +53,7 @@ class JaxBackend:
 
     def describe_device(self, device: Any) -> tuple[str, int | None]:
         own = shardings.can_run(device) and device.process_index == jax.process_index()
-        return device.device_kind, (own and device.memory_stats() or {}).get("bytes_limit")
+        return device.device_kind, ((own and device.memory_stats()) or {}).get("bytes_limit")
 
     def slice_of(self, device: Any) -> int:
         return (

@@ -27,7 +27,11 @@ def host() -> str:
 
 def _per_process(kind: str) -> int:
     found = tf.config.list_logical_devices(kind.upper())
-    return sum(device.name.startswith(own_task()) for device in found) if _is_multi_client() else len(found)
+    return (
+        sum(device.name.startswith(own_task()) for device in found)
+        if _is_multi_client()
+        else len(found)
+    )
 
 
 def locate(device: str) -> tuple[int, int]:

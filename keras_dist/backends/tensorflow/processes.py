@@ -39,7 +39,9 @@ class TensorFlowProcesses:
                 "keras_dist.initialize() came too late: TensorFlow has already started. Call it "
                 "first, before any tensor, model or mesh is made and before KerasHub is imported."
             )
-        os.environ.setdefault("DTENSOR_HEARTBEAT_TIMEOUT_SECS", str(max(math.ceil(job.timeout / 2), 5)))
+        os.environ.setdefault(
+            "DTENSOR_HEARTBEAT_TIMEOUT_SECS", str(max(math.ceil(job.timeout / 2), 5))
+        )
         dtensor.initialize_accelerator_system(enable_coordination_service=True)
 
     def stop(self) -> None:
@@ -93,16 +95,22 @@ def _introduce(job: Job) -> list[str]:
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(socket.create_server((host, int(port))))
             server.settimeout(patience)
-            peers = [stack.enter_context(server.accept()[0].makefile("rw")) for _ in range(1, count)]
+            peers = [
+                stack.enter_context(server.accept()[0].makefile("rw")) for _ in range(1, count)
+            ]
             known = dict([(0, _free_address(host)), *(json.loads(p.readline()) for p in peers)])
             if sorted(known) != list(range(count)):
-                raise ValueError(f"The process ids must be 0 to {count - 1}, but are {sorted(known)}.")
+                raise ValueError(
+                    f"The process ids must be 0 to {count - 1}, but are {sorted(known)}."
+                )
             addresses = [known[process] for process in range(count)]
             for peer in peers:
                 print(json.dumps(addresses), file=peer, flush=True)
             return addresses
     except OSError as error:
-        raise cluster.ProcessError(f"The processes did not meet at {job.addresses[0]}: {error}") from None
+        raise cluster.ProcessError(
+            f"The processes did not meet at {job.addresses[0]}: {error}"
+        ) from None
 
 
 def _report(host: str, port: int, process: int, deadline: float) -> list[str]:

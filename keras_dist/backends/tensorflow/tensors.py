@@ -130,7 +130,9 @@ def from_host(array: np.ndarray, placement: Placement) -> Any:
 
 def _check_is_global(shards: Shards) -> None:
     if shards.operand.info.varying:
-        raise ValueError("A tensor in a manual region differs between devices, and has no one value.")
+        raise ValueError(
+            "A tensor in a manual region differs between devices, and has no one value."
+        )
 
 
 def to_host(tensor: Any, shards: Shards) -> Any:

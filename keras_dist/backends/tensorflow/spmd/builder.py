@@ -80,7 +80,9 @@ class Builder:
         if self.is_own(device):
             sources = [ref.name for ref in inputs]
             sources += [f"^{other}" for other in after if other not in self._left_out]
-            self.function.node_def.add(name=name, op=op_type, input=sources, device=device, attr=attrs)
+            self.function.node_def.add(
+                name=name, op=op_type, input=sources, device=device, attr=attrs
+            )
         else:
             self._left_out.add(name)
         definition = opdefs.op_def(op_type)

@@ -188,7 +188,9 @@ class Emitter:
         if not lost or value.info.const is not None:
             return False
         rule = self._plan.rules.get(op)
-        forced = op.type not in (CONSTRAINT, manual_ops.MANUAL) and not variable_ops.acts_on_shards(op)
+        forced = op.type not in (CONSTRAINT, manual_ops.MANUAL) and not variable_ops.acts_on_shards(
+            op
+        )
         if rule:
             forced = any(rule.inputs[index][dim] is None for dim in lost)
         needed = op.outputs[0] if window else value

@@ -69,7 +69,9 @@ class Cell:
 class Plan:
     """Sets the layouts on a block, whose parameters must have theirs."""
 
-    def __init__(self, mesh: Mesh, block: Block, elements: Mapping[Value, Spec], static_only: bool = False) -> None:
+    def __init__(
+        self, mesh: Mesh, block: Block, elements: Mapping[Value, Spec], static_only: bool = False
+    ) -> None:
         """`elements` gives the layout inside each container that is a parameter.
 
         `static_only` leaves tensors of unknown size whole, as those cannot go between processes.
@@ -294,7 +296,9 @@ class Plan:
 
 
 def _check_stays_local(op: Op) -> None:
-    if variable_ops.acts_on_shards(op) or (op.type == CONSTRAINT and any(json.loads(op.attrs["spec"]) or ())):
+    if variable_ops.acts_on_shards(op) or (
+        op.type == CONSTRAINT and any(json.loads(op.attrs["spec"]) or ())
+    ):
         raise ValueError(
             f"{op.name!r} gets a tensor that is local to a manual region, such as the gradient of a "
             "variable that a loop's body there reads by itself. Bring that variable into the "

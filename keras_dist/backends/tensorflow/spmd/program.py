@@ -61,7 +61,9 @@ class Program:
             if value.info.dtype == VARIANT:
                 spec = plan.cell(value).spec
             own = emitter.own(refs)
-            is_single = len(own) > 1 and len(set(own)) == 1 and not any(spec) and not value.info.varying
+            is_single = (
+                len(own) > 1 and len(set(own)) == 1 and not any(spec) and not value.info.varying
+            )
             once = value.info.const is not None or is_single
             self.results.append(Operand(value.info, spec, own[0].device if once else None))
             flat += own[:1] if once else emitter.own(emitter.on_own_devices(refs))

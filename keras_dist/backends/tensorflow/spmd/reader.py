@@ -110,7 +110,9 @@ class Reader:
             return self._loop(op, inner)
         if kind in ("If", "Case"):
             return self._conditional(op, kind, inner)
-        if node.op == manual_ops.CARRIER and attrs["token"].s.decode().startswith(manual_ops.PREFIX):
+        if node.op == manual_ops.CARRIER and attrs["token"].s.decode().startswith(
+            manual_ops.PREFIX
+        ):
             token = attrs["token"].s.decode()
             op.type, op.attrs, op.inputs = manual_ops.MANUAL, {"token": token}, inputs[:1]
             return _append(op, [manual_ops.result_info(token, inputs[0].info)], frame.block)

@@ -23,7 +23,11 @@ _SAME_BITS = {tf.bfloat16: tf.float16, tf.uint64: tf.int64, tf.complex64: tf.int
 
 def send(builder: Builder, ref: Ref, device: str, shape: Sequence[Any]) -> Ref:
     if None in shape or builder.is_in_nested_loop:
-        what = "of unknown size" if None in shape else "inside a loop that another loop or a branch holds"
+        what = (
+            "of unknown size"
+            if None in shape
+            else "inside a loop that another loop or a branch holds"
+        )
         raise ValueError(
             f"At {builder.label!r}, a tensor {what} would have to go to another process, which "
             "the TensorFlow backend cannot do. Split only its batch across processes, or use JAX."

@@ -1,0 +1,75 @@
+"""Compiling one train step for a TPU, and reading its figures. Nothing is run."""
+
+import re
+import sys
+
+from benchmarks import measure
+
+
+def _figures(compiled, mesh):
+    from keras_dist.specs.hlo import Program
+
+    text, stats = compiled.as_text(), compiled.memory_analysis()
+    program = Program(text)
+    peak = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
+    collectives = program.collectives(mesh.grid, [0] * len(mesh.grid.devices))
+    return {
+        "peak": (peak - stats.alias_size_in_bytes) / 2**30,
+        "listed": sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text))) / 1e6,
+        "cycles": program.cycles() / 1e6,
+        "collectives": sum(each.bytes for each in collectives) / 2**30,
+        "flops": compiled.cost_analysis()["flops"] / 1e12,
+    }
+
+
+def _mesh(job, tensor):
+    import keras_dist as kd
+
+    return kd.HybridMesh((-1, tensor), (1, 1), ("batch", "model"), kd.tpu_devices(job.topology))
+
+
+def stock(name, layout, tensor=1):
+    import numpy as np
+
+    from benchmarks import stock_tpu, tpu_models
+
+    job = tpu_models.JOBS[name]
+    mesh = _mesh(job, tensor)
+    devices = np.array(mesh.grid.devices).reshape(mesh.shape)
+    return _figures(stock_tpu.lower(job.build, job.batch, devices, layout).compile(), mesh)
+
+
+def ours(name, tensor=1, holds_scores=False, planned=False, limit=None):
+    """`holds_scores` turns our attention off, whose kernel the compiler's cycles leave out."""
+    import keras
+
+    import keras_dist as kd
+    from benchmarks import tpu_models
+    from keras_dist.manual import attention
+
+    if holds_scores:
+        attention.LONG_SCORES = float("inf")
+    job = tpu_models.JOBS[name]
+    mesh = _mesh(job, tensor)
+    if planned:
+        distribution = kd.AutoParallel(mesh, batch_dim_name="batch", memory_limit=limit)
+    else:
+        distribution = kd.FullyShardedDataParallel(
+            mesh, batch_dim_name="batch", tensor_axis="model"
+        )
+    report = kd.dry_run(
+        lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=distribution
+    )
+    figures = (
+        _figures(report.compiled, mesh) if report.fits else {"peak": report.peak_bytes / 2**30}
+    )
+    if planned:
+        figures["predicted peak"] = report.plan.predicted.peak_bytes / 2**30
+        figures["predicted collectives"] = report.plan.predicted.collective_bytes / 2**30
+    return figures
+
+
+def compiled(function, name, **options):
+    figures = measure.in_process(function, "jax", name=name, **options)
+    print(name, function.__name__, options, figures, file=sys.stderr, flush=True)
+    return figures

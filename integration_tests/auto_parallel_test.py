@@ -1,0 +1,187 @@
+"""AutoParallel: one device's numbers, and the answers that are known."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+
+import keras_dist as kd
+from integration_tests.language_models import batch, causal_lm
+from integration_tests.manual_test import with_block
+from integration_tests.parity import (
+    assert_close,
+    assert_fits_alike,
+    integers,
+    mesh_of,
+    mlp,
+    normal,
+    rows,
+    shard_shape,
+    twins,
+)
+
+# Links so fast that sharding pays even for models of a test's size.
+SLOW_CHIP = kd.Hardware("1GiB", memory_bandwidth=1e6, flops=1e6, link_bandwidth=1e7)
+
+
+def automatic(**options):
+    return kd.AutoParallel(mesh_of(batch=2, model=2), batch_dim_name="batch", **options)
+
+
+def dense(width, depth=2):
+    hidden = [keras.layers.Dense(width, "tanh", name=f"d{index}") for index in range(depth)]
+    model = keras.Sequential([keras.Input((width,)), *hidden], name="net")
+    model.compile("adam", "mse")
+    return model
+
+
+def stepped(distribution, width, count, depth=2):
+    with distribution.scope():
+        model = dense(width, depth)
+    assert shard_shape(model.weights[0]) == (width // 4, width)
+    model.train_on_batch(normal(count, width), normal(count, width))
+    return model
+
+
+def resnet():
+    layers, images = keras.layers, keras.Input((8, 8, 3))
+    x = layers.Conv2D(8, 3, padding="same")(images)
+    y = layers.ReLU()(
+        layers.BatchNormalization()(layers.Conv2D(8, 3, padding="same", use_bias=False)(x))
+    )
+    x = layers.MaxPool2D()(x + layers.DepthwiseConv2D(3, padding="same")(y))
+    model = keras.Model(images, layers.Dense(4)(layers.Flatten()(x)))
+    model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "mse")
+    return model
+
+
+def recurrent():
+    stack = [keras.layers.Embedding(12, 8), keras.layers.GRU(8), keras.layers.Dropout(0.2)]
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack, keras.layers.Dense(4)])
+    model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "mse")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "data"),
+    [
+        (mlp, rows(11)),
+        (resnet, (normal(8, 8, 8, 3), normal(8, 4))),
+        (recurrent, (integers(12, 8, 3), normal(8, 4))),
+        (lambda: with_block("pair"), rows(8)),
+        *(
+            pytest.param(
+                lambda name=name: causal_lm(name, 1), batch(8), marks=pytest.mark.keras_hub
+            )
+            for name in ("GPT2", "Llama")
+        ),
+    ],
+    ids=["mlp", "resnet", "recurrent", "manual region", "gpt2", "llama"],
+)
+def test_trains_to_one_devices_numbers(build, data):
+    reference, model = twins(build, distribution := automatic(hardware=SLOW_CHIP))
+    assert distribution.plan is distribution.plan_for(model) is None
+    assert_fits_alike(reference, model, *data, batch_size=4, tolerance=1e-4)
+    plan = distribution.plan_for(model)
+    assert plan.replicated_ops.keys() <= {"Unique", "Range", "StatelessRandomGetKeyCounter"}
+    assert plan.predicted.seconds < plan.baselines["Data parallel"].seconds
+    for key, variable in kd.get_variable_map(model).items():
+        counts = [2 ** len(axes) for axes in plan.variables.get(key, ())]
+        assert not counts or shard_shape(variable) == tuple(np.array(variable.shape) // counts)
+
+
+def test_later_steps_keep_the_plan_and_its_rules_run_elsewhere(tmp_path):
+    reference, model = twins(mlp, distribution := automatic(hardware=SLOW_CHIP))
+    x, y = rows(11)
+    assert_close(model.predict(x, 4, verbose=0), reference.predict(x, 4, verbose=0))
+    assert distribution.plan.kind == "predict"
+    assert_fits_alike(reference, model, x[:4], y[:4], validation_data=(x, y))
+    plan = distribution.plan
+    assert_fits_alike(reference, model, x, y, batch_size=4)
+    assert distribution.plan is plan and plan.kind == "train"
+    assert re.search("mlp/d1/kernel.*This plan.*Data parallel.*FSDP.*Pruned", str(plan), re.S)
+
+    plan.layout_map.save(tmp_path / "plan.json")
+    rules = kd.LayoutMap.load(tmp_path / "plan.json", mesh_of(batch=2, model=2))
+    reference, other = twins(mlp, kd.ModelParallel(None, rules, batch_dim_name="batch"))
+    assert_fits_alike(reference, other, x[:4], y[:4])
+    layouts = [
+        {k: kd.get_layout(v) for k, v in kd.get_variable_map(m).items()} for m in (model, other)
+    ]
+    assert layouts[0] == layouts[1]
+
+
+def test_small_model_with_a_large_batch_is_data_parallel():
+    model = stepped(distribution := automatic(), width=32, count=4096)
+    assert [shard_shape(weight) for weight in model.weights] == [(32, 32), (32,)] * 2
+    assert distribution.plan.outputs["net/d0/output"] == (("batch", "model"), ())
+
+
+def test_wide_layers_with_a_tiny_batch_are_tensor_parallel():
+    model = stepped(distribution := automatic(hardware="v5e"), width=2048, count=2)
+    assert all(np.prod(shard_shape(weight)) == 2048**2 // 4 for weight in model.weights[::2])
+    assert distribution.plan.predicted.collective_bytes < 2048**2 // 20
+
+
+def test_weights_are_sharded_as_the_limit_falls_until_nothing_fits():
+    def held(model):
+        return sum(np.prod(shard_shape(weight)) for weight in model.weights)
+
+    slow_links = kd.Hardware("1GiB", 1e12, 1e9, 1e8)
+    roomy = stepped(automatic(hardware=slow_links), 64, 256, depth=6)
+    with automatic(hardware=slow_links, memory_limit="1KiB").scope():
+        model = dense(64, 6)
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=r"least that would do is (\d+) bytes") as refusal:
+        model.fit(normal(256, 64), normal(256, 64), 256, verbose=0)
+    assert_close(model.get_weights(), before, 0)
+    least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    tight = stepped(distribution := automatic(hardware=slow_links, memory_limit=least), 64, 256, 6)
+    assert distribution.plan.predicted.peak_bytes == least
+    assert held(tight) < held(roomy) / 2
+
+
+def test_rules_pin_variables_and_outputs():
+    layout_map = kd.LayoutMap(mesh_of(batch=2, model=2))
+    layout_map.update({"net/d0/kernel": ("model", None), ".*d1/output": (None, "model")})
+    with (distribution := automatic(layout_map=layout_map)).scope():
+        model = dense(32)
+    model.train_on_batch(normal(512, 32), normal(512, 32))
+    assert shard_shape(model.weights[0]) == shard_shape(model.optimizer.variables[2]) == (16, 32)
+    assert distribution.plan.layout_map["net/d1/output"].axes == (None, "model")
+
+
+def test_op_without_a_rule_is_named():
+    inverse = keras.layers.Lambda(
+        lambda x: keras.ops.reshape(keras.ops.cholesky(x[..., None, None] ** 2 + 1), (-1, 16))
+    )
+    reference, model = twins(lambda: mlp("sgd", inverse), distribution := automatic())
+    assert_fits_alike(reference, model, *rows(4))
+    assert re.search("lack of a rule.*cholesky", str(distribution.plan), re.I)
+
+
+@pytest.mark.backend("jax")
+def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
+    mesh = kd.HybridMesh.from_parallelism(devices=kd.tpu_devices("v5e-4", 2))
+    x, plans = np.zeros((2**15, 1024), "float32"), []
+    for _ in range(2):
+        distribution = kd.AutoParallel(mesh, batch_dim_name=("data", "fsdp"), memory_limit="150MiB")
+        report = kd.dry_run(lambda: dense(1024, 3), x, x, distribution=distribution)
+        plans.append(str(report.plan))
+    assert report.fits and plans[0] == plans[1]
+    assert {each.kind for each in report.collectives if each.crosses_slices} == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"memory_limit": "14 apples"},
+        {"memory_limit": -1},
+        {"hardware": "v9"},
+        {"hardware": {"flops": 1}},
+    ],
+)
+def test_bad_option_is_refused(options):
+    with pytest.raises(ValueError, match=r"memory_limit|'v5e'|memory_bandwidth"):
+        automatic(**options)

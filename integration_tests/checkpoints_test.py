@@ -1,0 +1,179 @@
+"""Files that survive a fault, and training that goes on from them, in one process."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+
+import keras
+import numpy as np
+import pytest
+
+from integration_tests.hosts.scenarios import Batches, X, Y, tf_data
+from integration_tests.parity import (
+    MLP_RULES,
+    assert_close,
+    assert_fits_alike,
+    fsdp,
+    mlp,
+    shard_shape,
+    twins,
+    with_rules,
+)
+
+
+@contextlib.contextmanager
+def full_disk():
+    """The kernel refuses to let any file grow past this size."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def large(last=64):
+    with fsdp().scope():
+        return keras.Sequential(
+            [keras.Input((8,)), keras.layers.Dense(512), keras.layers.Dense(last)]
+        )
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_bad_file_or_full_disk_changes_nothing(name, tmp_path):
+    saved, path = large(), tmp_path / name
+    save = saved.save if name == "m.keras" else saved.save_weights
+    save(path)
+    whole = path.read_bytes()
+    with pytest.raises((OSError, RuntimeError)), full_disk():
+        save(path)
+    assert path.read_bytes() == whole and os.listdir(tmp_path) == [name]
+    for model, data in ((large(last=32), whole), (large(), whole[: len(whole) // 2])):
+        before = model.get_weights()
+        path.write_bytes(data)
+        with pytest.raises((ValueError, OSError)):
+            model.load_weights(path)
+        assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_remote_path(name, tmp_path):
+    saved, model, path = large(), large(), f"file://{tmp_path}/{name}"
+    (saved.save if name == "m.keras" else saved.save_weights)(path)
+    model.load_weights(path)
+    assert_close(model.get_weights(), saved.get_weights(), 0)
+    assert os.listdir(tmp_path) == [name]
+
+
+class Towers(keras.Model):
+    """Its weights repeat a path, as CLIP's do."""
+
+    def __init__(self, width=4):
+        super().__init__()
+        self.towers = [keras.layers.Dense(width, name="same") for _ in range(2)]
+        for tower in self.towers:
+            tower.build((None, 8))
+        self.built = True
+        self.compile("adam", "mse")
+
+    def call(self, x):
+        return self.towers[0](x) - 2 * self.towers[1](x)
+
+
+def unnamed():
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(4)])
+    model.compile("adam", "mse")
+    return model
+
+
+@pytest.mark.parametrize("build", [Towers, unnamed])
+def test_orbax_restores_repeated_paths_and_other_automatic_names(build, tmp_path):
+    reference, model = twins(build, fsdp())
+    callbacks = [keras.callbacks.OrbaxCheckpoint(str(tmp_path))]
+    model.fit(X[:8], Y[:8], shuffle=False, verbose=0, callbacks=callbacks)
+    reference.fit(X[:8], Y[:8], shuffle=False, verbose=0)
+    with with_rules({".*kernel": (None, "model")}).scope():
+        restored, other = build(), Towers(width=6)
+    assert restored.optimizer.name != model.optimizer.name
+    restored.load_weights(str(tmp_path))
+    assert shard_shape(restored.weights[0])[1] == restored.weights[0].shape[1] // 2
+    assert_fits_alike(reference, restored, X[:8], Y[:8])
+    before = other.get_weights()
+    with pytest.raises(ValueError, match="does not fit the model"):
+        other.load_weights(str(tmp_path))
+    assert_close(other.get_weights(), before, 0)
+
+
+class Interrupted(Exception):
+    pass
+
+
+def stream():
+    return (batch for _ in range(9) for batch in Batches(X[:16], Y[:16]))
+
+
+SOURCES = {
+    "arrays": lambda: {"x": X[:18], "y": Y[:18], "batch_size": 6},
+    "tf.data": lambda: {"x": tf_data().shuffle(19, seed=1).batch(6, True), "shuffle": False},
+    "unknown length": lambda: {
+        "x": tf_data().batch(6, True).filter(lambda *_: True),
+        "shuffle": False,
+    },
+    "PyDataset": lambda: {"x": Batches(X[:18], Y[:18], 6)},
+    "steps across passes": lambda: {"x": stream(), "steps_per_epoch": 3, "shuffle": False},
+}
+
+
+def losses(source, folder, freq, stop=None):
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(1)
+    with with_rules(MLP_RULES).scope():
+        model = mlp("adam", keras.layers.Dropout(0.3))
+    found = {}
+
+    class Record(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            step = int(self.model.optimizer.iterations.numpy())
+            if step == stop:
+                raise Interrupted
+            found[step] = logs["loss"]
+
+    backups = [keras.callbacks.BackupAndRestore(str(folder), freq)] if folder else []
+    with pytest.raises(Interrupted) if stop else contextlib.nullcontext():
+        model.fit(**SOURCES[source](), epochs=3, verbose=0, callbacks=[Record(), *backups])
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize(
+    ("source", "freq", "first"),
+    [
+        ("arrays", 4, 5),
+        ("arrays", "epoch", 4),
+        ("tf.data", 4, 5),
+        ("unknown length", 3, 4),
+        ("PyDataset", 4, 5),
+        ("steps across passes", 4, 5),
+    ],
+)
+def test_restart_continues_an_uninterrupted_run(source, freq, first, tmp_path):
+    expected = losses(source, None, freq)
+    losses(source, tmp_path / "backup", freq, stop=6)
+    assert_close(
+        losses(source, tmp_path / "backup", freq), {s: expected[s] for s in range(first, 10)}
+    )
+    assert not (tmp_path / "backup").exists()
+
+
+def test_backup_of_a_newer_version_is_refused(tmp_path):
+    (tmp_path / "keras_dist_state.json").write_text(json.dumps({"version": 2}))
+    with fsdp().scope():
+        model = mlp()
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="version 2 is newer"):
+        model.fit(X, Y, verbose=0, callbacks=[keras.callbacks.BackupAndRestore(str(tmp_path))])
+    assert all(map(np.array_equal, model.get_weights(), before))

@@ -1,0 +1,159 @@
+"""Real processes on loopback."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import keras_dist as kd
+from integration_tests.hosts import scenarios, training
+from integration_tests.parity import ROOT, assert_close
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "KERAS_DIST_TIMEOUT": "30"}
+IN_EACH = ("sources", "shuffling", "own_parts", "files")
+SCENARIOS = [
+    f"{name}:{distribution}" for name in IN_EACH for distribution in scenarios.DISTRIBUTIONS
+]
+SCENARIOS += [
+    "only_own_rows_are_read",
+    "loops_and_regions",
+    "orbax",
+    "failed_save",
+    "disagreements",
+]
+SCENARIOS += ["lone_gather"]
+
+
+def start_launcher(*arguments, **environment):
+    command = [sys.executable, "-m", "keras_dist", "launch", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=ENVIRONMENT | environment, cwd=ROOT, **pipes)
+
+
+def launch(*arguments, **environment):
+    launcher = start_launcher(*arguments, **environment)
+    try:
+        return launcher.communicate(timeout=900)[0], launcher.returncode
+    finally:
+        launcher.terminate()
+
+
+@pytest.fixture(scope="module")
+def printed(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("shared"))
+    options = ("-n", 2, "--virtual-devices", 2)
+    return launch(*options, scenarios.__file__, *SCENARIOS, SHARED_FOLDER=folder)[0]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario_passes_in_both_processes(name, printed):
+    assert printed.count(f"passed {name} in") == 2, printed[-6000:]
+
+
+def test_processes_share_a_seed_and_print_once(printed):
+    draws = re.findall(r"first draw (\d+)", printed)
+    assert len(draws) == 2 and draws[0] == draws[1]
+    assert re.findall(r"\[(\d)\] 1/1 .* loss", printed) == ["0"] * len(scenarios.DISTRIBUTIONS)
+
+
+def steps_in(text):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) ([\d.]+)", text)}
+
+
+def without_launcher(folder, *fault):
+    """Nothing but the processes themselves can end them. They know only the first one's address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = ENVIRONMENT | {"KERAS_DIST_TIMEOUT": "15", "KERAS_DIST_VIRTUAL_DEVICES": "2"}
+    shared |= {"KERAS_DISTRIBUTION_JOB_ADDRESSES": address, "KERAS_DISTRIBUTION_NUM_PROCESSES": "2"}
+    logs = [folder.with_name(f"{index}.log") for index in range(2)]
+    processes = []
+    for index, log in enumerate(logs):
+        with log.open("w") as output:
+            command = [sys.executable, "-u", training.__file__, folder, *map(str, fault)]
+            own = shared | {"KERAS_DISTRIBUTION_PROCESS_ID": str(index)}
+            processes.append(subprocess.Popen(command, env=own, stdout=output, stderr=output))
+    try:
+        processes[fault[1]].wait(300)
+        statuses = [process.wait(20) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return steps_in(logs[0].read_text()), statuses
+
+
+def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_path):
+    expected, folder = training.train(str(tmp_path / "uninterrupted")), tmp_path / "backup"
+
+    def assert_ran(steps, first, last):
+        assert_close(steps, {step: expected[step] for step in range(first, last + 1)})
+
+    steps, statuses = without_launcher(folder, "step", 1, 4)
+    assert_ran(steps, 1, 4)
+    assert statuses[1] == -signal.SIGKILL and statuses[0] != 0
+
+    steps, statuses = without_launcher(folder, "save", 0, 6)
+    assert_ran(steps, 4, 6)
+    assert statuses[0] == -signal.SIGKILL and statuses[1] != 0
+
+    options = ("-n", 4, "--virtual-devices", 1)
+    text, status = launch(*options, training.__file__, folder, "preemption", 2, 5)
+    assert status == 128 + signal.SIGTERM, text[-4000:]
+    assert_ran(steps_in(text), 4, 5)
+    assert sorted(os.listdir(folder)) == [
+        "keras_dist_state.json",
+        "latest.weights.h5",
+        "training_metadata.json",
+    ]
+    assert_ran(training.train(str(folder)), 6, 12)
+
+
+@pytest.fixture
+def script(tmp_path):
+    (path := tmp_path / "a script.py").write_text(
+        "import os, sys, time\n"
+        "print(sys.argv[1:], os.getpid())\n"
+        "if 'wait' in sys.argv:\n"
+        "    fails = 'fail' in sys.argv and os.environ['KERAS_DISTRIBUTION_PROCESS_ID'] == '1'\n"
+        "    time.sleep(0.5 if fails else 600)\n"
+        "    sys.exit(3)\n"
+    )
+    return path
+
+
+def test_launcher_labels_output_and_passes_arguments_on(script):
+    arguments = ["-n", "5", "--", "a b", "$HOME", "--help"]
+    text, status = launch("-n", 2, script, *arguments)
+    lines = sorted(line.rpartition(" ")[0] for line in text.splitlines())
+    assert (status, lines) == (0, [f"[0] {arguments}", f"[1] {arguments}"])
+
+
+@pytest.mark.parametrize(("cause", "expected"), [("fail", 3), ("interrupt", 130)])
+def test_launcher_stops_the_rest(cause, expected, script):
+    launcher = start_launcher("-n", 2, script, "wait", cause)
+    children = [int(launcher.stdout.readline().split()[-1]) for _ in range(2)]
+    if cause == "interrupt":
+        launcher.send_signal(signal.SIGINT)
+    assert launcher.wait(30) == expected
+    time.sleep(0.1)
+    assert not any(map(psutil.pid_exists, children))
+
+
+def test_initialize_does_nothing_in_a_single_process_and_checks_its_arguments():
+    devices = kd.list_devices()
+    kd.initialize()
+    assert (kd.list_devices(), kd.num_processes(), kd.process_id()) == (devices, 1, 0)
+    for arguments, message in [
+        (("127.0.0.1",), "host:port"),
+        (("127.0.0.1:1,127.0.0.1:2", 3), "2 job addresses for 3"),
+        (("127.0.0.1:1", 2, 2), "cannot be 2"),
+        ((None, 2), "JOB_ADDRESSES and KERAS_DISTRIBUTION_PROCESS_ID"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kd.initialize(*arguments)

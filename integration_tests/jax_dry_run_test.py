@@ -1,0 +1,194 @@
+"""Dry runs, against real steps on virtual devices and with the TPU compiler."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import keras
+import numpy as np
+import pytest
+
+import keras_dist as kd
+from integration_tests.parity import (
+    KERNEL_RULES,
+    ROOT,
+    fsdp,
+    mlp,
+    normal,
+    rows,
+    run_python,
+    with_rules,
+)
+from keras_dist.layout import dry
+
+
+def wide(width=256):
+    dense = keras.layers.Dense
+    model = keras.Sequential(
+        [keras.Input((width,)), dense(width, name="d1"), dense(width, name="d2")]
+    )
+    model.compile("adam", "mse")
+    return model
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, "float32")
+
+
+def on_tpus(topology, slices=1, **sizes):
+    return kd.HybridMesh.from_parallelism(**sizes, devices=kd.tpu_devices(topology, slices))
+
+
+def test_report_is_of_the_step_that_fit_runs(compiled, capsys):
+    x = normal(64, 256)
+    report = kd.dry_run(wide, x, x, distribution=fsdp())
+    with fsdp().scope():
+        model = wide()
+    model.fit(x, x, 64, verbose=0)
+    dry_step, real = (step.get_compiled_memory_stats() for step in compiled["train_step"])
+    assert str(dry_step) == str(real)
+    assert model.name == report.model == "sequential"
+    assert report.weight_bytes == 2 * 4 * (256 * 256 // 4 + 256) == report.optimizer_bytes / 2
+    assert report.model_flops == 5 * 2 * 64 * 256 * 256  # The input needs no gradient.
+    assert report.flops == pytest.approx(report.model_flops / 4, rel=0.25)
+    gathers = [each for each in report.collectives if each.kind == "all-gather"]
+    assert [(each.axes, each.bytes // each.count) for each in gathers] == [(("fsdp",), 4 * 256**2)]
+    printed = capsys.readouterr().out
+    assert all(
+        word in printed for word in ("fits", "temporaries", "all-gather", "Estimates", "MFU")
+    )
+
+
+def test_model_that_is_built_by_a_call_allocates_nothing():
+    class Huge(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.stack = [keras.layers.Dense(2**17) for _ in range(3)]
+            self.dropout = keras.layers.Dropout(0.1)
+
+        def call(self, x, training=False):
+            for layer in self.stack:
+                x = self.dropout(layer(x), training=training)
+            return x[:, :4]
+
+    def build():
+        model = Huge()
+        model(rows(2)[0])
+        model.compile("adam", "mse", metrics=["mae"])
+        return model
+
+    report = kd.dry_run(build, *rows(7), distribution=fsdp(), verbose=False)
+    assert report.weight_bytes > 2 * 2**34 and not report.fits
+
+
+def test_mistakes_are_explained():
+    outside = mlp()
+    with pytest.raises(ValueError, match="'mlp/d1/kernel' was made before the dry run"):
+        kd.dry_run(lambda: outside, *rows(4), distribution=fsdp())
+    assert np.abs(outside.get_weights()[0]).max() > 0
+    with pytest.raises(TypeError, match="must be a function"):
+        kd.dry_run(outside, *rows(4), distribution=fsdp())
+    with pytest.raises(ValueError, match="no compiled step"):
+        kd.dry_run(lambda: mlp(run_eagerly=True), *rows(4), distribution=fsdp())
+    with (
+        kd.DataParallel(devices=kd.tpu_devices("v4-8")).scope(),
+        pytest.raises(ValueError, match="dry_run"),
+    ):
+        mlp()
+
+
+DISTRIBUTIONS = {
+    "data parallel": lambda mesh: kd.DataParallel(mesh, batch_dim_name=mesh.axis_names),
+    "model parallel": lambda mesh: with_rules(
+        KERNEL_RULES,
+        kd.DeviceMesh((-1, 2), ("batch", "model"), mesh.devices),
+    ),
+    "fully sharded": lambda mesh: kd.FullyShardedDataParallel(
+        mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor"
+    ),
+    "automatic": lambda mesh: kd.AutoParallel(mesh, batch_dim_name=("data", "fsdp")),
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+@pytest.mark.parametrize(("topology", "slices"), [("v4-8", 1), ("v5e-4", 2)])
+def test_every_step_compiles_for_tpus(topology, slices, name):
+    distribution = DISTRIBUTIONS[name](on_tpus(topology, slices, ici_tensor_parallelism=2))
+    x, y = rows(16)
+    programs = []
+
+    def compile_only(traced):
+        programs.append(traced.lower().compile())
+        raise KeyboardInterrupt
+
+    token = dry.compile_instead.set(compile_only)
+    try:
+        with distribution.scope():
+            model = mlp()
+        for step in (
+            lambda: model.fit(x, y),
+            lambda: model.evaluate(x, y),
+            lambda: model.predict(x),
+        ):
+            with pytest.raises(KeyboardInterrupt):
+                step()
+    finally:
+        dry.compile_instead.reset(token)
+    names = [program.as_text().split(",")[0].split()[1] for program in programs]
+    assert names == ["jit_train_step", "jit_test_step", "jit_predict_step"]
+    assert all("T(8,128)" in p.as_text() or "T(128)" in p.as_text() for p in programs)
+
+
+def test_no_weight_gather_crosses_slices_with_an_extra_data_axis():
+    mesh, x = on_tpus("v5e-4", 2), shaped(64, 256)
+    crossing = []
+    for axes in (
+        {"batch_dim_name": "fsdp", "extra_data_axis": "data"},
+        {"batch_dim_name": ("data", "fsdp")},
+    ):
+        report = kd.dry_run(wide, x, x, distribution=kd.FullyShardedDataParallel(mesh, **axes))
+        assert ("all-gather", ("fsdp",)) in {(each.kind, each.axes) for each in report.collectives}
+        crossing.append(
+            {(each.kind, each.axes) for each in report.collectives if each.crosses_slices}
+        )
+        is_in_text = '_xla_megascale_transfer_type="ALL_GATHER"' in report.compiled.as_text()
+        assert is_in_text == (("all-gather", ("data",)) in crossing[-1])
+    assert crossing[0] == {("all-reduce", ("data",))}
+    assert ("all-gather", ("data",)) in crossing[1]
+
+
+def test_command_line_says_whether_the_model_fits(tmp_path):
+    script = tmp_path / "my model.py"
+    script.write_text(
+        "from integration_tests.jax_dry_run_test import wide\n"
+        "print('chatter')\n"
+        "def huge(): return wide(2**16)\n"
+    )
+
+    def run(function, shape):
+        options = ["--topology", "v5e-4", "--batch-shape", shape, "--json"]
+        command = [sys.executable, "-m", "keras_dist", "dry-run", f"{script}:{function}", *options]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+    small, huge, wrong = run("wide", "8x256"), run("huge", "8x65536"), run("wide", "8x3")
+    assert (small.returncode, huge.returncode, wrong.returncode) == (0, 1, 2), huge.stderr
+    assert json.loads(small.stdout)["fits"] and "does not fit the model's input" in wrong.stderr
+    report = json.loads(huge.stdout)
+    assert report["overshoot_bytes"] >= 24 * 2**30 - 16 * 2**30 and report["advice"]
+
+
+@pytest.mark.keras_hub
+def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
+    script = """
+        import runpy, sys
+        runpy.run_path("examples/train_llama.py", run_name="__main__")
+    """
+    options = ["--tensor", 2, "--slices", 2, "--remat", "--steps", 3, "--cache", tmp_path]
+    entries = []
+    for _ in range(2):
+        assert "examples_per_second" in run_python(script, *options)
+        entries.append(
+            {path: path.stat().st_mtime_ns for path in tmp_path.glob("*train_step*cache")}
+        )
+    assert len(entries[0]) == 1 and entries[1] == entries[0]
