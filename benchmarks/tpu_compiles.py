@@ -1,9 +1,14 @@
 """Compiling one train step for a TPU, and reading its figures. Nothing is run."""
 
+import json
 import re
 import sys
+from importlib import metadata
+from pathlib import Path
 
 from benchmarks import measure
+
+_KEPT = Path(".stock-tpu-figures.json")
 
 
 def _figures(compiled, mesh):
@@ -70,6 +75,14 @@ def ours(name, tensor=1, holds_scores=False, planned=False, limit=None):
 
 
 def compiled(function, name, **options):
+    """Stock Keras's figures change only with the versions, so they are kept between runs."""
+    versions = [metadata.version(package) for package in ("keras", "keras-hub", "jax", "libtpu")]
+    key = json.dumps([versions, name, options], sort_keys=True)
+    known = json.loads(_KEPT.read_text()) if _KEPT.exists() else {}
+    if function is stock and key in known:
+        return known[key]
     figures = measure.in_process(function, "jax", name=name, **options)
     print(name, function.__name__, options, figures, file=sys.stderr, flush=True)
+    if function is stock:
+        _KEPT.write_text(json.dumps({**known, key: figures}))
     return figures

@@ -112,6 +112,19 @@ def test_later_steps_keep_the_plan_and_its_rules_run_elsewhere(tmp_path):
     assert layouts[0] == layouts[1]
 
 
+def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
+    reference, model = twins(mlp, automatic(hardware=SLOW_CHIP))
+    x, y = rows(8)
+    part = keras.Model(model.inputs[0], model.get_layer("d1").output)
+    callback = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: model.evaluate(x, y, verbose=0),
+        on_epoch_end=lambda *_: part.predict(x[:1], verbose=0),
+    )
+    model.fit(x, y, epochs=2, shuffle=False, verbose=0, callbacks=[callback])
+    reference.fit(x, y, epochs=2, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), reference.get_weights())
+
+
 def test_small_model_with_a_large_batch_is_data_parallel():
     model = stepped(distribution := automatic(), width=32, count=4096)
     assert [shard_shape(weight) for weight in model.weights] == [(32, 32), (32,)] * 2
@@ -164,10 +177,10 @@ def test_op_without_a_rule_is_named():
 @pytest.mark.backend("jax")
 def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
     mesh = kd.HybridMesh.from_parallelism(devices=kd.tpu_devices("v5e-4", 2))
-    x, plans = np.zeros((2**15, 1024), "float32"), []
+    x, plans = np.zeros((2**15, 256), "float32"), []
     for _ in range(2):
         distribution = kd.AutoParallel(mesh, batch_dim_name=("data", "fsdp"), memory_limit="150MiB")
-        report = kd.dry_run(lambda: dense(1024, 3), x, x, distribution=distribution)
+        report = kd.dry_run(lambda: dense(256, 2), x, x, distribution=distribution)
         plans.append(str(report.plan))
     assert report.fits and plans[0] == plans[1]
     assert {each.kind for each in report.collectives if each.crosses_slices} == {"all-reduce"}

@@ -13,6 +13,7 @@ import pytest
 from integration_tests.hosts.scenarios import Batches, X, Y, tf_data
 from integration_tests.parity import (
     MLP_RULES,
+    ON_JAX,
     assert_close,
     assert_fits_alike,
     fsdp,
@@ -116,6 +117,16 @@ def stream():
     return (batch for _ in range(9) for batch in Batches(X[:16], Y[:16]))
 
 
+class Reshuffled(Batches):
+    def on_epoch_end(self):
+        order = np.random.permutation(len(self.x))
+        self.x, self.y = self.x[order], self.y[order]
+
+    def __getitem__(self, index):
+        np.random.random(ON_JAX)  # As augmenting would. TensorFlow reads ahead, in a thread.
+        return super().__getitem__(index)
+
+
 SOURCES = {
     "arrays": lambda: {"x": X[:18], "y": Y[:18], "batch_size": 6},
     "tf.data": lambda: {"x": tf_data().shuffle(19, seed=1).batch(6, True), "shuffle": False},
@@ -123,7 +134,7 @@ SOURCES = {
         "x": tf_data().batch(6, True).filter(lambda *_: True),
         "shuffle": False,
     },
-    "PyDataset": lambda: {"x": Batches(X[:18], Y[:18], 6)},
+    "PyDataset": lambda: {"x": Reshuffled(X[:18], Y[:18], 6)},
     "steps across passes": lambda: {"x": stream(), "steps_per_epoch": 3, "shuffle": False},
 }
 

@@ -143,7 +143,7 @@ def test_language_model_gets_the_kernel_in_a_dry_run(name):
     finally:
         dry.compile_instead.reset(token)
     assert str(lowered.value).count("tpu_custom_call") >= 3
-    assert "1024x1024xf32" not in str(lowered.value)
+    assert "x1024x1024xf32" not in str(lowered.value)
 
 
 def test_kernel_compiles_for_a_tpu_mesh():

@@ -160,7 +160,6 @@ def test_mixed_precision_with_loss_scaling(distribution):
 
 
 def test_rematerialization(distribution):
-    # On TensorFlow, Keras can recompute only layers whose `call` has no keyword arguments.
     class Block(layers.Layer):
         def build(self, shape):
             self.kernel = self.add_weight((16, 16), name="kernel")
@@ -169,8 +168,10 @@ def test_rematerialization(distribution):
             return x + ops.gelu(x @ self.kernel)
 
     def build():
-        with keras.RematScope("full"):
-            recomputed = Block(), layers.LayerNormalization()
+        # Keras alone cannot recompute a layer that takes `training`, so the reference does not.
+        with keras.RematScope("full" if keras.distribution.distribution() else None):
+            recomputed = [Block(), layers.LayerNormalization(), layers.Dense(16)]
+            recomputed += [layers.Dropout(0.2), layers.BatchNormalization()]
         return mlp(adam(), *recomputed)
 
     assert_fits_alike(*twins(build, distribution), *rows(24), batch_size=8)

@@ -74,7 +74,7 @@ def sources(distribution):
     assert_fits_alike(reference, model, X, Y, batch_size=8, validation_data=(X, Y))
     assert_fits_alike(reference, model, Batches())
     assert_fits_alike(reference, model, tf_data().batch(8))
-    assert_close(model.predict(X, 8, verbose=0), reference.predict(X, 8, verbose=0))
+    assert_close(model.predict(Batches(), verbose=0), reference.predict(X, 8, verbose=0))
     assert_close(model.train_on_batch(X[:8], Y[:8]), reference.train_on_batch(X[:8], Y[:8]))
     assert_close(model(X[:4]), reference(X[:4]))
     assert np.prod(shard_shape(model.weights[0])) < 8 * 16
@@ -88,7 +88,7 @@ def shuffling(distribution):
     for data in ((X, Y, 8), (Batches(),), (tf_data().shuffle(19).batch(8),)):
         options = {"shuffle": False} if hasattr(data[0], "element_spec") else {}
         assert_close(model.fit(*data, epochs=2, verbose=0, **options).history["loss"], expected)
-    with pytest.raises(ValueError, match="different batches.*seed"):
+    with pytest.raises(ValueError, match=r"different batches.*seed"):
         model.fit(tf_data().shuffle(19, seed=kd.process_id()).batch(8), shuffle=False, verbose=0)
 
 
@@ -184,7 +184,7 @@ def failed_save():
 
 def disagreements():
     index = kd.process_id()
-    with pytest.raises(ValueError, match="disagree on the mesh.*batch=1.*batch=2"):
+    with pytest.raises(ValueError, match=r"disagree on the mesh.*batch=1.*batch=2"):
         with_rules({}, mesh_of(batch=1 + index, model=4 // (1 + index)))
     with (
         model_parallel().scope(),
@@ -194,10 +194,10 @@ def disagreements():
     with kd.DataParallel().scope():
         with pytest.raises(ValueError, match="disagree on the model"):
             mlp("adam", keras.layers.Activation(("relu", "gelu")[index])).fit(X, Y, verbose=0)
-        with pytest.raises(ValueError, match="disagree on the data.*19.*18"):
+        with pytest.raises(ValueError, match=r"disagree on the data.*19.*18"):
             mlp().fit(X[index:], Y[index:], verbose=0)
         keras.utils.set_random_seed(index)
-        with pytest.raises(ValueError, match="other values in 'mlp/d1/kernel'.*seed"):
+        with pytest.raises(ValueError, match=r"other values in 'mlp/d1/kernel'.*seed"):
             mlp().fit(X, Y, verbose=0)
 
 
@@ -206,7 +206,7 @@ def lone_gather():
     _, model = twins(mlp, model_parallel())
     kd.initialize(timeout=2)
     if kd.process_id() == 0:
-        with pytest.raises(RuntimeError, match="did not come within 2 s.*Every process must"):
+        with pytest.raises(RuntimeError, match=r"did not come within 2 s.*Every process must"):
             model.save(FOLDER / "lone.keras")
         (FOLDER / "given up").touch()
     while not (FOLDER / "given up").exists():

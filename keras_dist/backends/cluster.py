@@ -46,6 +46,11 @@ def timeout() -> float:
     return state.timeout or parse_timeout()
 
 
+def long_timeout() -> float:
+    """For where processes may be far apart: downloading, loading data, running callbacks."""
+    return START_FACTOR * timeout()
+
+
 def process_count() -> int:
     return backend().processes.count()
 
@@ -142,7 +147,7 @@ def _collect(prefix: str, own: str, label: str, patience: float) -> str:
 
 
 def agree(subject: str, value: Any, remedy: str, label: str | None = None) -> None:
-    values = exchange(label or subject, value, START_FACTOR * timeout())
+    values = exchange(label or subject, value, long_timeout())
     for process, other in enumerate(values):
         if other != values[0]:
             raise DisagreementError(
@@ -183,6 +188,6 @@ def together(label: str) -> Iterator[None]:
 def from_first(label: str, compute: Callable[[], Any]) -> Any:
     if process_count() == 1:
         return compute()
-    exchange(label, patience=START_FACTOR * timeout())
+    exchange(label, patience=long_timeout())
     with together(label):
         return exchange(f"the result of {label}", compute() if is_first_process() else None)[0]

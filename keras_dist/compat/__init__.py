@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import importlib
+import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -63,6 +65,7 @@ adapters_module = _module("trainers.data_adapters")
 files_module = _module("utils.file_utils")
 io_module = _module("utils.io_utils")
 legacy_saving_module = _module("legacy.saving.legacy_h5_format")
+remat_module = _module("backend.common.remat")
 saving_api_module = _module("saving.saving_api")
 saving_module = _module("saving.saving_lib")
 backend_module = _module("backend")
@@ -162,19 +165,29 @@ def optimizer_registries(optimizer: Any) -> list[Any]:
     return list(optimizer._tracker.stored_ids.values())
 
 
+def stateless_scope() -> Any:
+    return _global_state.get_global_attribute("stateless_scope")
+
+
 def value_in_stateless_scope(variable: Any) -> Any:
-    scope = _global_state.get_global_attribute("stateless_scope")
+    scope = stateless_scope()
     return None if scope is None else scope.get_current_value(variable)
 
 
 @contextlib.contextmanager
-def automatic_names_restored() -> Iterator[None]:
+def names_and_seeds_restored() -> Iterator[None]:
     counts = _global_state.get_global_attribute("object_name_uids")
+    generator = _global_state.get_global_attribute("global_seed_generator")
+    seeds = random.getstate(), np.random.get_state()
     _global_state.set_global_attribute("object_name_uids", copy.copy(counts))
+    _global_state.set_global_attribute("global_seed_generator", None)
     try:
         yield
     finally:
         _global_state.set_global_attribute("object_name_uids", counts)
+        _global_state.set_global_attribute("global_seed_generator", generator)
+        random.setstate(seeds[0])
+        np.random.set_state(seeds[1])
 
 
 def stacks_batches(model: Any) -> bool:
@@ -207,7 +220,7 @@ def uncast_value(variable: Any) -> Any:
 def inner_stateless_scope(variables: Sequence[Any], values: Sequence[Any]) -> Any:
     """Keras's own would hide the values that an outer scope gives to other variables."""
     scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
-    if outer := _global_state.get_global_attribute("stateless_scope"):
+    if outer := stateless_scope():
         scope.state_mapping.update(outer.state_mapping)
     scope.state_mapping.update(zip(map(id, variables), values, strict=True))
     return scope
@@ -248,3 +261,12 @@ def orbax_contents(path: Any) -> dict[str, Any]:
     """The shape and dtype of each array of a checkpoint."""
     orbax = _internal("utils.module_utils", "ocp")
     return orbax.pytree_metadata(path, checkpointable_name="pytree").metadata
+
+
+def wait_for_first_batch(adapter: Any) -> None:
+    """Until the thread that feeds a `PyDataset`'s workers, if there is one, has begun."""
+    enqueuer, deadline = getattr(adapter, "enqueuer", None), time.monotonic() + 30
+    while enqueuer and enqueuer.is_running() and enqueuer.future_queue.empty():
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.002)

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from keras_dist.layout.inventory import check_is_layer, inventory, lone_subject
 from keras_dist.layout.layout_map import LayoutMap
 from keras_dist.layout.policy import Subject
 from keras_dist.layout.progress import progress
-from keras_dist.layout.records import Choice, layer_record
+from keras_dist.layout.records import Choice, Planned, layer_record
 from keras_dist.layout.sizes import item_bytes
 from keras_dist.layout.tensor_layout import constrain
 from keras_dist.planner.graph import Variable
@@ -26,6 +27,7 @@ from keras_dist.specs import rules
 from keras_dist.specs.derive import follow, spread
 from keras_dist.specs.export import export
 from keras_dist.specs.hardware import check_rate, parse_bytes, parse_hardware
+from keras_dist.specs.problems import report
 from keras_dist.specs.spec import Axes, to_public, whole
 
 _PLANNED, _UNPLANNED = "the plan", "until the first step"
@@ -98,8 +100,8 @@ class AutoParallel(BaseDistribution):
         return self.slot_choice(subject, Choice(spec, _UNPLANNED if any(spec) else REPLICATED))
 
     def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
-        planner, spec = subject.record.planned or (None, ())
-        return Choice(spec, _PLANNED) if planner is self else inherited
+        planned = subject.record.planned
+        return Choice(planned.spec, _PLANNED) if planned and planned.policy is self else inherited
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The batch takes all the axes that it can, as it does in the other layers of most plans."""
@@ -121,12 +123,18 @@ class AutoParallel(BaseDistribution):
         return constrain(outputs, self.grid, spec)
 
     def wants_plan(self, model: Any, kind: str) -> bool:
-        return kind == "train" or self.plan_for(model) is None
+        if model.run_eagerly:
+            report(
+                f"The model {model.name!r} has run_eagerly=True, so it has no traced step to plan, "
+                "and its variables keep the layouts that they have. Compile it without that.",
+                strict=self.strict,
+            )
+        return not model.run_eagerly and (kind == "train" or self.plan_for(model) is None)
 
     def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
         subjects = inventory(model)
         placing.decide(subjects, self)
-        variables = {id(s.variable): self._variable(s) for s in subjects}
+        variables = {id(s.variable): self._variable(s, model) for s in subjects}
         limit = int(self.memory_limit * share)
         setting = Setting(
             self.grid, self._order, self._slices, self.hardware, limit, self.time_limit
@@ -140,10 +148,16 @@ class AutoParallel(BaseDistribution):
         plan.outline, plan.memory_limit = outline, self.memory_limit
         plan.layout_map = self._as_rules(plan, subjects)
         for subject in subjects:
-            subject.record.planned = self, plan.variables[subject.key]
+            if not self._is_anothers(subject, model):
+                trainer = weakref.ref(model) if kind == "train" else lambda: None
+                subject.record.planned = Planned(self, plan.variables[subject.key], trainer)
         for layer in compat.all_layers(model):
             record = layer_record(layer)
-            record.plan, record.planner = plan, self
+            is_trained_alone = layer is not model and getattr(layer, "train_function", None)
+            if not is_trained_alone and (
+                kind == "train" or layer is model or not self.plan_for(layer)
+            ):
+                record.plan, record.planner = plan, self
         self.plan = plan
         placing.lay_out_again(model, self, keeping=f"{kind}_function")
 
@@ -151,6 +165,12 @@ class AutoParallel(BaseDistribution):
         return (
             cluster.from_first("a plan", solve) if cluster.spans_processes(self.grid) else solve()
         )
+
+    def _is_anothers(self, subject: Subject, model: Any) -> bool:
+        """Whether a model that shares the variable trains under a plan for it."""
+        planned = subject.record.planned
+        trainer = planned.trainer() if planned and planned.policy is self else None
+        return trainer is not None and trainer is not model
 
     def _is_pinned(self, subject: Subject) -> bool:
         reason = subject.choice.reason if subject.choice else REPLICATED
@@ -162,8 +182,9 @@ class AutoParallel(BaseDistribution):
             subject.weight is None or reason != "as its weight" or self._is_pinned(subject.weight)
         )
 
-    def _variable(self, subject: Subject) -> Variable:
-        pinned = subject.choice.spec if subject.choice and self._is_pinned(subject) else None
+    def _variable(self, subject: Subject, model: Any) -> Variable:
+        is_fixed = self._is_pinned(subject) or self._is_anothers(subject, model)
+        pinned = subject.choice.spec if subject.choice and is_fixed else None
         weight = subject.weight and subject.weight.key
         return Variable(subject.key, subject.shape, item_bytes(subject.variable), pinned, weight)
 

@@ -1,5 +1,6 @@
 """Sharding any model without rules."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -138,10 +139,23 @@ class FullyShardedDataParallel(BaseDistribution):
 
         return keras.tree.map_structure(hold, outputs)
 
+    def _logits_spec(self, layer: Any, output: Any) -> Spec | None:
+        """With fewer tokens than words, the tokens are gathered and the table stays where it is."""
+        *tokens, words = output.shape
+        if not isinstance(layer, keras.layers.Embedding) or not backend().is_traced(output):
+            return None
+        if not all(isinstance(size, int) for size in output.shape) or words != layer.input_dim:
+            return None
+        others = tuple(name for name in self.data_axes if name not in self._fsdp_axes)
+        is_few = math.prod(tokens) < words * self.grid.count(others)
+        if words == layer.output_dim or not is_few or words % self.grid.count(self._fsdp_axes):
+            return None
+        return (others, *whole(len(tokens) - 1), self._fsdp_axes)
+
     def _output_spec(self, layer: Any, output: Any) -> OpenSpec:
         spec = self.batch_spec(len(output.shape))
         if not self._tensor_axes:
-            return spec
+            return self._logits_spec(layer, output) or spec
         weight = tensor_roles.main_weight(layer)
         if weight is None:
             # It may sit between the two projections of a pair, where features stay split.

@@ -15,6 +15,7 @@ from keras_dist.hooks import (
     layers,
     optimizers,
     orbax,
+    remat,
     saving,
     variables,
 )
@@ -32,6 +33,7 @@ def install() -> None:
         variables,
         optimizers,
         layers,
+        remat,
         trainer,
         entry_points,
         calls,

@@ -28,7 +28,7 @@ def check_same_call(model: Any, method: str, options: dict[str, Any]) -> None:
         described.append(
             f"a {kind} {variable.name!r}: {variable.dtype} {subject.shape} as {layout}"
         )
-    patience = cluster.START_FACTOR * cluster.timeout()
+    patience = cluster.long_timeout()
     if len(set(cluster.exchange(f"{method}()", checksum(described), patience))) > 1:
         everyone = cluster.exchange("a comparison of the models", described)
         index = next(

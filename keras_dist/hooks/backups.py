@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import sys
 import threading
@@ -63,6 +64,7 @@ class _Backup:
         self._writes = not self._is_shared or cluster.is_first_process()
         self._weights, self._state = callback._weights_path, self._path(backup_file.NAME)
         self._serial = self._epoch = 0
+        self._process = os.getpid()
         self._metrics: list[Any] = []
         self._is_due = self._is_terminated = False
 
@@ -73,7 +75,7 @@ class _Backup:
         return self._path(f"{STAGING_PREFIX}{serial}.weights.h5")
 
     def _everyones(self, label: str, value: Any) -> list[Any]:
-        patience = cluster.START_FACTOR * cluster.timeout()
+        patience = cluster.long_timeout()
         return cluster.exchange(label, value, patience) if self._is_shared else [value]
 
     def _jointly(self, label: str) -> Any:
@@ -86,6 +88,8 @@ class _Backup:
         return [*own, compat.seed_module.global_seed_generator().state]
 
     def on_termination(self, *_: Any) -> None:
+        if os.getpid() != self._process:  # A forked worker has inherited this handler.
+            os._exit(128 + signal.SIGTERM)
         self._is_terminated = True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -142,10 +146,9 @@ class _Backup:
                 move(f"{path}.writing", path + _SPARE)
 
     def _complete(self, state: BackupState) -> None:
-        if _files.exists(self._waiting(state.serial)):
-            move(self._waiting(state.serial), self._weights)
         metadata = json.dumps({"epoch": state.epoch, "batch": max(state.step - 1, 0)})
         _write(self._callback._training_metadata_path, metadata.encode())
+        move(self._waiting(state.serial), self._weights)
 
     def restore(self) -> None:
         with self._jointly("looking for a backup"):
@@ -153,8 +156,8 @@ class _Backup:
                 self._tidy()
         try:
             self._load()
-        except (OSError, ValueError, cluster.ProcessError):
-            if not _files.exists(self._weights + _SPARE):
+        except (OSError, cluster.ProcessError) as error:
+            if isinstance(error, ValueError) or not _files.exists(self._weights + _SPARE):
                 raise
             with self._jointly("going back to the spare backup"):
                 for path in (self._weights, self._state, self._callback._training_metadata_path):

@@ -67,7 +67,7 @@ def calling(
             call.cleanup.enter_context(cluster.joint_call())
         yield
         if is_shared:
-            cluster.exchange(f"the end of {method.__name__}()", patience=float("inf"))
+            cluster.exchange(f"the end of {method.__name__}()", patience=cluster.long_timeout())
 
 
 def _is_follower() -> bool:
@@ -96,3 +96,5 @@ def _callback_list(
         elif isinstance(callback, keras.callbacks.TensorBoard) and call:
             callback.log_dir = call.cleanup.enter_context(tempfile.TemporaryDirectory())
     original(own, callbacks, *args, **kwargs)
+    if cluster.state.joint_calls:
+        own._async_predict = False  # Its threads would gather the outputs in no fixed order.

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from keras_dist.backends import backend_name, cluster
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import calls, shared_batches
 from keras_dist.layout.policy import Policy, active_policy, using
+
+_HOOKS_KEPT = 200
 
 
 class Position(NamedTuple):
@@ -27,6 +30,10 @@ class Position(NamedTuple):
     """How often the data has been told that an epoch has ended."""
     random_at_start: Any
     random_now: Any
+    random_at_hooks: dict[str, Any]
+    """With which a `PyDataset` was told of an epoch's start or end, if it then drew numbers."""
+    first_batch: int | None
+    """A checksum, to tell whether the current pass comes in the same order again."""
 
 
 def random_state() -> list[Any]:
@@ -79,6 +86,8 @@ class Feed(compat.DataAdapter):
         self._dataset = self._source.get_tf_dataset() if backend_name() == "tensorflow" else None
         self._passes = self._ends = self._done_steps = self._taken = 0
         self._random_at_start: Any = None
+        self._random_at_hooks: dict[str, Any] = {}
+        self._first_batch: int | None = None
         self._resumed: Position | None = None
         self._begun: Iterator[Any] | None = None
         self.epochs: Any = None
@@ -89,7 +98,11 @@ class Feed(compat.DataAdapter):
         if not self._is_split:
             sizes = {"batches": self._adapter.num_batches, "rows in each": self.batch_size}
             if self._arrays is not None:
-                sizes["rows"] = len(keras.tree.flatten(self._arrays)[0])
+                arrays = [np.asarray(x) for x in keras.tree.flatten(self._arrays) if x is not None]
+                sizes["rows"] = len(arrays[0])
+                sizes["first row's checksum"] = shared_batches.batch_checksum(
+                    [x[:1] for x in arrays]
+                )
             remedy = "Give all the same data or, if each has its own, auto_shard_dataset=False."
             cluster.agree("the data", sizes, remedy)
             return None
@@ -107,19 +120,30 @@ class Feed(compat.DataAdapter):
         return None if self._arrays is None else self._adapter.batch_size
 
     def on_epoch_begin(self) -> None:
-        self._share_random_state()
-        self._source.on_epoch_begin()
+        self._tell("begin", self._source.on_epoch_begin)
 
     def on_epoch_end(self) -> None:
-        self._share_random_state()
+        self._tell("end", self._source.on_epoch_end)
         self._ends += 1
-        self._source.on_epoch_end()
+
+    def _tell(self, event: str, hook: Callable[[], None]) -> None:
+        self._share_random_state()
+        key, kept = f"{event} {self._ends}", self._random_at_hooks
+        if key in kept:  # This is a replay.
+            set_random_state(kept[key])
+        before = random_state()
+        hook()
+        compat.wait_for_first_batch(self._source)  # Its thread shuffles first.
+        if random_state() != before:
+            kept[key] = before
+        if len(kept) > _HOOKS_KEPT:
+            del kept[next(iter(kept))]
 
     def _share_random_state(self) -> None:
         """A process may have drawn numbers of its own, and would then shuffle differently."""
         if self._is_shared and not self._is_split:
             own = random_state() if cluster.is_first_process() else None
-            patience = cluster.START_FACTOR * cluster.timeout()
+            patience = cluster.long_timeout()
             set_random_state(cluster.exchange("an epoch's start or end", own, patience)[0])
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
@@ -152,7 +176,19 @@ class Feed(compat.DataAdapter):
         self._passes += 1
         self._random_at_start = random_state()
         items = itertools.islice(self._raw(), self._most)
+        first = list(itertools.islice(items, 1))
+        self._first_batch, items = (
+            shared_batches.batch_checksum(first),
+            itertools.chain(first, items),
+        )
         if resumed is not None and resumed.taken:
+            if resumed.first_batch != self._first_batch:
+                warnings.warn(
+                    "The data is not what it was before the restart. If it is in another order, "
+                    "this epoch repeats some rows and leaves out others. Call "
+                    "keras.utils.set_random_seed at the top of the script, and seed each shuffle.",
+                    stacklevel=2,
+                )
             next(itertools.islice(items, resumed.taken - 1, None), None)
             set_random_state(resumed.random_now)
         return items
@@ -190,10 +226,12 @@ class Feed(compat.DataAdapter):
         goes_on = self.epochs.steps_per_epoch and self.epochs._current_iterator is not None
         taken = self.epochs._steps_seen if goes_on or not is_between_epochs else 0
         start = self._random_at_start if taken else None
-        return Position(self._passes - bool(taken), taken, self._ends, start, random_state())
+        states = start, random_state(), self._random_at_hooks
+        return Position(self._passes - bool(taken), taken, self._ends, *states, self._first_batch)
 
     def resume(self, position: Position, done_steps: int) -> bool:
         """Returns whether the epoch turns out to have no steps left."""
+        self._random_at_hooks = position.random_at_hooks
         while self._ends < position.ends:
             self.on_epoch_begin()
             self.on_epoch_end()
@@ -203,7 +241,7 @@ class Feed(compat.DataAdapter):
             return False
         items = self._begin_pass()
         ahead = list(itertools.islice(items, 1))
-        if all(cluster.exchange("a backup's data", bool(ahead)) if self._is_shared else ahead):
+        if all(cluster.exchange("a backup's data", bool(ahead)) if self._is_shared else [ahead]):
             self._begun = itertools.chain(ahead, items)
             return False
         self._done_steps = self._taken = 0

@@ -20,6 +20,8 @@ from keras_dist.manual.attention_kernels import Options
 from keras_dist.specs.problems import format_bytes, report
 
 _KERAS_LAYERS = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+# Their fused and unfused branches compute the same. Qwen-MoE's differ in the sliding window.
+_SAME_EITHER_WAY = ("keras_hub.src.models.gemma", "keras_hub.src.models.mixtral")
 _PROBES = {"running_on_tpu": "tpu", "running_on_gpu": "gpu"}
 
 
@@ -29,6 +31,7 @@ class _Call:
 
     platform: str
     is_long: bool
+    may_be_redirected: bool
     used_op: bool = False
     redirected: bool = False
     """On one of these devices the layer would have computed attention itself."""
@@ -104,7 +107,9 @@ def _layer_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: 
         return original(layer, *args, **kwargs)
     rows, columns = sequences[0], sequences[:2][-1]
     _answer_probes_from_the_mesh(type(layer))
-    call = _Call(_platform(policy), is_long(rows, columns))
+    modules = (owner.__module__ for owner in type(layer).__mro__)
+    may_be_redirected = any(name.startswith(_SAME_EITHER_WAY) for name in modules)
+    call = _Call(_platform(policy), is_long(rows, columns), may_be_redirected)
     token = _call.set(call)
     try:
         result = original(layer, *args, **kwargs)
@@ -136,7 +141,7 @@ def _probe(original: Callable[[], bool]) -> bool:
     if call is None:
         return original()
     # On a TPU these layers use the op for everything, and ours can do as much on any device.
-    if call.is_long and call.platform == "cpu":
+    if call.may_be_redirected and call.is_long and call.platform == "cpu":
         call.redirected = True
         return asked == "tpu"
     return asked == call.platform

@@ -105,12 +105,15 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     # Only the outermost jitted function may have options.
     is_outermost = not compat.stacks_batches(making.model) or not takes_one_batch
     platform = making.policy.grid.devices[0].platform  # type: ignore[attr-defined]
+    stock = function
     if making.trains and takes_one_batch:
         function = making.policy.planned_step(making.model, function)
     if platform == "tpu" and is_outermost and (limit := making.policy.compiler_memory_limit()):
-        options["compiler_options"] = {"xla_tpu_max_hbm_size_mib": max(limit // 2**20, 1)}
+        # The compiler's own count of the peak is about 1% lower than the one that it reports.
+        options["compiler_options"] = {"xla_tpu_max_hbm_size_mib": int(0.98 * limit / 2**20) or 1}
     if platform == "cpu":
-        if takes_one_batch:
+        # Under a plan, a weight on the batch's axes need not be gathered at all.
+        if takes_one_batch and function is stock:
             shards = making.policy.grid.count(making.policy.batch_spec(1)[0])
             function = cpu_schedule.just_in_time(function, splits, shards)
         if making.trains and any(splits) and is_outermost:

@@ -90,9 +90,11 @@ def _save(
 
 def _write_alone(path: str, write: Callable[[], None]) -> None:
     """The first process has every shard, so it needs no other. Those that ask too wait for it."""
-    _saves[path] += 1
+    # A folder's name may hold the time, and some saves are made by the first process only.
+    occasion = f"saved/{cluster.state.meetings}/{checksum(os.path.basename(path))}"
+    _saves[occasion] += 1
     store, label = backend().processes, f"saving {path!r}"
-    key = f"saved/{checksum(path)}/{_saves[path]}"
+    key = f"{occasion}/{_saves[occasion]}"
     if not cluster.is_first_process():
         cluster.wait_for(f"{key}/begun", 0, label, cluster.timeout())
         if (outcome := cluster.wait_for(f"{key}/ended", 0, label, math.inf)) != "written":
@@ -122,10 +124,14 @@ def staged(path: str) -> Iterator[str]:
             parent, _, name = path.rpartition("/")
             yield os.path.join(folder, name)
             written = (file for file in Path(folder).rglob("*") if file.is_file())
-            for file in sorted(written, key=lambda file: file.suffix == ".json"):
-                final = f"{parent}/{file.relative_to(folder).as_posix()}"
+            finals = {
+                file: f"{parent}/{file.relative_to(folder).as_posix()}"
+                for file in sorted(written, key=lambda file: file.suffix == ".json")
+            }
+            for file, final in finals.items():
                 _files.makedirs(final.rpartition("/")[0])
                 _files.copy(str(file), f"{final}.writing")
+            for final in finals.values():
                 move(f"{final}.writing", final)
 
 

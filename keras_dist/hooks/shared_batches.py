@@ -35,17 +35,15 @@ def among_zeros(part: np.ndarray, rows: Any, count: int) -> np.ndarray:
     return whole
 
 
-def _patience() -> float:
-    """Loading a batch may be slow, most of all the first."""
-    return cluster.START_FACTOR * cluster.timeout()
+def batch_checksum(batch: Any) -> int | None:
+    arrays = [np.asarray(x) for x in keras.tree.flatten(batch) if _is_dense(x)]
+    contents = (x.tolist() if x.dtype == object else x.tobytes() for x in arrays)
+    return None if batch is None else checksum(*contents)
 
 
 def check_same_batch(batch: Any) -> None:
     """None stands for the end of the data."""
-    arrays = [np.asarray(x) for x in keras.tree.flatten(batch) if _is_dense(x)]
-    contents = (x.tolist() if x.dtype == object else x.tobytes() for x in arrays)
-    own = None if batch is None else checksum(*contents)
-    sums = cluster.exchange("the next batch", own, _patience())
+    sums = cluster.exchange("the next batch", batch_checksum(batch), cluster.long_timeout())
     if len(set(sums)) > 1:
         fault = (
             "ends earlier in some processes"
@@ -85,7 +83,7 @@ def joined(part: Any, policy: Policy) -> Any:
     described = (
         None if part is None else [rows_of(leaves), [x.shape[1:] for x in leaves if x is not None]]
     )
-    parts = cluster.exchange("the next batch", described, _patience())
+    parts = cluster.exchange("the next batch", described, cluster.long_timeout())
     if None in parts:
         if any(parts):
             warn_of_unequal_lengths(f"process {parts.index(None)} has no more")

@@ -66,9 +66,9 @@ def _assign(original: Callable[..., Any], variable: Any, value: Any) -> Any:
 
 def _to_host(original: Callable[..., Any], variable: Any, dtype: Any = None, **kwargs: Any) -> Any:
     record = variable_record(variable)
-    if record and record.policy and backend().is_tensor(value := variable.value):
-        if not backend().is_traced(value):
-            return np.asarray(backend().to_host(value), dtype)
+    value = variable.value if record and record.policy else None
+    if backend().is_tensor(value) and not backend().is_traced(value):
+        return np.asarray(backend().to_host(value), dtype)
     return original(variable, *[dtype] * (dtype is not None), **kwargs)
 
 

@@ -126,7 +126,9 @@ def place_late_variables(model: Any, policy: Policy) -> None:
 def lay_out_again(model: Any, policy: Policy, keeping: str) -> None:
     """Follows new choices of the policy, from inside the step function that `keeping` names."""
     place_late_variables(model, policy)
-    forget_compiled_functions([model], [name for name in _COMPILED_FUNCTIONS if name != keeping])
+    # A train function that exists by now has not been called, and will plan for itself.
+    stale = [name for name in _COMPILED_FUNCTIONS if name not in (keeping, "train_function")]
+    forget_compiled_functions([model], stale)
 
 
 def forget_compiled_functions(

@@ -49,7 +49,7 @@ def initialize(
 def _join() -> None:
     lifetime.watch()
     own = compat.global_seed()
-    patience = settings.START_FACTOR * cluster.timeout()
+    patience = cluster.long_timeout()
     seeds = cluster.exchange("initialize()", [own, random.SystemRandom().getrandbits(30)], patience)
     if own is None or any(seed != own for seed, _ in seeds):
         keras.utils.set_random_seed(seeds[0][1] if seeds[0][0] is None else seeds[0][0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -38,6 +39,14 @@ class Tie:
     dims: DimMap
 
 
+@dataclass(frozen=True)
+class Planned:
+    policy: Policy
+    spec: Spec
+    trainer: Callable[[], Any]
+    """Gives the model whose train step it was planned for, if there is one."""
+
+
 @dataclass
 class VariableRecord:
     role: Role
@@ -48,7 +57,7 @@ class VariableRecord:
     """Its final key, once it has been seen as part of a model."""
     pinned: Spec | None = None
     """The layout given to its constructor."""
-    planned: tuple[Policy, Spec] | None = None
+    planned: Planned | None = None
     choice: Choice | None = None
     moved_at: int = 0
     reported: bool = False

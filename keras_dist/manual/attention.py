@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax.shardings import jax_mesh
-from keras_dist.manual.attention_kernels import Options, long_attention, plain
+from keras_dist.manual.attention_kernels import Options, blockwise, long_attention, plain
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.spec import Axes
 
@@ -43,7 +43,8 @@ def attend(
     if not is_long(rows, key.shape[1]):
         return plain(query, key, value, bias, mask, scale, how)
     if jax.sharding.get_abstract_mesh().manual_axes:
-        return long_attention(query, key, value, bias, mask, scale, how)
+        # A kernel cannot say along which axes its results differ, as a manual region requires.
+        return blockwise(query, key, value, bias, mask, scale, how)
     if isinstance(scale, jax.Array):
         query, scale = (query * scale).astype(dtype), 1.0
     return _per_shard(query, key, value, bias, mask, float(scale), how, mesh, axes)

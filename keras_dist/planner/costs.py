@@ -38,7 +38,9 @@ class Network:
         # In an all-to-all each device sends only its own shard.
         span = np.where((now >= 0) & (then >= 0), span / min(sizes[axis], 4), span)
         is_free = (now == then) | ((now == WHOLE) & (then >= 0))
-        return span, np.where(is_free, 0, np.where((now == PARTIAL) & (then == WHOLE), 2, 1))
+        # Between slices the compiler has no reduce-scatter, and reduces the whole.
+        is_twice = (now == PARTIAL) & ((then == WHOLE) | (self._across[axis] > 1))
+        return span, np.where(is_free, 0, np.where(is_twice, 2, 1))
 
     def seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> np.ndarray:
         """The time to turn each layout of `have` into each of `want`."""

@@ -121,8 +121,8 @@ class Grouping:
         passes: bool,
     ) -> Options:
         defers = passes or kind == "product"
-        key = (strategies, defers, followed, None if source is None else source.tobytes())
-        key += (None if source is None else len(source),)  # type: ignore[assignment]
+        arriving = None if source is None else (source.shape, source.tobytes())
+        key = (strategies, inputs, defers, followed, arriving)
         if key not in self._options:
             chosen: Any = slice(None)
             if source is not None and followed is not None:

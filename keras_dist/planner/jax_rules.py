@@ -98,9 +98,11 @@ def _stacking(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
 
 
 @_rule_for("view", "reshape squeeze expand_dims")
-def _reshape(params: Any, inputs: Shapes, outputs: Shapes) -> Rule | None:
-    transposes = "new_sizes" in params and params.get("dimensions") is not None
-    return None if transposes or len(inputs) > 1 else reshape_rule(inputs[0], outputs[0])
+def _reshape(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+    """JAX's reshape may transpose first."""
+    order = list(("new_sizes" in params and params["dimensions"]) or range(len(inputs[0])))
+    rule = reshape_rule([inputs[0][dim] for dim in order], outputs[0])
+    return rule._replace(inputs=(tuple(rule.inputs[0][order.index(d)] for d in sorted(order)),))
 
 
 @_rule_for("view", "transpose")

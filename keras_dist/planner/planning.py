@@ -54,10 +54,17 @@ def make_plan(
         return Prediction(costs.seconds(choices), peak, problem.collective_bytes(choices))
 
     baselines = {name: predict(choices) for name, choices in starts.items()}
-    choices, gap, fits = Solution(
-        *agree(lambda: solve(costs, limit, list(starts.values()), setting.time_limit))
-    )
-    predicted, plain = predict(choices), baselines["Data parallel"]
+
+    def choose() -> Solution:
+        best = solve(costs, limit, list(starts.values()), setting.time_limit)
+        plain = baselines["Data parallel"]
+        gain = 1 - costs.seconds(best.choices) / plain.seconds if plain.seconds else 0
+        if best.fits and plain.peak_bytes <= limit and gain < _WORTH_LEAVING_DATA_PARALLEL:
+            return Solution(starts["Data parallel"], best.gap + max(gain, 0))
+        return best
+
+    choices, gap, fits = agree(choose)
+    predicted = predict(choices)
     if not fits:
         raise NoRoomError(
             f"No plan fits the memory limit of {format_bytes(limit)} per device on the mesh "
@@ -67,9 +74,6 @@ def make_plan(
             predicted.peak_bytes,
             limit,
         )
-    gain = 1 - predicted.seconds / plain.seconds if plain.seconds else 0
-    if plain.peak_bytes <= limit and gain < _WORTH_LEAVING_DATA_PARALLEL:
-        choices, predicted, gap = starts["Data parallel"], plain, gap + max(gain, 0)
     variables = {
         key: state.op.fixed[0] if state.op.fixed else problem.spec_of(state.op.outputs[0], choices)
         for state in graph.states

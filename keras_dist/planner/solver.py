@@ -20,6 +20,7 @@ _FEW_PAIRS = 20_000
 _FIRST_SHORTLIST = 4
 _GOOD_GAP = 0.01
 _PRICES_TRIED = 10
+_LEAST_SECONDS = 5
 
 
 @dataclass
@@ -45,7 +46,7 @@ def solve(costs: Costs, limit: int, starts: Sequence[list[int]], seconds: float)
     search = _Search(costs, limit, time.monotonic() + seconds)
     search.consider(starts)
     if search.best is None:
-        search.consider([smallest := _smallest(costs, search.moments)])
+        search.consider([smallest := _smallest(costs, search.moments, starts[-1], seconds)])
         if search.best is None:
             return Solution(smallest, 0, fits=False)
     most = max(map(len, costs.own), default=1)
@@ -149,8 +150,9 @@ class _Search:
             program.exclude(found)
 
 
-def _smallest(costs: Costs, moments: set[int]) -> list[int]:
-    """Adds the moments that decide it."""
+def _smallest(costs: Costs, moments: set[int], fallback: list[int], seconds: float) -> list[int]:
+    """Adds the moments that decide it. There is no plan without it, so it gets a least time."""
+    deadline = time.monotonic() + max(seconds, _LEAST_SECONDS)
     nothing = [np.zeros(len(own)) for own in costs.own]
     while True:
         program = Program(nothing, [np.arange(len(own)) for own in nothing])
@@ -160,8 +162,8 @@ def _smallest(costs: Costs, moments: set[int]) -> list[int]:
         for row in rows:
             columns, sizes = program.terms(row)
             program.add_row([*columns, peak], [*(sizes / unit), -1], -math.inf, 0)
-        choices: Any = program.run(None, math.inf)[0]
+        choices = fallback = program.run(None, max(deadline - time.monotonic(), 0))[0] or fallback
         moment = costs.memory.peak(choices)[1]
-        if moment in moments:
+        if moment in moments or time.monotonic() > deadline:
             return choices
         moments.add(moment)

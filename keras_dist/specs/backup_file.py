@@ -7,7 +7,7 @@ from keras_dist.specs.json_files import Document
 
 NAME = "keras_dist_state.json"
 VERSION = 1
-_POSITION = (int, int, int, list | None, list)
+_POSITION = (int, int, int, list | None, list, dict, int | None)
 
 
 class BackupState(NamedTuple):

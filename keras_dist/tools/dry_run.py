@@ -1,8 +1,7 @@
 """Compiling the step that `fit` would run, with no weights allocated."""
 
-import contextlib
-import random
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import keras
@@ -94,7 +93,8 @@ def run_dry(
             found["compiled"] = traced.lower().compile()
         raise _Compiled
 
-    with _leaving_no_trace(), using(distribution):
+    # The real model, built next, must get the names and seeds that it would have had.
+    with compat.names_and_seeds_restored(), using(distribution):
         token = dry.compile_instead.set(compile_step)
         try:
             with progress("Building the model", shows_progress):
@@ -103,18 +103,6 @@ def run_dry(
         finally:
             dry.compile_instead.reset(token)
         return _report(model, distribution, shortage, **found)
-
-
-@contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """The real model, built next, must get the names and seeds that it would have had."""
-    seeds = random.getstate(), np.random.get_state()
-    with compat.automatic_names_restored():
-        try:
-            yield
-        finally:
-            random.setstate(seeds[0])
-            np.random.set_state(seeds[1])
 
 
 def _checked(model: Any) -> Any:
@@ -150,10 +138,18 @@ def _as_arrays(data: Any) -> Any:
     return keras.tree.map_structure(filled, data)
 
 
+def _steps_compiled(model: Any) -> int:
+    return model.steps_per_execution if compat.stacks_batches(model) else 1
+
+
 def _first_step(model: Any, x: Any, y: Any, sample_weight: Any) -> NoRoomError | None:
     first = keras.tree.flatten(x)[0]
     rows = len(x) if isinstance(first, str) and isinstance(x, list | tuple) else None
     rows = first.shape[0] if len(getattr(first, "shape", ())) else rows
+    if (steps := _steps_compiled(model)) > 1 and rows:
+        x, y, sample_weight = keras.tree.map_structure(
+            lambda a: np.concatenate([a] * steps), (x, y, sample_weight), none_is_leaf=False
+        )
     try:
         model.fit(x, y, batch_size=rows, sample_weight=sample_weight, shuffle=False, verbose=0)
     except _Compiled:
@@ -197,24 +193,27 @@ def _report(
         memory_bytes=memory,
         weight_bytes=sum(_held(s) for s in subjects if s.record.role == "weight"),
         optimizer_bytes=sum(_held(s) for s in subjects if s.record.role == "slot"),
-        model_flops=model_flops(traced.jaxpr.jaxpr) if traced else 0,
+        model_flops=model_flops(traced.jaxpr.jaxpr) / _steps_compiled(model) if traced else 0,
         compiled=compiled,
         plan=layer_record(model).plan,
     )
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
-        _add_costs(report)
+        _add_costs(report, _steps_compiled(model))
     if not report.fits:
         report.advice = _advice(report, subjects)
     return report
 
 
-def _add_costs(report: Report) -> None:
+def _add_costs(report: Report, steps: int) -> None:
     mesh, chip, costs = report.mesh, report.hardware, report.compiled.cost_analysis() or {}
     # The compiler counts a loop's body once, and a kernel not at all.
     report.flops = max(costs.get("flops", 0), report.flops)
     program = hlo.Program(report.compiled.as_text())
-    report.collectives = program.collectives(mesh, slices_of(mesh.devices))
+    report.collectives = [
+        dataclasses.replace(each, count=-(-each.count // steps), bytes=each.bytes // steps)
+        for each in program.collectives(mesh, slices_of(mesh.devices))
+    ]
     network = 0.0
     for each in report.collectives:
         across = slices_along(mesh, each.axes) if each.crosses_slices else 1

@@ -16,6 +16,8 @@ def sample_batch(
         sizes = [own or given for own, given in zip(declared.shape, shape, strict=False)]
         sizes += declared.shape[len(shape) :]
         is_only = len(model.inputs) == 1
+        if not is_only and len(declared.shape) != len(shape):  # Such as images beside tokens.
+            sizes = [shape[0], *(size or 1 for size in declared.shape[1:])]
         if None in sizes or (is_only and tuple(sizes[: len(shape)]) != shape):
             raise ValueError(
                 f"The batch shape {shape} does not fit the model's input {declared.name!r} of "
@@ -31,6 +33,8 @@ def sample_batch(
         return x, None, None
     outputs = compat.compute_output_spec(model, x)
     losses = keras.tree.flatten(model.loss)
+    if isinstance(model.loss, dict) and not isinstance(outputs, dict):
+        losses = [model.loss.get(name) for name in getattr(model, "output_names", model.loss)]
     flat = keras.tree.flatten(outputs)
     labels = []
     for output, loss in zip(flat, losses * len(flat), strict=False):

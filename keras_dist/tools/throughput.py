@@ -12,6 +12,7 @@ import keras
 from keras_dist.backends import backend
 from keras_dist.hooks.peeking import peek, rows_of
 from keras_dist.layout.chips import hardware_of
+from keras_dist.layout.device_mesh import as_mesh, flat_devices, resolve_devices
 from keras_dist.layout.records import policy_of
 from keras_dist.specs.export import export_in
 from keras_dist.specs.hardware import CHIPS, check_rate
@@ -24,6 +25,16 @@ class _Work(NamedTuple):
 
     def plus(self, other: "_Work") -> "_Work":
         return _Work(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def _devices_without_policy(model: Any) -> Any:
+    if getattr(model, "_distribute_strategy", None):
+        raise ValueError(
+            "Throughput cannot count the batches of a tf.distribute strategy. Use one of "
+            "keras_dist's distributions."
+        )
+    mesh = getattr(keras.distribution.distribution(), "device_mesh", None)
+    return resolve_devices(flat_devices(None)[:1]) if mesh is None else as_mesh(mesh).grid.devices
 
 
 @export_in("callbacks")
@@ -54,8 +65,7 @@ class Throughput(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, policy = self.model, policy_of(self.model)
-        first = backend().resolve_device(backend().list_devices(None)[0])
-        devices = policy.grid.devices if policy else [first]
+        devices = policy.grid.devices if policy else _devices_without_policy(model)
         chip = hardware_of(devices)
         peak = self.peak_flops or (chip.flops if chip.name in CHIPS else 0)
         if not peak:

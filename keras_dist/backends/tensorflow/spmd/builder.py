@@ -60,6 +60,11 @@ class Builder:
     def on(self, device: str) -> Writer:
         return Writer(self, device)
 
+    def elsewhere(self, dtype: int, device: str) -> Ref:
+        """The result of a node that only another process has."""
+        self._left_out.add(name := f"elsewhere{next(self._numbers)}")
+        return Ref(f"{name}:output:0", device, dtype)
+
     def param(self, dtype: int, device: str) -> Ref:
         if not self.is_own(device):
             return Ref(f"elsewhere{next(self._numbers)}", device, dtype)

@@ -305,6 +305,6 @@ class Emitter:
             self.refs[op.outputs[index]] = [
                 next(remaining)._replace(device=device)
                 if self.builder.is_own(device)
-                else self.builder.param(op.outputs[index].info.dtype, device)
+                else self.builder.elsewhere(op.outputs[index].info.dtype, device)
                 for device in self._devices
             ]
