@@ -1,4 +1,4 @@
-"""Writes the public namespace, `__init__.pyi` and its submodules, from the export marks in the source.
+"""Writes the public namespace, `__init__.pyi` and its submodules, from the source's export marks.
 
 With `--check`, it changes nothing and fails if one of those files is stale.
 """

@@ -27,10 +27,11 @@ def layouts(name):
         "Stock, KerasHub's map": compiled(stock, name, layout="KerasHub's map", tensor=2),
         "Stock, hand Megatron": compiled(stock, name, layout="hand Megatron", tensor=2),
         "FSDP + tensor": compiled(ours, name, tensor=2),
-        "FSDP + tensor, holding scores": compiled(ours, name, tensor=2, holds_scores=True),
     }
     if name == "2B":
         rows["FSDP, rematerialized"] = compiled(ours, "2B, rematerialized")
+    else:
+        rows["FSDP + tensor, holding scores"] = compiled(ours, name, tensor=2, holds_scores=True)
     print_figures(name, rows)
 
 

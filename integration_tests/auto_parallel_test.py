@@ -166,12 +166,14 @@ def test_rules_pin_variables_and_outputs():
 
 
 def test_op_without_a_rule_is_named():
-    inverse = keras.layers.Lambda(
-        lambda x: keras.ops.reshape(keras.ops.cholesky(x[..., None, None] ** 2 + 1), (-1, 16))
-    )
-    reference, model = twins(lambda: mlp("sgd", inverse), distribution := automatic())
+    def whitened(x):
+        factor = keras.ops.cholesky(keras.ops.transpose(x) @ x + keras.ops.eye(16))
+        return x @ keras.ops.stop_gradient(factor)
+
+    layer = keras.layers.Lambda(whitened)
+    reference, model = twins(lambda: mlp("sgd", layer), distribution := automatic())
     assert_fits_alike(reference, model, *rows(4))
-    assert re.search("lack of a rule.*cholesky", str(distribution.plan), re.I)
+    assert re.search("lack of a rule: (cholesky|CheckNumerics)", str(distribution.plan))
 
 
 @pytest.mark.backend("jax")

@@ -123,7 +123,7 @@ class Reshuffled(Batches):
         self.x, self.y = self.x[order], self.y[order]
 
     def __getitem__(self, index):
-        np.random.random(ON_JAX)  # As augmenting would. TensorFlow reads ahead, in a thread.
+        np.random.random(int(ON_JAX))  # As augmenting would. TensorFlow reads ahead, in a thread.
         return super().__getitem__(index)
 
 

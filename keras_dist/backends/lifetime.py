@@ -31,7 +31,7 @@ def watch() -> None:
         _Ending.status = status if isinstance(status, int) else int(status is not None)
         leave(status)
 
-    sys.excepthook, sys.exit = on_error, on_exit  # type: ignore[assignment]
+    sys.excepthook, sys.exit = on_error, on_exit
     watcher = threading.Thread(target=_watch_the_others, daemon=True)
     watcher.start()
     atexit.register(_leave, watcher)

@@ -35,7 +35,7 @@ class Manual(Protocol):
         shards: Sequence[Shard],
         shared: Sequence[Any],
     ) -> list[Shard]:
-        """Calls `function`, perhaps twice, with one device's shards and the shared tensors whole."""
+        """Calls `function`, perhaps twice, with one device's shards and the shared tensors."""
 
     def exchange(self, x: Any, mesh: Mesh, how: Exchange) -> Any:
         """A collective, inside a function that is being run."""

@@ -217,9 +217,21 @@ def uncast_value(variable: Any) -> Any:
         return variable.value
 
 
+class RecordingScope(keras.StatelessScope):
+    """Notes which variables are assigned to, by their ids."""
+
+    def __init__(self) -> None:
+        super().__init__(collect_losses=True, initialize_variables=False)
+        self.updated: dict[int, Any] = {}
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        self.updated[id(update[0])] = update[0]
+        super().add_update(update)
+
+
 def inner_stateless_scope(variables: Sequence[Any], values: Sequence[Any]) -> Any:
     """Keras's own would hide the values that an outer scope gives to other variables."""
-    scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
+    scope = RecordingScope()
     if outer := stateless_scope():
         scope.state_mapping.update(outer.state_mapping)
     scope.state_mapping.update(zip(map(id, variables), values, strict=True))
@@ -231,7 +243,7 @@ def global_seed() -> int | None:
 
 
 def arrays_and_their_order(adapter: Any) -> tuple[Any, Any]:
-    """An adapter's NumPy arrays, and an adapter that yields the rows' numbers as it would pick them.
+    """An adapter's NumPy arrays, and an adapter that yields the rows' numbers in its order.
 
     Both are None for other data.
     """

@@ -104,7 +104,7 @@ class AutoParallel(BaseDistribution):
         return Choice(planned.spec, _PLANNED) if planned and planned.policy is self else inherited
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
-        """The batch takes all the axes that it can, as it does in the other layers of most plans."""
+        """The batch takes all the axes that it can, as it does in most plans' other layers."""
         for_batch = self.grid.dividing_axes(examples, self._order)
         rest = tuple(name for name in self._order if name not in for_batch)
         return for_batch, self.grid.dividing_axes(heads, rest)
@@ -185,7 +185,7 @@ class AutoParallel(BaseDistribution):
     def _variable(self, subject: Subject, model: Any) -> Variable:
         is_fixed = self._is_pinned(subject) or self._is_anothers(subject, model)
         pinned = subject.choice.spec if subject.choice and is_fixed else None
-        weight = subject.weight and subject.weight.key
+        weight = subject.weight.key if subject.weight else None
         return Variable(subject.key, subject.shape, item_bytes(subject.variable), pinned, weight)
 
     def _as_rules(self, plan: Plan, subjects: list[Subject]) -> LayoutMap:

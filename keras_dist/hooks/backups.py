@@ -189,8 +189,8 @@ class _Backup:
             cluster.agree("the backup", found, "Keep backup_dir where every process can read it.")
         if state and [np.shape(x) for x in state.seeds] != [v.shape for v in self._seeds()]:
             raise ValueError(
-                f"{self._state!r} has {len(state.seeds)} seeds, and the model {len(self._seeds())}. "
-                "It is another model's backup: use another backup_dir."
+                f"{self._state!r} has {len(state.seeds)} seeds, and the model "
+                f"{len(self._seeds())}. It is another model's backup: use another backup_dir."
             )
         self._callback._load_model()
         # Without the distribution, Keras may have written a later backup here.

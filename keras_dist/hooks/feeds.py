@@ -47,7 +47,7 @@ def random_state() -> list[Any]:
 def set_random_state(state: list[Any]) -> None:
     words, keys = (np.frombuffer(base64.b64decode(text), "<u4") for text in state[:2])
     random.setstate((3, tuple(words.tolist()), state[2]))
-    np.random.set_state(("MT19937", keys, *state[3:]))
+    np.random.set_state(("MT19937", keys, state[3], state[4], state[5]))
 
 
 def register(hooks: Hooks) -> None:
@@ -156,26 +156,29 @@ class Feed(compat.DataAdapter):
         def as_tensor(x: Any) -> Any:
             return compat.plain_tensor(x) if isinstance(x, np.ndarray) else x
 
-        return (keras.tree.map_structure(as_tensor, batch) for batch in self._batches())
+        batches = self._batches(None if self._begun else self._open())
+        return (keras.tree.map_structure(as_tensor, batch) for batch in batches)
 
     def _raw(self) -> Iterator[Any]:
         return iter(self._source.get_jax_iterator() if self._dataset is None else self._dataset)
 
-    def _begin_pass(self) -> Iterator[Any]:
-        resumed, self._resumed = self._resumed, None
-        if resumed is not None:
-            # A tf.data shuffle takes its order from the number of passes so far.
-            is_counted = self._dataset is not None and self._order is not None
-            if is_counted or type(self._adapter).__name__ == "TFDatasetAdapter":
-                for _ in range(resumed.passes - self._passes):
-                    next(self._raw(), None)
-            self._passes = resumed.passes
-            if resumed.taken:
-                set_random_state(resumed.random_at_start)
-        self._share_random_state()
+    def _open(self) -> Iterator[Any]:
+        """A tf.data shuffle takes its order from the number of iterators that were made before."""
+        is_tf_data = self._dataset is not None or type(self._adapter).__name__ == "TFDatasetAdapter"
+        while self._resumed is not None and self._passes < self._resumed.passes:
+            self._passes += 1
+            if is_tf_data and (raw := self._raw()) and self._dataset is None:
+                next(raw, None)  # On JAX, Keras makes the iterator only now.
         self._passes += 1
+        return self._raw()
+
+    def _begin_pass(self, raw: Iterator[Any]) -> Iterator[Any]:
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None and resumed.taken:
+            set_random_state(resumed.random_at_start)
+        self._share_random_state()
         self._random_at_start = random_state()
-        items = itertools.islice(self._raw(), self._most)
+        items: Iterator[Any] = itertools.islice(raw, self._most)
         first = list(itertools.islice(items, 1))
         self._first_batch, items = (
             shared_batches.batch_checksum(first),
@@ -193,8 +196,8 @@ class Feed(compat.DataAdapter):
             set_random_state(resumed.random_now)
         return items
 
-    def _batches(self) -> Iterator[Any]:
-        items, self._begun = self._begun or self._begin_pass(), None
+    def _batches(self, raw: Iterator[Any] | None = None) -> Iterator[Any]:
+        items, self._begun = self._begun or self._begin_pass(raw or self._open()), None
         for index, item in enumerate(itertools.chain(items, [None])):
             # Equal generators give arrays an equal order, so their first batch proves it.
             if self._is_shared and not self._is_split and (self._arrays is None or not index):
@@ -227,7 +230,8 @@ class Feed(compat.DataAdapter):
         taken = self.epochs._steps_seen if goes_on or not is_between_epochs else 0
         start = self._random_at_start if taken else None
         states = start, random_state(), self._random_at_hooks
-        return Position(self._passes - bool(taken), taken, self._ends, *states, self._first_batch)
+        is_open = bool(taken or (goes_on and self._dataset is not None))
+        return Position(self._passes - is_open, taken, self._ends, *states, self._first_batch)
 
     def resume(self, position: Position, done_steps: int) -> bool:
         """Returns whether the epoch turns out to have no steps left."""
@@ -239,7 +243,7 @@ class Feed(compat.DataAdapter):
         self._resumed, self._done_steps, self._taken = position, done_steps, position.taken
         if not done_steps or self.num_batches is not None:
             return False
-        items = self._begin_pass()
+        items = self._begin_pass(self._open())
         ahead = list(itertools.islice(items, 1))
         if all(cluster.exchange("a backup's data", bool(ahead)) if self._is_shared else [ahead]):
             self._begun = itertools.chain(ahead, items)

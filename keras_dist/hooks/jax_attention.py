@@ -63,9 +63,8 @@ def _dot_product_attention(original: Callable[..., Any], *args: Any, **kwargs: A
     operands = [given[name] for name in ("query", "key", "value", "bias", "mask")]
     if any(isinstance(x, keras.KerasTensor) for x in operands):
         return compat.symbolic_attention(**given)
-    query, key, value, bias, mask = (
-        None if x is None else keras.ops.convert_to_tensor(x) for x in operands
-    )
+    query, key, value = map(keras.ops.convert_to_tensor, operands[:3])
+    bias, mask = (x if x is None else keras.ops.convert_to_tensor(x) for x in operands[3:])
     flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
     platform = _platform(policy)
     is_stock_right = platform != "tpu" and soft_cap is None and not (call and call.redirected)

@@ -48,8 +48,8 @@ def planning_first(
             share *= _MARGIN * refusal.available / refusal.needed
             refusal = NoRoomError(
                 f"No plan fits: the compiler needs {refusal.needed} bytes per device for the last "
-                f"that was tried, and has {refusal.available}. Raise memory_limit, or use a smaller "
-                "batch, keras.RematScope or more devices.",
+                f"that was tried, and has {refusal.available}. Raise memory_limit, or use a "
+                "smaller batch, keras.RematScope or more devices.",
                 refusal.needed,
                 refusal.available,
             )

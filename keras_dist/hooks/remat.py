@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_dist import compat
+from keras_dist.backends import backend
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout.policy import active_policy
 
@@ -21,29 +22,25 @@ def _remat(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         # Keras would make tensors of all arguments, and a layer cannot branch on those.
         leaves = keras.tree.flatten((args, kwargs))
-        # On JAX, new values of seeds and moving averages must leave as results.
-        outer = compat.stateless_scope() if keras.backend.backend() == "jax" else None
-        changed: list[int] = []
+        updated: list[Any] = []
+        before: list[Any] = []
 
         def on_tensors(*tensors: Any) -> Any:
             given = iter(tensors)
-            filled = [next(given) if keras.ops.is_tensor(x) else x for x in leaves]
+            filled = [next(given) if backend().is_tensor(x) else x for x in leaves]
             positional, named = keras.tree.pack_sequence_as((args, kwargs), filled)
-            if outer is None:
-                return function(*positional, **named)
-            with compat.inner_stateless_scope([], []) as scope:
+            # The second time, seeds must be what they were the first, and change no more.
+            with compat.inner_stateless_scope(updated, before) as scope:
                 outputs = function(*positional, **named)
-            values = scope.state_mapping.items()
-            updates = {key: x for key, x in values if x is not outer.state_mapping.get(key)}
-            changed[:] = updates
-            return outputs, list(updates.values()), scope.losses
+            updated[:] = updated or scope.updated.values()
+            return outputs, list(map(scope.get_current_value, updated)), scope.losses
 
-        result = original(on_tensors)(*filter(keras.ops.is_tensor, leaves))
-        if outer is None:
-            return result
-        outputs, updates, losses = result
-        outer.state_mapping.update(zip(changed, updates, strict=True))
-        outer.losses += losses if outer.collect_losses else []
+        outputs, values, losses = original(on_tensors)(*filter(backend().is_tensor, leaves))
+        before += [backend().read(compat.uncast_value(variable)) for variable in updated]
+        for variable, value in zip(updated, values, strict=True):
+            variable.assign(value)
+        for loss in losses:
+            compat.open_scope_owners()[-1].add_loss(loss)
         return outputs
 
     return call

@@ -110,7 +110,7 @@ class Enter(compat.Operation):
 
 @serializable
 class EnterHeld(keras.layers.Layer):
-    """Brings a variable or a constant into the region of a Functional model that it is called in."""
+    """Brings a variable or a constant into a region of a Functional model."""
 
     is_end_of_region = True
 

@@ -49,7 +49,7 @@ def apply(
         again = functools.cache(lambda region: _record(symbolic, arguments, [region]))
         for index, x in enumerate(keras.tree.flatten(outputs)):
             if isinstance(x, LocalTensor):
-                x.as_symbolic = lambda region, i=index: keras.tree.flatten(again(region))[i]  # type: ignore[misc]
+                x.as_symbolic = lambda region, i=index: keras.tree.flatten(again(region))[i]
     return outputs
 
 
@@ -146,12 +146,10 @@ class _Call:
     def run(self, tensors: dict[int, Any], values: Sequence[Any]) -> list[Any]:
         args, kwargs = _replaced(self._arguments, tensors)
         with compat.inner_stateless_scope(self._variables, values) as scope:
-            before = list(map(scope.get_current_value, self._variables))
             self._outputs = _replaced(self._function(*args, **kwargs), tensors)
         self._results = list(filter(keras.ops.is_tensor, keras.tree.flatten(self._outputs)))
         self._masked = [x for x in self._results if compat.get_keras_mask(x) is not None]
-        pairs = zip(self._variables, before, strict=True)
-        self._updated = [v for v, old in pairs if scope.get_current_value(v) is not old]
+        self._updated = list(scope.updated.values())
         effects = [*map(scope.get_current_value, self._updated), *scope.losses]
         return [*self._results, *map(compat.get_keras_mask, self._masked), *map(_agreed, effects)]
 

@@ -141,7 +141,9 @@ class Grouping:
             colours = list(range(len(self.groups)))
         index = {group: i for i, group in enumerate(self.groups)}
         links: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
-        edges = [(x, *self.placed[op], i) for op in self.placed for i, x in enumerate(op.inputs)]
+        edges: list[Any] = [
+            (x, *self.placed[op], i) for op in self.placed for i, x in enumerate(op.inputs)
+        ]
         edges += [
             (x, self.flows[to].group, None, 0) for x, to, _ in graph.returns if to in self.flows
         ]

@@ -30,9 +30,7 @@ def following(
             if site in constraints:
                 equations += _constrained(equation, mesh, constraints[site])
             else:
-                equations.append(
-                    _with_bodies(equation, lambda x, i, at=site: rewritten(x, (*at, i)))
-                )  # type: ignore[misc]
+                equations.append(_with_bodies(equation, site, rewritten))
         new = jaxpr.replace(eqns=equations)
         return new if jaxpr is program else program.replace(jaxpr=new)
 
@@ -47,14 +45,14 @@ def following(
     return run
 
 
-def _with_bodies(equation: Any, change: Callable[[Any, int], Any]) -> Any:
+def _with_bodies(equation: Any, site: tuple[int, ...], change: Callable[[Any, Any], Any]) -> Any:
     count = 0
 
     def changed(value: Any) -> Any:
         nonlocal count
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
             count += 1
-            return change(value, count - 1)
+            return change(value, (*site, count - 1))
         is_branches = type(value) is tuple and value and hasattr(value[0], "eqns")
         return tuple(map(changed, value)) if is_branches else value
 

@@ -108,8 +108,8 @@ class _Reader:
         if name == "cond":
             branches = [self.read(b, inputs[1:], (*site, i), runs) for i, b in enumerate(inner)]
             for output, *options in zip(outputs, *branches, strict=True):
-                rule = same_dims(len(output.shape), len(options))
-                self._graph.add(Op(name, "fused", rule, options, [output], runs=runs))
+                alike = same_dims(len(output.shape), len(options))
+                self._graph.add(Op(name, "fused", alike, options, [output], runs=runs))
             return outputs
         if name == "optimization_barrier":
             return inputs

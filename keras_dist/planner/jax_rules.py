@@ -6,14 +6,15 @@ from typing import Any, TypeAlias
 from keras_dist.planner.graph import Dims, Kind, Rule, reshape_rule
 
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
-_Maker: TypeAlias = Callable[[dict[str, Any], Shapes, Shapes], Rule | None]
+_Maker: TypeAlias = Callable[[dict[str, Any], Shapes, Shapes], Rule]
 _RULES: dict[str, tuple[Kind, _Maker]] = {}
 
 
 def rule_of(name: str, params: Any, inputs: Shapes, outputs: Shapes) -> tuple[Kind, Rule | None]:
-    kind, make = _RULES.get(name, ("opaque", lambda *_: None))
-    rule = make(params, inputs, outputs)
-    return ("opaque", None) if rule is None else (kind, rule)
+    if name not in _RULES:
+        return "opaque", None
+    kind, make = _RULES[name]
+    return kind, make(params, inputs, outputs)
 
 
 def _rule_for(kind: Kind, names: str) -> Callable[[_Maker], _Maker]:
@@ -34,7 +35,10 @@ def _like(shape: Sequence[int], full: Sequence[int], whole: Any = ()) -> Dims:
 def _along(inputs: Shapes, outputs: Shapes, *whole: int) -> Rule:
     """For an op that works along some dimensions, and for each place in the others by itself."""
     full = outputs[0]
-    return Rule(*(tuple(_like(shape, full, whole) for shape in side) for side in (inputs, outputs)))
+    taken, given = (
+        tuple(_like(shape, full, whole) for shape in side) for side in (inputs, outputs)
+    )
+    return Rule(taken, given)
 
 
 @_rule_for("view", "name copy copy_p stop_gradient sharding_constraint device_put")
@@ -94,7 +98,8 @@ def _stacking(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
     rank = max(len(inputs[0]), len(outputs[0]))
     each = tuple(range(rank - 1))
     dims = {rank - 1: each, rank: (*each[: params["axis"]], None, *each[params["axis"] :])}
-    return Rule(*(tuple(dims[len(shape)] for shape in side) for side in (inputs, outputs)))
+    taken, given = (tuple(dims[len(shape)] for shape in side) for side in (inputs, outputs))
+    return Rule(taken, given)
 
 
 @_rule_for("view", "reshape squeeze expand_dims")

@@ -107,7 +107,7 @@ def _output_specs(problem: Problem, choices: Sequence[int]) -> dict[str, Spec]:
 
 
 def _constraints(problem: Problem, choices: Sequence[int]) -> dict[Any, Constraints]:
-    """Around each op that decides, and wherever a layout changes. The compiler fills in the rest."""
+    """Around each op that decides, and wherever a layout changes. The compiler does the rest."""
     flows, decode = problem.grouping.flows, problem.enumerator.decode
     held: set[Value] = set()
     constraints: dict[Any, Constraints] = {}

@@ -12,7 +12,7 @@ from keras_dist.planner.relaxation import Link
 
 class Program:
     def __init__(self, own: Sequence[np.ndarray], allowed: Sequence[np.ndarray]) -> None:
-        """`allowed` has, for each decision, the sorted numbers of the strategies that it may take."""
+        """`allowed` has, for each decision, the sorted numbers of the strategies it may take."""
         self._highs = highspy.Highs()
         self._highs.setOptionValue("output_flag", False)
         self._allowed, self._count = allowed, 0

@@ -84,10 +84,12 @@ class _Reader:
         if op.type in variable_ops.ASSIGNMENTS and inputs[0].shape == inputs[1].shape:
             graph.returns.append((inputs[1], inputs[0], runs))
         if op.type == manual_ops.MANUAL:
-            taken, given = (manual_ops.end_spec(op, end) for end in ("enter", "leave"))
-            if taken is not None:
-                graph.add(Op("region", "opaque", None, inputs, [], runs=runs, fixed=(taken,)))
-            return outputs if given is None else graph.add_source("region", outputs, given).outputs
+            enters, leaves = (manual_ops.end_spec(op, end) for end in ("enter", "leave"))
+            if enters is not None:
+                graph.add(Op("region", "opaque", None, inputs, [], runs=runs, fixed=(enters,)))
+            return (
+                outputs if leaves is None else graph.add_source("region", outputs, leaves).outputs
+            )
         if op.is_local:
             return outputs
         if any(value.info.dtype in ir.OPAQUE for value in op.inputs + op.outputs):
@@ -99,8 +101,8 @@ class _Reader:
         kind: Kind = "opaque"
         rule, flops = None, flops_of(op)
         if found is not None:
-            sides = (tuple(map(tuple, side)) for side in (found.inputs, found.outputs))
-            rule = Rule(*sides, reduces=bool(found.reducer), linear=found.linear)  # type: ignore[misc]
+            taken, given = (tuple(map(tuple, side)) for side in (found.inputs, found.outputs))
+            rule = Rule(taken, given, bool(found.reducer), found.linear)
             kind = "view" if op.type in _VIEWS else "reduction" if found.reducer else "fused"
             kind = "product" if flops or op.type in _LOOKUPS else kind
         return graph.add(Op(op.type, kind, rule, inputs, outputs, flops, runs))

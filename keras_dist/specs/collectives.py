@@ -44,7 +44,7 @@ class Exchange:
     def _dim(self, dim: int | None, shape: Sequence[Any]) -> int | None:
         if dim is not None and not -len(shape) <= dim < len(shape):
             raise ValueError(
-                f"{self.kind} got the dimension {dim}, but the local tensor has shape {tuple(shape)}."
+                f"{self.kind} got the dimension {dim}, but the local shape is {tuple(shape)}."
             )
         return None if dim is None else dim % len(shape)
 
@@ -88,5 +88,5 @@ def parse_pairs(pairs: Any) -> tuple[tuple[int, int], ...]:
 
 def exchange_from(fields: dict[str, Any]) -> Exchange:
     """The reverse of `dataclasses.asdict`, after JSON has made lists of its tuples."""
-    tuples = {"axes": tuple(fields["axes"]), "pairs": parse_pairs(fields["pairs"])}
+    tuples: dict[str, Any] = {"axes": tuple(fields["axes"]), "pairs": parse_pairs(fields["pairs"])}
     return Exchange(**(fields | tuples))

@@ -15,7 +15,8 @@ def write_rules(rules: Mapping[str, Spec], mesh: Mesh | None) -> bytes:
     """One rule on each line."""
     lines = (f"\n    {json.dumps(key)}: {json.dumps(to_public(rules[key]))}" for key in rules)
     sizes = json.dumps(mesh.sizes if mesh else {})
-    text = f'{{\n  "version": {VERSION},\n  "mesh": {sizes},\n  "rules": {{{",".join(lines)}\n  }}\n}}\n'
+    head = f'{{\n  "version": {VERSION},\n  "mesh": {sizes},\n  "rules": {{'
+    text = head + ",".join(lines) + "\n  }\n}\n"
     if len(text) > MAX_BYTES:
         raise ValueError(
             f"These {len(rules)} rules take {len(text)} bytes, and a layout file may have "

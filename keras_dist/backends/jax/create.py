@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import keras
 import numpy as np
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
+from keras_dist import compat
 from keras_dist.backends.jax.shardings import from_host
 
 _HLO_ARRAY = re.compile(r"\b(?:pred|[a-z]+\d\w*)\[(\d[\d,]*)\]")
@@ -45,20 +45,9 @@ def create(make: Callable[[], Any], target: NamedSharding) -> jax.Array:
     return jax.device_put(value, target)
 
 
-class _RecordingScope(keras.StatelessScope):
-    """Catches the updates of seed generators, which would otherwise keep a tracer."""
-
-    def __init__(self) -> None:
-        super().__init__(initialize_variables=False)
-        self.updated: dict[int, Any] = {}
-
-    def add_update(self, update: tuple[Any, Any]) -> None:
-        self.updated[id(update[0])] = update[0]
-        super().add_update(update)
-
-
 def _trace(make: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
-    scope = _RecordingScope()
+    # It catches the updates of seed generators, which would otherwise keep a tracer.
+    scope = compat.RecordingScope()
 
     def value_and_states() -> list[Any]:
         with scope:

@@ -121,4 +121,4 @@ def gather_on_conversion() -> None:
             return original(x, dtype, *args, **kwargs)
         return np.asarray(to_host(x), dtype)
 
-    array.ArrayImpl.__array__ = convert  # type: ignore[method-assign]
+    array.ArrayImpl.__array__ = convert  # type: ignore[assignment]

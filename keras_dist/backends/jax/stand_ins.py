@@ -27,7 +27,7 @@ def described() -> Iterator[None]:
 def adopt(variable: Any) -> None:
     """Only this variable changes its behaviour, so real ones pay nothing."""
     if not hasattr(variable, "_holds_no_memory"):
-        variable.__class__ = _stand_in_class(type(variable))
+        variable.__class__ = _stand_in_class(variable.__class__)
 
 
 @functools.cache

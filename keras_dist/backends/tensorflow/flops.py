@@ -1,6 +1,7 @@
 """The FLOPs that a model needs: its products and convolutions."""
 
 import math
+from typing import Any
 
 from keras_dist.backends.tensorflow.spmd.ir import Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
@@ -29,7 +30,7 @@ def flops_of(op: Op) -> float:
 def trips_of(loop: Op) -> int:
     """A loop fills or empties lists of its own length, or has a limit. Any other counts once."""
     lengths = [value.info.length for value in loop.inputs if value.info.length]
-    limit = loop.const(1) if len(loop.inputs) > 1 else None
+    limit: Any = loop.const(1) if len(loop.inputs) > 1 else None
     is_limited = limit is not None and limit.ndim == 0 and limit > 0
     return max(lengths, default=int(limit) if is_limited else 1)
 

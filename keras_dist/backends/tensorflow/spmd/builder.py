@@ -37,7 +37,7 @@ def process_of(device: str) -> str:
 
 
 class Builder:
-    """It leaves out the nodes of other processes' devices, and returns names for them all the same."""
+    """It leaves out the nodes of other processes' devices, but still gives them names."""
 
     def __init__(self, library: list[Any]) -> None:
         """`library` collects this function and those that it calls, callees first."""

@@ -135,7 +135,7 @@ class Emitter:
         uses_resource = any(value.info.dtype == RESOURCE for value in op.inputs)
         place = self._devices[self._own[0] if device is None else device]
         place = "" if device is None and uses_resource else place
-        write = self.builder.node
+        write: Any = self.builder.node
         if op.xla and op.type.startswith(_NEEDS_XLA):
             write = self.builder.compiled_node
         elif op.xla and op in self._plan.rules:

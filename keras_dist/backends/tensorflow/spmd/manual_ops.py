@@ -39,7 +39,7 @@ def result_info(token: str, operand: Info) -> Info:
         how = exchange_from(order["exchange"])
         shape = None if shape is None else how.result_shape(mesh, shape)
         return Info(operand.dtype, shape, varying=how.result_varies(operand.varying))
-    spec = order.get("enter", order.get("leave"))
+    spec = order["enter" if "enter" in order else "leave"]
     pairs = zip(shape or [None] * len(spec), map(mesh.count, spec), strict=True)
     if "enter" in order:
         local = tuple(size and size // count for size, count in pairs)
@@ -65,7 +65,8 @@ def write(
     indices = [mesh.shard_index(device, how.axes) for device in range(len(writers))]
     if how.kind == "axis_index":
         return [
-            on.op("Identity", on.const(np.int32(i))) for on, i in zip(writers, indices, strict=True)
+            on.op("Identity", on.const(np.array(i, np.int32)))
+            for on, i in zip(writers, indices, strict=True)
         ]
     if how.kind == "all_reduce" and not operand.info.varying & set(how.axes):
         factor = count if how.reduction == "sum" else 1

@@ -300,8 +300,8 @@ def _check_stays_local(op: Op) -> None:
         op.type == CONSTRAINT and any(json.loads(op.attrs["spec"]) or ())
     ):
         raise ValueError(
-            f"{op.name!r} gets a tensor that is local to a manual region, such as the gradient of a "
-            "variable that a loop's body there reads by itself. Bring that variable into the "
+            f"{op.name!r} gets a tensor that is local to a manual region, such as the gradient of "
+            "a variable that a loop's body there reads by itself. Bring that variable into the "
             "region with keras_dist.enable_manual_sharding."
         )
 
