@@ -38,8 +38,8 @@ sweep: $(READY)
 		KERAS_BACKEND=$$backend $(BIN)/python -m integration_tests.$$suite --jobs 2 || exit 1; \
 	done; done
 
-benchmarks: $(READY)
-	for name in jax_overhead tensorflow_speed fully_sharded; do \
+benchmarks: $(READY) $(VENV)/.tpu-compiler
+	for name in jax_overhead tensorflow_speed fully_sharded checkpoints planning_time tpu planner; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; \
 	done
 
