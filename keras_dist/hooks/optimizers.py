@@ -10,7 +10,7 @@ from keras_dist.backends import backend
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks.variables import next_slot
 from keras_dist.layout import optimizers, placing
-from keras_dist.layout.inventory import lone_subject, slot_names
+from keras_dist.layout.inventory import lone_subject, name_as_slot
 from keras_dist.layout.policy import using
 from keras_dist.layout.records import Tie, policy_of
 from keras_dist.layout.tensor_layout import constrain
@@ -55,11 +55,8 @@ def _build_factored(original: Callable[..., None], optimizer: Any, var_list: Any
     for subject in untied:
         tie = subject.record.tie
         if tie and policy_of(tie.weight):
-            subject.weight, subject.choice = lone_subject(tie.weight), None
-            subject.key, *aliases = slot_names(
-                optimizer, subject.variable, tie.name, subject.weight
-            )
-            subject.aliases = tuple(aliases)
+            name_as_slot(subject, optimizer, tie)
+            subject.choice = None
             subjects.append(subject)
     return placing.place_all(subjects, policy)
 

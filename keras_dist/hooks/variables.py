@@ -15,7 +15,7 @@ from keras_dist.backends import backend, cluster
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout import placing
 from keras_dist.layout.dry import is_dry_run
-from keras_dist.layout.inventory import lone_subject, slot_names
+from keras_dist.layout.inventory import lone_subject, name_as_slot
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import (
     Choice,
@@ -115,9 +115,7 @@ def _choose(variable: Any, record: VariableRecord, policy: Policy) -> Choice:
     if record.choice is None:
         subject = lone_subject(variable)
         if record.tie and (slot := next_slot.get()):
-            subject.weight = lone_subject(record.tie.weight)
-            subject.key, *aliases = slot_names(slot[0], variable, record.tie.name, subject.weight)
-            subject.aliases = tuple(aliases)
+            name_as_slot(subject, slot[0], record.tie)
         elif variable._layout is not None:
             record.pinned = as_layout(variable._layout).spec
         try:

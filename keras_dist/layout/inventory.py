@@ -10,7 +10,14 @@ import keras
 from keras_dist import compat
 from keras_dist.layout import optimizers
 from keras_dist.layout.policy import Subject
-from keras_dist.layout.records import Role, VariableRecord, attach, layer_record, variable_record
+from keras_dist.layout.records import (
+    Role,
+    Tie,
+    VariableRecord,
+    attach,
+    layer_record,
+    variable_record,
+)
 
 
 def check_is_layer(model: Any) -> None:
@@ -129,6 +136,13 @@ def slot_names(optimizer: Any, slot: Any, name: str, weight: Subject) -> list[st
     prefix = optimizers.optimizer_key(optimizer)
     ours = [f"{prefix}/{key}/{name}" for key in (weight.key, *weight.aliases)]
     return list(dict.fromkeys([*ours, slot.path, f"{optimizer.name}/{slot.name}"]))
+
+
+def name_as_slot(subject: Subject, optimizer: Any, tie: Tie) -> None:
+    """For a slot that is seen without its model."""
+    subject.weight = lone_subject(tie.weight)
+    subject.key, *aliases = slot_names(optimizer, subject.variable, tie.name, subject.weight)
+    subject.aliases = tuple(aliases)
 
 
 def lone_subject(variable: Any) -> Subject:

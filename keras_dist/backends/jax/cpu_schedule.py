@@ -96,8 +96,9 @@ def _after(activation: Any) -> Tie:
     def tie(weight: Any, split: Split) -> Any:
         if not activation.ndim or not activation.size:
             return weight
-        # One element from each device's own rows, so that waiting for it moves no data.
-        probes = activation[(slice(None), *[0] * (activation.ndim - 1))]
+        # One number from each device's own rows, so that waiting for it moves little data. It is a
+        # sum because XLA fails to partition a slice of a product whose features are sharded.
+        probes = activation.sum(tuple(range(1, activation.ndim)))
         probes = jnp.pad(probes, (0, -len(probes) % split.shards))
         probes = probes.reshape(split.shards, -1)[:, 0].real.astype(jnp.float32)
         zeros = jnp.where(jnp.isfinite(probes), probes * 0, 0).astype(weight.dtype)
