@@ -26,6 +26,12 @@ def write_state(state: BackupState) -> bytes:
     return json.dumps({"version": VERSION, **state._asdict()}).encode()
 
 
+def _is_numbers(value: Any) -> bool:
+    return (
+        all(map(_is_numbers, value)) if isinstance(value, list) else isinstance(value, int | float)
+    )
+
+
 def read_state(data: bytes, name: str) -> BackupState:
     document = Document(data, name)
     document.check_fields(VERSION, BackupState._fields, ())
@@ -35,6 +41,8 @@ def read_state(data: bytes, name: str) -> BackupState:
             raise document.error(f"{field!r} must be a whole number, but is {value!r}.", field)
         if field in ("seeds", "metrics", "data") and not isinstance(value, list):
             raise document.error(f"{field!r} must be a list, but is {value!r}.", field)
+        if field in ("seeds", "metrics") and not _is_numbers(value):
+            raise document.error(f"{field!r} must hold only numbers.", field)
     for position in state.data or [None]:
         is_whole = isinstance(position, list) and len(position) == len(_POSITION)
         if not is_whole or not all(map(isinstance, position, _POSITION)):
