@@ -34,6 +34,7 @@ lint: $(READY)
 	$(BIN)/python api_gen.py --check
 
 sweep: $(READY)
+	$(MAKE) --no-print-directory test PYTEST_ARGS=--thorough
 	for backend in tensorflow jax; do for suite in sweep backbones; do \
 		KERAS_BACKEND=$$backend $(BIN)/python -m integration_tests.$$suite --jobs 2 || exit 1; \
 	done; done

@@ -15,6 +15,7 @@ import keras
 import pytest
 
 import keras_dist
+from integration_tests.thorough import is_thorough
 
 keras_dist.use_virtual_devices(8)
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
@@ -25,13 +26,18 @@ collect_ignore_glob = ["*backends/jax/*" if _ON_TENSORFLOW else "*backends/tenso
 collect_ignore_glob += ["*/jax_*_test.py" if _ON_TENSORFLOW else "*/tensorflow_*_test.py"]
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_for_this_backend(item):
-        marks = item.iter_markers("backend")
-        return all(mark.args[0] == keras.backend.backend() for mark in marks)
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run what thorough.py lists")
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_for_this_backend(item)])
-    items[:] = filter(is_for_this_backend, items)
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        backend = keras.backend.backend()
+        is_for_it = all(mark.args[0] == backend for mark in item.iter_markers("backend"))
+        return is_for_it and (config.option.thorough or not is_thorough(item.nodeid, backend))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True, scope="session")

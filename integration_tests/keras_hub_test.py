@@ -110,7 +110,10 @@ def test_example_matches_one_device():
     script = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     options = [ROOT / "examples/finetune_gpt2.py", "--no-dropout", "--steps=3", "--max-length=12"]
     options += ["--sequence-length=16"]
-    sharded, plain = (run_python(script, *options, *extra) for extra in ([], ["--one-device"]))
+    sharded, plain = (
+        run_python(script, *options, *extra, JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+        for extra in ([], ["--one-device"])
+    )
     assert "(None, 'model', None)" in sharded
 
     def losses(text):

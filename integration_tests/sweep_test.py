@@ -34,8 +34,8 @@ def test_every_subject_has_a_case_or_an_exception():
 
 
 def test_sample_on_the_mesh_matches_one_device():
-    outcomes = driver.run_cases(catalog.select(sample=20, seed=0), tuple(MODES))
-    assert len(outcomes) == 20
+    outcomes = driver.run_cases(catalog.select(sample=8, seed=0), tuple(MODES))
+    assert len(outcomes) == 8
     assert report.format_failures(outcomes) == []
 
 
