@@ -1,5 +1,6 @@
 """Saving and loading a sharded model on JAX beside stock Keras: time, and extra host memory."""
 
+import os
 import tempfile
 import threading
 import time
@@ -54,6 +55,8 @@ def run(side, depth, name):
 
 
 def main():
+    # So that freed arrays leave the process, and its size follows what is in use.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
     rounds, rows = measure.rounds_argument(__doc__), []
     for depth in DEPTHS:
         for name in ("m.weights.h5", "m.keras"):
