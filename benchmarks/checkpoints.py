@@ -47,6 +47,7 @@ def run(side, depth, name):
     model.compile("adam", "mse")
     model.optimizer.build(model.trainable_variables)
     jax.block_until_ready([variable.value for variable in model.optimizer.variables])
+    keras.saving.serialize_keras_object(model)  # Its first call imports TensorFlow.
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/{name}"
         save = model.save if name.endswith(".keras") else model.save_weights

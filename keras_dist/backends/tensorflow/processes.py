@@ -61,7 +61,10 @@ class TensorFlowProcesses:
         return devices.locate(device)[0]
 
     def put(self, key: str, text: str) -> None:
-        context.context().set_config_key_value(_PREFIX + key, text)
+        try:
+            context.context().set_config_key_value(_PREFIX + key, text)
+        except tf.errors.UnavailableError as error:
+            raise cluster.ProcessError(f"The first process cannot be reached: {error}") from None
 
     def get(self, key: str, seconds: float) -> str | None:
         try:
