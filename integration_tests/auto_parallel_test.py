@@ -173,7 +173,7 @@ def test_op_without_a_rule_is_named():
     layer = keras.layers.Lambda(whitened)
     reference, model = twins(lambda: mlp("sgd", layer), distribution := automatic())
     assert_fits_alike(reference, model, *rows(4))
-    assert re.search("lack of a rule: (cholesky|CheckNumerics)", str(distribution.plan))
+    assert re.search("lack of a rule:.*(cholesky|CheckNumerics)", str(distribution.plan))
 
 
 @pytest.mark.backend("jax")

@@ -115,7 +115,8 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
         # Under a plan, a weight on the batch's axes need not be gathered at all.
         if takes_one_batch and function is stock:
             shards = making.policy.grid.count(making.policy.batch_spec(1)[0])
-            function = cpu_schedule.just_in_time(function, splits, shards)
+            has_rules = bool(getattr(making.policy, "layout_map", None))
+            function = cpu_schedule.just_in_time(function, splits, shards, has_rules)
         if making.trains and any(splits) and is_outermost:
             options["compiler_options"] = cpu_schedule.CPU_OPTIONS
 

@@ -49,8 +49,8 @@ def _along(inputs: Shapes, outputs: Shapes, *whole: int) -> Rule:
     exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2
     logistic lt max min mul ne neg nextafter not or polygamma population_count pow real
     reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
-    sign sin sinh sqrt square tan tanh xor zeta iota empty empty2 random_bits random_fold_in
-    random_seed random_split random_unwrap random_wrap threefry2x32""",
+    one_minus_square sign sin sinh sqrt square tan tanh xor zeta iota empty empty2
+    random_bits random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32""",
 )
 def _elementwise(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
     return _along(inputs, outputs)

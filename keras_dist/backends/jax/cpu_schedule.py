@@ -31,7 +31,7 @@ _Recipe = Callable[[Tie], Any]
 
 
 def just_in_time(
-    step: Callable[..., Any], splits: Sequence[Split | None], batch_shards: int
+    step: Callable[..., Any], splits: Sequence[Split | None], batch_shards: int, has_rules: bool
 ) -> Callable[..., Any]:
     """`splits` describes the first leaves of the step's state, which are the weights."""
 
@@ -41,14 +41,18 @@ def just_in_time(
         if not any(splits) and not uneven:
             return step(state, data)
         closed, shapes = jax.make_jaxpr(step, return_shape=True)(state, data)
-        results = _evaluate(closed, jax.tree.leaves((state, data)), splits, uneven)
+        results = _evaluate(closed, jax.tree.leaves((state, data)), splits, uneven, has_rules)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
 
 
 def _evaluate(
-    closed: Any, leaves: list[Any], splits: Sequence[Split | None], uneven: set[int]
+    closed: Any,
+    leaves: list[Any],
+    splits: Sequence[Split | None],
+    uneven: set[int],
+    has_rules: bool,
 ) -> list[Any]:
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *leaves], strict=True))
@@ -64,11 +68,11 @@ def _evaluate(
         others = [values[var] for var in operands if var not in recipes]
         args = [values[var] for var in operands]
         if equation.primitive.name in _PRODUCTS and others and len(others) < len(operands):
-            tie = _after(others[0])
+            tie = _after(others[0], has_rules)
             args = [recipes[var](tie) if var in recipes else values[var] for var in operands]
         elif len(others) == 2 and _sums_over_rows(equation, uneven):
             early, late = sorted(range(2), key=lambda side: made_at.get(operands[side], -1))
-            args[early] = _after(args[late])(args[early], Split(0, len(args[early])))
+            args[early] = _after(args[late], has_rules)(args[early], Split(0, len(args[early])))
         elif operands and not others and not equation.effects and len(equation.outvars) == 1:
             recipes[equation.outvars[0]] = _derived(alone, [recipes[var] for var in operands])
         values.update(zip(equation.outvars, jax.core.eval_jaxpr(alone, [], *args), strict=True))
@@ -92,13 +96,15 @@ def _derived(jaxpr: Any, sources: list[_Recipe]) -> _Recipe:
     return lambda tie: jax.core.eval_jaxpr(jaxpr, [], *(source(tie) for source in sources))[0]
 
 
-def _after(activation: Any) -> Tie:
+def _after(activation: Any, has_rules: bool) -> Tie:
     def tie(weight: Any, split: Split) -> Any:
         if not activation.ndim or not activation.size:
             return weight
-        # One number from each device's own rows, so that waiting for it moves little data. It is a
-        # sum because XLA fails to partition a slice of a product whose features are sharded.
-        probes = activation.sum(tuple(range(1, activation.ndim)))
+        # One number from each device's own rows, so that waiting for it moves little data.
+        probes = activation[(slice(None), *[0] * (activation.ndim - 1))]
+        if has_rules:
+            # They may put the batch's axes on a product's features, which XLA then fails to slice.
+            probes = activation.sum(tuple(range(1, activation.ndim)))
         probes = jnp.pad(probes, (0, -len(probes) % split.shards))
         probes = probes.reshape(split.shards, -1)[:, 0].real.astype(jnp.float32)
         zeros = jnp.where(jnp.isfinite(probes), probes * 0, 0).astype(weight.dtype)

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.lax.parallel import all_gather_invariant
 from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax import shardings
@@ -96,8 +95,8 @@ class JaxManual:
         if self._exchanged is None and (equal := tuple(n for n in axes if n not in _varying(x))):
             x = lax.pcast(x, equal, to="varying")
         if how.kind == "all_gather":
-            gather: Any = all_gather_invariant if self._exchanged is None else lax.all_gather
-            return gather(x, axes, axis=how.concat_dim, tiled=True)
+            to = "invarying" if self._exchanged is None else "varying"
+            return lax.all_gather(x, axes, axis=how.concat_dim, tiled=True, to=to)
         if how.kind == "reduce_scatter":
             return lax.psum_scatter(x, axes, scatter_dimension=how.split_dim, tiled=True)
         if how.kind == "all_to_all":
