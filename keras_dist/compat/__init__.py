@@ -213,7 +213,7 @@ def symbolic_attention(query: Any, key: Any, value: Any, **options: Any) -> Any:
 
 
 def uncast_value(variable: Any) -> Any:
-    with _internal("backend.common.variables", "AutocastScope")(None):
+    with _internal("backend.common", "AutocastScope")(None):
         return variable.value
 
 

@@ -28,10 +28,13 @@ class Hooks:
 
     def __init__(self) -> None:
         self._pending: dict[tuple[Any, str], Any] = {}
+        self._made: dict[tuple[Any, Wrapper], Any] = {}
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         current = self._pending.get((owner, name)) or getattr(owner, compat.name_in(owner, name))
-        self._pending[owner, name] = wrapped(current, wrapper)
+        # A function that Keras has under several names stays one function.
+        hook = self._made.setdefault((current, wrapper), wrapped(current, wrapper))
+        self._pending[owner, name] = hook
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._pending[owner, name] = value
