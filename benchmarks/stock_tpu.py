@@ -35,7 +35,8 @@ def _axes_under(layout, shape):
 
         layout_map = LlamaBackbone.get_layout_map(mesh)
     else:
-        layout_map.update(MEGATRON if layout == "hand Megatron" else layout)
+        rules = MEGATRON if layout == "hand Megatron" else layout
+        layout_map.update({pattern: tuple(axes) for pattern, axes in rules.items()})
     return lambda weight: getattr(layout_map[weight.path], "axes", ())
 
 
