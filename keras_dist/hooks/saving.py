@@ -22,7 +22,7 @@ from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import orbax
 from keras_dist.hooks.variables import only_checking
 from keras_dist.layout import placing
-from keras_dist.layout.dry import is_dry_run
+from keras_dist.layout.dry import is_dry_run, is_stand_in
 from keras_dist.layout.inventory import every_variable
 from keras_dist.layout.policy import Policy, using
 from keras_dist.layout.processes import checksum
@@ -64,7 +64,7 @@ def _save(
     policy = _policy(model)
     if policy is None:
         return original(model, filepath, *args, **kwargs)
-    if any(hasattr(weight, "_holds_no_memory") for weight in model.weights):
+    if any(is_stand_in(weight) for weight in model.weights):
         raise ValueError("A model of a dry run has no values to save.")
     placing.sync(model)
     if not isinstance(filepath, str | os.PathLike) or isinstance(filepath, io.IOBase):

@@ -12,3 +12,8 @@ compile_instead: contextvars.ContextVar[Callable[[Any], NoReturn] | None] = cont
 
 def is_dry_run() -> bool:
     return compile_instead.get() is not None
+
+
+def is_stand_in(variable: Any) -> bool:
+    """Whether it was made in a dry run, and so has a shape and a layout but no values."""
+    return hasattr(variable, "_holds_no_memory")

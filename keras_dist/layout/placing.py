@@ -9,7 +9,7 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.layout import optimizers
-from keras_dist.layout.dry import is_dry_run
+from keras_dist.layout.dry import is_dry_run, is_stand_in
 from keras_dist.layout.inventory import (
     check_is_layer,
     every_variable,
@@ -67,7 +67,7 @@ def install(
     """Gives a variable new storage. If `make` fails, the variable is as it was."""
     to = Placement(policy.grid, choice.spec)
     is_new_and_dry = is_dry_run() and vars(variable).get("_value") is None
-    stands_in = is_new_and_dry or hasattr(variable, "_holds_no_memory")
+    stands_in = is_new_and_dry or is_stand_in(variable)
     backend().store(variable, backend().stand_in(variable, to) if stands_in else make(to))
     _note(variable, policy, choice)
 

@@ -115,7 +115,7 @@ def _checked(model: Any) -> Any:
             f"The model {model.name!r} has no compiled step, because of run_eagerly=True or "
             "jit_compile=False. Compile it without those."
         )
-    older = [s.key for s in inventory(model) if not hasattr(s.variable, "_holds_no_memory")]
+    older = [s.key for s in inventory(model) if not dry.is_stand_in(s.variable)]
     unbuilt = (layer for layer in compat.all_layers(model) if not layer.built)
     older += [layer.name for layer in unbuilt if not layer_record(layer).is_dry]
     if older:
