@@ -21,23 +21,22 @@ def print_figures(title, rows):
 
 def layouts(name):
     rows = {
-        "Stock, hand FSDP": compiled(stock, name, layout="hand FSDP"),
+        "Stock, hand FSDP": compiled(stock, name, layout="hand FSDP", tensor=1),
         "FSDP": compiled(ours, name),
         "FSDP, holding scores": compiled(ours, name, holds_scores=True),
         "Stock, KerasHub's map": compiled(stock, name, layout="KerasHub's map", tensor=2),
         "Stock, hand Megatron": compiled(stock, name, layout="hand Megatron", tensor=2),
         "FSDP + tensor": compiled(ours, name, tensor=2),
+        "FSDP + tensor, holding scores": compiled(ours, name, tensor=2, holds_scores=True),
     }
     if name == "2B":
         rows["FSDP, rematerialized"] = compiled(ours, "2B, rematerialized")
-    else:
-        rows["FSDP + tensor, holding scores"] = compiled(ours, name, tensor=2, holds_scores=True)
     print_figures(name, rows)
 
 
 def attention():
     rows = {
-        "8,192, stock hand FSDP": compiled(stock, "long", layout="hand FSDP"),
+        "8,192, stock hand FSDP": compiled(stock, "long", layout="hand FSDP", tensor=1),
         "8,192, FSDP": compiled(ours, "long"),
         "16,384, FSDP": compiled(ours, "longer"),
     }

@@ -33,7 +33,7 @@ def _mesh(job, tensor):
     return kd.HybridMesh((-1, tensor), (1, 1), ("batch", "model"), kd.tpu_devices(job.topology))
 
 
-def stock(name, layout, tensor=1):
+def stock(name, layout, tensor):
     import numpy as np
 
     from benchmarks import stock_tpu, tpu_models

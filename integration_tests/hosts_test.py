@@ -16,7 +16,7 @@ from integration_tests.hosts import scenarios, training
 from integration_tests.parity import ROOT, assert_close
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "KERAS_DIST_TIMEOUT": "30"}
-IN_EACH = ("sources", "shuffling", "own_parts", "files")
+IN_EACH = ("sources", "shuffling", "own_parts", "files", "lone_calls")
 SCENARIOS = [
     f"{name}:{distribution}" for name in IN_EACH for distribution in scenarios.DISTRIBUTIONS
 ]
@@ -27,7 +27,6 @@ SCENARIOS += [
     "failed_save",
     "disagreements",
 ]
-SCENARIOS += ["lone_gather"]
 
 
 def start_launcher(*arguments, **environment):

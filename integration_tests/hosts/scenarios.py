@@ -174,12 +174,8 @@ def failed_save():
     _, model = twins(mlp, model_parallel())
     with pytest.raises((FileNotFoundError, RuntimeError), match="folder does not exist"):
         model.save(FOLDER / "missing" / "m.keras")
-    with fully_sharded().scope():
-        whole_in_each = mlp()
-    if kd.process_id() == 0:
-        whole_in_each.save(FOLDER / "alone.keras")
-    whole_in_each.evaluate(X[:8], Y[:8], verbose=0)
-    assert (FOLDER / "alone.keras").exists()
+    model.save(FOLDER / "after a failure.keras")
+    assert (FOLDER / "after a failure.keras").exists()
 
 
 def disagreements():
@@ -201,17 +197,30 @@ def disagreements():
             mlp().fit(X, Y, verbose=0)
 
 
-def lone_gather():
-    """It must come last: afterwards the processes are out of step."""
-    _, model = twins(mlp, model_parallel())
-    kd.initialize(timeout=2)
-    if kd.process_id() == 0:
-        with pytest.raises(RuntimeError, match=r"did not come within 2 s.*Every process must"):
-            model.save(FOLDER / "lone.keras")
-        (FOLDER / "given up").touch()
-    while not (FOLDER / "given up").exists():
+def lone_calls(distribution):
+    """They fail where the first process lacks shards. With `extra_data_axis` it has them all."""
+    reference, model = twins(mlp, distribution())
+    path = FOLDER / f"lone {distribution.__name__}.keras"
+    if distribution is fully_sharded:
+        if kd.process_id() == 0:
+            model.save(path)
+            assert_close(model.get_weights(), reference.get_weights())
+    else:
+        fails_alone(lambda: model.save(path), path.with_suffix(".saving"))
+        fails_alone(model.get_weights, path.with_suffix(".gathering"))
+    assert_fits_alike(reference, model, X[:8], Y[:8])
+    assert path.exists() == (distribution is fully_sharded)
+
+
+def fails_alone(call, given_up):
+    """The second process makes the call after the first has given up, and so is in step again."""
+    kd.initialize(timeout=1)
+    while kd.process_id() and not given_up.exists():
         time.sleep(0.1)
-    assert not (FOLDER / "lone.keras").exists()
+    with pytest.raises(RuntimeError, match=r"did not come within 1 s.*Every process must"):
+        call()
+    given_up.touch()
+    kd.initialize(timeout=float(os.environ["KERAS_DIST_TIMEOUT"]))
 
 
 def main():

@@ -185,6 +185,11 @@ def together(label: str) -> Iterator[None]:
         state.patient = was_patient
 
 
+def together_on(mesh: Mesh, label: str) -> contextlib.AbstractContextManager[None]:
+    """`together`, unless the mesh lies in this process alone."""
+    return together(label) if spans_processes(mesh) else contextlib.nullcontext()
+
+
 def from_first(label: str, compute: Callable[[], Any]) -> Any:
     if process_count() == 1:
         return compute()

@@ -78,9 +78,6 @@ class _Backup:
         patience = cluster.long_timeout()
         return cluster.exchange(label, value, patience) if self._is_shared else [value]
 
-    def _jointly(self, label: str) -> Any:
-        return cluster.together(label) if self._is_shared else contextlib.nullcontext()
-
     def _seeds(self) -> list[Any]:
         model = self._callback.model
         weights = set(map(id, model.weights))
@@ -109,7 +106,7 @@ class _Backup:
         self._save_if_due(epoch + 1, 0)
 
     def on_train_end(self, logs: Any = None) -> None:
-        with self._jointly("removing the backup"):
+        with cluster.together_on(self._policy.grid, "removing the backup"):
             folder = self._callback.backup_dir
             if self._writes and self._callback.delete_checkpoint and _files.exists(folder):
                 _files.rmtree(folder)
@@ -130,7 +127,7 @@ class _Backup:
         self._serial += 1
         values = (_values(self._seeds()), _values(model.metrics_variables if step else []))
         state = BackupState(self._serial, epoch, step, *values, data)
-        with self._jointly("saving a backup"):
+        with cluster.together_on(self._policy.grid, "saving a backup"):
             if not _files.exists(self._callback.backup_dir):
                 _files.makedirs(self._callback.backup_dir)
             model.save_weights(self._waiting(state.serial))
@@ -151,7 +148,7 @@ class _Backup:
         move(self._waiting(state.serial), self._weights)
 
     def restore(self) -> None:
-        with self._jointly("looking for a backup"):
+        with cluster.together_on(self._policy.grid, "looking for a backup"):
             if self._writes and _files.exists(self._callback.backup_dir):
                 self._tidy()
         try:
@@ -159,7 +156,7 @@ class _Backup:
         except (OSError, cluster.ProcessError) as error:
             if isinstance(error, ValueError) or not _files.exists(self._weights + _SPARE):
                 raise
-            with self._jointly("going back to the spare backup"):
+            with cluster.together_on(self._policy.grid, "going back to the spare backup"):
                 for path in (self._weights, self._state, self._callback._training_metadata_path):
                     if self._writes and _files.exists(path + _SPARE):
                         _files.copy(path + _SPARE, path)

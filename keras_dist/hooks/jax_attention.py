@@ -13,7 +13,8 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.compat.wrapping import Hooks, wrapped
-from keras_dist.layout.policy import Policy, active_policy
+from keras_dist.layout.chips import platform_of
+from keras_dist.layout.policy import active_policy
 from keras_dist.layout.records import layer_record, policy_of
 from keras_dist.manual.attention import attend, is_long
 from keras_dist.manual.attention_kernels import Options
@@ -47,10 +48,6 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(compat.Operation, "__call__", _layer_call)
 
 
-def _platform(policy: Policy) -> str:
-    return backend().device_name(policy.grid.devices[0]).partition(":")[0]
-
-
 def _dot_product_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     policy, call = active_policy(), _call.get()
     if policy is None:
@@ -66,7 +63,7 @@ def _dot_product_attention(original: Callable[..., Any], *args: Any, **kwargs: A
     query, key, value = map(keras.ops.convert_to_tensor, operands[:3])
     bias, mask = (x if x is None else keras.ops.convert_to_tensor(x) for x in operands[3:])
     flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
-    platform = _platform(policy)
+    platform = platform_of(policy.grid)
     is_stock_right = platform != "tpu" and soft_cap is None and not (call and call.redirected)
     if query.ndim != 4 or key.ndim != 4:
         return original(*args, **kwargs)
@@ -108,7 +105,7 @@ def _layer_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: 
     _answer_probes_from_the_mesh(type(layer))
     modules = (owner.__module__ for owner in type(layer).__mro__)
     may_be_redirected = any(name.startswith(_SAME_EITHER_WAY) for name in modules)
-    call = _Call(_platform(policy), is_long(rows, columns), may_be_redirected)
+    call = _Call(platform_of(policy.grid), is_long(rows, columns), may_be_redirected)
     token = _call.set(call)
     try:
         result = original(layer, *args, **kwargs)

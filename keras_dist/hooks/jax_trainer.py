@@ -17,6 +17,7 @@ from keras_dist.hooks import jax_attention, jax_convolutions, jax_losses
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.jax_planning import planning_first
 from keras_dist.layout import dry, placing
+from keras_dist.layout.chips import platform_of
 from keras_dist.layout.policy import Policy, active_policy, using
 from keras_dist.layout.records import policy_of
 from keras_dist.layout.tensor_layout import placement_of
@@ -104,7 +105,7 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     name, splits = getattr(function, "__name__", "step"), _splits_by_batch_axes(making)
     # Only the outermost jitted function may have options.
     is_outermost = not compat.stacks_batches(making.model) or not takes_one_batch
-    platform = making.policy.grid.devices[0].platform  # type: ignore[attr-defined]
+    platform = platform_of(making.policy.grid)
     stock = function
     if making.trains and takes_one_batch:
         function = making.policy.planned_step(making.model, function)

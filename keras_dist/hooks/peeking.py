@@ -42,3 +42,8 @@ def _unstacked(stack: Any) -> list[Any]:
 
 def rows_of(batch: Any) -> int:
     return next((x.shape[0] for x in keras.tree.flatten(batch) if len(getattr(x, "shape", ()))), 1)
+
+
+def shapes_of(batch: Any) -> str:
+    """A key that batches share if one trace serves them."""
+    return repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])

@@ -150,18 +150,13 @@ def _load(
         return original(model, filepath, *args, **kwargs)
     placing.sync(model)
     path = os.fspath(filepath)
-
-    def jointly(label: str) -> Any:
-        is_shared = cluster.spans_processes(policy.grid)
-        return cluster.together(label) if is_shared else contextlib.nullcontext()
-
     if compat.saving_api_module.is_orbax_checkpoint(path):
-        with using(policy), jointly("loading a checkpoint"):
+        with using(policy), cluster.together_on(policy.grid, "loading a checkpoint"):
             orbax.build_optimizer_for(model)
             return original(model, path, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         # The whole file is read once to no effect, so that a fault in it changes nothing.
-        with jointly("checking a file of weights"):
+        with cluster.together_on(policy.grid, "checking a file of weights"):
             local = stack.enter_context(_weights_file(path))
             with only_checking(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

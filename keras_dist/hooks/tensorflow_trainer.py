@@ -11,7 +11,7 @@ from keras_dist import compat
 from keras_dist.backends.tensorflow.tensors import to_plain
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks.batches import lay_out_batch
-from keras_dist.hooks.peeking import peek
+from keras_dist.hooks.peeking import peek, shapes_of
 from keras_dist.layout import optimizers, placing
 from keras_dist.layout.inventory import is_built
 from keras_dist.layout.policy import Policy, using
@@ -80,7 +80,7 @@ class _StepFunction:
             except Exception:
                 if UnknownSizeError.raised == refusals:
                     raise
-        shapes = repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])
+        shapes = shapes_of(batch)
         if shapes not in self._by_shapes:
             self._by_shapes[shapes] = self._make()
         return self._by_shapes[shapes](batch)

@@ -24,6 +24,11 @@ def hardware_of(devices: Sequence[Any]) -> Hardware:
     return rough_figures(kind, memory or CHIPS["v5e"].memory)
 
 
+def platform_of(mesh: Mesh) -> str:
+    """Such as "tpu". In a dry run it is not this process's own."""
+    return backend().device_name(mesh.devices[0]).partition(":")[0]
+
+
 def slices_of(devices: Sequence[Any]) -> list[int]:
     return list(map(backend().slice_of, devices))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_dist.backends import backend
-from keras_dist.hooks.peeking import peek, rows_of
+from keras_dist.hooks.peeking import peek, rows_of, shapes_of
 from keras_dist.layout.chips import hardware_of
 from keras_dist.layout.device_mesh import as_mesh, flat_devices, resolve_devices
 from keras_dist.layout.records import policy_of
@@ -94,7 +94,7 @@ class Throughput(keras.callbacks.Callback):
         return run
 
     def _flops(self, model: Any, batch: Any) -> float:
-        shapes = repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])
+        shapes = shapes_of(batch)
         if shapes not in self._flops_by_shapes:
             self._flops_by_shapes[shapes] = self._peak and backend().train_flops(model, batch)
         return self._flops_by_shapes[shapes]
