@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Tests start many processes, each of which would compile the source of Keras and its backend anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-jax test-tensorflow lint sweep benchmarks
 

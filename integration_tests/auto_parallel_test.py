@@ -188,6 +188,27 @@ def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
     assert {each.kind for each in report.collectives if each.crosses_slices} == {"all-reduce"}
 
 
+@pytest.mark.backend("jax")
+def test_predictions_for_narrow_convolutions_agree_with_the_tpu_compiler():
+    """A TPU pads their 64 channels to 128, and data parallelism sums each gradient once."""
+
+    def build():
+        options = {"padding": "same", "activation": "tanh", "dtype": "mixed_bfloat16"}
+        stack = [keras.layers.Conv2D(64, 3, use_bias=False, **options) for _ in range(3)]
+        pooling = keras.layers.GlobalAveragePooling2D(dtype="mixed_bfloat16")
+        model = keras.Sequential([keras.Input((160, 160, 3)), *stack, pooling])
+        model.compile("adam", "mse")
+        return model
+
+    mesh = kd.DeviceMesh((4,), ("batch",), kd.tpu_devices("v4-8"))
+    x, y = keras.KerasTensor((128, 160, 160, 3)), keras.KerasTensor((128, 64))
+    report = kd.dry_run(build, x, y, distribution=kd.AutoParallel(mesh, batch_dim_name="batch"))
+    predicted, traffic = report.plan.predicted, sum(each.bytes for each in report.collectives)
+    assert {each.kind for each in report.collectives} == {"all-reduce"}
+    assert predicted.collective_bytes == pytest.approx(traffic, rel=0.01)
+    assert predicted.peak_bytes == pytest.approx(report.peak_bytes, rel=0.15)
+
+
 @pytest.mark.parametrize(
     "options",
     [

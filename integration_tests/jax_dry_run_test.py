@@ -17,7 +17,6 @@ from integration_tests.parity import (
     mlp,
     normal,
     rows,
-    run_python,
     with_rules,
 )
 from keras_dist.layout import dry
@@ -158,7 +157,7 @@ def test_no_weight_gather_crosses_slices_with_an_extra_data_axis():
     assert ("all-gather", ("data",)) in crossing[1]
 
 
-def test_command_line_says_whether_the_model_fits(tmp_path):
+def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     script = tmp_path / "my model.py"
     script.write_text(
         "from integration_tests.jax_dry_run_test import wide\n"
@@ -171,24 +170,8 @@ def test_command_line_says_whether_the_model_fits(tmp_path):
         command = [sys.executable, "-m", "keras_dist", "dry-run", f"{script}:{function}", *options]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
-    small, huge, wrong = run("wide", "8x256"), run("huge", "8x65536"), run("wide", "8x3")
-    assert (small.returncode, huge.returncode, wrong.returncode) == (0, 1, 2), huge.stderr
-    assert json.loads(small.stdout)["fits"] and "does not fit the model's input" in wrong.stderr
+    huge, wrong = run("huge", "8x65536"), run("wide", "8x3")
+    assert (huge.returncode, wrong.returncode) == (1, 2), huge.stderr
+    assert "does not fit the model's input" in wrong.stderr
     report = json.loads(huge.stdout)
     assert report["overshoot_bytes"] >= 24 * 2**30 - 16 * 2**30 and report["advice"]
-
-
-@pytest.mark.keras_hub
-def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
-    script = """
-        import runpy, sys
-        runpy.run_path("examples/train_llama.py", run_name="__main__")
-    """
-    options = ["--tensor", 2, "--slices", 2, "--remat", "--steps", 3, "--cache", tmp_path]
-    entries = []
-    for _ in range(2):
-        assert "examples_per_second" in run_python(script, *options)
-        entries.append(
-            {path: path.stat().st_mtime_ns for path in tmp_path.glob("*train_step*cache")}
-        )
-    assert len(entries[0]) == 1 and entries[1] == entries[0]

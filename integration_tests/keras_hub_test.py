@@ -1,7 +1,5 @@
 """KerasHub's models train, generate, load and save under our distributions."""
 
-import re
-
 import keras
 import numpy as np
 import pytest
@@ -9,14 +7,12 @@ import pytest
 import keras_dist as kd
 from integration_tests.language_models import batch, causal_lm, compiled
 from integration_tests.parity import (
-    ROOT,
     assert_close,
     assert_fits_alike,
     fsdp,
     fsdp_2d,
     integers,
     mesh_of,
-    run_python,
     shard_shape,
     twins,
 )
@@ -104,21 +100,3 @@ def test_every_backbone_is_in_the_sweep():
 
     names = set(catalog.list_backbones()) - set(catalog.CANNOT_BE_BUILT)
     assert [name for name in names if not catalog.is_covered(name)] == []
-
-
-def test_example_matches_one_device():
-    script = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-    options = [ROOT / "examples/finetune_gpt2.py", "--no-dropout", "--steps=3", "--max-length=12"]
-    options += ["--sequence-length=16"]
-    sharded, plain = (
-        run_python(script, *options, *extra, JAX_DISABLE_MOST_OPTIMIZATIONS="0")
-        for extra in ([], ["--one-device"])
-    )
-    assert "(None, 'model', None)" in sharded
-
-    def losses(text):
-        return list(map(float, re.search(r"Losses: (.*)", text)[1].split()))
-
-    assert len(losses(plain)) == 3
-    np.testing.assert_allclose(losses(sharded), losses(plain), rtol=0, atol=1e-3)
-    assert sharded.partition("Generated:")[2] == plain.partition("Generated:")[2] != ""

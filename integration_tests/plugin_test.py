@@ -117,22 +117,3 @@ def test_wheel_works_outside_the_checkout_with_one_backend(tmp_path):
     """
     printed = run_python(script, tmp_path / "site", "tensorflow" if ON_JAX else "jax")
     assert printed.strip() == f"True {keras.backend.backend()} ('fsdp', None)"
-
-
-def test_snippets_of_the_manual_run():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    script = """
-        import re, sys, warnings
-        import keras, keras_dist
-        keras_dist.use_virtual_devices(4)
-        warnings.simplefilter("error", keras_dist.LayoutWarning)
-        for page in sys.argv[1:]:
-            names = {}
-            snippet = r"(?:<!-- (\\w+) only -->\\n)?```python\\n(.*?)```"
-            for marker, code in re.findall(snippet, open(page).read(), re.S):
-                if marker in ("", keras.backend.backend()):
-                    exec(compile(code, page, "exec"), names)
-                    print("ran a snippet")
-            keras.backend.clear_session()
-    """
-    assert run_python(script, *pages).count("ran a snippet") >= 8

@@ -9,6 +9,8 @@ from keras_dist.specs.hardware import Hardware
 
 LAUNCH_SECONDS = 2e-6
 """For starting a collective, whatever its size."""
+_RETILING_PASSES = 16
+"""From the TPU compiler's cycles for a ResNet's all-to-alls, which took 4 to 32 passes."""
 
 
 class Network:
@@ -59,6 +61,13 @@ class Network:
             inner = np.where(stays[..., later] & meets, self._sizes[later], 1).prod(-1)
             costs += reorders * self.hardware.gather_seconds(span * inner, size // across, across)
         return costs
+
+    def retiling_seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> np.ndarray:
+        """An all-to-all between the dimensions of a TPU's tiles first takes every tile apart."""
+        now, then = have[:, None], want[None]
+        swaps = ((now >= 0) & (then >= 0) & (now != then)).any(-1)
+        shard = nbytes / np.where(now >= 0, self._sizes, 1).prod(-1)
+        return swaps * _RETILING_PASSES * shard / self.hardware.memory_bandwidth
 
     def bytes_moved(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> float:
         """The sizes of the collectives from one layout to another, as a dry run counts them."""

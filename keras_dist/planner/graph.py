@@ -80,6 +80,8 @@ class Graph:
     outputs: list[tuple[str, Value]] = field(default_factory=list)
     """Layers' outputs, by the keys of their rules."""
     without_rule: dict[str, int] = field(default_factory=dict)
+    tiled: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
+    """For the shapes of convolutions' operands, the two dimensions that are not spatial."""
 
     def add(self, op: Op) -> list[Value]:
         if op.rule is None and op.fixed is None:

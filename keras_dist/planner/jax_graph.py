@@ -121,6 +121,9 @@ class _Reader:
             op.fixed = tuple(_spec(entries, len(value.shape)) for entries, value in pairs)
         elif name == "sharding_constraint" and hasattr(params["sharding"], "spec"):
             self._pin(op, _spec(params["sharding"].spec, len(outputs[0].shape)))
+        elif name == "conv_general_dilated":
+            for value, order in zip(inputs + outputs, params["dimension_numbers"], strict=True):
+                self._graph.tiled[value.shape] = order[0], order[1]
         elif name == "name" and params["name"].startswith(_MARK):
             self._graph.outputs.append((params["name"].removeprefix(_MARK), outputs[0]))
         return self._graph.add(op)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from keras_dist.planner.strategies import Enumerator
 LOOKUPS = ("gather", "GatherV2")
 """They read only some rows of their first input."""
 _OVERLAP = 3
+_SUBLANES, _LANES = 8, 128
 
 
 class Buffer(NamedTuple):
@@ -60,11 +61,38 @@ class Memory:
         return added, self._constant
 
 
+class Storage:
+    """The bytes that a tensor takes on one device."""
+
+    def __init__(self, enumerator: Enumerator, tiled: Mapping[tuple[int, ...], tuple[int, int]]):
+        self._enumerator, self.tiled = enumerator, tiled
+
+    def share(self, value: Value, layouts: np.ndarray, is_tiled: bool = True) -> np.ndarray:
+        """By layout, as a share of the whole tensor's bytes."""
+        share = 1 / self._enumerator.shards(layouts)
+        if not (is_tiled and value.nbytes and value.shape in self.tiled):
+            return share
+        # A TPU pads one of the two dimensions to its lanes, whichever wastes less. For other ops
+        # it may choose among all dimensions, and little is lost.
+        sizes = [
+            value.shape[dim] / np.where(layouts == dim, self._enumerator.sizes, 1).prod(-1)
+            for dim in self.tiled[value.shape]
+        ]
+        rows = [np.minimum(_padded(size, _SUBLANES), 2 ** np.ceil(np.log2(size))) for size in sizes]
+        tiles = np.minimum(rows[0] * _padded(sizes[1], _LANES), rows[1] * _padded(sizes[0], _LANES))
+        return share * tiles / (sizes[0] * sizes[1])
+
+
+def _padded(size: np.ndarray, unit: int) -> np.ndarray:
+    return np.ceil(size / unit) * unit
+
+
 class Fusion:
     """Guesses which results a compiler writes to memory, and which it computes where used."""
 
-    def __init__(self, graph: Graph, grouping: Grouping) -> None:
-        self._grouping, self._graph = grouping, graph
+    def __init__(self, graph: Graph, grouping: Grouping, storage: Storage) -> None:
+        self._grouping, self._graph, self._storage = grouping, graph, storage
+        self._inputs = frozenset(op.outputs[0] for op in graph.batch)
         self.stored: set[Value] = set()
         self.roots: dict[Value, frozenset[Value]] = {}
         """The stored tensors from which each value is read or computed."""
@@ -93,6 +121,11 @@ class Fusion:
             return False
         if leads and any(x in flows and flows[x].may_be_partial for x in op.inputs):
             return True
+        is_convolved = value.shape in self._storage.tiled and any(
+            u.kind == "product" for u in users
+        )
+        if is_convolved and roots <= self._inputs:  # It is copied into tiles.
+            return True
         large = sum(4 * flows[root].elements > flows[value].elements for root in roots)
         return large > 1 and (len(users) > 1 or any(u.kind not in ("fused", "view") for u in users))
 
@@ -106,8 +139,8 @@ class Fusion:
                 needed.update(op.inputs)
         return ops
 
-    def memory(self, enumerator: Enumerator) -> Memory:
-        grouping, flows = self._grouping, self._grouping.flows
+    def memory(self) -> Memory:
+        grouping, flows, share = self._grouping, self._grouping.flows, self._storage.share
         starts: dict[Value, int] = {}
         stops: dict[Value, int] = {}
         buffers = []
@@ -124,19 +157,20 @@ class Fusion:
             for value, layouts in zip(op.inputs, options.layouts, strict=False):
                 if value in flows and flows[value].from_variables:
                     # The copy for this use, which is gathered while earlier products run.
-                    nbytes = value.nbytes / enumerator.shards(layouts)
+                    nbytes = value.nbytes * share(value, layouts)
                     if op.name in LOOKUPS:  # A table that stays as it lies is not copied.
                         nbytes -= nbytes.min()
                     buffers.append(Buffer(products[-_OVERLAP], moment, group.decision, nbytes))
             products.append(moment)
         lasting = [value for state in self._graph.states for value in state.op.outputs]
-        lasting += [op.inputs[0] for op in self._graph.batch]
+        arriving = [op.inputs[0] for op in self._graph.batch]
+        lasting += arriving
         for value in lasting:
             starts[value], stops[value] = 0, len(grouping.placed)
-        reused = self._returned.difference(lasting) | {op.outputs[0] for op in self._graph.batch}
+        reused = self._returned.difference(lasting) | self._inputs
         for value, flow in flows.items():
             if value in self.stored and value not in reused:
-                nbytes = value.nbytes / enumerator.shards(flow.layouts)
+                nbytes = value.nbytes * share(value, flow.layouts, is_tiled=value not in arriving)
                 stop = max(stops.get(value, 0), starts[value])
                 buffers.append(Buffer(starts[value], stop, flow.group.decision, nbytes))
         return Memory(buffers, sum(value.nbytes for value in lasting if value not in flows))

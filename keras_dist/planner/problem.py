@@ -9,11 +9,12 @@ import numpy as np
 from keras_dist.planner.costs import Network
 from keras_dist.planner.graph import Graph, Op, Value
 from keras_dist.planner.groups import Group, Grouping
-from keras_dist.planner.memory import LOOKUPS, Fusion
+from keras_dist.planner.memory import LOOKUPS, Fusion, Storage
 from keras_dist.planner.relaxation import Link
 from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
 from keras_dist.specs.derive import spread
+from keras_dist.specs.hardware import is_tpu
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.spec import Spec, pad, whole
 
@@ -28,13 +29,15 @@ class Edge(NamedTuple):
     want: np.ndarray
     nbytes: int
     from_variables: bool
+    is_tiled: bool
 
 
 class Problem:
     def __init__(self, graph: Graph, enumerator: Enumerator, network: Network) -> None:
         self.graph, self.enumerator, self._network = graph, enumerator, network
         self.grouping = Grouping(graph, enumerator)
-        fusion = Fusion(graph, self.grouping)
+        self._storage = Storage(enumerator, graph.tiled if is_tpu(network.hardware) else {})
+        fusion = Fusion(graph, self.grouping, self._storage)
         own = [np.zeros(group.size) for group in self.grouping.decisions]
         work: Counter[Any] = Counter()
         examples = {}
@@ -46,19 +49,26 @@ class Problem:
         for key, runs in work.items():
             own[key[0]] += runs * self._seconds(examples[key], key[3])
         self._edges = self._distinct_edges()
-        self._from_activations: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        leaders = [group.leader for group in self.grouping.decisions]
+        self._guides: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        """What a decision follows in `by_batch`: its activations, and a gradient its variable."""
         links: dict[tuple[int, int], Any] = defaultdict(int)
         for edge, runs in self._edges:
             table = runs * network.seconds(edge.nbytes, edge.have, edge.want)
+            if edge.is_tiled:
+                table += runs * network.retiling_seconds(edge.nbytes, edge.have, edge.want)
             if edge.source == edge.target:
                 own[edge.source] += np.diagonal(table)
                 continue
             ends = min(edge.source, edge.target), max(edge.source, edge.target)
             links[ends] = links[ends] + (table if edge.source < edge.target else table.T)
             if not edge.from_variables:
-                self._from_activations[edge.target].append((edge.source, table))
+                self._guides[edge.target].append((edge.source, table))
+                source, target = (leaders[x] for x in (edge.source, edge.target))
+                if target.name == "variable" and source.kind != "product":
+                    self._guides[edge.source].append((edge.target, table.T))
         parts = [Link(*ends, table) for ends, table in links.items()]
-        self.costs = Costs(own, parts, fusion.memory(enumerator))
+        self.costs = Costs(own, parts, fusion.memory())
 
     def _bytes_touched(self, op: Op, fusion: Fusion) -> tuple[float, ...]:
         """For each input and output, what the op reads or writes of it on all devices."""
@@ -76,8 +86,8 @@ class Problem:
 
     def _seconds(self, op: Op, touched: Sequence[float]) -> np.ndarray:
         options, chip = self.grouping.placed[op][1], self._network.hardware
-        shards = list(map(self.enumerator.shards, options.layouts))
-        moved = sum(size / count for size, count in zip(touched, shards, strict=True))
+        shares = map(self._storage.share, op.inputs + op.outputs, options.layouts)
+        moved = sum(size * share for size, share in zip(touched, shares, strict=True))
         seconds = np.maximum(op.flops / options.shares / chip.flops, moved / chip.memory_bandwidth)
         results = options.layouts[len(op.inputs) :]
         for value, have, want in zip(op.outputs, options.summed, results, strict=True):
@@ -106,7 +116,10 @@ class Problem:
             if flow.group.decision != group.decision or have != use[2]:
                 key = (flow.group.decision, have, group.decision, use[2], nbytes)
                 counts[key] += runs
-                edges[key] = Edge(key[0], flow.layouts, key[2], want, nbytes, flow.from_variables)
+                is_tiled = value.shape in self._storage.tiled
+                edges[key] = Edge(
+                    key[0], flow.layouts, key[2], want, nbytes, flow.from_variables, is_tiled
+                )
         return [(edges[key], runs) for key, runs in counts.items()]
 
     def spec_of(self, value: Value, choices: Sequence[int]) -> Spec:
@@ -141,7 +154,7 @@ class Problem:
                 layouts = self.grouping.placed[group.leader][1].layouts[-1]
                 arriving += (layouts != self.enumerator.encode(targets[group.leader])).sum(-1)
             else:
-                for source, table in self._from_activations[decision]:
+                for source, table in self._guides[decision]:
                     arriving += table[choices[source]] if source < decision else 0
             best = np.flatnonzero(arriving <= arriving.min())
             choices.append(int(best[self.costs.own[decision][best].argmin()]))

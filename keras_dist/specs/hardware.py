@@ -91,6 +91,10 @@ CHIPS = {
 _OTHER_NAMES = {"v5lite": "v5e", "v5litepod": "v5e", "v5": "v5p", "v6lite": "v6e"}
 
 
+def is_tpu(hardware: Hardware) -> bool:
+    return hardware.name in ("v4", "v5e", "v5p", "v6e")
+
+
 def chip_named(name: str) -> Hardware | None:
     """Also knows the names that devices give themselves, such as "TPU v5 lite"."""
     text = re.sub(r"tpu|nvidia|[\s_-]", "", name.lower())

@@ -1,0 +1,116 @@
+"""Every snippet of the README and the manual runs as it is written."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from integration_tests.parity import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BIN = Path(sys.executable).parent
+# How each command starts. The README's own are those that set up this very run.
+DEMO, LLAMA, LAUNCH = "make demo ARGS", "python examples/train_llama.py", "keras-dist launch"
+FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset"
+
+
+def snippets(language, *pages):
+    pattern = f"```{language}\n(.*?)```"
+    return [code for page in pages for code in re.findall(pattern, page.read_text(), re.S)]
+
+
+COMMANDS = "".join(snippets("sh", *PAGES[1:])).splitlines()
+
+
+def command(start):
+    (found,) = (line for line in COMMANDS if line.startswith(start))
+    return found
+
+
+def shell(line, folder=ROOT, **environment):
+    # Make's variables point it at the environment that is running the tests.
+    own = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "MAKEFLAGS": f"BIN={BIN} READY="}
+    own |= {"PYTHONPATH": str(ROOT), **environment}
+    options = {"cwd": folder, "env": os.environ | own, "timeout": 900, "text": True}
+    done = subprocess.run(["bash", "-c", line], capture_output=True, check=False, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def test_every_command_has_a_test():
+    assert sorted(COMMANDS) == sorted(map(command, (DEMO, LLAMA, LAUNCH, FILE, PRESET)))
+
+
+def test_python_snippets():
+    script = """
+        import re, sys, warnings
+        import keras, keras_dist
+        keras_dist.use_virtual_devices(4)
+        warnings.simplefilter("error", keras_dist.LayoutWarning)
+        for page in sys.argv[1:]:
+            names = {"__name__": "__main__"}
+            snippet = r"(?:<!-- (\\w+) only -->\\n)?```python\\n(.*?)```"
+            for marker, code in re.findall(snippet, open(page).read(), re.S):
+                if marker in ("", keras.backend.backend()):
+                    exec(compile(code, page, "exec"), names)
+                    print("ran a snippet")
+            keras.backend.clear_session()
+    """
+    assert run_python(script, *PAGES).count("ran a snippet") >= 8
+
+
+def test_launching_the_script_for_many_hosts(tmp_path):
+    (tmp_path / "train.py").write_text(snippets("python", ROOT / "docs/many-hosts.md")[0])
+    printed = shell(command(LAUNCH), tmp_path)
+    assert all(f"[{index}] Process {index} of 2 is done." in printed for index in range(2))
+
+
+@pytest.mark.backend("jax")
+def test_dry_run_of_a_file(tmp_path):
+    (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
+    assert re.search("fits.*temporaries.*MFU", shell(command(FILE), tmp_path), re.S)
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.keras_hub
+def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
+    from keras_hub.models import LlamaBackbone
+
+    backbone = LlamaBackbone(256, 1, 2, 128, 128, 2)
+    backbone.save_to_preset(str(tmp_path / "my_preset"))
+    (tmp_path / "my_preset/model.weights.h5").unlink()
+    report = json.loads(shell(command(PRESET), tmp_path))
+    assert report["fits"]
+    assert report["weight_bytes"] == pytest.approx(4 * backbone.count_params() / 4, rel=0.01)
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.keras_hub
+def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
+    entries = []
+    for _ in range(2):
+        assert "examples_per_second" in shell(f'{command(LLAMA)} --cache "$CACHE"', CACHE=tmp_path)
+        steps = tmp_path.glob("*train_step*cache")
+        entries.append({path: path.stat().st_mtime_ns for path in steps})
+    assert len(entries[0]) == 1 and entries[1] == entries[0]
+
+
+@pytest.mark.keras_hub
+def test_example_matches_one_device():
+    lines = command(DEMO), command(DEMO).replace("--steps", "--one-device --steps")
+    settings = {"KERAS_BACKEND": keras.backend.backend(), "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    sharded, plain = (shell(line, **settings) for line in lines)
+    assert "(None, 'model', None)" in sharded
+
+    def losses(text):
+        return list(map(float, re.search(r"Losses: (.*)", text)[1].split()))
+
+    assert len(losses(plain)) == 3
+    np.testing.assert_allclose(losses(sharded), losses(plain), rtol=0, atol=1e-3)
+    assert sharded.partition("Generated:")[2] == plain.partition("Generated:")[2] != ""
