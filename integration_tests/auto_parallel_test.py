@@ -63,6 +63,28 @@ def recurrent():
     return model
 
 
+def masked():
+    """This layer sets its mask in its call."""
+    embedding = keras.layers.ReversibleEmbedding(4, 8, mask_zero=True)
+    stack = [embedding, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(4)]
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack])
+    model.compile("sgd", "mse")
+    return model
+
+
+@keras.ops.custom_gradient
+def halved_gradient(x):
+    return keras.ops.tanh(x), lambda *args, upstream=None: (args[0] if args else upstream) / 2
+
+
+def nested():
+    """Rematerialization, a custom gradient, and the branch of gradient accumulation."""
+    with keras.RematScope("list_of_layers", layer_names=["again"]):
+        between = keras.layers.LayerNormalization(name="again")
+    optimizer = keras.optimizers.SGD(0.1, gradient_accumulation_steps=2)
+    return mlp(optimizer, between, keras.layers.Lambda(halved_gradient, output_shape=(16,)))
+
+
 @pytest.mark.parametrize(
     ("build", "data"),
     [
@@ -70,6 +92,8 @@ def recurrent():
         (resnet, (normal(8, 8, 8, 3), normal(8, 4))),
         (recurrent, (integers(12, 8, 3), normal(8, 4))),
         (lambda: with_block("pair"), rows(8)),
+        (masked, (integers(4, 8, 3) | np.int32([1, 0, 0]), normal(8, 4))),
+        (nested, rows(8)),
         *(
             pytest.param(
                 lambda name=name: causal_lm(name, 1), batch(8), marks=pytest.mark.keras_hub
@@ -77,13 +101,14 @@ def recurrent():
             for name in ("GPT2", "Llama")
         ),
     ],
-    ids=["mlp", "resnet", "recurrent", "manual region", "gpt2", "llama"],
+    ids=["mlp", "resnet", "recurrent", "manual region", "masked", "nested", "gpt2", "llama"],
 )
 def test_trains_to_one_devices_numbers(build, data):
     reference, model = twins(build, distribution := automatic(hardware=SLOW_CHIP))
     assert distribution.plan is distribution.plan_for(model) is None
     assert_fits_alike(reference, model, *data, batch_size=4, tolerance=1e-4)
     plan = distribution.plan_for(model)
+    assert not any("seed" in rule for rule in plan.layout_map)
     assert plan.replicated_ops.keys() <= {"Unique", "Range", "StatelessRandomGetKeyCounter"}
     assert plan.predicted.seconds < plan.baselines["Data parallel"].seconds
     for key, variable in kd.get_variable_map(model).items():
@@ -123,6 +148,73 @@ def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
     model.fit(x, y, epochs=2, shuffle=False, verbose=0, callbacks=[callback])
     reference.fit(x, y, epochs=2, shuffle=False, verbose=0)
     assert_close(model.get_weights(), reference.get_weights())
+
+
+def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
+    reference, model = twins(lambda: dense(64), distribution := automatic())
+    plans = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: plans.append(distribution.plan_for(model))
+    )
+    for each, callbacks in ((reference, []), (model, [note])):
+        batches = ((normal(count, 64), normal(count, 64)) for count in (4, 6, 4096, 6))
+        each.fit(batches, steps_per_epoch=4, shuffle=False, verbose=0, callbacks=callbacks)
+    assert_close(model.variables, reference.variables)
+    assert_close(model.optimizer.variables, reference.optimizer.variables)
+    assert plans[0] is plans[1] is not plans[2] is plans[3]
+    assert plans[0].variables != plans[2].variables and shard_shape(model.weights[0]) == (64, 64)
+
+
+def test_slots_that_no_plan_has_counted_are_created_sharded():
+    with automatic().scope():
+        model = dense(32)
+    model.predict(normal(4096, 32), 4096, verbose=0)
+    slot = kd.get_variable_map(model)["optimizer/net/d0/kernel/momentum"]
+    assert (shard_shape(model.weights[0]), shard_shape(slot)) == ((32, 32), (8, 32))
+
+
+@pytest.mark.backend("tensorflow")
+def test_own_train_step_may_update_a_part_of_the_weights():
+    import tensorflow as tf
+
+    class Distiller(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.teacher, self.student = dense(8, 1), dense(8, 1)
+            self.compile("adam")
+
+        def call(self, x):
+            return self.student(x) - self.teacher(x)
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = keras.ops.mean(self(data) ** 2)
+            weights = self.student.trainable_variables
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {"error": loss}
+
+    reference, model = twins(Distiller, distribution := automatic(hardware=SLOW_CHIP))
+    assert_fits_alike(reference, model, normal(8, 8), batch_size=4)
+    assert sum(key.endswith("momentum") for key in distribution.plan.variables) == 2
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("is_traceable", [True, False])
+def test_layer_that_turns_jit_off_is_named(is_traceable):
+    class Eager(keras.layers.Layer):
+        def call(self, x, training=False):
+            return np.asarray(x) * 1 if training and not is_traceable else x
+
+    def build():
+        (layer := Eager(name="eager")).supports_jit = False
+        model = keras.Sequential([keras.Input((8,)), layer, keras.layers.Dense(4)])
+        model.compile("sgd", "mse")
+        return model
+
+    reference, model = twins(build, distribution := automatic())
+    with pytest.warns(kd.LayoutWarning, match="'eager' .* supports_jit=False"):
+        assert_fits_alike(reference, model, *rows(4))
+    assert (distribution.plan is not None) == is_traceable
 
 
 def test_small_model_with_a_large_batch_is_data_parallel():
@@ -206,7 +298,8 @@ def test_predictions_for_narrow_convolutions_agree_with_the_tpu_compiler():
     predicted, traffic = report.plan.predicted, sum(each.bytes for each in report.collectives)
     assert {each.kind for each in report.collectives} == {"all-reduce"}
     assert predicted.collective_bytes == pytest.approx(traffic, rel=0.01)
-    assert predicted.peak_bytes == pytest.approx(report.peak_bytes, rel=0.15)
+    # The compiler saves one activation, which the prediction does not count on.
+    assert 0 <= predicted.peak_bytes - report.peak_bytes <= 32 * 160 * 160 * 128 * 2
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from integration_tests.parity import (
     assert_fits_alike,
     fsdp,
     mlp,
+    run_python,
     shard_shape,
     twins,
     with_rules,
@@ -109,6 +110,21 @@ def test_orbax_restores_repeated_paths_and_other_automatic_names(build, tmp_path
     assert_close(other.get_weights(), before, 0)
 
 
+def test_orbax_gives_a_whole_model_and_reads_no_slots_for_an_uncompiled_one(tmp_path, monkeypatch):
+    reference, model = twins(mlp, fsdp())
+    callbacks = [keras.callbacks.OrbaxCheckpoint(str(tmp_path))]
+    model.fit(X[:8], Y[:8], shuffle=False, verbose=0, callbacks=callbacks)
+    reference.fit(X[:8], Y[:8], shuffle=False, verbose=0)
+    read, restore = [], keras.Model.set_state_tree
+    monkeypatch.setattr(keras.Model, "set_state_tree", lambda m, s: read.append(s) or restore(m, s))
+    with with_rules(MLP_RULES).scope():
+        bare, whole = (keras.saving.load_model(str(tmp_path), compile=c) for c in (False, True))
+    assert_close(bare.get_weights(), reference.get_weights())
+    assert_fits_alike(reference, whole, X[:8], Y[:8])
+    slots = keras.tree.flatten(read[0]["optimizer_variables"])
+    assert any(hasattr(slot, "shape") for slot in slots) != ON_JAX
+
+
 class Interrupted(Exception):
     pass
 
@@ -123,8 +139,8 @@ class Reshuffled(Batches):
         self.x, self.y = self.x[order], self.y[order]
 
     def __getitem__(self, index):
-        np.random.random(int(ON_JAX))  # As augmenting would. TensorFlow reads ahead, in a thread.
-        return super().__getitem__(index)
+        x, y = super().__getitem__(index)
+        return x + np.random.normal(size=x.shape).astype(x.dtype), y
 
 
 SOURCES = {
@@ -135,6 +151,9 @@ SOURCES = {
         "shuffle": False,
     },
     "PyDataset": lambda: {"x": Reshuffled(X[:18], Y[:18], 6)},
+    "workers": lambda: {"x": Batches(X[:18], Y[:18], 6, workers=2)},
+    "pass across epochs": lambda: {"x": X[:18], "y": Y[:18], "batch_size": 2, "steps_per_epoch": 3},
+    "pass ends epoch": lambda: {"x": X[:16], "y": Y[:16], "batch_size": 4, "steps_per_epoch": 3},
     "steps across passes": lambda: {"x": stream(), "steps_per_epoch": 3, "shuffle": False},
 }
 
@@ -169,15 +188,51 @@ def losses(source, folder, freq, stop=None):
         ("unknown length", 3, 4),
         ("PyDataset", 4, 5),
         ("steps across passes", 4, 5),
+        ("pass across epochs", 4, 5),
+        ("pass ends epoch", 4, 5),
+        ("workers", "epoch", 4),
     ],
 )
 def test_restart_continues_an_uninterrupted_run(source, freq, first, tmp_path):
-    expected = losses(source, None, freq)
+    # With workers, stock Keras on JAX repeats the batches that it read ahead to build the model.
+    expected = losses(source, tmp_path / "whole" if source == "workers" else None, freq)
     losses(source, tmp_path / "backup", freq, stop=6)
     assert_close(
-        losses(source, tmp_path / "backup", freq), {s: expected[s] for s in range(first, 10)}
+        losses(source, tmp_path / "backup", freq), {s: expected[s] for s in expected if s >= first}
     )
     assert not (tmp_path / "backup").exists()
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_sigterm_in_an_epochs_last_step_lets_every_callback_end_it(epochs, tmp_path):
+    reference, model = twins(mlp, fsdp())
+    backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+    saving = keras.callbacks.ModelCheckpoint(str(tmp_path / "{epoch}.keras"))
+    preempt = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
+    )
+    options = {"x": X[:8], "y": Y[:8], "epochs": epochs, "shuffle": False, "verbose": 0}
+    with pytest.raises(SystemExit, match="143"):
+        model.fit(**options, callbacks=[preempt, backup, saving])
+    assert sorted(os.listdir(tmp_path)) == ["1.keras", "backup"]
+    model.fit(**options, callbacks=[backup])
+    reference.fit(**options)
+    assert_close(model.get_weights(), reference.get_weights())
+
+
+def test_saving_removes_what_a_killed_writer_left(tmp_path):
+    script = """
+        import os, sys
+        from keras_dist.specs.files import replacing
+        with replacing(sys.argv[1]) as staged:
+            staged.write_text("half")
+            os._exit(0)
+    """
+    run_python(script, tmp_path / "m.keras")
+    assert len(os.listdir(tmp_path)) == 1
+    large().save(tmp_path / "m.keras")
+    large().save(tmp_path / "new" / "m.h5")
+    assert sorted(os.listdir(tmp_path)) == ["m.keras", "new"]
 
 
 def test_backup_of_a_newer_version_is_refused(tmp_path):

@@ -21,6 +21,7 @@ SCENARIOS = [
     f"{name}:{distribution}" for name in IN_EACH for distribution in scenarios.DISTRIBUTIONS
 ]
 SCENARIOS += [
+    "fit_options",
     "only_own_rows_are_read",
     "loops_and_regions",
     "orbax",
@@ -47,7 +48,8 @@ def launch(*arguments, **environment):
 def printed(tmp_path_factory, request):
     """One launch runs all the scenarios that were selected."""
     tests = [item for item in request.session.items if "test_scenario_passes" in item.name]
-    names = [item.callspec.params["name"] for item in tests] or ["files:model_parallel"]
+    names = [item.callspec.params["name"] for item in tests]
+    names = dict.fromkeys([*names, "files:model_parallel", "fit_options"])
     folder = str(tmp_path_factory.mktemp("shared"))
     options = ("-n", 2, "--virtual-devices", 2)
     return launch(*options, scenarios.__file__, *names, SHARED_FOLDER=folder)[0]
@@ -58,9 +60,10 @@ def test_scenario_passes_in_both_processes(name, printed):
     assert printed.count(f"passed {name} in") == 2, printed[-6000:]
 
 
-def test_processes_share_a_seed_and_print_once(printed):
-    draws = re.findall(r"first draw (\d+)", printed)
-    assert len(draws) == 2 and draws[0] == draws[1]
+def test_processes_share_a_seed_and_their_logs_and_print_once(printed):
+    for pattern in (r"first draw (\d+)", r"rates (.*)"):
+        first, second = re.findall(pattern, printed)
+        assert first == second
     assert re.findall(r"\[(\d)\] 1/1 .* loss", printed) == ["0"] * (
         printed.count("passed files") // 2 or 1
     )
@@ -122,7 +125,7 @@ def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_p
 def script(tmp_path):
     (path := tmp_path / "a script.py").write_text(
         "import os, sys, time\n"
-        "print(sys.argv[1:], os.getpid())\n"
+        "print('a bar\\b\\b\\r' + str(sys.argv[1:]), os.getpid())\n"
         "if 'wait' in sys.argv:\n"
         "    fails = 'fail' in sys.argv and os.environ['KERAS_DISTRIBUTION_PROCESS_ID'] == '1'\n"
         "    time.sleep(0.5 if fails else 600)\n"
@@ -138,12 +141,12 @@ def test_launcher_labels_output_and_passes_arguments_on(script):
     assert (status, lines) == (0, [f"[0] {arguments}", f"[1] {arguments}"])
 
 
-@pytest.mark.parametrize(("cause", "expected"), [("fail", 3), ("interrupt", 130)])
+@pytest.mark.parametrize(("cause", "expected"), [("fail", 3), ("SIGINT", 130), ("SIGTERM", 143)])
 def test_launcher_stops_the_rest(cause, expected, script):
     launcher = start_launcher("-n", 2, script, "wait", cause)
     children = [int(launcher.stdout.readline().split()[-1]) for _ in range(2)]
-    if cause == "interrupt":
-        launcher.send_signal(signal.SIGINT)
+    if cause != "fail":
+        launcher.send_signal(signal.Signals[cause])
     assert launcher.wait(30) == expected
     time.sleep(0.1)
     assert not any(map(psutil.pid_exists, children))

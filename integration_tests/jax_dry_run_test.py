@@ -20,6 +20,7 @@ from integration_tests.parity import (
     with_rules,
 )
 from keras_dist.layout import dry
+from keras_dist.tools.sample_batch import sample_batch
 
 
 def wide(width=256):
@@ -86,6 +87,8 @@ def test_mistakes_are_explained():
     with pytest.raises(ValueError, match="'mlp/d1/kernel' was made before the dry run"):
         kd.dry_run(lambda: outside, *rows(4), distribution=fsdp())
     assert np.abs(outside.get_weights()[0]).max() > 0
+    with pytest.raises(ValueError, match="Do not set a distribution"):
+        kd.dry_run(kd.DataParallel().scope()(mlp), *rows(4), distribution=fsdp())
     with pytest.raises(TypeError, match="must be a function"):
         kd.dry_run(outside, *rows(4), distribution=fsdp())
     with pytest.raises(ValueError, match="no compiled step"):
@@ -157,11 +160,27 @@ def test_no_weight_gather_crosses_slices_with_an_extra_data_axis():
     assert ("all-gather", ("data",)) in crossing[1]
 
 
+def test_sample_batch_guesses_no_size():
+    tokens = keras.Input((None,), dtype="int32", name="tokens")
+    images = keras.Input((None, None, 3), name="images")
+    words = keras.layers.Embedding(7, 5)(tokens)
+    model = keras.Model([tokens, images], [words, keras.layers.GlobalAveragePooling2D()(images)])
+    model.compile("sgd", ["sparse_categorical_crossentropy", "mse"])
+    batch = sample_batch(model, (4, 6), None, None, {"images": (4, 8, 9)})[:2]
+    assert [x.shape for x in keras.tree.flatten(batch)] == [(4, 6), (4, 8, 9, 3), (4, 6), (4, 3)]
+    for shapes, message in (({}, "input 'images' of shape"), ({"pixels": (4,)}, "no input")):
+        with pytest.raises(ValueError, match=message):
+            sample_batch(model, (4, 6), None, None, shapes)
+
+
 def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     script = tmp_path / "my model.py"
     script.write_text(
         "from integration_tests.jax_dry_run_test import wide\n"
-        "print('chatter')\n"
+        "import keras, keras_dist, os, sys\n"
+        "keras.distribution.set_distribution(keras_dist.DataParallel())\n"
+        "print('chatter', os.system('echo more'))\n"
+        "def quits(): sys.exit()\n"
         "def huge(): return wide(2**16)\n"
     )
 
@@ -170,8 +189,8 @@ def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
         command = [sys.executable, "-m", "keras_dist", "dry-run", f"{script}:{function}", *options]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
-    huge, wrong = run("huge", "8x65536"), run("wide", "8x3")
+    huge, wrong = run("huge", "8x65536"), run("quits", "8x3")
     assert (huge.returncode, wrong.returncode) == (1, 2), huge.stderr
-    assert "does not fit the model's input" in wrong.stderr
+    assert "exited" in wrong.stderr
     report = json.loads(huge.stdout)
     assert report["overshoot_bytes"] >= 24 * 2**30 - 16 * 2**30 and report["advice"]

@@ -52,8 +52,8 @@ DISTRIBUTIONS = {each.__name__: each for each in (model_parallel, fully_sharded,
 
 
 class Batches(keras.utils.PyDataset):
-    def __init__(self, x=X, y=Y, size=8):
-        super().__init__()
+    def __init__(self, x=X, y=Y, size=8, **options):
+        super().__init__(**options)
         self.x, self.y, self.size = x, y, size
 
     def __len__(self):
@@ -85,7 +85,7 @@ def shuffling(distribution):
     reference, model = twins(lambda: mlp(keras.optimizers.SGD(0.0)), distribution())
     expected = [reference.evaluate(X, Y, 8, verbose=0)] * 2
     np.random.random(kd.process_id() + 1)
-    for data in ((X, Y, 8), (Batches(),), (tf_data().shuffle(19).batch(8),)):
+    for data in ((X, Y, 8), (Batches(),), (Batches(workers=2),), (tf_data().shuffle(19).batch(8),)):
         options = {"shuffle": False} if hasattr(data[0], "element_spec") else {}
         assert_close(model.fit(*data, epochs=2, verbose=0, **options).history["loss"], expected)
     with pytest.raises(ValueError, match=r"different batches.*seed"):
@@ -124,6 +124,25 @@ def files(distribution):
         other = keras.saving.load_model(folder / "1.keras")
     other.load_weights(folder / "w.weights.h5")
     assert_fits_alike(reference, other, X[:8], Y[:8])
+
+
+def fit_options():
+    reference, model = twins(lambda: mlp(steps_per_execution=2), fully_sharded())
+    weights = np.linspace(0, 1, len(X))
+    assert_fits_alike(reference, model, X, Y, 4, sample_weight=weights, validation_split=0.15)
+    expected = reference.fit(
+        iter(Batches(size=4)), steps_per_epoch=2, epochs=2, shuffle=False, verbose=0
+    )
+    history = model.fit(
+        iter(Batches(size=4)),
+        steps_per_epoch=2,
+        epochs=2,
+        shuffle=False,
+        verbose=0,
+        callbacks=[kd.callbacks.Throughput(1e9)],
+    ).history
+    assert_close(history["loss"], expected.history["loss"])
+    print("rates", history["examples_per_second"], history["mfu"])
 
 
 def only_own_rows_are_read():
@@ -192,7 +211,12 @@ def disagreements():
             mlp("adam", keras.layers.Activation(("relu", "gelu")[index])).fit(X, Y, verbose=0)
         with pytest.raises(ValueError, match=r"disagree on the data.*19.*18"):
             mlp().fit(X[index:], Y[index:], verbose=0)
+        with pytest.raises(ValueError, match="gives the processes different batches"):
+            mlp().train_on_batch(X[index:][:8], Y[:8])
         keras.utils.set_random_seed(index)
+        (unbuilt := keras.Sequential([keras.layers.Dense(4, name="late")])).compile("sgd", "mse")
+        with pytest.raises(ValueError, match=r"other values in '.*late/kernel'"):
+            unbuilt.fit(X, Y, verbose=0)
         with pytest.raises(ValueError, match=r"other values in 'mlp/d1/kernel'.*seed"):
             mlp().fit(X, Y, verbose=0)
 

@@ -167,9 +167,9 @@ def joint_call() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def together(label: str) -> Iterator[None]:
+def together(label: str, patience: float | None = None) -> Iterator[None]:
     """Work that every process starts, may take long over, and fails at if any of them does."""
-    exchange(label)
+    exchange(label, patience=patience)
     was_patient, state.patient = state.patient, True
     try:
         try:
@@ -186,13 +186,12 @@ def together(label: str) -> Iterator[None]:
 
 
 def together_on(mesh: Mesh, label: str) -> contextlib.AbstractContextManager[None]:
-    """`together`, unless the mesh lies in this process alone."""
-    return together(label) if spans_processes(mesh) else contextlib.nullcontext()
+    """`together`, unless the mesh lies in this process alone. A download may have come first."""
+    return together(label, long_timeout()) if spans_processes(mesh) else contextlib.nullcontext()
 
 
 def from_first(label: str, compute: Callable[[], Any]) -> Any:
     if process_count() == 1:
         return compute()
-    exchange(label, patience=long_timeout())
-    with together(label):
+    with together(label, long_timeout()):
         return exchange(f"the result of {label}", compute() if is_first_process() else None)[0]

@@ -98,6 +98,17 @@ def tensorflow_reads_batches_in_graph(model: Any) -> bool:
     return not model.run_eagerly and (is_old or model.steps_per_execution > 1)
 
 
+def why_not_jitted(model: Any) -> str:
+    """Keras also turns `jit_compile` off by itself."""
+    unable = [layer for layer in all_layers(model) if not layer.supports_jit]
+    if unable and not model.run_eagerly:
+        return (
+            f"its layer {unable[-1].name!r} ({type(unable[-1]).__name__}) has supports_jit=False. "
+            "Move that layer into the data pipeline."
+        )
+    return "it has run_eagerly=True or jit_compile=False. Compile it without those."
+
+
 def export_archive_class() -> Any:
     """The base of the classes that `keras.export.ExportArchive()` returns."""
     names = ("BaseSavedModelExportArchive", "SavedModelExportArchive")
@@ -269,10 +280,13 @@ def plain_tensor(array: np.ndarray) -> Any:
     return keras.ops.convert_to_tensor(array, array.dtype.name)
 
 
+def orbax_module() -> Any:
+    return _internal("utils.module_utils", "ocp")
+
+
 def orbax_contents(path: Any) -> dict[str, Any]:
     """The shape and dtype of each array of a checkpoint."""
-    orbax = _internal("utils.module_utils", "ocp")
-    return orbax.pytree_metadata(path, checkpointable_name="pytree").metadata
+    return orbax_module().pytree_metadata(path, checkpointable_name="pytree").metadata
 
 
 def wait_for_first_batch(adapter: Any) -> None:
@@ -282,3 +296,23 @@ def wait_for_first_batch(adapter: Any) -> None:
         if time.monotonic() > deadline:
             return
         time.sleep(0.002)
+
+
+def drop_stale_batches(adapter: Any) -> None:
+    """Keras would start a `PyDataset`'s pass with what its workers had read ahead for the last."""
+    enqueuer = getattr(adapter, "enqueuer", None)
+    if enqueuer and adapter.num_batches is not None:
+        enqueuer.ready_queue.queue.clear()
+
+
+@contextlib.contextmanager
+def epochs_earlier(adapter: Any, count: int) -> Iterator[None]:
+    """Keras 3.16 seeds a shuffle with the number of the epoch in which it begins."""
+    if not count or not hasattr(adapter, "_epoch"):
+        yield
+        return
+    adapter._epoch -= count
+    try:
+        yield
+    finally:
+        adapter._epoch += count

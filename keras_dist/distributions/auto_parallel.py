@@ -10,6 +10,7 @@ from keras_dist import compat
 from keras_dist.backends import backend, backend_name, cluster
 from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes
 from keras_dist.distributions.fully_sharded import owns_a_matrix
+from keras_dist.hooks.peeking import elements_of
 from keras_dist.layout import placing
 from keras_dist.layout.chips import hardware_of, slices_along
 from keras_dist.layout.device_mesh import as_mesh
@@ -19,7 +20,7 @@ from keras_dist.layout.policy import Subject
 from keras_dist.layout.progress import progress
 from keras_dist.layout.records import Choice, Planned, layer_record
 from keras_dist.layout.sizes import item_bytes
-from keras_dist.layout.tensor_layout import constrain
+from keras_dist.layout.tensor_layout import constrain, with_notes_of
 from keras_dist.planner.graph import Variable
 from keras_dist.planner.plan import Plan, is_marking_outputs, marking_outputs
 from keras_dist.planner.planning import Setting, make_plan
@@ -31,6 +32,7 @@ from keras_dist.specs.problems import report
 from keras_dist.specs.spec import Axes, to_public, whole
 
 _PLANNED, _UNPLANNED = "the plan", "until the first step"
+_GROWTH_WORTH_A_PLAN = 2
 
 
 @export
@@ -95,13 +97,21 @@ class AutoParallel(BaseDistribution):
         return record.plan if record.planner is self else None
 
     def weight_choice(self, subject: Subject, inherited: Choice | None) -> Choice:
-        shape = subject.shape
-        spec = spread(self.grid, shape, whole(len(shape)), self._order * (len(shape) > 1))
-        return self.slot_choice(subject, Choice(spec, _UNPLANNED if any(spec) else REPLICATED))
+        return self.slot_choice(subject, self._spread(subject))
 
     def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
-        planned = subject.record.planned
-        return Choice(planned.spec, _PLANNED) if planned and planned.policy is self else inherited
+        planned, tie = subject.record.planned, subject.record.tie
+        if planned and planned.policy is self:
+            return Choice(planned.spec, _PLANNED)
+        leader = tie and lone_subject(tie.weight).record.choice
+        if leader and leader.reason == _PLANNED:  # By a plan that left no room for this slot.
+            return self._spread(subject)
+        return inherited
+
+    def _spread(self, subject: Subject) -> Choice:
+        shape = subject.shape
+        spec = spread(self.grid, shape, whole(len(shape)), self._order * (len(shape) > 1))
+        return Choice(spec, _UNPLANNED if any(spec) else REPLICATED)
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The batch takes all the axes that it can, as it does in most plans' other layers."""
@@ -115,7 +125,8 @@ class AutoParallel(BaseDistribution):
         key = f"{path}/output"
         if is_marking_outputs():
             is_marked = owns_a_matrix(layer) and backend().is_traced(outputs)
-            return _tracer().mark_output(outputs, key) if is_marked else outputs
+            marked = _tracer().mark_output(outputs, key) if is_marked else outputs
+            return with_notes_of(outputs, marked)
         plan = self.plan_for(layer)
         spec = plan.outputs.get(key) if plan else None
         if spec is None or len(spec) != len(outputs.shape):
@@ -124,28 +135,58 @@ class AutoParallel(BaseDistribution):
 
     def wants_plan(self, model: Any, kind: str) -> bool:
         if model.run_eagerly:
+            self._report_unplanned(model, "it has run_eagerly=True. Compile it without that.")
+        return not model.run_eagerly and (kind == "train" or self.plan_for(model) is None)
+
+    def _report_unplanned(self, model: Any, cause: str) -> None:
+        report(
+            f"The model {model.name!r} has no traced step to plan, so its variables keep the "
+            f"layouts that they have: {cause}",
+            strict=self.strict,
+        )
+
+    def outgrows_plan(self, model: Any, kind: str, batch: Any) -> bool:
+        plan = self.plan_for(model)
+        if plan is None or plan.kind != kind:
+            return False
+        growth = elements_of(batch) / max(plan.batch_elements, 1)
+        may_not_fit = growth > 1 and growth**2 * plan.predicted.peak_bytes > plan.memory_limit
+        return growth >= _GROWTH_WORTH_A_PLAN or may_not_fit  # Attention grows with the square.
+
+    def _read_step(self, model: Any, kind: str, batch: Any, subjects: list[Subject]) -> Any:
+        """None if a step that JAX runs op by op cannot be traced."""
+        variables = {id(s.variable): self._variable(s, model) for s in subjects}
+        is_compiled = backend_name() != "jax" or model.jit_compile
+        try:
+            with marking_outputs():
+                step = _tracer().read_step(model, kind, batch, variables, self.grid, self.data_axes)
+        except Exception:
+            if is_compiled:
+                raise
+            return self._report_unplanned(model, compat.why_not_jitted(model))
+        if not is_compiled:
             report(
-                f"The model {model.name!r} has run_eagerly=True, so it has no traced step to plan, "
-                "and its variables keep the layouts that they have. Compile it without that.",
+                f"The model {model.name!r} runs op by op, so only its variables and its layers' "
+                "outputs follow the plan, and the predicted time and memory do not hold: "
+                f"{compat.why_not_jitted(model)}",
                 strict=self.strict,
             )
-        return not model.run_eagerly and (kind == "train" or self.plan_for(model) is None)
+        return step
 
     def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
         subjects = inventory(model)
         placing.decide(subjects, self)
-        variables = {id(s.variable): self._variable(s, model) for s in subjects}
         limit = int(self.memory_limit * share)
         setting = Setting(
             self.grid, self._order, self._slices, self.hardware, limit, self.time_limit
         )
         with progress(f"Planning the layouts of {model.name!r}", cluster.is_first_process()):
-            with marking_outputs():
-                graph, outline = _tracer().read_step(
-                    model, kind, batch, variables, self.grid, self.data_axes
-                )
+            if (step := self._read_step(model, kind, batch, subjects)) is None:
+                return
+            graph, outline = step
             plan = make_plan(graph, setting, kind, self._agreed)
         plan.outline, plan.memory_limit = outline, self.memory_limit
+        plan.batch_elements = elements_of(batch)
         plan.layout_map = self._as_rules(plan, subjects)
         for subject in subjects:
             if not self._is_anothers(subject, model):
@@ -197,7 +238,7 @@ class AutoParallel(BaseDistribution):
                 weight = subject.weight or lone_subject(tie.weight)
                 if spec != follow(plan.variables.get(weight.key, whole(8)), tie.dims):
                     specs[subject.key] = spec
-            elif subject.record.role == "weight" and subject.shape:
+            elif subject.record.role == "weight" and subject.shape and not _is_seed(subject):
                 specs[subject.key] = spec
         names = [name for subject in subjects for name in (subject.key, *subject.aliases)]
         layout_map = LayoutMap(self.device_mesh)
@@ -217,6 +258,11 @@ class AutoParallel(BaseDistribution):
 
     def compiler_memory_limit(self) -> int | None:
         return self.memory_limit if self._has_own_limit else None
+
+
+def _is_seed(subject: Subject) -> bool:
+    """Seeds are always whole, and their automatic names differ between two builds."""
+    return subject.variable.name == "seed_generator_state"
 
 
 def _tracer() -> Any:

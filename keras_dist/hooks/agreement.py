@@ -35,10 +35,16 @@ def check_same_call(model: Any, method: str, options: dict[str, Any]) -> None:
             i for i, row in enumerate(itertools.zip_longest(*everyone)) if len(set(row)) > 1
         )
         cluster.agree("the model", (described[index:] or ["no more variables"])[0], _SAME_SCRIPT)
+    check_new_weights(model)
+
+
+def check_new_weights(model: Any) -> None:
+    """Also for the middle of a call, which may have built the model."""
     record = layer_record(model)
-    if record.compared != len(subjects):
-        _check_same_values(subjects)
-        record.compared = len(subjects)
+    if record.policy and cluster.spans_processes(record.policy.grid):
+        if record.compared != len(model.weights):
+            _check_same_values([s for s in inventory(model) if not s.key.startswith("metrics/")])
+        record.compared = len(model.weights)
 
 
 def _kinds(model: Any) -> str:

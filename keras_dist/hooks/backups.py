@@ -25,7 +25,6 @@ from keras_dist.layout.records import policy_of
 from keras_dist.specs import backup_file
 from keras_dist.specs.backup_file import BackupState
 from keras_dist.specs.files import STAGING_PREFIX
-from keras_dist.specs.json_files import MAX_BYTES
 
 _NOTE = "_keras_dist_backup"
 _SPARE = ".bkp"
@@ -45,6 +44,7 @@ def _begin(original: Callable[..., None], callback: Any, logs: Any = None) -> No
         return original(callback, logs)
     backup = vars(callback)[_NOTE] = _Backup(callback, policy, call.feeds[0])
     call.cleanup.callback(vars(callback).pop, _NOTE)
+    call.cleanup.push(backup.exit_if_preempted)
     if threading.current_thread() is threading.main_thread():
         before = signal.signal(signal.SIGTERM, backup.on_termination)
         call.cleanup.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
@@ -66,7 +66,8 @@ class _Backup:
         self._serial = self._epoch = 0
         self._process = os.getpid()
         self._metrics: list[Any] = []
-        self._is_due = self._is_terminated = False
+        self._is_due = self._is_terminated = self._is_preempted = False
+        """Preempted means that some process was terminated, and the backup has been saved."""
 
     def _path(self, name: str) -> str:
         return _files.join(self._callback.backup_dir, name)
@@ -90,6 +91,7 @@ class _Backup:
         self._is_terminated = True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.exit_if_preempted()
         self._epoch = epoch
         _assign(self._callback.model.metrics_variables, self._metrics)
         self._metrics = []
@@ -97,15 +99,19 @@ class _Backup:
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._is_due |= self._callback._should_save_on_batch(batch)
         # After an epoch's last step it is better to finish the epoch than to restart an empty one.
-        if batch + 1 < (self._feed.epochs.num_batches or batch + 2):
+        if self._feed.has_more_in_epoch(batch + 1):
             self._save_if_due(self._epoch, batch + 1)
+            self.exit_if_preempted()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """After SIGTERM the other callbacks still get this epoch, which no restart repeats."""
         self._callback._current_epoch, self._callback._last_batch_seen = epoch + 1, 0
         self._is_due |= self._callback.save_freq == "epoch"
         self._save_if_due(epoch + 1, 0)
 
     def on_train_end(self, logs: Any = None) -> None:
+        if self._is_preempted:
+            return
         with cluster.together_on(self._policy.grid, "removing the backup"):
             folder = self._callback.backup_dir
             if self._writes and self._callback.delete_checkpoint and _files.exists(folder):
@@ -115,8 +121,10 @@ class _Backup:
         is_terminated = any(self._everyones("a backup", self._is_terminated))
         if self._is_due or is_terminated:
             self._save(epoch, step)
-            self._is_due = False
-        if is_terminated:
+            self._is_due, self._is_preempted = False, is_terminated
+
+    def exit_if_preempted(self, error: Any = None, *_: Any) -> None:
+        if self._is_preempted and error is None:
             compat.io_module.print_msg(f"\nSIGTERM: saved a backup in {self._callback.backup_dir}.")
             sys.exit(128 + signal.SIGTERM)
 
@@ -177,7 +185,7 @@ class _Backup:
         if not _files.exists(self._state):
             return None
         with _files.File(self._state, "rb") as file:
-            return backup_file.read_state(file.read(MAX_BYTES + 1), self._state)
+            return backup_file.read_state(file.read(), self._state)
 
     def _load(self) -> None:
         model, state = self._callback.model, self._read_state()

@@ -14,7 +14,7 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import cluster
 from keras_dist.compat.wrapping import Hooks
-from keras_dist.hooks.agreement import check_same_call
+from keras_dist.hooks.agreement import check_new_weights, check_same_call
 from keras_dist.layout.policy import Policy
 
 _MUST_AGREE = (
@@ -68,6 +68,13 @@ def calling(
         yield
         if is_shared:
             cluster.exchange(f"the end of {method.__name__}()", patience=cluster.long_timeout())
+            check_new_weights(model)
+
+
+def before_first_step(model: Any) -> None:
+    """By now Keras has built a model that came without weights."""
+    if cluster.state.joint_calls:
+        check_new_weights(model)
 
 
 def _is_follower() -> bool:

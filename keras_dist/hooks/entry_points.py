@@ -7,11 +7,11 @@ from typing import Any
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import cluster
+from keras_dist.backends import backend, cluster
 from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.hooks.calls import calling
 from keras_dist.hooks.layers import exporting
-from keras_dist.hooks.shared_batches import joined
+from keras_dist.hooks.shared_batches import check_same_batch, joined
 from keras_dist.layout import placing
 from keras_dist.layout.inventory import lone_subject
 from keras_dist.layout.policy import active_policy, using
@@ -44,24 +44,31 @@ def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any
     if policy is None:
         return original(model, *args, **kw)
     with using(policy), calling(original, model, policy, args, kw):
-        is_split = not policy.auto_shard_dataset and cluster.spans_processes(policy.grid)
-        if is_split and original.__name__.endswith("_on_batch"):
-            args, kw = _with_joined_batch(original, model, policy, args, kw)
+        if cluster.spans_processes(policy.grid) and original.__name__.endswith("_on_batch"):
+            args, kw = _with_global_batch(original, model, policy, args, kw)
         try:
             return original(model, *args, **kw)
         finally:
             placing.sync(model)
 
 
-def _with_joined_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: Any) -> Any:
+def _with_global_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: Any) -> Any:
     bound = inspect.signature(method).bind(model, *args, **kwargs)
     parts = {
         name: bound.arguments[name]
         for name in ("x", "y", "sample_weight")
         if name in bound.arguments
     }
-    bound.arguments.update(joined(parts, policy))
+    if policy.auto_shard_dataset:
+        check_same_batch([x for x in keras.tree.flatten(parts) if not _is_on_mesh(x)])
+    else:
+        bound.arguments.update(joined(parts, policy))
     return bound.args[1:], bound.kwargs
+
+
+def _is_on_mesh(x: Any) -> bool:
+    placement = backend().placement_of(x) if backend().is_tensor(x) else None
+    return placement is not None and cluster.spans_processes(placement.mesh)
 
 
 def _with_current_slots(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:

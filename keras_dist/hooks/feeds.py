@@ -14,6 +14,7 @@ from keras_dist import compat
 from keras_dist.backends import backend_name, cluster
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import calls, shared_batches
+from keras_dist.layout.chips import platform_of
 from keras_dist.layout.policy import Policy, active_policy, using
 
 _HOOKS_KEPT = 200
@@ -44,10 +45,15 @@ def random_state() -> list[Any]:
     return [*packed, gauss, *rest]
 
 
-def set_random_state(state: list[Any]) -> None:
+def set_random_state(state: list[Any], unless_used_since: list[Any] | None = None) -> None:
+    """A generator that has left the second state is not set."""
     words, keys = (np.frombuffer(base64.b64decode(text), "<u4") for text in state[:2])
-    random.setstate((3, tuple(words.tolist()), state[2]))
-    np.random.set_state(("MT19937", keys, state[3], state[4], state[5]))
+    now = random_state()
+    before = unless_used_since or now
+    if now[0] == before[0]:
+        random.setstate((3, tuple(words.tolist()), state[2]))
+    if (now[1], now[3]) == (before[1], before[3]):
+        np.random.set_state(("MT19937", keys, state[3], state[4], state[5]))
 
 
 def register(hooks: Hooks) -> None:
@@ -84,7 +90,7 @@ class Feed(compat.DataAdapter):
             self._arrays, self._order = compat.arrays_and_their_order(adapter)
         self._source = self._order or adapter
         self._dataset = self._source.get_tf_dataset() if backend_name() == "tensorflow" else None
-        self._passes = self._ends = self._done_steps = self._taken = 0
+        self._passes = self._ends = self._done_steps = self._taken = self._earlier_steps = 0
         self._random_at_start: Any = None
         self._random_at_hooks: dict[str, Any] = {}
         self._first_batch: int | None = None
@@ -170,6 +176,7 @@ class Feed(compat.DataAdapter):
             if is_tf_data and (raw := self._raw()) and self._dataset is None:
                 next(raw, None)  # On JAX, Keras makes the iterator only now.
         self._passes += 1
+        compat.drop_stale_batches(self._source)
         return self._raw()
 
     def _begin_pass(self, raw: Iterator[Any]) -> Iterator[Any]:
@@ -179,7 +186,8 @@ class Feed(compat.DataAdapter):
         self._share_random_state()
         self._random_at_start = random_state()
         items: Iterator[Any] = itertools.islice(raw, self._most)
-        first = list(itertools.islice(items, 1))
+        with compat.epochs_earlier(self._source, self._epochs_into_pass() if resumed else 0):
+            first = list(itertools.islice(items, 1))
         self._first_batch, items = (
             shared_batches.batch_checksum(first),
             itertools.chain(first, items),
@@ -193,8 +201,17 @@ class Feed(compat.DataAdapter):
                     stacklevel=2,
                 )
             next(itertools.islice(items, resumed.taken - 1, None), None)
-            set_random_state(resumed.random_now)
+            # Where batches are read ahead, the saved state is past the draws of the next ones.
+            reads_ahead = self._dataset is not None or platform_of(self._policy.grid) != "cpu"
+            set_random_state(resumed.random_now, self._random_at_start if reads_ahead else None)
         return items
+
+    def _epochs_into_pass(self) -> int:
+        """With `steps_per_epoch`, a resumed pass may have begun in an earlier epoch."""
+        if self.epochs is None or not self.epochs.steps_per_epoch:
+            return 0
+        unit = self.epochs.steps_per_execution
+        return self._earlier_steps // (-(-self.epochs.steps_per_epoch // unit) * unit)
 
     def _batches(self, raw: Iterator[Any] | None = None) -> Iterator[Any]:
         items, self._begun = self._begun or self._begin_pass(raw or self._open()), None
@@ -225,6 +242,11 @@ class Feed(compat.DataAdapter):
 
         return keras.tree.map_structure(read, self._arrays, none_is_leaf=False)
 
+    def has_more_in_epoch(self, done_steps: int) -> bool:
+        """An epoch also ends with the pass. True if its length is unknown."""
+        ends_pass = self.num_batches is not None and self.epochs._steps_seen >= self.num_batches
+        return not ends_pass and done_steps < (self.epochs.num_batches or done_steps + 1)
+
     def position(self, is_between_epochs: bool) -> Position:
         goes_on = self.epochs.steps_per_epoch and self.epochs._current_iterator is not None
         taken = self.epochs._steps_seen if goes_on or not is_between_epochs else 0
@@ -241,6 +263,7 @@ class Feed(compat.DataAdapter):
             self.on_epoch_end()
         set_random_state(position.random_now)
         self._resumed, self._done_steps, self._taken = position, done_steps, position.taken
+        self._earlier_steps = position.taken - done_steps
         if not done_steps or self.num_batches is not None:
             return False
         items = self._begin_pass(self._open())

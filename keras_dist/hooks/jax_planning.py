@@ -21,9 +21,11 @@ def planning_first(
     made: list[Callable[..., Any]] = []
 
     def run(state: Any, iterator: Any) -> Any:
-        if made:
-            return made[0](state, iterator)
         batches, replay = peek(model, iterator)
+        if made and not policy.outgrows_plan(model, kind, batches[0]):
+            return made[0](state, replay)
+        made.clear()
+        _store_state(model)
         share, refusal = 1.0, None
         for _ in range(_ATTEMPTS):
             try:
@@ -39,7 +41,7 @@ def planning_first(
             try:
                 return made[0](state, replay.again())
             except RuntimeError as error:
-                if (refusal := memory_shortage(error)) is None:
+                if (refusal := memory_shortage(error)) is None or not layer_record(model).plan:
                     raise
             # The compiler needs more than was predicted, so the next plan must leave that much.
             made.clear()
@@ -56,6 +58,13 @@ def planning_first(
         raise refusal or NoRoomError("No plan fits.")
 
     return run
+
+
+def _store_state(model: Any) -> None:
+    """In the middle of a call, the variables lag behind the state that the steps pass on."""
+    was_synced = model._jax_state_synced
+    model.jax_state_sync()
+    vars(model).update(_jax_state=None, _jax_state_synced=was_synced)
 
 
 def _plan(model: Any, policy: Policy, kind: str, batch: Any, share: float, state: Any) -> None:

@@ -13,7 +13,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import cpu_schedule, stand_ins
 from keras_dist.compat.wrapping import Hooks
-from keras_dist.hooks import jax_attention, jax_convolutions, jax_losses
+from keras_dist.hooks import calls, jax_attention, jax_convolutions, jax_losses
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.jax_planning import planning_first
 from keras_dist.layout import dry, placing
@@ -63,6 +63,7 @@ def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwarg
     policy = policy_of(model) if before else placing.prepare(model)
     if policy is None:
         return original(model, *args, **kwargs)
+    calls.before_first_step(model)
 
     def make(*args: Any, **kwargs: Any) -> Any:
         token = _making.set(_Making(model, policy, kind == "train"))

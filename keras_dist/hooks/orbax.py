@@ -8,13 +8,12 @@ from typing import Any
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend, backend_name, cluster
+from keras_dist.backends import backend_name, cluster
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.layout import optimizers
 from keras_dist.layout.inventory import is_built
 from keras_dist.layout.policy import active_policy
 from keras_dist.layout.records import policy_of
-from keras_dist.specs.mesh import Placement
 from keras_dist.specs.problems import bullet_list
 from keras_dist.specs.state_names import made_unique, match_slots, match_weights
 
@@ -133,9 +132,9 @@ def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None
 
     def abstract(keys: Any, leaf: Any) -> Any:
         key = (keys[0].key, "/".join(part.key for part in keys[1:]))
-        replicated = backend().native_layout(Placement(policy.grid, ()))
-        sharding = own[fitting[key]].sharding if key in fitting else replicated
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+        if key not in fitting:  # Such as the slots, for a model that only predicts.
+            return compat.orbax_module().PLACEHOLDER
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=own[fitting[key]].sharding)
 
     return jax.tree_util.tree_map_with_path(abstract, tree)
 
@@ -148,7 +147,8 @@ def _set_state_tree(original: Callable[..., None], model: Any, state_tree: Any) 
     if not {key for key in own if key[0] in _WEIGHTS} <= set(names.values()):
         names = {key: key for key in saved if key in own}  # A part of the state, by exact names.
     for old, new in names.items():
-        if old[0] in _WEIGHTS or _shape(saved[old]) == _shape(own[new]):
+        was_read = saved[old] is not ...
+        if old[0] in _WEIGHTS or (was_read and _shape(saved[old]) == _shape(own[new])):
             own[new].assign(saved[old])
     return None
 

@@ -1,6 +1,7 @@
 """Looking at the batches that a step function is about to take."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +43,12 @@ def _unstacked(stack: Any) -> list[Any]:
 
 def rows_of(batch: Any) -> int:
     return next((x.shape[0] for x in keras.tree.flatten(batch) if len(getattr(x, "shape", ()))), 1)
+
+
+def elements_of(batch: Any) -> int:
+    """Of a ragged tensor, only the sizes that are known count."""
+    shapes = (x.shape for x in keras.tree.flatten(batch) if hasattr(x, "shape"))
+    return sum(math.prod(size for size in shape if size is not None) for shape in shapes)
 
 
 def shapes_of(batch: Any) -> str:

@@ -72,6 +72,8 @@ def _save(
     path = os.fspath(filepath)
 
     def write() -> None:
+        if original.__name__ == "save_model_to_hdf5" and not _files.is_remote_path(path):
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)  # As Keras does.
         with staged(path) as target:
             original(model, target, *args, **kwargs)
 

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from keras_dist import compat
 from keras_dist.backends.tensorflow.tensors import to_plain
+from keras_dist.backends.tensorflow.tracing import trace_step
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks import calls
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.peeking import peek, shapes_of
 from keras_dist.layout import optimizers, placing
@@ -68,7 +70,11 @@ class _StepFunction:
 
     def __init__(self, make: Callable[[], Callable[[Any], Any]], kind: str) -> None:
         self.kind, self.has_run = kind, False
-        self._make, self._general = make, make()
+        self._make = make
+        self.forget_traces()
+
+    def forget_traces(self) -> None:
+        self._general = self._make()
         self._by_spec: dict[str, Any] = {}
         self._by_shapes: dict[str, Any] = {}
 
@@ -112,8 +118,12 @@ def _run(
             _build(model, batches[0])
             placing.place_late_variables(model, policy)
             placing.review(model, policy)
+            calls.before_first_step(model)
         if not step.has_run and policy.wants_plan(model, step.kind):
             _plan(model, policy, step.kind, batches[0])
+        elif policy.outgrows_plan(model, step.kind, batches[0]):
+            policy.plan_step(model, step.kind, batches[0])
+            step.forget_traces()
         step.has_run = True
         try:
             results = (
@@ -134,8 +144,11 @@ def _run(
 
 def _plan(model: Any, policy: Policy, kind: str, batch: Any) -> None:
     """The plan counts the slots, which Keras would make only in the step."""
-    if kind == "train" and not model.optimizer.built and is_built(model):
-        optimizers.build_provisionally(model.optimizer, model.trainable_variables)
+    if kind == "train" and not all(x.built for x in optimizers.optimizers_of(model).values()):
+        if type(model).train_step is not keras.Model.train_step:
+            trace_step(model, kind, batch)  # Only it knows which optimizer trains which weights.
+        elif is_built(model) and not model.optimizer.built:
+            optimizers.build_provisionally(model.optimizer, model.trainable_variables)
     policy.plan_step(model, kind, batch)
 
 

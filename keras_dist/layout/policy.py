@@ -63,6 +63,10 @@ class Policy(compat.Distribution):
         """Whether a new train, test or predict function must start with `plan_step`."""
         return False
 
+    def outgrows_plan(self, model: Any, kind: str, batch: Any) -> bool:
+        """Whether this batch is so much larger than the planned one that it needs `plan_step`."""
+        return False
+
     def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
         """Chooses layouts within that share of the memory limit, and moves the variables."""
 

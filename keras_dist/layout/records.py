@@ -82,7 +82,7 @@ class LayerRecord:
     holds_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
     compared: int = -1
-    """How many variables it had when the processes last compared their values."""
+    """How many weights it had when the processes last compared their values."""
     plan: Any = None
     planner: Policy | None = None
     reported: bool = False

@@ -148,10 +148,13 @@ def distribute_tensor(x: Any, layout: Any) -> Any:
 
 
 def constrain(x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
-    """Lays out a tensor, and keeps the mask and the logits that Keras has noted on it."""
     if compat.in_symbolic_scope() and backend().is_traced(x):
         return x
-    result = backend().constrain(x, mesh, spec)
+    return with_notes_of(x, backend().constrain(x, mesh, spec))
+
+
+def with_notes_of(x: Any, result: Any) -> Any:
+    """Gives a copy of a tensor the mask and the logits that Keras has noted on the original."""
     if (mask := compat.get_keras_mask(x)) is not None:
         compat.set_keras_mask(result, mask)
     if hasattr(x, "_keras_logits"):

@@ -64,6 +64,8 @@ class Plan:
     decisions: int
     constraints: dict[Any, Constraints] = field(default_factory=dict)
     outline: Any = None
+    batch_elements: int = 0
+    """How many numbers the batch had for which it was made."""
     layout_map: Any = None
     """The variables' and outputs' layouts, as rules for `ModelParallel`."""
 

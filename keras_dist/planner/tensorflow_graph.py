@@ -12,6 +12,7 @@ from keras_dist.backends.tensorflow.flops import flops_of, trips_of
 from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
 from keras_dist.backends.tensorflow.tracing import trace_step
+from keras_dist.layout.optimizers import optimizers_of
 from keras_dist.planner.graph import (
     Graph,
     Kind,
@@ -43,7 +44,7 @@ def read_step(
     graph = Graph()
     by_key = add_variables(graph, list(variables.values()))
     reader = _Reader(graph, mesh)
-    holders = (model, getattr(model, "optimizer", None) or model)
+    holders = (model, *optimizers_of(model).values())
     for variable in (variable for holder in holders for variable in holder.variables):
         param = params.get(id(backend().stored_value(variable).handle))
         if param is not None and id(variable) in variables:

@@ -33,7 +33,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def read_state(data: bytes, name: str) -> BackupState:
-    document = Document(data, name)
+    document = Document(data, name, max_bytes=len(data))  # It grows with the processes.
     document.check_fields(VERSION, BackupState._fields, ())
     state = BackupState(*(document.root[field] for field in BackupState._fields))
     for field, value in state._asdict().items():

@@ -3,9 +3,13 @@
 import contextlib
 import os
 import shutil
+import socket
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 STAGING_PREFIX = ".keras-dist-writing-"
 
@@ -16,7 +20,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {os.fspath(path)!r}: its folder does not exist.")
-    folder = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=target.parent))
+    on_this_host = f"{STAGING_PREFIX}{zlib.crc32(socket.gethostname().encode()):08x}-"
+    _remove_leftovers(target.parent, on_this_host)
+    folder = Path(tempfile.mkdtemp(prefix=f"{on_this_host}{os.getpid()}-", dir=target.parent))
     staged = folder / Path(path).name
     try:
         yield staged
@@ -34,3 +40,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.replace(file, final)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_leftovers(parent: Path, prefix: str) -> None:
+    """Of writers that were killed."""
+    for folder in parent.glob(f"{prefix}*"):
+        process = folder.name.removeprefix(prefix).partition("-")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -11,13 +11,13 @@ _TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[\[\]{}]|"', re.DOTALL)
 
 
 class Document:
-    def __init__(self, data: bytes, name: str) -> None:
-        """`data` may be cut off after more than `MAX_BYTES`."""
+    def __init__(self, data: bytes, name: str, max_bytes: int = MAX_BYTES) -> None:
+        """`data` may be cut off after more than `max_bytes`."""
         self._name = name
         self._places: dict[tuple[str, ...], int] = {}
         self._text = ""
-        if len(data) > MAX_BYTES:
-            raise self.error(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+        if len(data) > max_bytes:
+            raise self.error(f"the file is larger than the limit of {max_bytes // 2**20} MiB.")
         try:
             self._text = re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
         except UnicodeDecodeError as error:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?", re.DOTALL)
 
@@ -36,12 +36,23 @@ def _split(name: str) -> tuple[str, int]:
 
 def match_weights(saved: Sequence[str], own: Sequence[str]) -> dict[str, str]:
     """The model's name for each saved one that it has."""
-    by_number = {name: path for path, name in _renumbered(own).items()}
-    renumbered = {
-        path: by_number[name] for path, name in _renumbered(saved).items() if name in by_number
-    }
-    exact = {path: path for path in saved if path in set(own)}
-    return exact if len(exact) >= len(renumbered) else renumbered
+    old, new = ({name: path for path, name in _renumbered(side).items()} for side in (saved, own))
+    renumbered = {old[name]: new[name] for name in old if name in new}
+    # Layers that were rebuilt from a config lack the names of the `Sequential`s around them.
+    shortened = {old[name]: new[end] for end, name in _by_ending(old, new).items()}
+    lengthened = {old[end]: new[name] for end, name in _by_ending(new, old).items()}
+    exact = {path: path for path in set(own).intersection(saved)}
+    return max(exact, renumbered, shortened, lengthened, key=len)
+
+
+def _by_ending(paths: Iterable[str], endings: Container[str]) -> dict[str, str]:
+    """For each ending, the one path of which it is the longest."""
+    found = defaultdict(list)
+    for path in paths:
+        parts = path.split("/")
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        found[next((tail for tail in tails if tail in endings), "")].append(path)
+    return {ending: own[0] for ending, own in found.items() if ending and len(own) == 1}
 
 
 def match_slots(

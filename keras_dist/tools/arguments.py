@@ -17,3 +17,10 @@ def axis_size(text: str) -> int:
 def shape(text: str) -> tuple[int, ...]:
     """Reads "8x1024" or "8,1024"."""
     return tuple(positive(size.strip()) for size in re.split("[x,]", text.strip("(), ")))
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like images=8x224x224")
+    return name, shape(sizes)

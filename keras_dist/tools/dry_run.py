@@ -12,8 +12,9 @@ from keras_dist.backends import backend, backend_name
 from keras_dist.layout import dry
 from keras_dist.layout.chips import hardware_of, slices_along, slices_of
 from keras_dist.layout.inventory import inventory
+from keras_dist.layout.placing import remembered_policy
 from keras_dist.layout.policy import Policy, Subject, using
-from keras_dist.layout.progress import progress
+from keras_dist.layout.progress import progress, showing_progress
 from keras_dist.layout.records import layer_record
 from keras_dist.layout.sizes import variable_bytes
 from keras_dist.specs import hlo
@@ -89,32 +90,30 @@ def run_dry(
         if model is None:
             raise ValueError("build_model must only build: in a dry run, steps cannot be run.")
         found["traced"] = traced
-        with progress(f"Compiling for {len(distribution.grid.devices)} devices", shows_progress):
+        with progress(f"Compiling for {len(distribution.grid.devices)} devices"):
             found["compiled"] = traced.lower().compile()
         raise _Compiled
 
     # The real model, built next, must get the names and seeds that it would have had.
-    with compat.names_and_seeds_restored(), using(distribution):
+    with compat.names_and_seeds_restored(), using(distribution), showing_progress(shows_progress):
         token = dry.compile_instead.set(compile_step)
         try:
-            with progress("Building the model", shows_progress):
-                model = _checked(build_model())
+            with progress("Building the model"):
+                model = _checked(build_model(), distribution)
             shortage = _first_step(model, *_as_arrays(batch_for(model)))
         finally:
             dry.compile_instead.reset(token)
         return _report(model, distribution, shortage, **found)
 
 
-def _checked(model: Any) -> Any:
+def _checked(model: Any, distribution: Policy) -> Any:
     if not isinstance(model, keras.Model):
         raise TypeError(f"build_model must return a Keras model, but returned {model!r}.")
     if getattr(model, "optimizer", None) is None:
         raise ValueError("build_model must compile the model with an optimizer.")
     if model.run_eagerly or not model.jit_compile:
-        raise ValueError(
-            f"The model {model.name!r} has no compiled step, because of run_eagerly=True or "
-            "jit_compile=False. Compile it without those."
-        )
+        cause = compat.why_not_jitted(model)
+        raise ValueError(f"The model {model.name!r} has no compiled step: {cause}")
     older = [s.key for s in inventory(model) if not dry.is_stand_in(s.variable)]
     unbuilt = (layer for layer in compat.all_layers(model) if not layer.built)
     older += [layer.name for layer in unbuilt if not layer_record(layer).is_dry]
@@ -122,6 +121,11 @@ def _checked(model: Any) -> Any:
         raise ValueError(
             f"{older[0]!r} was made before the dry run, which would leave it without values. "
             "Make the model, its optimizer and its metrics inside build_model."
+        )
+    if (own := remembered_policy(model)) is not distribution:
+        raise ValueError(
+            f"build_model made the model under {own}, but the dry run is of {distribution}. Do not "
+            "set a distribution or open its scope inside build_model."
         )
     return model
 
@@ -176,7 +180,7 @@ def _report(
 
     mesh, subjects = policy.grid, inventory(model)
     hardware = getattr(policy, "hardware", None) or hardware_of(mesh.devices)
-    memory = getattr(policy, "memory_limit", None) or hardware.memory
+    memory = min(getattr(policy, "memory_limit", hardware.memory), hardware.memory)
     if shortage is None:
         stats = compiled.memory_analysis()
         peak = stats.argument_size_in_bytes + stats.output_size_in_bytes

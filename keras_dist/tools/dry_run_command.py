@@ -7,12 +7,12 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import keras_dist
-from keras_dist.tools.arguments import axis_size, positive, shape
+from keras_dist.tools.arguments import axis_size, named_shape, positive, shape
 
 SUMMARY = "Compile a train step for TPUs. Exits with 0 if it fits, 1 if not, and 2 on an error."
 
@@ -27,6 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensor", type=axis_size, default=1)
     add("--auto", action="store_true", help="use AutoParallel, and not FSDP")
     add("--batch-shape", type=shape, required=True, help="of the global input, such as 64x2048")
+    add(
+        "--input-shape",
+        type=named_shape,
+        action="append",
+        default=[],
+        metavar="NAME=SHAPE",
+        help="for an input that --batch-shape does not describe; may be repeated",
+    )
     add("--input-dtype", help="by default the model's own, or float32")
     add("--label-shape", type=shape, help="by default, from the model's output and loss")
     add("--dtype-policy", help="such as mixed_bfloat16")
@@ -37,10 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ["KERAS_BACKEND"] = "jax"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # The user's code may print.
+        with _printing_to_stderr():
             report = _dry_run(arguments)
     except (ValueError, TypeError, ImportError, OSError) as error:
         print(f"keras-dist dry-run: error: {error}", file=sys.stderr)
+        return 2
+    except SystemExit as error:  # Its status would be taken for a verdict.
+        print(f"keras-dist dry-run: error: the model's code exited: {error.code}", file=sys.stderr)
         return 2
     except Exception:  # noqa: BLE001
         traceback.print_exc()
@@ -50,6 +61,19 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(*filter(None, (report.plan, report)), sep="\n\n")
     return 0 if report.fits else 1
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """The user's code may print, and so may its native libraries and child processes."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
 
 
 def _dry_run(arguments: argparse.Namespace) -> Any:
@@ -73,7 +97,7 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
 
     def batch_for(model: Any) -> Any:
         shapes = arguments.batch_shape, arguments.label_shape
-        return sample_batch(model, *shapes, arguments.input_dtype)
+        return sample_batch(model, *shapes, arguments.input_dtype, dict(arguments.input_shape))
 
     return run_dry(_builder(arguments.model), batch_for, distribution, shows_progress=True)
 
@@ -89,7 +113,10 @@ def _builder(name: str) -> Callable[[], Any]:
 
     def build() -> Any:
         sys.path.insert(0, str(Path(file).resolve().parent))
-        names = runpy.run_path(file)
+        from keras_dist.layout.policy import active_policy, using  # noqa: PLC0415
+
+        with using(active_policy()):  # A distribution that the file sets at its top does not count.
+            names = runpy.run_path(file)
         if not callable(names.get(function)):
             raise ValueError(f"{file!r} has no function {function!r}.")
         return names[function]()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from keras_dist.tools.arguments import positive
 SUMMARY = "Run a script in several processes on this machine."
 _STOP_SECONDS = 5
 _LOOPBACK = "127.0.0.1"
+_LINE_END = re.compile(rb"(\r?\n|\r(?=[^\n]))")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,10 +74,15 @@ def _free_addresses(count: int) -> list[str]:
         return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]
 
 
-def _relay(source: IO[bytes], target: IO[bytes], index: int, lock: Any) -> None:
-    for line in source:
+def _relay(source: Any, target: IO[bytes], index: int, lock: Any) -> None:
+    """A progress bar's passing states, which end in a carriage return, go only to a terminal."""
+    rest = b""
+    while chunk := source.read1() or b"\n" * bool(rest):
+        *pieces, rest = _LINE_END.split(rest + chunk)
         with lock, contextlib.suppress(OSError):
-            target.write(b"[%d] %s\n" % (index, line.removesuffix(b"\n")))
+            for text, end in zip(pieces[::2], pieces[1::2], strict=True):
+                if end != b"\r" or (text.strip(b"\b") and target.isatty()):
+                    target.write(b"[%d] %s%s" % (index, text.strip(b"\b"), end))
             target.flush()
 
 

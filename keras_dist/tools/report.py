@@ -8,6 +8,7 @@ from keras_dist.specs.hardware import Hardware
 from keras_dist.specs.hlo import Collective
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.problems import format_bytes, format_seconds, text_table
+from keras_dist.specs.spec import to_public
 
 
 @dataclass(repr=False)
@@ -62,6 +63,8 @@ class Report:
             "collectives": list(map(dataclasses.asdict, self.collectives)),
             "estimated_step_seconds": self.step_seconds,
             "estimated_mfu": self.mfu,
+            "planned_layouts": self.plan
+            and {key: to_public(spec) for key, spec in self.plan.variables.items()},
         }
 
     def __repr__(self) -> str:

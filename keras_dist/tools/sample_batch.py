@@ -9,19 +9,28 @@ from keras_dist import compat
 
 
 def sample_batch(
-    model: Any, shape: tuple[int, ...], label_shape: tuple[int, ...] | None, dtype: str | None
+    model: Any,
+    shape: tuple[int, ...],
+    label_shape: tuple[int, ...] | None,
+    dtype: str | None,
+    own_shapes: dict[str, tuple[int, ...]],
 ) -> tuple[Any, Any, None]:
+    names = [declared.name for declared in getattr(model, "inputs", None) or ()]
+    if unknown := own_shapes.keys() - names:
+        raise ValueError(f"The model has no input {min(unknown)!r}. Its inputs are {names}.")
+
     def input_like(declared: Any) -> Any:
+        given = own_shapes.get(declared.name, shape)
+        is_exact = len(names) == 1 or declared.name in own_shapes
+        if not is_exact and len(declared.shape) != len(shape):  # Such as images beside tokens.
+            given = shape[:1]
         # Sizes that the model fixes stay, so that one shape can serve several inputs.
-        sizes = [own or given for own, given in zip(declared.shape, shape, strict=False)]
-        sizes += declared.shape[len(shape) :]
-        is_only = len(model.inputs) == 1
-        if not is_only and len(declared.shape) != len(shape):  # Such as images beside tokens.
-            sizes = [shape[0], *(size or 1 for size in declared.shape[1:])]
-        if None in sizes or (is_only and tuple(sizes[: len(shape)]) != shape):
+        sizes = [own or size for own, size in zip(declared.shape, given, strict=False)]
+        sizes += declared.shape[len(given) :]
+        if None in sizes or (is_exact and tuple(sizes[: len(given)]) != given):
             raise ValueError(
-                f"The batch shape {shape} does not fit the model's input {declared.name!r} of "
-                f"shape {declared.shape}."
+                f"The batch shape {given} does not fit the model's input {declared.name!r} of "
+                f"shape {declared.shape}. Give it every size, by --batch-shape or --input-shape."
             )
         return keras.KerasTensor(sizes, dtype or declared.dtype)
 

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_dist.backends import backend
-from keras_dist.hooks.peeking import peek, rows_of, shapes_of
+from keras_dist import compat
+from keras_dist.backends import backend, backend_name, cluster
+from keras_dist.hooks.peeking import elements_of, peek, rows_of, shapes_of
 from keras_dist.layout.chips import hardware_of
 from keras_dist.layout.device_mesh import as_mesh, flat_devices, resolve_devices
 from keras_dist.layout.records import policy_of
 from keras_dist.specs.export import export_in
 from keras_dist.specs.hardware import CHIPS, check_rate
+
+_MOST_TRACES = 4
 
 
 class _Work(NamedTuple):
@@ -75,7 +78,9 @@ class Throughput(keras.callbacks.Callback):
                 stacklevel=2,
             )
         self._peak = peak * len(devices)
-        self._flops_by_shapes: dict[str, float] = {}
+        self._counted: dict[str, tuple[int, float]] = {}
+        """By a batch's shapes: its elements, and its step's FLOPs."""
+        self._lengths: set[int] = set()
         self._pending: deque[tuple[_Work, bool]] = deque()
         # After a `fit` that failed, an earlier wrapper is still there.
         self._function = getattr(model.train_function, "unobserved", model.train_function)
@@ -85,19 +90,38 @@ class Throughput(keras.callbacks.Callback):
         def run(*arguments: Any) -> Any:
             batches, iterator = peek(model, arguments[-1])
             results = function(*arguments[:-1], iterator)
-            known = len(self._flops_by_shapes)
+            known = len(self._counted)
             work = _Work(sum(map(rows_of, batches)), sum(self._flops(model, b) for b in batches))
-            self._pending.append((work, len(self._flops_by_shapes) > known))
+            # A shorter stack of batches needs a program of its own.
+            is_new_length = compat.stacks_batches(model) and len(batches) not in self._lengths
+            self._lengths.add(len(batches))
+            self._pending.append((work, is_new_length or len(self._counted) > known))
             return results
 
         vars(run)["unobserved"] = function
         return run
 
     def _flops(self, model: Any, batch: Any) -> float:
-        shapes = shapes_of(batch)
-        if shapes not in self._flops_by_shapes:
-            self._flops_by_shapes[shapes] = self._peak and backend().train_flops(model, batch)
-        return self._flops_by_shapes[shapes]
+        shapes, elements = shapes_of(batch), max(elements_of(batch), 1)
+        if shapes not in self._counted:
+            # TensorFlow serves many shapes with one trace, so counting each would slow it down.
+            if backend_name() == "tensorflow" and len(self._counted) >= _MOST_TRACES:
+                size, flops = min(self._counted.values(), key=lambda x: abs(x[0] - elements))
+                return flops * elements / size
+            self._counted[shapes] = elements, self._peak and self._count(model, batch)
+        return self._counted[shapes][1]
+
+    def _count(self, model: Any, batch: Any) -> float:
+        try:
+            return backend().train_flops(model, batch)
+        except Exception as error:  # noqa: BLE001
+            warnings.warn(
+                f"Throughput cannot trace the step of {model.name!r} to count its FLOPs, so it "
+                f"logs no MFU. The cause was a {type(error).__name__}: {error}",
+                stacklevel=2,
+            )
+            self._peak = 0
+            return 0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steady, self._compiling = _Work(), _Work()
@@ -116,6 +140,11 @@ class Throughput(keras.callbacks.Callback):
             self._log(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        policy = policy_of(self.model)
+        if policy and cluster.spans_processes(policy.grid):  # Logs must be equal everywhere.
+            own = self._steady, self._compiling
+            first = cluster.exchange("Throughput", own, cluster.long_timeout())[0]
+            self._steady, self._compiling = (_Work(*work) for work in first)
         self._log(logs)
 
     def _log(self, logs: Any) -> None:
