@@ -42,7 +42,7 @@ sweep: $(READY)
 	done; done
 
 benchmarks: $(READY) $(VENV)/.tpu-compiler
-	for name in jax_overhead tensorflow_speed fully_sharded checkpoints planning_time tpu planner; do \
+	for name in jax_overhead tensorflow_speed fully_sharded checkpoints planning_time dry_run_memory tpu planner; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; \
 	done
 

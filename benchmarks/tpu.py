@@ -47,9 +47,9 @@ def seventy_billion():
     """Memory grows by the same amount with every layer, so two shallow models give the line."""
     rows = []
     for chips in (64, 256, 1024):
-        low, high = (compiled(ours, f"70B {chips} {depth}", tensor=4)["peak"] for depth in (2, 3))
-        rows.append([chips, *(f"{x:.2f}" for x in (low, high, low + (80 - 2) * (high - low)))])
-    measure.print_table(["v5p chips", "2 layers, GiB", "3 layers, GiB", "80 layers, scaled"], rows)
+        low, high = (compiled(ours, f"70B {chips} {depth}", tensor=4)["peak"] for depth in (4, 8))
+        rows.append([chips, *(f"{x:.2f}" for x in (low, high, low + (80 - 4) / 4 * (high - low)))])
+    measure.print_table(["v5p chips", "4 layers, GiB", "8 layers, GiB", "80 layers, scaled"], rows)
 
 
 PARTS = {

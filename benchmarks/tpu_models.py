@@ -84,7 +84,7 @@ JOBS = {
     "tables": Job(recommender, (np.zeros((8192, 4), "int32"), np.zeros(8192, "int32")), "v5e-8"),
 }
 for chips in (64, 256, 1024):
-    for depth in (2, 3):
+    for depth in (4, 8):
         # One sequence for each group of four chips.
         JOBS[f"70B {chips} {depth}"] = llama_job(
             f"v5p-{2 * chips}",

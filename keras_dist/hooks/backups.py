@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import sys
 import threading
@@ -83,7 +84,10 @@ class _Backup:
         model = self._callback.model
         weights = set(map(id, model.weights))
         own = [variable for variable in model.variables if id(variable) not in weights]
-        return [*own, compat.seed_module.global_seed_generator().state]
+        shuffling = random.getstate()  # Making the global generator draws a number.
+        shared = compat.seed_module.global_seed_generator()
+        random.setstate(shuffling)
+        return [*own, shared.state]
 
     def on_termination(self, *_: Any) -> None:
         if os.getpid() != self._process:  # A forked worker has inherited this handler.

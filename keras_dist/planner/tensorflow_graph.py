@@ -91,7 +91,7 @@ class _Reader:
             return (
                 outputs if leaves is None else graph.add_source("region", outputs, leaves).outputs
             )
-        if op.is_local:
+        if op.is_local or op.type == "Const":
             return outputs
         if any(value.info.dtype in ir.OPAQUE for value in op.inputs + op.outputs):
             # What comes out of a list lies as it went in, which the plan leaves open.
