@@ -12,7 +12,7 @@ _LLAMA = {"FSDP": ("hand FSDP", 1), "Megatron": ("hand Megatron", 2)}
 CASES = {
     "small": (2.5, _LLAMA),
     "2B": (13, _LLAMA),
-    "long": (14, {"FSDP": ("hand FSDP", 1)}),
+    "long": (15, {"FSDP": ("hand FSDP", 1)}),
     "ResNet": (1, {"data parallel": ("data parallel", 1), "FSDP": ("hand FSDP", 1)}),
     "tables": (8, {"FSDP": ("hand FSDP", 1), "rows": (_ROWS, 8), "width": (_WIDTH, 8)}),
 }

@@ -281,6 +281,20 @@ def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
 
 
 @pytest.mark.backend("jax")
+def test_repeated_layers_share_decisions_and_a_time_limit_still_gives_a_plan():
+    x, plans = keras.KerasTensor((64, 64)), []
+    for depth, seconds in ((24, 60), (48, 1e-6)):
+        distribution = automatic(time_limit=seconds, memory_limit=1)
+        refused = kd.dry_run(lambda d=depth: dense(64, d), x, x, distribution=distribution)
+        assert not refused.fits and refused.compiled is None and refused.advice
+        distribution.memory_limit = 2 * refused.peak_bytes
+        plans.append(kd.dry_run(lambda d=depth: dense(64, d), x, x, distribution=distribution).plan)
+    assert plans[0].decisions == plans[1].decisions
+    assert plans[0].gap <= 0.01 < plans[1].gap
+    assert plans[1].predicted.peak_bytes <= distribution.memory_limit
+
+
+@pytest.mark.backend("jax")
 def test_predictions_for_narrow_convolutions_agree_with_the_tpu_compiler():
     """A TPU pads their 64 channels to 128, and data parallelism sums each gradient once."""
 

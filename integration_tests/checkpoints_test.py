@@ -5,11 +5,13 @@ import json
 import os
 import resource
 import signal
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
+import keras_dist as kd
 from integration_tests.hosts.scenarios import Batches, X, Y, tf_data
 from integration_tests.parity import (
     MLP_RULES,
@@ -17,7 +19,9 @@ from integration_tests.parity import (
     assert_close,
     assert_fits_alike,
     fsdp,
+    mesh_of,
     mlp,
+    rows,
     run_python,
     shard_shape,
     twins,
@@ -45,13 +49,13 @@ def large(last=64):
         )
 
 
-@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5", "m.h5"])
 def test_bad_file_or_full_disk_changes_nothing(name, tmp_path):
     saved, path = large(), tmp_path / name
-    save = saved.save if name == "m.keras" else saved.save_weights
+    save = saved.save_weights if "weights" in name else saved.save
     save(path)
     whole = path.read_bytes()
-    with pytest.raises((OSError, RuntimeError)), full_disk():
+    with pytest.raises(OSError, match="too large"), full_disk():
         save(path)
     assert path.read_bytes() == whole and os.listdir(tmp_path) == [name]
     for model, data in ((large(last=32), whole), (large(), whole[: len(whole) // 2])):
@@ -60,6 +64,16 @@ def test_bad_file_or_full_disk_changes_nothing(name, tmp_path):
         with pytest.raises((ValueError, OSError)):
             model.load_weights(path)
         assert_close(model.get_weights(), before, 0)
+
+
+def test_weights_in_several_files(tmp_path):
+    saved, model, path = large(), large(), tmp_path / "größe.weights.json"
+    saved.save_weights(path, max_shard_size=2**17 / 2**30)
+    with pytest.raises(OSError, match="too large"), full_disk():
+        model.save_weights(path, max_shard_size=2**17 / 2**30)
+    model.load_weights(path)
+    assert_close(model.get_weights(), saved.get_weights(), 0)
+    assert len(os.listdir(tmp_path)) > 2
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
@@ -123,6 +137,33 @@ def test_orbax_gives_a_whole_model_and_reads_no_slots_for_an_uncompiled_one(tmp_
     assert_fits_alike(reference, whole, X[:8], Y[:8])
     slots = keras.tree.flatten(read[0]["optimizer_variables"])
     assert any(hasattr(slot, "shape") for slot in slots) != ON_JAX
+
+
+def test_orbax_ignores_a_save_that_was_killed_and_refuses_a_truncated_one(tmp_path):
+    script = """
+        import os, sys, keras, keras_dist
+        keras_dist.use_virtual_devices(4)
+        from integration_tests.parity import fsdp, mlp, rows, twins
+
+        def die_at_the_commit(event, arguments):
+            if event == "os.rename" and os.path.basename(arguments[1]) == "1":
+                os._exit(0)
+
+        sys.addaudithook(die_at_the_commit)
+        callbacks = [keras.callbacks.OrbaxCheckpoint(sys.argv[1])]
+        twins(mlp, fsdp())[1].fit(*rows(8), epochs=2, shuffle=False, callbacks=callbacks)
+        sys.exit("it was not killed")
+    """
+    run_python(script, tmp_path)
+    reference, model = twins(mlp, with_rules(MLP_RULES))
+    reference.fit(*rows(8), shuffle=False, verbose=0)
+    model.load_weights(str(tmp_path))
+    assert_fits_alike(reference, model, *rows(8))
+    for file in filter(Path.is_file, tmp_path.glob("0/pytree/**/d/*")):
+        os.truncate(file, file.stat().st_size // 2)
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        model.load_weights(str(tmp_path))
+    assert_close(model.get_weights(), reference.get_weights())
 
 
 class Interrupted(Exception):
@@ -220,6 +261,23 @@ def test_sigterm_in_an_epochs_last_step_lets_every_callback_end_it(epochs, tmp_p
     assert_close(model.get_weights(), reference.get_weights())
 
 
+def test_backup_survives_a_full_disk_and_its_spare_a_damaged_file(tmp_path):
+    def fit(epochs):
+        keras.utils.set_random_seed(0)
+        (model := large(4)).compile("adam", "mse")
+        options = {"double_checkpoint": True, "delete_checkpoint": False}
+        backup = keras.callbacks.BackupAndRestore(str(tmp_path), **options)
+        history = model.fit(X[:8], Y[:8], epochs=epochs, verbose=0, callbacks=[backup])
+        return dict(zip(history.epoch, history.history["loss"], strict=True))
+
+    fit(1)
+    with pytest.raises(OSError, match="too large"), full_disk():
+        fit(2)
+    assert list(second := fit(2)) == [1]
+    os.truncate(tmp_path / "latest.weights.h5", 1000)
+    assert fit(2) == second
+
+
 def test_saving_removes_what_a_killed_writer_left(tmp_path):
     script = """
         import os, sys
@@ -233,6 +291,33 @@ def test_saving_removes_what_a_killed_writer_left(tmp_path):
     large().save(tmp_path / "m.keras")
     large().save(tmp_path / "new" / "m.h5")
     assert sorted(os.listdir(tmp_path)) == ["m.keras", "new"]
+
+
+def test_model_and_plan_go_on_training_on_the_other_backend(tmp_path):
+    chip = kd.Hardware("1GiB", 1e6, 1e6, 1e7)
+    automatic = kd.AutoParallel(mesh_of(batch=2, model=2), batch_dim_name="batch", hardware=chip)
+    reference, model = twins(mlp, automatic)
+    assert_fits_alike(reference, model, *rows(8))
+    model.save(tmp_path / "m.keras")
+    automatic.plan.layout_map.save(tmp_path / "plan.json")
+    script = """
+        import sys, keras, numpy as np, keras_dist as kd
+        kd.use_virtual_devices(4)
+        from integration_tests.parity import mesh_of, mlp, rows, shard_shape
+        folder = sys.argv[1]
+        rules = kd.LayoutMap.load(f"{folder}/plan.json", mesh_of(batch=2, model=2))
+        with kd.ModelParallel(None, rules, batch_dim_name="batch", strict=True).scope():
+            model = mlp()
+        kd.get_variable_map(model)  # Builds the optimizer.
+        model.load_weights(f"{folder}/m.keras")
+        model.fit(*rows(8), shuffle=False, verbose=0)
+        np.savez(f"{folder}/weights.npz", *model.get_weights())
+        print(list(map(shard_shape, model.weights)))
+    """
+    printed = run_python(script, tmp_path, KERAS_BACKEND="tensorflow" if ON_JAX else "jax")
+    assert printed.strip() == str(list(map(shard_shape, model.weights)))
+    reference.fit(*rows(8), shuffle=False, verbose=0)
+    assert_close(list(np.load(tmp_path / "weights.npz").values()), reference.get_weights())
 
 
 def test_backup_of_a_newer_version_is_refused(tmp_path):

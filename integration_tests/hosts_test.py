@@ -13,7 +13,15 @@ import pytest
 
 import keras_dist as kd
 from integration_tests.hosts import scenarios, training
-from integration_tests.parity import ROOT, assert_close
+from integration_tests.parity import (
+    ON_JAX,
+    ROOT,
+    assert_close,
+    assert_fits_alike,
+    fsdp_2d,
+    mlp,
+    twins,
+)
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "KERAS_DIST_TIMEOUT": "30"}
 IN_EACH = ("sources", "shuffling", "own_parts", "files", "lone_calls")
@@ -25,6 +33,7 @@ SCENARIOS += [
     "only_own_rows_are_read",
     "loops_and_regions",
     "orbax",
+    "backup_of_own_parts",
     "failed_save",
     "disagreements",
 ]
@@ -45,14 +54,18 @@ def launch(*arguments, **environment):
 
 
 @pytest.fixture(scope="module")
-def printed(tmp_path_factory, request):
+def shared_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="module")
+def printed(shared_folder, request):
     """One launch runs all the scenarios that were selected."""
     tests = [item for item in request.session.items if "test_scenario_passes" in item.name]
     names = [item.callspec.params["name"] for item in tests]
-    names = dict.fromkeys([*names, "files:model_parallel", "fit_options"])
-    folder = str(tmp_path_factory.mktemp("shared"))
+    names = dict.fromkeys([*names, "files:model_parallel", "fit_options", "orbax"])
     options = ("-n", 2, "--virtual-devices", 2)
-    return launch(*options, scenarios.__file__, *names, SHARED_FOLDER=folder)[0]
+    return launch(*options, scenarios.__file__, *names, SHARED_FOLDER=str(shared_folder))[0]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -69,22 +82,34 @@ def test_processes_share_a_seed_and_their_logs_and_print_once(printed):
     )
 
 
+def test_one_process_restores_the_orbax_checkpoint_of_two(printed, shared_folder):
+    reference, model = twins(mlp, fsdp_2d())
+    reference.fit(scenarios.X[:8], scenarios.Y[:8], shuffle=False, verbose=0)
+    model.load_weights(str(shared_folder / "orbax"))
+    assert_fits_alike(reference, model, scenarios.X[:8], scenarios.Y[:8])
+
+
 def steps_in(text):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) ([\d.]+)", text)}
 
 
-def without_launcher(folder, *fault):
+KERAS_NAMES = {"KERAS_DISTRIBUTION_NUM_PROCESSES": "2", "KERAS_DISTRIBUTION_PROCESS_ID": "{}"}
+SLURM_NAMES = {"SLURM_NTASKS": "2", "SLURM_PROCID": "{}", "SLURM_LOCALID": "{}"}
+SLURM_NAMES |= {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost"}
+
+
+def without_launcher(variables, folder, *fault):
     """Nothing but the processes themselves can end them. They know only the first one's address."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = ENVIRONMENT | {"KERAS_DIST_TIMEOUT": "15", "KERAS_DIST_VIRTUAL_DEVICES": "2"}
-    shared |= {"KERAS_DISTRIBUTION_JOB_ADDRESSES": address, "KERAS_DISTRIBUTION_NUM_PROCESSES": "2"}
+    shared |= {"KERAS_DISTRIBUTION_JOB_ADDRESSES": address}
     logs = [folder.with_name(f"{index}.log") for index in range(2)]
     processes = []
     for index, log in enumerate(logs):
         with log.open("w") as output:
             command = [sys.executable, "-u", training.__file__, folder, *map(str, fault)]
-            own = shared | {"KERAS_DISTRIBUTION_PROCESS_ID": str(index)}
+            own = shared | {name: value.format(index) for name, value in variables.items()}
             processes.append(subprocess.Popen(command, env=own, stdout=output, stderr=output))
     try:
         processes[fault[1]].wait(300)
@@ -101,11 +126,11 @@ def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_p
     def assert_ran(steps, first, last):
         assert_close(steps, {step: expected[step] for step in range(first, last + 1)})
 
-    steps, statuses = without_launcher(folder, "step", 1, 4)
+    steps, statuses = without_launcher(KERAS_NAMES, folder, "step", 1, 4)
     assert_ran(steps, 1, 4)
     assert statuses[1] == -signal.SIGKILL and statuses[0] != 0
 
-    steps, statuses = without_launcher(folder, "save", 0, 6)
+    steps, statuses = without_launcher(SLURM_NAMES if ON_JAX else KERAS_NAMES, folder, "save", 0, 6)
     assert_ran(steps, 4, 6)
     assert statuses[0] == -signal.SIGKILL and statuses[1] != 0
 

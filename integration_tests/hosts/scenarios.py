@@ -189,6 +189,27 @@ def orbax():
     assert_fits_alike(reference, other, X[:8], Y[:8])
 
 
+def backup_of_own_parts():
+    def train(folder, stop=None):
+        keras.utils.set_random_seed(0)
+        with fully_sharded(auto_shard_dataset=False).scope():
+            model = mlp("adam", keras.layers.Dropout(0.3))
+
+        def interrupt(*_, **__):
+            if int(model.optimizer.iterations.numpy()) == stop:
+                raise InterruptedError
+
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)]
+        callbacks.append(keras.callbacks.BackupAndRestore(str(FOLDER / folder), 3))
+        own = slice(8 * kd.process_id(), 8 * kd.process_id() + 8)
+        model.fit(X[own], Y[own], 4, 3, verbose=0, callbacks=callbacks, validation_split=0.25)
+        return model.get_weights()
+
+    with pytest.raises(InterruptedError):
+        train("interrupted", stop=4)
+    assert_close(train("interrupted"), train("whole"))
+
+
 def failed_save():
     _, model = twins(mlp, model_parallel())
     with pytest.raises((FileNotFoundError, RuntimeError), match="folder does not exist"):

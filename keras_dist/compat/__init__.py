@@ -284,8 +284,8 @@ def orbax_module() -> Any:
     return _internal("utils.module_utils", "ocp")
 
 
-def orbax_contents(path: Any) -> dict[str, Any]:
-    """The shape and dtype of each array of a checkpoint."""
+def orbax_contents(path: Any) -> dict[str, Any] | None:
+    """The shape and dtype of each array of a checkpoint. None if they cannot be read."""
     return orbax_module().pytree_metadata(path, checkpointable_name="pytree").metadata
 
 

@@ -99,6 +99,11 @@ def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None
     if policy is None or ref_state is None:
         return original(path, ref_state)
     tree = compat.orbax_contents(path)
+    if tree is None:
+        raise ValueError(
+            f"The checkpoint {str(path)!r} is truncated or damaged, so the model is left as it was. "
+            "Load an earlier one, by the path of its numbered folder."
+        )
     saved, own = _flat(tree), _flat(ref_state)
     names = _match(saved, own)
     fitting = {old: new for old, new in names.items() if _shape(saved[old]) == _shape(own[new])}

@@ -19,7 +19,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend, cluster
 from keras_dist.compat.wrapping import Hooks
-from keras_dist.hooks import orbax
+from keras_dist.hooks import h5_files, orbax
 from keras_dist.hooks.variables import only_checking
 from keras_dist.layout import placing
 from keras_dist.layout.dry import is_dry_run, is_stand_in
@@ -31,6 +31,9 @@ from keras_dist.layout.tensor_layout import placement_of
 from keras_dist.specs.files import replacing
 
 _discarding: contextvars.ContextVar[bool] = contextvars.ContextVar("discarding", default=False)
+_writer: contextvars.ContextVar[h5_files.Writer | None] = contextvars.ContextVar(
+    "writer", default=None
+)
 _saves: Counter[str] = Counter()
 _files = compat.files_module
 
@@ -41,6 +44,7 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(compat.legacy_saving_module, "save_model_to_hdf5", _save)
     hooks.wrap(compat.saving_module, "is_memory_sufficient", _may_buffer)
     hooks.wrap(compat.saving_module.H5IOStore, "__setitem__", _store)
+    hooks.wrap(compat.saving_module.H5IOStore, "_get_h5_file", _open_h5)
     for owner in (compat.saving_api_module, keras.saving):
         hooks.wrap(owner, "load_weights", _load)
 
@@ -56,6 +60,14 @@ def _may_buffer(original: Callable[..., bool], model: Any) -> bool:
 
 def _store(original: Callable[..., None], store: Any, key: str, value: Any) -> None:
     original(store, key, np.asarray(value).dtype.type(0) if _discarding.get() else value)
+    if writer := _writer.get():
+        writer.check()
+
+
+def _open_h5(original: Callable[..., Any], store: Any, path: Any, mode: str | None = None) -> Any:
+    writer = _writer.get()
+    is_new = (mode or store.mode) == "w" and not store.archive
+    return writer.create(path) if writer and is_new else original(store, path, mode)
 
 
 def _save(
@@ -72,10 +84,15 @@ def _save(
     path = os.fspath(filepath)
 
     def write() -> None:
-        if original.__name__ == "save_model_to_hdf5" and not _files.is_remote_path(path):
+        is_legacy = original.__name__ == "save_model_to_hdf5"
+        if is_legacy and not _files.is_remote_path(path):
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)  # As Keras does.
-        with staged(path) as target:
-            original(model, target, *args, **kwargs)
+        with staged(path) as target, h5_files.writing() as writer:
+            token = _writer.set(writer)
+            try:
+                original(model, writer.create(target) if is_legacy else target, *args, **kwargs)
+            finally:
+                _writer.reset(token)
 
     if not cluster.spans_processes(policy.grid):
         return write()

@@ -1,0 +1,58 @@
+"""Writing HDF5 files on a disk that may fill up.
+
+After a write has failed, the HDF5 library may crash the process, and the weights with it. So it is
+not told: the failure is kept, and raised once the library has returned.
+"""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class _QuietFile(io.FileIO):
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        length = len(rest)
+        while rest and not self.failure:
+            rest = rest[self._quietly(super().write, rest) :]
+        return length
+
+    def truncate(self, size: int | None = None) -> int:
+        return self._quietly(super().truncate, size)
+
+    def _quietly(self, action: Callable[[Any], Any], argument: Any) -> int:
+        try:
+            return action(argument)
+        except OSError as error:
+            self.failure = self.failure or error.with_traceback(None)
+            return 0
+
+
+class Writer:
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._cleanup = cleanup
+        self._files: list[_QuietFile] = []
+
+    def create(self, path: Any) -> Any:
+        import h5py  # noqa: PLC0415
+
+        self._files.append(file := self._cleanup.enter_context(_QuietFile(path, "w+")))
+        opened = h5py.File(os.fspath(path), "w", driver="fileobj", fileobj=file)
+        return self._cleanup.enter_context(opened)
+
+    def check(self) -> None:
+        for file in self._files:
+            if file.failure:
+                raise file.failure
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[Writer]:
+    """Closes every file that the writer has created, also after an error."""
+    with contextlib.ExitStack() as cleanup:
+        yield (writer := Writer(cleanup))
+    writer.check()
