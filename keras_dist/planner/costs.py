@@ -9,8 +9,10 @@ from keras_dist.specs.hardware import Hardware
 
 LAUNCH_SECONDS = 2e-6
 """For starting a collective, whatever its size."""
-_RETILING_PASSES = 16
-"""From the TPU compiler's cycles for a ResNet's all-to-alls, which took 4 to 32 passes."""
+# Passes over a tensor's bytes, read from the TPU compiler's cycles. An all-to-all between the two
+# dimensions of a convolution's tiles must take every tile apart.
+_PACKING_PASSES, _RETILING_PASSES = 4, 16
+_NEVER_HIDDEN = 0.2
 
 
 class Network:
@@ -62,12 +64,24 @@ class Network:
             costs += reorders * self.hardware.gather_seconds(span * inner, size // across, across)
         return costs
 
-    def retiling_seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> np.ndarray:
-        """An all-to-all between the dimensions of a TPU's tiles first takes every tile apart."""
+    def packing_seconds(
+        self, nbytes: float, have: np.ndarray, want: np.ndarray, is_tiled: bool
+    ) -> np.ndarray:
+        """The copies around a collective, which also keep a compiler from fusing across it."""
         now, then = have[:, None], want[None]
+        sends = ((now != then) & (now != WHOLE)).any(-1)
         swaps = ((now >= 0) & (then >= 0) & (now != then)).any(-1)
-        shard = nbytes / np.where(now >= 0, self._sizes, 1).prod(-1)
-        return swaps * _RETILING_PASSES * shard / self.hardware.memory_bandwidth
+        shards = np.minimum(*(np.where(x >= 0, self._sizes, 1).prod(-1) for x in (now, then)))
+        passes = np.where(swaps & is_tiled, _RETILING_PASSES, _PACKING_PASSES * sends)
+        return passes * nbytes / shards / self.hardware.memory_bandwidth
+
+    def exposed_seconds(
+        self, nbytes: float, have: np.ndarray, want: np.ndarray, working: float
+    ) -> np.ndarray:
+        """Inside a slice, weights and their gradients travel while the device is `working`."""
+        seconds = self.seconds(nbytes, have, want)
+        is_inside = ((have[:, None] == want[None]) | (np.array(self._across) == 1)).all(-1)
+        return np.maximum(seconds - is_inside * working, _NEVER_HIDDEN * seconds)
 
     def bytes_moved(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> float:
         """The sizes of the collectives from one layout to another, as a dry run counts them."""

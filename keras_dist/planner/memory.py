@@ -129,7 +129,7 @@ class Fusion:
         large = sum(4 * flows[root].elements > flows[value].elements for root in roots)
         return large > 1 and (len(users) > 1 or any(u.kind not in ("fused", "view") for u in users))
 
-    def _awaited(self) -> set[Op]:
+    def awaited(self) -> set[Op]:
         """The products, and the ops that some product needs."""
         ops: set[Op] = set()
         needed: set[Value] = set()
@@ -144,7 +144,7 @@ class Fusion:
         starts: dict[Value, int] = {}
         stops: dict[Value, int] = {}
         buffers = []
-        awaited, products = self._awaited(), [0] * _OVERLAP
+        awaited, products = self.awaited(), [0] * _OVERLAP
         for index, (op, (group, options)) in enumerate(grouping.placed.items()):
             # The optimizer's work comes last in the program, but runs once its gradient is there.
             ready = max((starts.get(value, 0) for value in op.inputs), default=0)

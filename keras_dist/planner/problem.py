@@ -30,6 +30,8 @@ class Edge(NamedTuple):
     nbytes: int
     from_variables: bool
     is_tiled: bool
+    flops: float
+    """Of the product that the transfer can overlap: it needs this weight, or made this gradient."""
 
 
 class Problem:
@@ -48,21 +50,20 @@ class Problem:
             examples[key] = op
         for key, runs in work.items():
             own[key[0]] += runs * self._seconds(examples[key], key[3])
-        self._edges = self._distinct_edges()
+        self._edges = self._distinct_edges(fusion.awaited())
+        busy = self._seconds_per_flop(own)
         leaders = [group.leader for group in self.grouping.decisions]
         self._guides: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
         """What a decision follows in `by_batch`: its activations, and a gradient its variable."""
         links: dict[tuple[int, int], Any] = defaultdict(int)
         for edge, runs in self._edges:
-            table = runs * network.seconds(edge.nbytes, edge.have, edge.want)
-            if edge.is_tiled:
-                table += runs * network.retiling_seconds(edge.nbytes, edge.have, edge.want)
+            table = runs * self._edge_seconds(edge, busy)
             if edge.source == edge.target:
                 own[edge.source] += np.diagonal(table)
                 continue
             ends = min(edge.source, edge.target), max(edge.source, edge.target)
             links[ends] = links[ends] + (table if edge.source < edge.target else table.T)
-            if not edge.from_variables:
+            if not edge.from_variables or leaders[edge.target].name in LOOKUPS:
                 self._guides[edge.target].append((edge.source, table))
                 source, target = (leaders[x] for x in (edge.source, edge.target))
                 if target.name == "variable" and source.kind != "product":
@@ -95,18 +96,33 @@ class Problem:
                 seconds += np.diagonal(self._network.seconds(value.nbytes, have, want))
         return seconds + (op.name == "variable") * (options.shares > 1) * SHARDING_SECONDS
 
-    def _uses(self) -> Iterator[tuple[Value, Group, np.ndarray, int]]:
+    def _seconds_per_flop(self, own: list[np.ndarray]) -> float:
+        """Of the whole step at its fastest, since a gather also overlaps the cheap ops."""
+        flops = sum(op.flops * op.runs for op in self.grouping.placed)
+        return sum(costs.min() for costs in own) / flops if flops else 0
+
+    def _edge_seconds(self, edge: Edge, busy: float) -> np.ndarray:
+        network, move = self._network, (edge.nbytes, edge.have, edge.want)
+        if edge.flops:
+            return network.exposed_seconds(*move, busy * edge.flops)
+        return network.seconds(*move) + network.packing_seconds(*move, edge.is_tiled)
+
+    def _uses(self, awaited: set[Op]) -> Iterator[tuple[Value, Group, np.ndarray, int, float]]:
         for op, (group, options) in self.grouping.placed.items():
             for value, layouts in zip(op.inputs, options.layouts, strict=False):
-                yield value, group, layouts, op.runs
+                flow = self.grouping.flows.get(value)
+                flops = op.flops if flow and flow.from_variables else 0
+                if flow and flow.may_be_partial and op not in awaited:
+                    flops = flow.group.leader.flops
+                yield value, group, layouts, op.runs, flops
         for value, place, runs in self.graph.returns:
             if flow := self.grouping.flows.get(place):
-                yield value, flow.group, flow.layouts, runs
+                yield value, flow.group, flow.layouts, runs, 0
 
-    def _distinct_edges(self) -> list[tuple[Edge, int]]:
+    def _distinct_edges(self, awaited: set[Op]) -> list[tuple[Edge, int]]:
         counts: Counter[Any] = Counter()
         edges, seen = {}, set()
-        for value, group, want, runs in self._uses():
+        for value, group, want, runs, flops in self._uses(awaited):
             flow = self.grouping.flows.get(value)
             # What one group wants twice of a tensor is sent once.
             if flow is None or (use := (value, group, want.tobytes())) in seen:
@@ -114,11 +130,11 @@ class Problem:
             seen.add(use)
             have, nbytes = flow.layouts.tobytes(), flow.elements * value.itemsize
             if flow.group.decision != group.decision or have != use[2]:
-                key = (flow.group.decision, have, group.decision, use[2], nbytes)
+                key = (flow.group.decision, have, group.decision, use[2], nbytes, flops)
                 counts[key] += runs
                 is_tiled = value.shape in self._storage.tiled
                 edges[key] = Edge(
-                    key[0], flow.layouts, key[2], want, nbytes, flow.from_variables, is_tiled
+                    key[0], flow.layouts, key[2], want, nbytes, flow.from_variables, is_tiled, flops
                 )
         return [(edges[key], runs) for key, runs in counts.items()]
 
@@ -147,6 +163,7 @@ class Problem:
             shape = state.op.outputs[0].shape
             is_sharded = shards_variables and len(shape) > 1
             targets[state.op] = spread(mesh, shape, whole(len(shape)), axes * is_sharded)
+        tables = {state.op.outputs[0].shape: targets[state.op] for state in self.graph.states}
         choices: list[int] = []
         for decision, group in enumerate(self.grouping.decisions):
             arriving = np.zeros(group.size)
@@ -156,6 +173,15 @@ class Problem:
             else:
                 for source, table in self._guides[decision]:
                     arriving += table[choices[source]] if source < decision else 0
+                arriving += self._to_table_seconds(group.leader, tables)
             best = np.flatnonzero(arriving <= arriving.min())
             choices.append(int(best[self.costs.own[decision][best].argmin()]))
         return choices
+
+    def _to_table_seconds(self, op: Op, tables: dict[tuple[int, ...], Spec]) -> np.ndarray | int:
+        """A lookup's gradient is as large as its table, so it is made where the table lies."""
+        if op.kind != "product" or op.flops or op.outputs[0].shape not in tables:
+            return 0
+        have, result = self.grouping.placed[op][1].layouts[-1], op.outputs[0]
+        want = self.enumerator.encode(tables[result.shape])
+        return self._network.seconds(result.nbytes, have, want[None])[:, 0]
