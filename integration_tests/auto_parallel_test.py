@@ -165,10 +165,12 @@ def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
     assert plans[0].variables != plans[2].variables and shard_shape(model.weights[0]) == (64, 64)
 
 
-def test_slots_that_no_plan_has_counted_are_created_sharded():
-    with automatic().scope():
+def test_predict_plans_again_too_and_slots_that_no_plan_counted_are_created_sharded():
+    with (distribution := automatic()).scope():
         model = dense(32)
-    model.predict(normal(4096, 32), 4096, verbose=0)
+    first = model.predict(normal(1, 32), verbose=0), distribution.plan
+    assert_close(model.predict(normal(4096, 32), 4096, verbose=0)[:1], first[0])
+    assert distribution.plan_for(model.layers[0]) is distribution.plan is not first[1]
     slot = kd.get_variable_map(model)["optimizer/net/d0/kernel/momentum"]
     assert (shard_shape(model.weights[0]), shard_shape(slot)) == ((32, 32), (8, 32))
 

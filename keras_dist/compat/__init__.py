@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 SUPPORTED_KERAS = "3.15 and 3.16"
+_IS_OLD = keras.__version__.startswith("3.15.")
 
 
 def unsupported_keras(missing: str) -> ImportError:
@@ -94,8 +95,7 @@ def jax_batch_placer_name() -> str:
 
 def tensorflow_reads_batches_in_graph(model: Any) -> bool:
     """Whether Keras traces a step with the dataset's shapes, and not with a batch's own."""
-    is_old = keras.__version__.startswith("3.15.")
-    return not model.run_eagerly and (is_old or model.steps_per_execution > 1)
+    return not model.run_eagerly and (_IS_OLD or model.steps_per_execution > 1)
 
 
 def why_not_jitted(model: Any) -> str:
@@ -203,8 +203,12 @@ def names_and_seeds_restored() -> Iterator[None]:
 
 def stacks_batches(model: Any) -> bool:
     """Whether the trainer's iterator yields the batches of one execution as a single stack."""
-    is_old = keras.__version__.startswith("3.15.")
-    return keras.backend.backend() == "jax" and not is_old and model.steps_per_execution > 1
+    return keras.backend.backend() == "jax" and not _IS_OLD and model.steps_per_execution > 1
+
+
+def reads_batches_ahead(platform: str) -> bool:
+    """Whether Keras, under a distribution, takes a batch before the last one's step has run."""
+    return keras.backend.backend() != "jax" or (platform != "cpu" and not _IS_OLD)
 
 
 def attention_modules() -> list[ModuleType]:

@@ -136,7 +136,8 @@ class AutoParallel(BaseDistribution):
     def wants_plan(self, model: Any, kind: str) -> bool:
         if model.run_eagerly:
             self._report_unplanned(model, "it has run_eagerly=True. Compile it without that.")
-        return not model.run_eagerly and (kind == "train" or self.plan_for(model) is None)
+        plan = self.plan_for(model)
+        return not model.run_eagerly and (plan is None or kind in ("train", plan.kind))
 
     def _report_unplanned(self, model: Any, cause: str) -> None:
         report(
@@ -147,7 +148,7 @@ class AutoParallel(BaseDistribution):
 
     def outgrows_plan(self, model: Any, kind: str, batch: Any) -> bool:
         plan = self.plan_for(model)
-        if plan is None or plan.kind != kind:
+        if model.run_eagerly or plan is None or plan.kind != kind:
             return False
         growth = elements_of(batch) / max(plan.batch_elements, 1)
         may_not_fit = growth > 1 and growth**2 * plan.predicted.peak_bytes > plan.memory_limit
@@ -176,7 +177,9 @@ class AutoParallel(BaseDistribution):
     def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
         subjects = inventory(model)
         placing.decide(subjects, self)
-        limit = int(self.memory_limit * share)
+        # Only the first process may know how much of a chip is free.
+        whole_limit = self._agreed(lambda: self.memory_limit)
+        limit = int(whole_limit * share)
         setting = Setting(
             self.grid, self._order, self._slices, self.hardware, limit, self.time_limit
         )
@@ -185,18 +188,19 @@ class AutoParallel(BaseDistribution):
                 return
             graph, outline = step
             plan = make_plan(graph, setting, kind, self._agreed)
-        plan.outline, plan.memory_limit = outline, self.memory_limit
+        plan.outline, plan.memory_limit = outline, whole_limit
         plan.batch_elements = elements_of(batch)
         plan.layout_map = self._as_rules(plan, subjects)
         for subject in subjects:
             if not self._is_anothers(subject, model):
                 trainer = weakref.ref(model) if kind == "train" else lambda: None
                 subject.record.planned = Planned(self, plan.variables[subject.key], trainer)
+        outdated = None, self.plan_for(model)
         for layer in compat.all_layers(model):
             record = layer_record(layer)
             is_trained_alone = layer is not model and getattr(layer, "train_function", None)
             if not is_trained_alone and (
-                kind == "train" or layer is model or not self.plan_for(layer)
+                kind == "train" or any(self.plan_for(layer) is each for each in outdated)
             ):
                 record.plan, record.planner = plan, self
         self.plan = plan

@@ -95,7 +95,6 @@ class _Backup:
         self._is_terminated = True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.exit_if_preempted()
         self._epoch = epoch
         _assign(self._callback.model.metrics_variables, self._metrics)
         self._metrics = []
@@ -108,10 +107,11 @@ class _Backup:
             self.exit_if_preempted()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """After SIGTERM the other callbacks still get this epoch, which no restart repeats."""
+        """After SIGTERM the other callbacks still end this epoch, and saves in the background finish."""
         self._callback._current_epoch, self._callback._last_batch_seen = epoch + 1, 0
         self._is_due |= self._callback.save_freq == "epoch"
         self._save_if_due(epoch + 1, 0)
+        self._callback.model.stop_training |= self._is_preempted
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._is_preempted:

@@ -202,7 +202,7 @@ class Feed(compat.DataAdapter):
                 )
             next(itertools.islice(items, resumed.taken - 1, None), None)
             # Where batches are read ahead, the saved state is past the draws of the next ones.
-            reads_ahead = self._dataset is not None or platform_of(self._policy.grid) != "cpu"
+            reads_ahead = compat.reads_batches_ahead(platform_of(self._policy.grid))
             set_random_state(resumed.random_now, self._random_at_start if reads_ahead else None)
         return items
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_dist.backends.jax import stand_ins
 from keras_dist.backends.jax.tracing import state_variables
-from keras_dist.hooks.peeking import peek
+from keras_dist.hooks.peeking import elements_of, peek
 from keras_dist.layout.policy import Policy
 from keras_dist.layout.records import layer_record
 from keras_dist.specs.problems import NoRoomError, memory_shortage
@@ -22,21 +22,20 @@ def planning_first(
 
     def run(state: Any, iterator: Any) -> Any:
         batches, replay = peek(model, iterator)
-        if made and not policy.outgrows_plan(model, kind, batches[0]):
+        batch = max(batches, key=elements_of)
+        if made and not policy.outgrows_plan(model, kind, batch):
             return made[0](state, replay)
         made.clear()
         _store_state(model)
         share, refusal = 1.0, None
         for _ in range(_ATTEMPTS):
             try:
-                _plan(model, policy, kind, batches[0], share, state)
+                _plan(model, policy, kind, batch, share, state)
             except NoRoomError as error:
                 plan = layer_record(model).plan
                 if refusal is None or plan.predicted.peak_bytes <= error.needed:
                     raise refusal or error from None
-                _plan(
-                    model, policy, kind, batches[0], (error.needed + 1) / plan.memory_limit, state
-                )
+                _plan(model, policy, kind, batch, (error.needed + 1) / plan.memory_limit, state)
             made[:] = [make()]
             try:
                 return made[0](state, replay.again())

@@ -13,7 +13,7 @@ from keras_dist.backends.tensorflow.tracing import trace_step
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import calls
 from keras_dist.hooks.batches import lay_out_batch
-from keras_dist.hooks.peeking import peek, shapes_of
+from keras_dist.hooks.peeking import elements_of, peek, shapes_of
 from keras_dist.layout import optimizers, placing
 from keras_dist.layout.inventory import is_built
 from keras_dist.layout.policy import Policy, using
@@ -119,10 +119,11 @@ def _run(
             placing.place_late_variables(model, policy)
             placing.review(model, policy)
             calls.before_first_step(model)
+        largest = max(batches, key=elements_of)
         if not step.has_run and policy.wants_plan(model, step.kind):
-            _plan(model, policy, step.kind, batches[0])
-        elif policy.outgrows_plan(model, step.kind, batches[0]):
-            policy.plan_step(model, step.kind, batches[0])
+            _plan(model, policy, step.kind, largest)
+        elif policy.outgrows_plan(model, step.kind, largest):
+            policy.plan_step(model, step.kind, largest)
             step.forget_traces()
         step.has_run = True
         try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_dist.planner.strategies import PARTIAL, WHOLE
-from keras_dist.specs.hardware import Hardware
+from keras_dist.specs.hardware import LANES, Hardware, is_tpu
 
 LAUNCH_SECONDS = 2e-6
 """For starting a collective, whatever its size."""
@@ -74,6 +74,16 @@ class Network:
         shards = np.minimum(*(np.where(x >= 0, self._sizes, 1).prod(-1) for x in (now, then)))
         passes = np.where(swaps & is_tiled, _RETILING_PASSES, _PACKING_PASSES * sends)
         return passes * nbytes / shards / self.hardware.memory_bandwidth
+
+    def is_one_piece(self, shape: Sequence[int], have: np.ndarray, want: np.ndarray) -> np.ndarray:
+        """Whether each shard that moves is a plain run of the whole, and so needs no packing."""
+        now, then = have[:, None], want[None]
+        dims = np.where(now != then, np.maximum(now, then), WHOLE)
+        last = dims.max(-1, initial=WHOLE)
+        is_one_dim = ((dims == last[..., None]) | (dims < 0)).all(-1)
+        width = shape[-1] / np.where(dims == len(shape) - 1, self._sizes, 1).prod(-1)
+        cuts_lanes = is_tpu(self.hardware) & (width % LANES != 0) & (last == len(shape) - 1)
+        return is_one_dim & ~cuts_lanes
 
     def exposed_seconds(
         self, nbytes: float, have: np.ndarray, want: np.ndarray, working: float

@@ -58,6 +58,8 @@ class Op:
     """What its first output's layout must agree with."""
     site: Any = None
     """Where it is in the backend's program."""
+    result_site: Any = None
+    """Where its result is complete, if it stands for a later op too."""
 
 
 @dataclass(eq=False)

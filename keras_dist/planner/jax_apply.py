@@ -63,7 +63,7 @@ def _with_bodies(equation: Any, site: tuple[int, ...], change: Callable[[Any, An
 def _constrained(equation: Any, mesh: Mesh, constraints: Constraints) -> list[Any]:
     inputs, outputs = list(equation.invars), list(equation.outvars)
     before, after = [], []
-    for index, spec in constraints.inputs.items():
+    for index, spec in (*constraints.sources.items(), *constraints.inputs.items()):
         source, inputs[index] = inputs[index], core.Var(inputs[index].aval)
         before.append(_constraint(mesh, spec).replace(invars=[source], outvars=[inputs[index]]))
     for index, spec in constraints.outputs.items():

@@ -1,5 +1,6 @@
 """Reading a jaxpr into the planner's graph, with its calls, loops and branches."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,6 +70,15 @@ def _spec(entries: Any, rank: int) -> Any:
     return spec + ((),) * (rank - len(spec))
 
 
+def _transpose_result(product: Op, equation: Any, site: Any) -> list[Value]:
+    """XLA does both at once, unless a constraint comes between them."""
+    if product.rule is not None:
+        dims = tuple(product.rule.outputs[0][dim] for dim in equation.params["permutation"])
+        product.rule = product.rule._replace(outputs=(dims,))
+    product.outputs, product.result_site = [_value_like(equation.outvars[0])], site
+    return product.outputs
+
+
 class _Reader:
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self._graph, self._mesh = graph, mesh
@@ -81,10 +91,16 @@ class _Reader:
         def find(var: Any) -> Value:
             return (not isinstance(var, core.Literal) and values.get(var)) or _value_like(var)
 
+        operands = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
+        uses, products = Counter(map(id, operands)), dict[int, Op]()
         for index, equation in enumerate(jaxpr.eqns):
-            results = self._equation(
-                equation, list(map(find, equation.invars)), (*path, index), runs
-            )
+            site, name = (*path, index), equation.primitive.name
+            if name == "transpose" and id(equation.invars[0]) in products:
+                results = _transpose_result(products[id(equation.invars[0])], equation, site)
+            else:
+                results = self._equation(equation, list(map(find, equation.invars)), site, runs)
+            if name == "dot_general" and uses[id(equation.outvars[0])] == 1:
+                products[id(equation.outvars[0])] = self._graph.ops[-1]
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(find, jaxpr.outvars))
 

@@ -10,11 +10,11 @@ import numpy as np
 from keras_dist.planner.graph import Graph, Op, Value
 from keras_dist.planner.groups import Grouping
 from keras_dist.planner.strategies import Enumerator
+from keras_dist.specs.hardware import LANES, SUBLANES
 
 LOOKUPS = ("gather", "GatherV2")
 """They read only some rows of their first input."""
 _OVERLAP = 3
-_SUBLANES, _LANES = 8, 128
 
 
 class Buffer(NamedTuple):
@@ -78,8 +78,8 @@ class Storage:
             value.shape[dim] / np.where(layouts == dim, self._enumerator.sizes, 1).prod(-1)
             for dim in self.tiled[value.shape]
         ]
-        rows = [np.minimum(_padded(size, _SUBLANES), 2 ** np.ceil(np.log2(size))) for size in sizes]
-        tiles = np.minimum(rows[0] * _padded(sizes[1], _LANES), rows[1] * _padded(sizes[0], _LANES))
+        rows = [np.minimum(_padded(size, SUBLANES), 2 ** np.ceil(np.log2(size))) for size in sizes]
+        tiles = np.minimum(rows[0] * _padded(sizes[1], LANES), rows[1] * _padded(sizes[0], LANES))
         return share * tiles / (sizes[0] * sizes[1])
 
 

@@ -38,6 +38,9 @@ class Constraints(NamedTuple):
 
     inputs: dict[int, Spec]
     outputs: dict[int, Spec]
+    sources: dict[int, Spec]
+    """Where inputs are held first. A compiler merges two gathers that look alike, and then keeps
+    the whole weight from the forward pass to the backward one."""
 
 
 @dataclass(repr=False)

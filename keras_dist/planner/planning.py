@@ -7,6 +7,7 @@ from typing import Any
 
 from keras_dist.planner.costs import Network
 from keras_dist.planner.graph import Graph, Value
+from keras_dist.planner.groups import Group
 from keras_dist.planner.plan import Constraints, Plan, Prediction
 from keras_dist.planner.problem import Problem
 from keras_dist.planner.solver import Solution, solve
@@ -110,6 +111,7 @@ def _constraints(problem: Problem, choices: Sequence[int]) -> dict[Any, Constrai
     """Around each op that decides, and wherever a layout changes. The compiler does the rest."""
     flows, decode = problem.grouping.flows, problem.enumerator.decode
     held: set[Value] = set()
+    gathered_later: set[Group] = set()
     constraints: dict[Any, Constraints] = {}
 
     def is_real(value: Value, layout: Any) -> bool:
@@ -119,18 +121,25 @@ def _constraints(problem: Problem, choices: Sequence[int]) -> dict[Any, Constrai
         return flows[value].layouts[choices[flows[value].group.decision]].tolist()
 
     for op, (group, options) in reversed(problem.grouping.placed.items()):
-        own = Constraints({}, {})
+        own = Constraints({}, {}, {})
         for index, value in enumerate(op.inputs):
             wanted = options.layouts[index][choices[group.decision]].tolist()
             if value in flows and (group.leader is op or wanted != layout_of(value)):
                 held.add(value)
                 if is_real(value, wanted) or (op.kind == "product" and PARTIAL not in wanted):
                     own.inputs[index] = decode(wanted, len(value.shape))
+                    if flows[value].from_variables and op.flops and wanted != layout_of(value):
+                        if flows[value].group in gathered_later:
+                            own.sources[index] = problem.spec_of(value, choices)
+                        gathered_later.add(flows[value].group)
         for index, value in enumerate(op.outputs):
             is_held = value in flows and (group.leader is op or value in held)
             # Partial sums are held whole. Left open, the compiler would split the product anew.
             if is_held and flows[value].elements == math.prod(value.shape):
                 own.outputs[index] = problem.spec_of(value, choices)
+        if op.result_site is not None:
+            constraints[op.result_site] = Constraints({}, own.outputs, {})
+            own = own._replace(outputs={})
         if op.site is not None and (own.inputs or own.outputs):
             constraints[op.site] = own
     return constraints

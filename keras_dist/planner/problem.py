@@ -29,7 +29,7 @@ class Edge(NamedTuple):
     want: np.ndarray
     nbytes: int
     from_variables: bool
-    is_tiled: bool
+    shape: tuple[int, ...]
     flops: float
     """Of the product that the transfer can overlap: it needs this weight, or made this gradient."""
 
@@ -103,9 +103,11 @@ class Problem:
 
     def _edge_seconds(self, edge: Edge, busy: float) -> np.ndarray:
         network, move = self._network, (edge.nbytes, edge.have, edge.want)
-        if edge.flops:
-            return network.exposed_seconds(*move, busy * edge.flops)
-        return network.seconds(*move) + network.packing_seconds(*move, edge.is_tiled)
+        packing = network.packing_seconds(*move, is_tiled=edge.shape in self._storage.tiled)
+        if not edge.flops:
+            return network.seconds(*move) + packing
+        is_direct = network.is_one_piece(edge.shape, edge.have, edge.want)
+        return network.exposed_seconds(*move, busy * edge.flops) + packing * ~is_direct
 
     def _uses(self, awaited: set[Op]) -> Iterator[tuple[Value, Group, np.ndarray, int, float]]:
         for op, (group, options) in self.grouping.placed.items():
@@ -132,9 +134,15 @@ class Problem:
             if flow.group.decision != group.decision or have != use[2]:
                 key = (flow.group.decision, have, group.decision, use[2], nbytes, flops)
                 counts[key] += runs
-                is_tiled = value.shape in self._storage.tiled
                 edges[key] = Edge(
-                    key[0], flow.layouts, key[2], want, nbytes, flow.from_variables, is_tiled, flops
+                    key[0],
+                    flow.layouts,
+                    key[2],
+                    want,
+                    nbytes,
+                    flow.from_variables,
+                    value.shape,
+                    flops,
                 )
         return [(edges[key], runs) for key, runs in counts.items()]
 

@@ -13,6 +13,8 @@ from keras_dist.specs.export import export
 GIB = 2**30
 HOP_SECONDS = 1e-6
 DCN_LATENCY_SECONDS = 2e-5
+SUBLANES, LANES = 8, 128
+"""A TPU stores a tensor in tiles of this shape."""
 
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):

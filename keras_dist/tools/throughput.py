@@ -80,7 +80,7 @@ class Throughput(keras.callbacks.Callback):
         self._peak = peak * len(devices)
         self._counted: dict[str, tuple[int, float]] = {}
         """By a batch's shapes: its elements, and its step's FLOPs."""
-        self._lengths: set[int] = set()
+        self._programs: set[tuple[int, str]] = set()
         self._pending: deque[tuple[_Work, bool]] = deque()
         # After a `fit` that failed, an earlier wrapper is still there.
         self._function = getattr(model.train_function, "unobserved", model.train_function)
@@ -90,12 +90,12 @@ class Throughput(keras.callbacks.Callback):
         def run(*arguments: Any) -> Any:
             batches, iterator = peek(model, arguments[-1])
             results = function(*arguments[:-1], iterator)
-            known = len(self._counted)
             work = _Work(sum(map(rows_of, batches)), sum(self._flops(model, b) for b in batches))
             # A shorter stack of batches needs a program of its own.
-            is_new_length = compat.stacks_batches(model) and len(batches) not in self._lengths
-            self._lengths.add(len(batches))
-            self._pending.append((work, is_new_length or len(self._counted) > known))
+            stacked = len(batches) if compat.stacks_batches(model) else 1
+            programs = {(stacked, shapes_of(batch)) for batch in batches}
+            self._pending.append((work, not programs <= self._programs))
+            self._programs |= programs
             return results
 
         vars(run)["unobserved"] = function
@@ -104,7 +104,7 @@ class Throughput(keras.callbacks.Callback):
     def _flops(self, model: Any, batch: Any) -> float:
         shapes, elements = shapes_of(batch), max(elements_of(batch), 1)
         if shapes not in self._counted:
-            # TensorFlow serves many shapes with one trace, so counting each would slow it down.
+            # TensorFlow needs no new trace for each shape, so counting each would slow it down.
             if backend_name() == "tensorflow" and len(self._counted) >= _MOST_TRACES:
                 size, flops = min(self._counted.values(), key=lambda x: abs(x[0] - elements))
                 return flops * elements / size
@@ -143,7 +143,8 @@ class Throughput(keras.callbacks.Callback):
         policy = policy_of(self.model)
         if policy and cluster.spans_processes(policy.grid):  # Logs must be equal everywhere.
             own = self._steady, self._compiling
-            first = cluster.exchange("Throughput", own, cluster.long_timeout())[0]
+            label = "the Throughput callback, which every process must list"
+            first = cluster.exchange(label, own, cluster.long_timeout())[0]
             self._steady, self._compiling = (_Work(*work) for work in first)
         self._log(logs)
 
