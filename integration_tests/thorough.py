@@ -7,8 +7,6 @@ regular expressions for their ids, and for the backends on which they wait.
 import re
 
 _ON_BOTH = [
-    r"test_scenario_passes.*\[(shuffling|own_parts|files):automatic",
-    r"test_scenario_passes.*\[(shuffling:model_parallel|files:fully_sharded)",
     r"test_scenario_passes.*\[backup_of_own_parts",
     r"test_orbax_ignores_a_save_that_was_killed",
     r"test_causal_models\[(GPT2|Gemma)",

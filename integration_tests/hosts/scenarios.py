@@ -195,12 +195,12 @@ def backup_of_own_parts():
         with fully_sharded(auto_shard_dataset=False).scope():
             model = mlp("adam", keras.layers.Dropout(0.3))
 
-        def interrupt(*_, **__):
-            if int(model.optimizer.iterations.numpy()) == stop:
-                raise InterruptedError
+        class Interrupt(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                if int(self.model.optimizer.iterations.numpy()) == stop:
+                    raise InterruptedError
 
-        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)]
-        callbacks.append(keras.callbacks.BackupAndRestore(str(FOLDER / folder), 3))
+        callbacks = [Interrupt(), keras.callbacks.BackupAndRestore(str(FOLDER / folder), 3)]
         own = slice(8 * kd.process_id(), 8 * kd.process_id() + 8)
         model.fit(X[own], Y[own], 4, 3, verbose=0, callbacks=callbacks, validation_split=0.25)
         return model.get_weights()
@@ -237,7 +237,8 @@ def disagreements():
         keras.utils.set_random_seed(index)
         (unbuilt := keras.Sequential([keras.layers.Dense(4, name="late")])).compile("sgd", "mse")
         with pytest.raises(ValueError, match=r"other values in '.*late/kernel'"):
-            unbuilt.fit(X, Y, verbose=0)
+            unbuilt.fit(X, Y, shuffle=False, verbose=0)
+        keras.utils.set_random_seed(index)
         with pytest.raises(ValueError, match=r"other values in 'mlp/d1/kernel'.*seed"):
             mlp().fit(X, Y, verbose=0)
 
