@@ -219,10 +219,13 @@ def test_layer_that_turns_jit_off_is_named(is_traceable):
     assert (distribution.plan is not None) == is_traceable
 
 
-def test_small_model_with_a_large_batch_is_data_parallel():
-    model = stepped(distribution := automatic(), width=32, count=4096)
+@pytest.mark.parametrize("hardware", [None, "v5e"])
+def test_small_model_with_a_large_batch_is_data_parallel(hardware):
+    model = stepped(distribution := automatic(hardware=hardware), width=32, count=4096)
     assert [shard_shape(weight) for weight in model.weights] == [(32, 32), (32,)] * 2
     assert distribution.plan.outputs["net/d0/output"] == (("batch", "model"), ())
+    # Each gradient is summed once, and so are a few scalars.
+    assert 0 <= distribution.plan.predicted.collective_bytes - 4 * model.count_params() <= 16
 
 
 def test_wide_layers_with_a_tiny_batch_are_tensor_parallel():

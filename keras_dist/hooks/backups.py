@@ -107,7 +107,7 @@ class _Backup:
             self.exit_if_preempted()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """After SIGTERM the other callbacks still end this epoch, and saves in the background finish."""
+        """After SIGTERM the other callbacks still end this epoch, and finish their own saves."""
         self._callback._current_epoch, self._callback._last_batch_seen = epoch + 1, 0
         self._is_due |= self._callback.save_freq == "epoch"
         self._save_if_due(epoch + 1, 0)

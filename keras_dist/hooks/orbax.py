@@ -101,8 +101,8 @@ def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None
     tree = compat.orbax_contents(path)
     if tree is None:
         raise ValueError(
-            f"The checkpoint {str(path)!r} is truncated or damaged, so the model is left as it was. "
-            "Load an earlier one, by the path of its numbered folder."
+            f"The checkpoint {str(path)!r} is truncated or damaged, so the model is left as it "
+            "was. Load an earlier one, by the path of its numbered folder."
         )
     saved, own = _flat(tree), _flat(ref_state)
     names = _match(saved, own)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_dist.planner.strategies import PARTIAL, WHOLE
-from keras_dist.specs.hardware import LANES, Hardware, is_tpu
+from keras_dist.specs.hardware import LANES, Hardware, is_cpu, is_tpu
 
 LAUNCH_SECONDS = 2e-6
 """For starting a collective, whatever its size."""
@@ -90,6 +90,8 @@ class Network:
     ) -> np.ndarray:
         """Inside a slice, weights and their gradients travel while the device is `working`."""
         seconds = self.seconds(nbytes, have, want)
+        if is_cpu(self.hardware):  # The same cores move the data.
+            return seconds
         is_inside = ((have[:, None] == want[None]) | (np.array(self._across) == 1)).all(-1)
         return np.maximum(seconds - is_inside * working, _NEVER_HIDDEN * seconds)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -59,7 +60,7 @@ class Op:
     site: Any = None
     """Where it is in the backend's program."""
     result_site: Any = None
-    """Where its result is complete, if it stands for a later op too."""
+    """Where its result is complete, if that is not at `site`."""
 
 
 @dataclass(eq=False)
@@ -110,6 +111,18 @@ class Graph:
         self.add_source("batch", [value], spec)
         self.batch.append(self.add_choice("input", value))
         return self.batch[-1].outputs[0]
+
+    def sum_shared_products_once(self) -> None:
+        """Otherwise each op that uses a product's partial results would pay for summing them."""
+        users = Counter(value for op in self.ops for value in set(op.inputs))
+        ops, self.ops, summed = self.ops, [], dict[Value, Value]()
+        for op in ops:
+            op.inputs = [summed.get(value, value) for value in op.inputs]
+            self.ops.append(op)
+            if op.kind == "product" and users[result := op.outputs[0]] > 1:
+                total = summed[result] = Value(result.shape, result.itemsize)
+                rule, site = same_dims(len(result.shape)), op.result_site or op.site
+                self.add(Op("sum", "view", rule, [result], [total], runs=op.runs, result_site=site))
 
 
 class Variable(NamedTuple):

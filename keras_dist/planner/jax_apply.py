@@ -63,13 +63,13 @@ def _with_bodies(equation: Any, site: tuple[int, ...], change: Callable[[Any, An
 def _constrained(equation: Any, mesh: Mesh, constraints: Constraints) -> list[Any]:
     inputs, outputs = list(equation.invars), list(equation.outvars)
     before, after = [], []
-    for index, spec in (*constraints.sources.items(), *constraints.inputs.items()):
+    for index, spec in constraints.inputs:
         source, inputs[index] = inputs[index], core.Var(inputs[index].aval)
         before.append(_constraint(mesh, spec).replace(invars=[source], outvars=[inputs[index]]))
-    for index, spec in constraints.outputs.items():
+    for index, spec in reversed(constraints.outputs):
         target, outputs[index] = outputs[index], core.Var(outputs[index].aval)
         after.append(_constraint(mesh, spec).replace(invars=[outputs[index]], outvars=[target]))
-    return [*before, equation.replace(invars=inputs, outvars=outputs), *after]
+    return [*before, equation.replace(invars=inputs, outvars=outputs), *reversed(after)]
 
 
 @functools.cache

@@ -34,13 +34,10 @@ class Prediction(NamedTuple):
 
 
 class Constraints(NamedTuple):
-    """The layouts that an op's operands are held to, by their positions."""
+    """The layouts that an op's operands are held to, one after another, with their positions."""
 
-    inputs: dict[int, Spec]
-    outputs: dict[int, Spec]
-    sources: dict[int, Spec]
-    """Where inputs are held first. A compiler merges two gathers that look alike, and then keeps
-    the whole weight from the forward pass to the backward one."""
+    inputs: list[tuple[int, Spec]]
+    outputs: list[tuple[int, Spec]]
 
 
 @dataclass(repr=False)

@@ -1,23 +1,25 @@
 """From a graph to a plan."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keras_dist.planner.baselines import by_batch
+from keras_dist.planner.constraints import constraints_of
 from keras_dist.planner.costs import Network
-from keras_dist.planner.graph import Graph, Value
-from keras_dist.planner.groups import Group
-from keras_dist.planner.plan import Constraints, Plan, Prediction
+from keras_dist.planner.graph import Graph
+from keras_dist.planner.plan import Plan, Prediction
 from keras_dist.planner.problem import Problem
 from keras_dist.planner.solver import Solution, solve
-from keras_dist.planner.strategies import PARTIAL, Enumerator
-from keras_dist.specs.hardware import Hardware
+from keras_dist.planner.strategies import Enumerator
+from keras_dist.specs.hardware import Hardware, is_cpu
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.problems import NoRoomError, format_bytes
 from keras_dist.specs.spec import Axes, Spec
 
-_WORTH_LEAVING_DATA_PARALLEL = 0.02
+_LEAST_GAIN, _LEAST_GAIN_BY_ROUGH_FIGURES = 0.02, 0.1
+_DISPATCH_SECONDS = 1e-4
+_MANY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,11 @@ def make_plan(
     agree: Callable[[Callable[[], Any]], Any] = lambda compute: compute(),
 ) -> Plan:
     """`agree` computes a value in one process, and gives it to all."""
+    graph.sum_shared_products_once()
     problem, limit = problem_of(graph, setting), setting.memory_limit
     costs = problem.costs
     simple = {"Data parallel": False, "FSDP": True}
-    starts = {name: problem.by_batch(setting.mesh, shards) for name, shards in simple.items()}
+    starts = {name: by_batch(problem, setting.mesh, shards) for name, shards in simple.items()}
 
     def predict(choices: Sequence[int]) -> Prediction:
         peak = costs.memory.peak(choices)[0]
@@ -60,7 +63,8 @@ def make_plan(
         best = solve(costs, limit, list(starts.values()), setting.time_limit)
         plain = baselines["Data parallel"]
         gain = 1 - costs.seconds(best.choices) / plain.seconds if plain.seconds else 0
-        if best.fits and plain.peak_bytes <= limit and gain < _WORTH_LEAVING_DATA_PARALLEL:
+        is_slight = _is_slight(gain, plain.seconds, graph, setting)
+        if best.fits and plain.peak_bytes <= limit and is_slight:
             return Solution(starts["Data parallel"], best.gap + max(gain, 0))
         return best
 
@@ -94,8 +98,17 @@ def make_plan(
         dict(problem.grouping.pruned),
         graph.without_rule,
         len(choices),
-        _constraints(problem, choices),
+        constraints_of(problem, choices),
     )
+
+
+def _is_slight(gain: float, seconds: float, graph: Graph, setting: Setting) -> bool:
+    """Whether a share of data parallelism's time is too little to leave it for."""
+    rows = max((op.outputs[0].shape[0] for op in graph.batch if op.outputs[0].shape), default=0)
+    # Such a gain is the latency of small sums, which a compiler combines anyway.
+    if rows >= _MANY_ROWS * len(setting.mesh.devices) and gain * seconds < _DISPATCH_SECONDS:
+        return True
+    return gain < (_LEAST_GAIN_BY_ROUGH_FIGURES if is_cpu(setting.hardware) else _LEAST_GAIN)
 
 
 def _output_specs(problem: Problem, choices: Sequence[int]) -> dict[str, Spec]:
@@ -105,41 +118,3 @@ def _output_specs(problem: Problem, choices: Sequence[int]) -> dict[str, Spec]:
         if value in problem.grouping.flows:
             found.setdefault(key, set()).add(problem.spec_of(value, choices))
     return {key: specs.pop() for key, specs in found.items() if len(specs) == 1}
-
-
-def _constraints(problem: Problem, choices: Sequence[int]) -> dict[Any, Constraints]:
-    """Around each op that decides, and wherever a layout changes. The compiler does the rest."""
-    flows, decode = problem.grouping.flows, problem.enumerator.decode
-    held: set[Value] = set()
-    gathered_later: set[Group] = set()
-    constraints: dict[Any, Constraints] = {}
-
-    def is_real(value: Value, layout: Any) -> bool:
-        return flows[value].elements == math.prod(value.shape) and PARTIAL not in layout
-
-    def layout_of(value: Value) -> list[int]:
-        return flows[value].layouts[choices[flows[value].group.decision]].tolist()
-
-    for op, (group, options) in reversed(problem.grouping.placed.items()):
-        own = Constraints({}, {}, {})
-        for index, value in enumerate(op.inputs):
-            wanted = options.layouts[index][choices[group.decision]].tolist()
-            if value in flows and (group.leader is op or wanted != layout_of(value)):
-                held.add(value)
-                if is_real(value, wanted) or (op.kind == "product" and PARTIAL not in wanted):
-                    own.inputs[index] = decode(wanted, len(value.shape))
-                    if flows[value].from_variables and op.flops and wanted != layout_of(value):
-                        if flows[value].group in gathered_later:
-                            own.sources[index] = problem.spec_of(value, choices)
-                        gathered_later.add(flows[value].group)
-        for index, value in enumerate(op.outputs):
-            is_held = value in flows and (group.leader is op or value in held)
-            # Partial sums are held whole. Left open, the compiler would split the product anew.
-            if is_held and flows[value].elements == math.prod(value.shape):
-                own.outputs[index] = problem.spec_of(value, choices)
-        if op.result_site is not None:
-            constraints[op.result_site] = Constraints({}, own.outputs, {})
-            own = own._replace(outputs={})
-        if op.site is not None and (own.inputs or own.outputs):
-            constraints[op.site] = own
-    return constraints

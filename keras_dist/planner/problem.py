@@ -13,10 +13,8 @@ from keras_dist.planner.memory import LOOKUPS, Fusion, Storage
 from keras_dist.planner.relaxation import Link
 from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.specs.derive import spread
 from keras_dist.specs.hardware import is_tpu
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec, pad, whole
+from keras_dist.specs.spec import Spec, whole
 
 SHARDING_SECONDS = 5e-6
 """What sharding a variable must gain, so that a tie leaves it whole."""
@@ -36,7 +34,7 @@ class Edge(NamedTuple):
 
 class Problem:
     def __init__(self, graph: Graph, enumerator: Enumerator, network: Network) -> None:
-        self.graph, self.enumerator, self._network = graph, enumerator, network
+        self.graph, self.enumerator, self.network = graph, enumerator, network
         self.grouping = Grouping(graph, enumerator)
         self._storage = Storage(enumerator, graph.tiled if is_tpu(network.hardware) else {})
         fusion = Fusion(graph, self.grouping, self._storage)
@@ -48,13 +46,19 @@ class Problem:
             key = (group.decision, options, op.flops, moved, op.name == "variable")
             work[key] += op.runs
             examples[key] = op
+        self._sums: list[tuple[int, int, int, np.ndarray, np.ndarray]] = []
+        """Of partial results, by the op that has made them."""
         for key, runs in work.items():
-            own[key[0]] += runs * self._seconds(examples[key], key[3])
+            own[key[0]] += runs * self._seconds(op := examples[key], key[3])
+            results = key[1].layouts[len(op.inputs) :]
+            for value, have, want in zip(op.outputs, key[1].summed, results, strict=True):
+                if (have != want).any():
+                    own[key[0]] += runs * np.diagonal(network.seconds(value.nbytes, have, want))
+                    self._sums.append((key[0], runs, value.nbytes, have, want))
         self._edges = self._distinct_edges(fusion.awaited())
         busy = self._seconds_per_flop(own)
-        leaders = [group.leader for group in self.grouping.decisions]
-        self._guides: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
-        """What a decision follows in `by_batch`: its activations, and a gradient its variable."""
+        self.transfers: list[tuple[Edge, np.ndarray]] = []
+        """The edges between decisions, with their seconds by pair of strategies."""
         links: dict[tuple[int, int], Any] = defaultdict(int)
         for edge, runs in self._edges:
             table = runs * self._edge_seconds(edge, busy)
@@ -63,11 +67,7 @@ class Problem:
                 continue
             ends = min(edge.source, edge.target), max(edge.source, edge.target)
             links[ends] = links[ends] + (table if edge.source < edge.target else table.T)
-            if not edge.from_variables or leaders[edge.target].name in LOOKUPS:
-                self._guides[edge.target].append((edge.source, table))
-                source, target = (leaders[x] for x in (edge.source, edge.target))
-                if target.name == "variable" and source.kind != "product":
-                    self._guides[edge.source].append((edge.target, table.T))
+            self.transfers.append((edge, table))
         parts = [Link(*ends, table) for ends, table in links.items()]
         self.costs = Costs(own, parts, fusion.memory())
 
@@ -86,14 +86,10 @@ class Problem:
         return (*inputs, *outputs)
 
     def _seconds(self, op: Op, touched: Sequence[float]) -> np.ndarray:
-        options, chip = self.grouping.placed[op][1], self._network.hardware
+        options, chip = self.grouping.placed[op][1], self.network.hardware
         shares = map(self._storage.share, op.inputs + op.outputs, options.layouts)
         moved = sum(size * share for size, share in zip(touched, shares, strict=True))
         seconds = np.maximum(op.flops / options.shares / chip.flops, moved / chip.memory_bandwidth)
-        results = options.layouts[len(op.inputs) :]
-        for value, have, want in zip(op.outputs, options.summed, results, strict=True):
-            if (have != want).any():
-                seconds += np.diagonal(self._network.seconds(value.nbytes, have, want))
         return seconds + (op.name == "variable") * (options.shares > 1) * SHARDING_SECONDS
 
     def _seconds_per_flop(self, own: list[np.ndarray]) -> float:
@@ -102,7 +98,7 @@ class Problem:
         return sum(costs.min() for costs in own) / flops if flops else 0
 
     def _edge_seconds(self, edge: Edge, busy: float) -> np.ndarray:
-        network, move = self._network, (edge.nbytes, edge.have, edge.want)
+        network, move = self.network, (edge.nbytes, edge.have, edge.want)
         packing = network.packing_seconds(*move, is_tiled=edge.shape in self._storage.tiled)
         if not edge.flops:
             return network.seconds(*move) + packing
@@ -153,43 +149,13 @@ class Problem:
         return self.enumerator.decode(flow.layouts[choices[flow.group.decision]], len(value.shape))
 
     def collective_bytes(self, choices: Sequence[int]) -> int:
-        moved = self._network.bytes_moved
-        return round(
-            sum(
-                runs * moved(e.nbytes, e.have[choices[e.source]], e.want[choices[e.target]])
-                for e, runs in self._edges
-            )
+        moved = self.network.bytes_moved
+        between = sum(
+            runs * moved(e.nbytes, e.have[choices[e.source]], e.want[choices[e.target]])
+            for e, runs in self._edges
         )
-
-    def by_batch(self, mesh: Mesh, shards_variables: bool) -> list[int]:
-        """Data parallelism or FSDP over all axes: each op splits as its activations arrive."""
-        axes, targets = self.enumerator.axes, {}
-        for op in self.graph.batch:
-            shape = op.outputs[0].shape
-            targets[op] = mesh.fit(shape, pad((axes,), len(shape))[: len(shape)])
-        for state in self.graph.states:
-            shape = state.op.outputs[0].shape
-            is_sharded = shards_variables and len(shape) > 1
-            targets[state.op] = spread(mesh, shape, whole(len(shape)), axes * is_sharded)
-        tables = {state.op.outputs[0].shape: targets[state.op] for state in self.graph.states}
-        choices: list[int] = []
-        for decision, group in enumerate(self.grouping.decisions):
-            arriving = np.zeros(group.size)
-            if group.leader in targets:
-                layouts = self.grouping.placed[group.leader][1].layouts[-1]
-                arriving += (layouts != self.enumerator.encode(targets[group.leader])).sum(-1)
-            else:
-                for source, table in self._guides[decision]:
-                    arriving += table[choices[source]] if source < decision else 0
-                arriving += self._to_table_seconds(group.leader, tables)
-            best = np.flatnonzero(arriving <= arriving.min())
-            choices.append(int(best[self.costs.own[decision][best].argmin()]))
-        return choices
-
-    def _to_table_seconds(self, op: Op, tables: dict[tuple[int, ...], Spec]) -> np.ndarray | int:
-        """A lookup's gradient is as large as its table, so it is made where the table lies."""
-        if op.kind != "product" or op.flops or op.outputs[0].shape not in tables:
-            return 0
-        have, result = self.grouping.placed[op][1].layouts[-1], op.outputs[0]
-        want = self.enumerator.encode(tables[result.shape])
-        return self._network.seconds(result.nbytes, have, want[None])[:, 0]
+        inside = sum(
+            runs * moved(nbytes, have[choices[decision]], want[choices[decision]])
+            for decision, runs, nbytes, have, want in self._sums
+        )
+        return round(between + inside)

@@ -111,6 +111,8 @@ class _Reader:
     def _constraint(
         self, asked: Any, inputs: list[Value], outputs: list[Value], runs: int
     ) -> list[Value]:
+        if not isinstance(asked, dict) and any(inputs == op.outputs for op in self._graph.batch):
+            return inputs  # Calling the model lays its input out as it has arrived.
         shape = outputs[0].shape
         op = Op("constraint", "view", same_dims(len(shape)), inputs, outputs, runs=runs)
         if isinstance(asked, dict):

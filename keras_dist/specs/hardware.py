@@ -93,6 +93,10 @@ CHIPS = {
 _OTHER_NAMES = {"v5lite": "v5e", "v5litepod": "v5e", "v5": "v5p", "v6lite": "v6e"}
 
 
+def is_cpu(hardware: Hardware) -> bool:
+    return hardware.name.lower() == "cpu"
+
+
 def is_tpu(hardware: Hardware) -> bool:
     return hardware.name in ("v4", "v5e", "v5p", "v6e")
 

@@ -1,0 +1,62 @@
+"""Data parallelism and FSDP, as choices in the planner's own problem."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from keras_dist.planner.graph import Op
+from keras_dist.planner.memory import LOOKUPS
+from keras_dist.planner.problem import Problem
+from keras_dist.specs.derive import spread
+from keras_dist.specs.mesh import Mesh
+from keras_dist.specs.spec import Spec, pad, whole
+
+
+def by_batch(problem: Problem, mesh: Mesh, shards_variables: bool) -> list[int]:
+    """Over all axes. Each op splits as its activations arrive."""
+    axes, graph, targets = problem.enumerator.axes, problem.graph, {}
+    for op in graph.batch:
+        shape = op.outputs[0].shape
+        targets[op] = mesh.fit(shape, pad((axes,), len(shape))[: len(shape)])
+    for state in graph.states:
+        shape = state.op.outputs[0].shape
+        is_sharded = shards_variables and len(shape) > 1
+        targets[state.op] = spread(mesh, shape, whole(len(shape)), axes * is_sharded)
+    tables = {state.op.outputs[0].shape: targets[state.op] for state in graph.states}
+    guides, choices = _guides(problem), list[int]()
+    for decision, group in enumerate(problem.grouping.decisions):
+        arriving = np.zeros(group.size)
+        if group.leader in targets:
+            layouts = problem.grouping.placed[group.leader][1].layouts[-1]
+            arriving += (layouts != problem.enumerator.encode(targets[group.leader])).sum(-1)
+        else:
+            for source, table in guides[decision]:
+                arriving += table[choices[source]] if source < decision else 0
+            arriving += _seconds_to_table(problem, group.leader, tables)
+        best = np.flatnonzero(arriving <= arriving.min())
+        choices.append(int(best[problem.costs.own[decision][best].argmin()]))
+    return choices
+
+
+def _guides(problem: Problem) -> dict[int, list[tuple[int, np.ndarray]]]:
+    """A decision follows its activations, a lookup its table too, and a gradient its variable."""
+    leaders = [group.leader for group in problem.grouping.decisions]
+    guides = defaultdict(list)
+    for edge, table in problem.transfers:
+        source, target = leaders[edge.source], leaders[edge.target]
+        if not edge.from_variables or target.name in LOOKUPS:
+            guides[edge.target].append((edge.source, table))
+            if target.name == "variable" and source.kind != "product":
+                guides[edge.source].append((edge.target, table.T))
+    return guides
+
+
+def _seconds_to_table(
+    problem: Problem, op: Op, tables: dict[tuple[int, ...], Spec]
+) -> np.ndarray | int:
+    """A lookup's gradient is as large as its table, so it is made where the table lies."""
+    if op.kind != "product" or op.flops or op.outputs[0].shape not in tables:
+        return 0
+    have, result = problem.grouping.placed[op][1].layouts[-1], op.outputs[0]
+    want = problem.enumerator.encode(tables[result.shape])
+    return problem.network.seconds(result.nbytes, have, want[None])[:, 0]
