@@ -151,18 +151,18 @@ def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
 
 
 def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
-    reference, model = twins(lambda: dense(64), distribution := automatic())
+    reference, model = twins(lambda: dense(128), distribution := automatic())
     plans = []
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: plans.append(distribution.plan_for(model))
     )
     for each, callbacks in ((reference, []), (model, [note])):
-        batches = ((normal(count, 64), normal(count, 64)) for count in (4, 6, 4096, 6))
+        batches = ((normal(count, 128), normal(count, 128)) for count in (4, 6, 4096, 6))
         each.fit(batches, steps_per_epoch=4, shuffle=False, verbose=0, callbacks=callbacks)
     assert_close(model.variables, reference.variables)
     assert_close(model.optimizer.variables, reference.optimizer.variables)
     assert plans[0] is plans[1] is not plans[2] is plans[3]
-    assert plans[0].variables != plans[2].variables and shard_shape(model.weights[0]) == (64, 64)
+    assert plans[0].variables != plans[2].variables and shard_shape(model.weights[0]) == (128, 128)
 
 
 def test_predict_plans_again_too_and_slots_that_no_plan_counted_are_created_sharded():
