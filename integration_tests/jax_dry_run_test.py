@@ -160,6 +160,21 @@ def test_no_weight_gather_crosses_slices_with_an_extra_data_axis():
     assert ("all-gather", ("data",)) in crossing[1]
 
 
+def test_plan_that_the_compiler_refuses_is_replaced_by_a_tighter_one():
+    # These figures overstate the chip's 16 GiB, and make data parallelism as fast as any plan.
+    hardware = kd.Hardware("1024GiB", memory_bandwidth=1e15, flops=1e12, link_bandwidth=1e12)
+
+    def report_at(width):
+        auto = kd.AutoParallel(on_tpus("v5e-4"), batch_dim_name="fsdp", hardware=hardware)
+        x = shaped(64, width)
+        return kd.dry_run(lambda: wide(width), x, x, distribution=auto, verbose=False)
+
+    small, large, huge = map(report_at, (2**13, 2**15, 2**16))
+    assert small.weight_bytes >= 2 * 4 * (2**13) ** 2
+    assert large.fits and large.peak_bytes < 16 * 2**30
+    assert not huge.fits and huge.memory_bytes <= 16 * 2**30 < huge.peak_bytes
+
+
 def test_sample_batch_guesses_no_size():
     tokens = keras.Input((None,), dtype="int32", name="tokens")
     images = keras.Input((None, None, 3), name="images")
