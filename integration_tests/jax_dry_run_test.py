@@ -1,5 +1,6 @@
 """Dry runs, against real steps on virtual devices and with the TPU compiler."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -23,8 +24,8 @@ from keras_dist.layout import dry
 from keras_dist.tools.sample_batch import sample_batch
 
 
-def wide(width=256):
-    dense = keras.layers.Dense
+def wide(width=256, dtype=None):
+    dense = functools.partial(keras.layers.Dense, dtype=dtype)
     model = keras.Sequential(
         [keras.Input((width,)), dense(width, name="d1"), dense(width, name="d2")]
     )
@@ -173,6 +174,37 @@ def test_plan_that_the_compiler_refuses_is_replaced_by_a_tighter_one():
     assert small.weight_bytes >= 2 * 4 * (2**13) ** 2
     assert large.fits and large.peak_bytes < 16 * 2**30
     assert not huge.fits and huge.memory_bytes <= 16 * 2**30 < huge.peak_bytes
+
+
+def test_large_products_stay_whole_unless_the_user_sets_that_option(monkeypatch):
+    def logits():
+        dense = keras.layers.Dense(32000, use_bias=False, dtype="mixed_bfloat16")
+        model = keras.Sequential([keras.Input((2048,)), dense])
+        model.compile("sgd", "mse")
+        return model
+
+    def has_loops():
+        distribution = kd.FullyShardedDataParallel(on_tpus("v5e-8"), batch_dim_name="fsdp")
+        x, y = shaped(16384, 2048), shaped(16384, 1)
+        report = kd.dry_run(logits, x, y, distribution=distribution)
+        return " while(" in report.compiled.as_text()
+
+    assert not has_loops()
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_jf_spmd_threshold_for_windowed_einsum_mib=-1")
+    assert has_loops()
+
+
+def test_advice_leaves_out_what_the_model_already_does():
+    def thrifty():
+        with keras.RematScope():
+            return wide(dtype="mixed_bfloat16")
+
+    x = shaped(4096, 256)
+    for build, is_advised in ((wide, True), (thrifty, False)):
+        auto = kd.AutoParallel(on_tpus("v5e-4"), batch_dim_name="fsdp", memory_limit="1MiB")
+        advice = " ".join(kd.dry_run(build, x, x, distribution=auto).advice)
+        assert "batch smaller" in advice
+        assert ("RematScope" in advice) == ("bfloat16" in advice) == is_advised
 
 
 def test_sample_batch_guesses_no_size():

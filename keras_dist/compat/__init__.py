@@ -139,6 +139,10 @@ def all_layers(layer: Any) -> list[Any]:
     return layer._flatten_layers()
 
 
+def was_made_under_remat(layer: Any) -> bool:
+    return layer._remat_mode is not None
+
+
 def first_symbolic_inputs(layer: Any) -> list[Any]:
     """The `KerasTensor`s of the layer's first call in a Functional model."""
     return list(layer._inbound_nodes[0].input_tensors) if layer._inbound_nodes else []

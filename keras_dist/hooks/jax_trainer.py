@@ -1,7 +1,6 @@
 """The JAX trainer: batches of any size, and state that survives an error."""
 
 import contextvars
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import cpu_schedule, stand_ins
+from keras_dist.backends.jax.tpu_options import tpu_options
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import calls, jax_attention, jax_convolutions, jax_losses
 from keras_dist.hooks.batches import lay_out_batch
@@ -31,9 +31,6 @@ _STATE = (
     "optimizer_variables",
     "metrics_variables",
 )
-_SHARED_CODE = "xla_tpu_enable_deduplicated_calls"
-"""Like layers call one copy of their code, which halves the compiler's time and host memory."""
-_WEIGHTS_OF_A_DEEP_MODEL = 64
 
 
 @dataclass
@@ -115,7 +112,8 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     if making.trains and takes_one_batch:
         function = making.policy.planned_step(making.model, function)
     if platform == "tpu" and is_outermost:
-        options["compiler_options"] = _tpu_options(making)
+        limit = making.policy.compiler_memory_limit()
+        options["compiler_options"] = tpu_options(len(making.model.weights), limit)
     if platform == "cpu":
         # Under a plan, a weight on the batch's axes need not be gathered at all.
         if takes_one_batch and function is stock:
@@ -133,17 +131,6 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     if making.trains:
         return _remembering_state(jit(step, **options), making.model)
     return _borrowing_state(jit, step, options["out_shardings"][1])
-
-
-def _tpu_options(making: _Making) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if limit := making.policy.compiler_memory_limit():
-        # The compiler's own count of the peak is about 1% lower than the one that it reports.
-        options["xla_tpu_max_hbm_size_mib"] = int(0.98 * limit / 2**20) or 1
-    is_deep = len(making.model.weights) >= _WEIGHTS_OF_A_DEEP_MODEL
-    if is_deep and _SHARED_CODE not in os.environ.get("LIBTPU_INIT_ARGS", ""):
-        options[_SHARED_CODE] = "ENABLED"
-    return options
 
 
 def _splits_by_batch_axes(making: _Making) -> list[cpu_schedule.Split | None]:

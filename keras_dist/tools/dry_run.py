@@ -205,7 +205,7 @@ def _report(
     if compiled is not None:
         _add_costs(report, _steps_compiled(model))
     if not report.fits:
-        report.advice = _advice(report, subjects)
+        report.advice = _advice(report, subjects, compat.all_layers(model))
     return report
 
 
@@ -228,7 +228,7 @@ def _add_costs(report: Report, steps: int) -> None:
     report.step_seconds = max(report.flops / chip.flops, moving, network)
 
 
-def _advice(report: Report, subjects: list[Subject]) -> list[str]:
+def _advice(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
     devices, advice = len(report.mesh.devices), []
     state = report.weight_bytes + report.optimizer_bytes
     least = sum(variable_bytes(subject.variable) for subject in subjects) // devices
@@ -238,11 +238,13 @@ def _advice(report: Report, subjects: list[Subject]) -> list[str]:
             f"would take {format_bytes(least)} of each chip, not {format_bytes(state)}."
         )
     if least < report.memory_bytes:
-        advice += [
-            "Make the batch smaller, and keep its effect with gradient_accumulation_steps.",
-            "Recompute activations: build the model under keras.RematScope.",
-            "Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').",
-        ]
+        advice.append(
+            "Make the batch smaller, and keep its effect with gradient_accumulation_steps."
+        )
+        if not any(map(compat.was_made_under_remat, layers)):
+            advice.append("Recompute activations: build the model under keras.RematScope.")
+        if not any(layer.compute_dtype in ("bfloat16", "float16") for layer in layers):
+            advice.append("Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').")
     advice.append("Keep less optimizer state, as Adafactor and LoRA do.")
     more = devices * -(-report.peak_bytes // report.memory_bytes)
     return [*advice, f"Use more chips: about {more} for the same global batch."]
