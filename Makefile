@@ -19,10 +19,13 @@ demo test-jax test-tensorflow sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
 demo: $(READY)
 	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/finetune_gpt2.py $(ARGS)
 
+# Some platforms and package indexes have no libtpu. The other tests still run there.
 test: $(READY)
+	@$(MAKE) --no-print-directory $(VENV)/.tpu-compiler || \
+		echo "WARNING: the TPU compiler did not install, so the tests that need it will NOT run."
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-jax test-tensorflow
 
-test-jax test-tensorflow: test-%: $(READY) $(VENV)/.tpu-compiler
+test-jax test-tensorflow: test-%: $(READY)
 	@echo "Testing on $*. The output is in $(VENV)/$*.log until it ends."
 	@KERAS_BACKEND=$* $(BIN)/python -m pytest -q -p no:cacheprovider $(PYTEST_ARGS) \
 		> $(VENV)/$*.log 2>&1; status=$$?; cat $(VENV)/$*.log; exit $$status
@@ -35,7 +38,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/python api_gen.py --check
 
-sweep: $(READY)
+sweep: $(READY) $(VENV)/.tpu-compiler
 	$(MAKE) --no-print-directory test PYTEST_ARGS=--thorough
 	for backend in tensorflow jax; do for suite in sweep backbones; do \
 		KERAS_BACKEND=$$backend $(BIN)/python -m integration_tests.$$suite --jobs 2 || exit 1; \

@@ -1,5 +1,6 @@
 """Runs every test on eight virtual devices, with the backend that KERAS_BACKEND names."""
 
+import importlib.util
 import os
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tpu_compiler") and importlib.util.find_spec("libtpu") is None:
+        pytest.skip("NOT TESTED: this needs the TPU compiler, and libtpu is not installed.")
 
 
 @pytest.fixture(autouse=True, scope="session")

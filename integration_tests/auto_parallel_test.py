@@ -274,6 +274,7 @@ def test_op_without_a_rule_is_named():
 
 
 @pytest.mark.backend("jax")
+@pytest.mark.tpu_compiler
 def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
     mesh = kd.HybridMesh.from_parallelism(devices=kd.tpu_devices("v5e-4", 2))
     x, plans = np.zeros((2**15, 256), "float32"), []
@@ -300,6 +301,7 @@ def test_repeated_layers_share_decisions_and_a_time_limit_still_gives_a_plan():
 
 
 @pytest.mark.backend("jax")
+@pytest.mark.tpu_compiler
 def test_predictions_for_narrow_convolutions_agree_with_the_tpu_compiler():
     """A TPU pads their 64 channels to 128, and data parallelism sums each gradient once."""
 

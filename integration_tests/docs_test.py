@@ -47,22 +47,34 @@ def test_every_command_has_a_test():
     assert sorted(COMMANDS) == sorted(map(command, (DEMO, LLAMA, LAUNCH, FILE, PRESET)))
 
 
-def test_python_snippets():
+def run_snippets(pages, *markers):
+    """Runs the snippets that have no marker or one of these, and returns the markers that ran."""
     script = """
         import re, sys, warnings
         import keras, keras_dist
         keras_dist.use_virtual_devices(4)
         warnings.simplefilter("error", keras_dist.LayoutWarning)
-        for page in sys.argv[1:]:
+        for page in sys.argv[2:]:
             names = {"__name__": "__main__"}
             snippet = r"(?:<!-- (\\w+) only -->\\n)?```python\\n(.*?)```"
             for marker, code in re.findall(snippet, open(page).read(), re.S):
-                if marker in ("", keras.backend.backend()):
+                if marker in ("", *sys.argv[1].split(",")):
                     exec(compile(code, page, "exec"), names)
-                    print("ran a snippet")
+                    print(f"ran a snippet <{marker}>")
             keras.backend.clear_session()
     """
-    assert run_python(script, *PAGES).count("ran a snippet") >= 8
+    return re.findall(r"ran a snippet <(\w*)>", run_python(script, ",".join(markers), *pages))
+
+
+def test_python_snippets():
+    assert len(run_snippets(PAGES, keras.backend.backend())) >= 8
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.tpu_compiler
+def test_python_snippets_for_tpus():
+    pages = [page for page in PAGES if "<!-- tpu only -->" in page.read_text()]
+    assert run_snippets(pages, "tpu").count("tpu") >= 2
 
 
 def test_launching_the_script_for_many_hosts(tmp_path):
@@ -72,6 +84,7 @@ def test_launching_the_script_for_many_hosts(tmp_path):
 
 
 @pytest.mark.backend("jax")
+@pytest.mark.tpu_compiler
 def test_dry_run_of_a_file(tmp_path):
     (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
     assert re.search("fits.*temporaries.*MFU", shell(command(FILE), tmp_path), re.S)
@@ -79,6 +92,7 @@ def test_dry_run_of_a_file(tmp_path):
 
 @pytest.mark.backend("jax")
 @pytest.mark.keras_hub
+@pytest.mark.tpu_compiler
 def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
     from keras_hub.models import LlamaBackbone
 

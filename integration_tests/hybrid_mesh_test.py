@@ -38,6 +38,7 @@ def hops(first, second):
 @pytest.mark.parametrize(
     ("topology", "chips"), [("v4-8", 4), ("v5e-8", 8), ("v6e-16", 16), ("v5p-128", 64)]
 )
+@pytest.mark.tpu_compiler
 def test_only_data_crosses_slices_and_tensor_groups_are_neighbours(topology, chips, slices):
     devices = kd.tpu_devices(topology, slices)
     assert len(devices) == chips * slices
@@ -51,6 +52,7 @@ def test_only_data_crosses_slices_and_tensor_groups_are_neighbours(topology, chi
 
 
 @jax_only
+@pytest.mark.tpu_compiler
 def test_dcn_is_major_and_a_tensor_axis_across_slices_is_reported():
     devices = kd.tpu_devices("v5e-4", 2)
     mesh = kd.HybridMesh((4,), (2,), ("fsdp",), devices)

@@ -128,6 +128,7 @@ def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long):
 
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["Llama", "Gemma"])
+@pytest.mark.tpu_compiler
 def test_language_model_gets_the_kernel_in_a_dry_run(name):
     from keras_dist.layout import dry
 
@@ -146,6 +147,7 @@ def test_language_model_gets_the_kernel_in_a_dry_run(name):
     assert "x1024x1024xf32" not in str(lowered.value)
 
 
+@pytest.mark.tpu_compiler
 def test_kernel_compiles_for_a_tpu_mesh():
     mesh = kd.DeviceMesh((2, 2), ("fsdp", "tensor"), kd.tpu_devices("v5e-4"))
     distribution = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", tensor_axis="tensor")

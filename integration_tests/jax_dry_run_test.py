@@ -94,6 +94,16 @@ def test_mistakes_are_explained():
         kd.dry_run(outside, *rows(4), distribution=fsdp())
     with pytest.raises(ValueError, match="no compiled step"):
         kd.dry_run(lambda: mlp(run_eagerly=True), *rows(4), distribution=fsdp())
+
+
+def test_missing_tpu_compiler_is_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    with pytest.raises(ImportError, match="`tpu` extra"):
+        kd.tpu_devices("v4-8")
+
+
+@pytest.mark.tpu_compiler
+def test_compile_only_devices_hold_no_model():
     with (
         kd.DataParallel(devices=kd.tpu_devices("v4-8")).scope(),
         pytest.raises(ValueError, match="dry_run"),
@@ -116,6 +126,7 @@ DISTRIBUTIONS = {
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 @pytest.mark.parametrize(("topology", "slices"), [("v4-8", 1), ("v5e-4", 2)])
+@pytest.mark.tpu_compiler
 def test_every_step_compiles_for_tpus(topology, slices, name):
     distribution = DISTRIBUTIONS[name](on_tpus(topology, slices, ici_tensor_parallelism=2))
     x, y = rows(16)
@@ -143,6 +154,7 @@ def test_every_step_compiles_for_tpus(topology, slices, name):
     assert all("T(8,128)" in p.as_text() or "T(128)" in p.as_text() for p in programs)
 
 
+@pytest.mark.tpu_compiler
 def test_no_weight_gather_crosses_slices_with_an_extra_data_axis():
     mesh, x = on_tpus("v5e-4", 2), shaped(64, 256)
     crossing = []
@@ -161,6 +173,7 @@ def test_no_weight_gather_crosses_slices_with_an_extra_data_axis():
     assert ("all-gather", ("data",)) in crossing[1]
 
 
+@pytest.mark.tpu_compiler
 def test_plan_that_the_compiler_refuses_is_replaced_by_a_tighter_one():
     # These figures overstate the chip's 16 GiB, and make data parallelism as fast as any plan.
     hardware = kd.Hardware("1024GiB", memory_bandwidth=1e15, flops=1e12, link_bandwidth=1e12)
@@ -176,6 +189,7 @@ def test_plan_that_the_compiler_refuses_is_replaced_by_a_tighter_one():
     assert not huge.fits and huge.memory_bytes <= 16 * 2**30 < huge.peak_bytes
 
 
+@pytest.mark.tpu_compiler
 def test_large_products_stay_whole_unless_the_user_sets_that_option(monkeypatch):
     def logits():
         dense = keras.layers.Dense(32000, use_bias=False, dtype="mixed_bfloat16")
@@ -194,6 +208,7 @@ def test_large_products_stay_whole_unless_the_user_sets_that_option(monkeypatch)
     assert has_loops()
 
 
+@pytest.mark.tpu_compiler
 def test_advice_leaves_out_what_the_model_already_does():
     def thrifty():
         with keras.RematScope():
@@ -220,6 +235,7 @@ def test_sample_batch_guesses_no_size():
             sample_batch(model, (4, 6), None, None, shapes)
 
 
+@pytest.mark.tpu_compiler
 def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     script = tmp_path / "my model.py"
     script.write_text(
