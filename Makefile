@@ -11,7 +11,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Tests start many processes, each of which would compile the source of Keras and its backend anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jax test-tensorflow lint sweep benchmarks
+.PHONY: demo test test-jax test-tensorflow try-tpu-compiler lint sweep benchmarks
 
 # The TPU compiler comes with the test set-up. It must not look for a cloud metadata server.
 demo test-jax test-tensorflow sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
@@ -19,13 +19,15 @@ demo test-jax test-tensorflow sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
 demo: $(READY)
 	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/finetune_gpt2.py $(ARGS)
 
-# Some platforms and package indexes have no libtpu. The other tests still run there.
 test: $(READY)
-	@$(MAKE) --no-print-directory $(VENV)/.tpu-compiler || \
-		echo "WARNING: the TPU compiler did not install, so the tests that need it will NOT run."
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-jax test-tensorflow
 
-test-jax test-tensorflow: test-%: $(READY)
+# Some platforms and package indexes have no libtpu. The other tests still run there.
+try-tpu-compiler: $(READY)
+	@$(MAKE) --no-print-directory $(VENV)/.tpu-compiler || \
+		echo "WARNING: the TPU compiler did not install, so the tests that need it will NOT run."
+
+test-jax test-tensorflow: test-%: try-tpu-compiler
 	@echo "Testing on $*. The output is in $(VENV)/$*.log until it ends."
 	@KERAS_BACKEND=$* $(BIN)/python -m pytest -q -p no:cacheprovider $(PYTEST_ARGS) \
 		> $(VENV)/$*.log 2>&1; status=$$?; cat $(VENV)/$*.log; exit $$status
