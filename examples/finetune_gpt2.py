@@ -1,10 +1,12 @@
-"""Fine-tunes distilgpt2 on a 2x2 mesh: data parallel on one axis, tensor parallel on the other.
+"""Fine-tunes distilgpt2 with its weights and optimizer state sharded over the devices.
 
 KERAS_BACKEND=jax python examples/finetune_gpt2.py [text file]
 KERAS_BACKEND=tensorflow python examples/finetune_gpt2.py [text file]
 """
 
 import argparse
+import sys
+import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,18 +14,6 @@ import keras
 import numpy as np
 
 import keras_dist as kd
-
-RULES = {
-    # The vocabulary's size, 50257, is odd, so the table is split along its width.
-    "token_embedding/embeddings": (None, "model"),
-    ".*/(query|key|value)/kernel": (None, "model", None),
-    ".*/(query|key|value)/bias": ("model", None),
-    ".*/attention_output/kernel": ("model", None, None),
-    ".*/feedforward_intermediate_dense/kernel": (None, "model"),
-    ".*/feedforward_intermediate_dense/bias": ("model",),
-    ".*/feedforward_output_dense/kernel": ("model", None),
-    "embeddings_add/output": ("batch", None, None),
-}
 
 
 def positive(text: str) -> int:
@@ -59,13 +49,9 @@ def read_text(path: Path | None) -> str:
 
 
 def shard() -> None:
-    kd.use_virtual_devices(4)
-    # Accelerators come first, if there are enough of them.
-    devices = kd.list_devices() if len(kd.list_devices()) >= 4 else kd.list_devices("cpu")
-    mesh = kd.DeviceMesh((2, 2), ("batch", "model"), devices[:4])
-    layout_map = kd.LayoutMap(mesh)
-    layout_map.update(RULES)
-    keras.distribution.set_distribution(kd.ModelParallel(mesh, layout_map, batch_dim_name="batch"))
+    kd.use_virtual_devices(4)  # They are used where there is no accelerator.
+    mesh = kd.DeviceMesh((-1,), ("fsdp",))
+    keras.distribution.set_distribution(kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp"))
 
 
 def windows(tokens: np.ndarray, length: int, count: int) -> np.ndarray:
@@ -93,15 +79,24 @@ def main() -> None:
     tokens = np.asarray(preprocessor.tokenizer(arguments.text), "int32")
     text = windows(tokens, arguments.sequence_length, arguments.steps * arguments.batch_size)
     x = {"token_ids": text[:, :-1], "padding_mask": np.ones_like(text[:, :-1])}
+
+    def sample(title: str) -> None:
+        model.preprocessor = preprocessor
+        generated = model.generate(arguments.prompt, max_length=arguments.max_length)
+        model.preprocessor = None
+        print(textwrap.fill(f"{title}: {' '.join(generated.split())}", 100), flush=True)
+
+    sample("Before")
     losses = []
     record = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda step, logs: losses.append((step, float(logs["loss"])))
     )
-    model.fit(x, text[:, 1:], arguments.batch_size, shuffle=False, callbacks=[record])
-    print("Losses:", *(f"{loss:.5f}" for _, loss in sorted(losses)))
-
-    model.preprocessor = preprocessor
-    print("Generated:", model.generate(arguments.prompt, max_length=arguments.max_length))
+    verbose = int(sys.stdout.isatty())  # In a file, the progress bar takes a line for each step.
+    model.fit(
+        x, text[:, 1:], arguments.batch_size, shuffle=False, verbose=verbose, callbacks=[record]
+    )
+    print(textwrap.fill(" ".join(["Losses:", *(f"{x:.5f}" for _, x in sorted(losses))]), 100))
+    sample("Generated")
 
 
 if __name__ == "__main__":

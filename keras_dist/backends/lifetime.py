@@ -19,16 +19,33 @@ class _Ending:
     is_leaving = threading.Event()
 
 
+class _Exit(SystemExit):
+    """Notes its status when it ends the process, and not when the script catches it."""
+
+    @property
+    def code(self) -> Any:
+        status = SystemExit.code.__get__(self)  # type: ignore[misc,union-attr]
+        if sys._getframe().f_back is None:  # No Python code is left: the interpreter asks.
+            _Ending.status = status if isinstance(status, int) else int(status is not None)
+        return status
+
+    @code.setter
+    def code(self, status: Any) -> None:
+        SystemExit.code.__set__(self, status)  # type: ignore[misc,union-attr]
+
+
 def watch() -> None:
     """Call it after the backend's own start, so that this exit handler runs before its own."""
     report, leave = sys.excepthook, sys.exit
 
     def on_error(*error: Any) -> None:
-        _Ending.status = 1
+        if getattr(sys, "last_value", None) is error[1]:  # Not for a script that only prints one.
+            _Ending.status = 1
         report(*error)
 
     def on_exit(status: Any = None) -> NoReturn:
-        _Ending.status = status if isinstance(status, int) else int(status is not None)
+        if threading.current_thread() is threading.main_thread():
+            raise _Exit(*[status] * (status is not None))
         leave(status)
 
     sys.excepthook, sys.exit = on_error, on_exit

@@ -171,6 +171,11 @@ def metrics_of(model: Any) -> list[Any]:
     return [metric for metric in found if isinstance(metric, keras.metrics.Metric)]
 
 
+def model_of(callback: Any) -> Any:
+    """Reading `callback.model` would write the step's state back to every variable."""
+    return getattr(callback, "_model", None)
+
+
 def optimized_weights(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
@@ -203,6 +208,22 @@ def names_and_seeds_restored() -> Iterator[None]:
         _global_state.set_global_attribute("global_seed_generator", generator)
         random.setstate(seeds[0])
         np.random.set_state(seeds[1])
+
+
+@contextlib.contextmanager
+def scopes_restored() -> Iterator[None]:
+    """Ctrl-C can land inside a scope's own `__enter__` or `__exit__`, and leave it open."""
+    get, names = _global_state.get_global_attribute, ("stateless", "symbolic", "autocast")
+    scopes = {f"{name}_scope": get(f"{name}_scope") for name in names}
+    scopes["current_call_ctx"] = get("current_call_ctx")
+    depth = len(get("name_scope_stack") or ())
+    try:
+        yield
+    except BaseException:
+        for name, scope in scopes.items():
+            _global_state.set_global_attribute(name, scope)
+        del (get("name_scope_stack") or [])[depth:]
+        raise
 
 
 def stacks_batches(model: Any) -> bool:

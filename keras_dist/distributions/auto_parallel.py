@@ -4,7 +4,10 @@ import importlib
 import re
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend, backend_name, cluster
@@ -28,7 +31,7 @@ from keras_dist.specs import rules
 from keras_dist.specs.derive import follow, spread
 from keras_dist.specs.export import export
 from keras_dist.specs.hardware import check_rate, parse_bytes, parse_hardware
-from keras_dist.specs.problems import report
+from keras_dist.specs.problems import NoRoomError, report
 from keras_dist.specs.spec import Axes, to_public, whole
 
 _PLANNED, _UNPLANNED = "the plan", "until the first step"
@@ -60,7 +63,7 @@ class AutoParallel(BaseDistribution):
         self,
         device_mesh: Any,
         *,
-        batch_dim_name: str | tuple[str, ...],
+        batch_dim_name: str | tuple[str, ...] | None = None,
         memory_limit: int | str | None = None,
         hardware: Any = None,
         layout_map: Any = None,
@@ -179,10 +182,7 @@ class AutoParallel(BaseDistribution):
         placing.decide(subjects, self)
         # Only the first process may know how much of a chip is free.
         whole_limit = self._agreed(lambda: self.memory_limit)
-        limit = int(whole_limit * share)
-        setting = Setting(
-            self.grid, self._order, self._slices, self.hardware, limit, self.time_limit
-        )
+        setting = self._setting(int(whole_limit * share))
         with progress(f"Planning the layouts of {model.name!r}", cluster.is_first_process()):
             if (step := self._read_step(model, kind, batch, subjects)) is None:
                 return
@@ -205,6 +205,9 @@ class AutoParallel(BaseDistribution):
                 record.plan, record.planner = plan, self
         self.plan = plan
         placing.lay_out_again(model, self, keeping=f"{kind}_function")
+
+    def _setting(self, limit: int) -> Setting:
+        return Setting(self.grid, self._order, self._slices, self.hardware, limit, self.time_limit)
 
     def _agreed(self, solve: Callable[[], Any]) -> Any:
         return (
@@ -258,7 +261,39 @@ class AutoParallel(BaseDistribution):
             return step
         from keras_dist.planner.jax_apply import following  # noqa: PLC0415
 
-        return following(step, self.grid, plan.constraints, plan.outline)
+        def constraints_for(outline: Any, batch: Any) -> Any:
+            if outline == plan.outline:
+                return plan.constraints
+            return self._plan_other_trace(model, batch, outline, plan.memory_limit)
+
+        return following(step, self.grid, constraints_for)
+
+    def _plan_other_trace(self, model: Any, batch: Any, outline: Any, limit: int) -> Any:
+        """The constraints for a batch that takes another path. The variables stay where they are."""
+        subjects = inventory(model)
+        placing.decide(subjects, self)
+        variables = {
+            id(s.variable): replace(self._variable(s, model), pinned=s.choice and s.choice.spec)
+            for s in subjects
+        }
+        with marking_outputs():
+            graph, again = _tracer().read_step(
+                model, "train", batch, variables, self.grid, self.data_axes
+            )
+        cause = "its ops change from one trace to the next. Keep Python state out of its layers."
+        if again == outline:
+            try:
+                return make_plan(graph, self._setting(limit), "train", self._agreed).constraints
+            except NoRoomError as error:
+                cause = str(error)
+        shapes = [tuple(x.shape) for x in keras.tree.flatten(batch) if hasattr(x, "shape")]
+        report(
+            f"For a batch of shapes {shapes}, the step of {model.name!r} is not the planned one. "
+            "Only its variables and its layers' outputs follow the plan, and the predicted time "
+            f"and memory do not hold: {cause}",
+            strict=self.strict,
+        )
+        return {}
 
     def compiler_memory_limit(self) -> int | None:
         return self.memory_limit if self._has_own_limit else None

@@ -38,12 +38,17 @@ def named_axes(mesh: DeviceMesh, names: Any, argument: str) -> Axes:
     return axes
 
 
+class NoBatchAxisError(TypeError, ValueError):
+    """Left out, the argument is missing; given as None, it has a bad value."""
+
+
 def batch_axes(mesh: DeviceMesh, batch_dim_name: Any) -> Axes:
     axes = named_axes(mesh, batch_dim_name, "batch_dim_name")
     if not axes:
-        raise ValueError(
-            f"batch_dim_name must say which of the mesh's axes {mesh.axis_names} split the batch. "
-            "It is never inferred, because a wrong guess would run without an error."
+        raise NoBatchAxisError(
+            "batch_dim_name is missing. It is the mesh axis that splits the batch: give one of "
+            f"the mesh's axes {mesh.axis_names}, or a tuple of them. It is never inferred, because "
+            "a wrong guess would run without an error."
         )
     return axes
 

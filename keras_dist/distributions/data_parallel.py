@@ -59,6 +59,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
         )
+        self.warn_of_idle_axes(axes)
 
     def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
         if not self.shard_optimizer:

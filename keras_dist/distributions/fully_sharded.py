@@ -60,7 +60,7 @@ class FullyShardedDataParallel(BaseDistribution):
         self,
         device_mesh: Any,
         *,
-        batch_dim_name: str | tuple[str, ...],
+        batch_dim_name: str | tuple[str, ...] | None = None,
         extra_data_axis: str | None = None,
         tensor_axis: str | None = None,
         layout_map: Any = None,

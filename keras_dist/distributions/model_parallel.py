@@ -33,7 +33,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         device_mesh: Any = None,
         layout_map: Any = None,
         *,
-        batch_dim_name: str | tuple[str, ...],
+        batch_dim_name: str | tuple[str, ...] | None = None,
         auto_shard_dataset: bool = True,
         strict: bool = False,
     ):

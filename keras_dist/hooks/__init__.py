@@ -8,6 +8,7 @@ import keras
 from keras_dist.backends import backend_name
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import (
+    adapters,
     backups,
     calls,
     entry_points,
@@ -17,6 +18,7 @@ from keras_dist.hooks import (
     orbax,
     remat,
     saving,
+    stopping,
     variables,
 )
 from keras_dist.manual import collectives, interception  # noqa: F401  Saved models name its ops.
@@ -38,7 +40,9 @@ def install() -> None:
         entry_points,
         calls,
         feeds,
+        stopping,
         saving,
+        adapters,
         orbax,
         backups,
     ):

@@ -18,7 +18,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import cluster
 from keras_dist.compat.wrapping import Hooks
-from keras_dist.hooks import calls
+from keras_dist.hooks import adapters, calls
 from keras_dist.hooks.feeds import Feed, Position
 from keras_dist.hooks.saving import move, staged
 from keras_dist.layout.policy import Policy
@@ -142,7 +142,8 @@ class _Backup:
         with cluster.together_on(self._policy.grid, "saving a backup"):
             if not _files.exists(self._callback.backup_dir):
                 _files.makedirs(self._callback.backup_dir)
-            model.save_weights(self._waiting(state.serial))
+            with adapters.unmerged():
+                model.save_weights(self._waiting(state.serial))
             if self._writes:
                 self._keep_spare()
                 _write(self._state, backup_file.write_state(state))
@@ -201,7 +202,8 @@ class _Backup:
                 f"{self._state!r} has {len(state.seeds)} seeds, and the model "
                 f"{len(self._seeds())}. It is another model's backup: use another backup_dir."
             )
-        self._callback._load_model()
+        with adapters.unmerged():
+            self._callback._load_model()
         # Without the distribution, Keras may have written a later backup here.
         if state is None or not _files.exists(self._weights) or model._initial_epoch != state.epoch:
             return

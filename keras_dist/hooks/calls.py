@@ -14,6 +14,7 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import cluster
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks.adapters import warn_of_dead_adapters
 from keras_dist.hooks.agreement import check_new_weights, check_same_call
 from keras_dist.layout.policy import Policy
 
@@ -29,11 +30,17 @@ _MUST_AGREE = (
 
 @dataclass
 class Call:
+    model: Any
+    is_joint: bool
+    """Whether several processes make it together."""
     is_resumable: bool
     """Whether a backup will ask where the data stands."""
     feeds: list[Any] = field(default_factory=list)
     """The first is the training data."""
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    is_in_callbacks: bool = False
+    late_stops: set[str] = field(default_factory=set)
+    """Stop flags that were set too late for the other processes to hear of them in that step."""
 
 
 current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
@@ -43,6 +50,7 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(compat.io_module, "print_msg", _print_once)
     hooks.wrap(compat.files_module, "makedirs", _make_folder)
     hooks.wrap(keras.callbacks.CallbackList, "__init__", _callback_list)
+    hooks.wrap(keras.callbacks.CallbackList, "on_train_begin", _train_begin)
 
 
 @contextlib.contextmanager
@@ -57,7 +65,8 @@ def calling(
     callbacks = keras.tree.flatten(
         getattr(given.get("callbacks"), "callbacks", given.get("callbacks"))
     )
-    call = Call(any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks))
+    is_resumable = any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks)
+    call = Call(model, is_shared, is_resumable)
     token = current.set(call)
     with call.cleanup:
         call.cleanup.callback(current.reset, token)
@@ -75,6 +84,12 @@ def before_first_step(model: Any) -> None:
     """By now Keras has built a model that came without weights."""
     if cluster.state.joint_calls:
         check_new_weights(model)
+
+
+def _train_begin(original: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    original(callbacks, *args, **kwargs)
+    if call := current.get():  # By now a backup has been restored.
+        warn_of_dead_adapters(call.model.trainable_variables)
 
 
 def _is_follower() -> bool:

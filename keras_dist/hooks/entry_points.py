@@ -1,5 +1,6 @@
 """A model's public methods run under its own distribution, wherever they are called."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,15 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend, cluster
 from keras_dist.compat.wrapping import Hooks, wrapped
+from keras_dist.hooks import adapters
 from keras_dist.hooks.calls import calling
 from keras_dist.hooks.layers import exporting
 from keras_dist.hooks.shared_batches import check_same_batch, joined
 from keras_dist.layout import placing
 from keras_dist.layout.inventory import lone_subject
 from keras_dist.layout.policy import active_policy, using
+from keras_dist.layout.records import policy_of
+from keras_dist.specs import signals
 
 STEPPING_METHODS = (
     "fit",
@@ -33,6 +37,7 @@ def register(hooks: Hooks) -> None:
         hooks.wrap(compat.trainer_class(), name, _under_own_distribution)
     for name in ("save", "save_weights", "load_weights"):
         hooks.wrap(keras.Model, name, _with_current_slots)
+    hooks.wrap(compat.trainer_class(), "_symbolic_build", _uninterrupted_build)
     hooks.wrap(keras.Model, "export", _for_export)
     hooks.wrap(compat.export_archive_class(), "write_out", _for_export)
     hooks.wrap(compat.trainer_class(), "__init__", _model_init)
@@ -46,10 +51,21 @@ def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any
     with using(policy), calling(original, model, policy, args, kw):
         if cluster.spans_processes(policy.grid) and original.__name__.endswith("_on_batch"):
             args, kw = _with_global_batch(original, model, policy, args, kw)
+        if original.__name__ == "train_on_batch":
+            adapters.warn_of_dead_adapters(model.trainable_variables)
         try:
-            return original(model, *args, **kw)
+            with compat.scopes_restored():
+                return original(model, *args, **kw)
         finally:
             placing.sync(model)
+
+
+def _uninterrupted_build(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    """A half-built optimizer would make its slots a second time."""
+    optimizer = getattr(model, "optimizer", None)
+    makes_slots = policy_of(model) and optimizer is not None and not optimizer.built
+    with signals.held() if makes_slots else contextlib.nullcontext():
+        return original(model, *args, **kw)
 
 
 def _with_global_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: Any) -> Any:

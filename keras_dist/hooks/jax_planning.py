@@ -5,9 +5,11 @@ from typing import Any
 
 from keras_dist.backends.jax import stand_ins
 from keras_dist.backends.jax.tracing import state_variables
+from keras_dist.hooks.jax_state import set_state
 from keras_dist.hooks.peeking import elements_of, peek
 from keras_dist.layout.policy import Policy
 from keras_dist.layout.records import layer_record
+from keras_dist.layout.tensor_layout import placement_of
 from keras_dist.specs.problems import NoRoomError, memory_shortage
 
 _ATTEMPTS = 3
@@ -23,8 +25,20 @@ def planning_first(
     def run(state: Any, iterator: Any) -> Any:
         batches, replay = peek(model, iterator)
         batch = max(batches, key=elements_of)
-        if made and not policy.outgrows_plan(model, kind, batch):
-            return made[0](state, replay)
+        with layer_record(model).lock:
+            if not made or policy.outgrows_plan(model, kind, batch):
+                return plan_and_run(state, batch, replay)
+            function = made[0]
+            if state_was_moved(state):
+                _read_variables(model, kind, state)
+        return function(state, replay)
+
+    def state_was_moved(state: Any) -> bool:
+        """By another thread's plan, since this one has read it."""
+        pairs = zip(state[0], model.trainable_variables, strict=True)
+        return kind == "predict" and any(placement_of(x) != placement_of(v) for x, v in pairs)
+
+    def plan_and_run(state: Any, batch: Any, replay: Any) -> Any:
         made.clear()
         _store_state(model)
         share, refusal = 1.0, None
@@ -63,7 +77,7 @@ def _store_state(model: Any) -> None:
     """In the middle of a call, the variables lag behind the state that the steps pass on."""
     was_synced = model._jax_state_synced
     model.jax_state_sync()
-    vars(model).update(_jax_state=None, _jax_state_synced=was_synced)
+    set_state(model, None, is_synced=was_synced)
 
 
 def _plan(model: Any, policy: Policy, kind: str, batch: Any, share: float, state: Any) -> None:
@@ -73,6 +87,10 @@ def _plan(model: Any, policy: Policy, kind: str, batch: Any, share: float, state
     try:
         policy.plan_step(model, kind, batch, share)
     finally:
-        with stand_ins.described():
-            for arrays, variables in zip(state, state_variables(model, kind), strict=True):
-                arrays += [variable.value for variable in variables]
+        _read_variables(model, kind, state)
+
+
+def _read_variables(model: Any, kind: str, state: Any) -> None:
+    with stand_ins.described():
+        for arrays, variables in zip(state, state_variables(model, kind), strict=True):
+            arrays[:] = [variable.value for variable in variables]

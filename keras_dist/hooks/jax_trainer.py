@@ -1,6 +1,7 @@
 """The JAX trainer: batches of any size, and state that survives an error."""
 
 import contextvars
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,26 +12,21 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.jax import cpu_schedule, stand_ins
+from keras_dist.backends.jax import cpu_schedule, shardings, stand_ins
 from keras_dist.backends.jax.tpu_options import tpu_options
 from keras_dist.compat.wrapping import Hooks
-from keras_dist.hooks import calls, jax_attention, jax_convolutions, jax_losses
+from keras_dist.hooks import calls, jax_attention, jax_convolutions, jax_losses, jax_state
 from keras_dist.hooks.batches import lay_out_batch
 from keras_dist.hooks.jax_planning import planning_first
 from keras_dist.layout import dry, placing
 from keras_dist.layout.chips import platform_of
 from keras_dist.layout.policy import Policy, active_policy, using
-from keras_dist.layout.records import policy_of
+from keras_dist.layout.records import layer_record, policy_of
 from keras_dist.layout.tensor_layout import placement_of
+from keras_dist.specs import signals
+from keras_dist.specs.derive import spread
 from keras_dist.specs.mesh import Placement
 from keras_dist.specs.spec import whole
-
-_STATE = (
-    "trainable_variables",
-    "non_trainable_variables",
-    "optimizer_variables",
-    "metrics_variables",
-)
 
 
 @dataclass
@@ -39,8 +35,12 @@ class _Making:
 
     model: Any
     policy: Policy
-    trains: bool
+    kind: str
     steps_jitted: int = 0
+
+    @property
+    def trains(self) -> bool:
+        return self.kind == "train"
 
 
 _making: contextvars.ContextVar[_Making | None] = contextvars.ContextVar("making", default=None)
@@ -50,11 +50,16 @@ def register(hooks: Hooks) -> None:
     trainer, module = compat.trainer_class(), compat.trainer_module()
     for kind in ("train", "test", "predict"):
         hooks.wrap(trainer, f"make_{kind}_function", _make_function)
-    hooks.wrap(trainer, "_get_jax_state", _get_state)
+        hooks.wrap(trainer, f"make_{kind}_function", _one_thread_at_a_time)
     hooks.wrap(module, "jit", _jit)
     hooks.wrap(module, compat.jax_batch_placer_name(), _place_batch)
-    for ops in (jax_attention, jax_convolutions, jax_losses):
-        ops.register(hooks)
+    for part in (jax_state, jax_attention, jax_convolutions, jax_losses):
+        part.register(hooks)
+
+
+def _one_thread_at_a_time(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    with layer_record(model).lock:
+        return original(model, *args, **kw)
 
 
 def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +72,7 @@ def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwarg
     calls.before_first_step(model)
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        token = _making.set(_Making(model, policy, kind == "train"))
+        token = _making.set(_Making(model, policy, kind))
         try:
             with using(policy), stand_ins.described():
                 return original(model, *args, **kwargs)
@@ -85,15 +90,6 @@ def _make_function(original: Callable[..., Any], model: Any, *args: Any, **kwarg
     if getattr(model, name) is not before and policy.wants_plan(model, kind):
         setattr(model, name, planning_first(model, policy, kind, make_aside))
     return result
-
-
-def _get_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The variables keep their arrays, so that a first step that fails loses nothing."""
-    if policy_of(model):
-        vars(model)["_jax_state"] = None
-        kwargs["purge_model_variables"] = False
-    with stand_ins.described():
-        return original(model, *args, **kwargs)
 
 
 def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
@@ -125,12 +121,27 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
 
     def step(state: Any, data: Any) -> Any:
         # A batch that does not divide arrives replicated. In here its shards may be uneven.
-        return function(state, lay_out_batch(data, making.policy) if takes_one_batch else data)
+        with signals.allowed(), shardings.allowing_uneven_shards():
+            data = lay_out_batch(data, making.policy) if takes_one_batch else data
+            results, state = function(state, data)
+        return jax.tree.map(lambda x: _pinned(x, making), results), state
 
     step.__name__ = name
     if making.trains:
-        return _remembering_state(jit(step, **options), making.model)
-    return _borrowing_state(jit, step, options["out_shardings"][1])
+        compiled = functools.partial(_called, jit(step, **options))
+        return jax_state.remembering_state(compiled, making.model)
+    return _borrowing_state(jit, step, options["out_shardings"][1], making.policy)
+
+
+def _pinned(result: Any, making: _Making) -> Any:
+    """Logs are replicated. Predictions go by rows, and take the other axes wherever they divide."""
+    if not backend().is_traced(result) or not result.ndim:
+        return result
+    grid, spec = making.policy.grid, whole(result.ndim)
+    if making.kind == "predict":
+        by_rows = grid.fit(result.shape, making.policy.batch_spec(result.ndim))
+        spec = spread(grid, result.shape, by_rows, grid.axis_names)
+    return backend().constrain(result, grid, spec)
 
 
 def _splits_by_batch_axes(making: _Making) -> list[cpu_schedule.Split | None]:
@@ -154,20 +165,8 @@ def _called(jitted: Any, state: Any, data: Any) -> Any:
     return jitted(state, data)
 
 
-def _remembering_state(step: Callable[..., Any], model: Any) -> Callable[..., Any]:
-    """A train step consumes its state, so the new one must be findable if the data then fails."""
-
-    def run(state: Any, data: Any) -> Any:
-        logs, state = _called(step, state, data)
-        if not any(group and backend().is_traced(group[0]) for group in state):
-            vars(model)["_jax_state"] = dict(zip(_STATE, state, strict=False))
-        return logs, state
-
-    return run
-
-
 def _borrowing_state(
-    jit: Callable[..., Any], step: Callable[..., Any], shardings: Any
+    jit: Callable[..., Any], step: Callable[..., Any], layouts: Any, policy: Policy
 ) -> Callable[..., Any]:
     """Neither consumes nor copies the weights: it returns only the state that changed."""
 
@@ -177,9 +176,11 @@ def _borrowing_state(
         return outputs, [None if new is old else new for old, new in pairs]
 
     changes.__name__ = step.__name__
-    compiled = jit(changes, out_shardings=(None, jax.tree.leaves(shardings)))
+    compiled = jit(changes, out_shardings=(None, jax.tree.leaves(layouts)))
 
     def run(state: Any, data: Any) -> Any:
+        if any(isinstance(x, np.ndarray) for x in jax.tree.leaves(data)):
+            data = lay_out_batch(data, policy)  # Keras 3.15's `predict_on_batch` does not.
         outputs, changed = _called(compiled, state, data)
         leaves, structure = jax.tree.flatten(state)
         merged = (old if new is None else new for old, new in zip(leaves, changed, strict=True))

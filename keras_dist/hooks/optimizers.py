@@ -1,5 +1,6 @@
 """Tying slots to their weights, and laying out gradients."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,14 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.compat.wrapping import Hooks
+from keras_dist.hooks import adapters
 from keras_dist.hooks.variables import next_slot
 from keras_dist.layout import optimizers, placing
 from keras_dist.layout.inventory import lone_subject, name_as_slot
 from keras_dist.layout.policy import using
 from keras_dist.layout.records import Tie, policy_of
 from keras_dist.layout.tensor_layout import constrain
+from keras_dist.specs import signals
 
 
 def register(hooks: Hooks) -> None:
@@ -22,6 +25,7 @@ def register(hooks: Hooks) -> None:
     hooks.wrap(keras.optimizers.Adafactor, "build", _build_factored)
     for owner in (compat.BaseOptimizer, keras.optimizers.LossScaleOptimizer):
         hooks.wrap(owner, "apply", _apply)
+    hooks.wrap(compat.BaseOptimizer, "finalize_variable_values", _finalize)
 
 
 def _add_slot(
@@ -73,9 +77,17 @@ def _apply(
         trainable_variables = list(trainable_variables)
         optimizers.unbuild(optimizer, unless_for=trainable_variables)
     weights = trainable_variables or compat.optimized_weights(optimizer)
-    if len(weights) == len(grads) and any(map(policy_of, weights)):
-        grads = list(map(_laid_out, grads, weights))
-    return original(optimizer, grads, trainable_variables)
+    if len(weights) != len(grads) or not any(map(policy_of, weights)):
+        return original(optimizer, grads, trainable_variables)
+    adapters.warn_of_dead_adapters(weights)
+    grads = list(map(_laid_out, grads, weights))
+    with signals.held():  # Outside a compiled step, the weights change one by one.
+        return original(optimizer, grads, trainable_variables)
+
+
+def _finalize(original: Callable[..., None], optimizer: Any, var_list: Any) -> None:
+    with signals.held() if any(map(policy_of, var_list)) else contextlib.nullcontext():
+        original(optimizer, var_list)
 
 
 def _laid_out(gradient: Any, weight: Any) -> Any:

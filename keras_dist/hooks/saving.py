@@ -28,6 +28,7 @@ from keras_dist.layout.policy import Policy, using
 from keras_dist.layout.processes import checksum
 from keras_dist.layout.records import policy_of
 from keras_dist.layout.tensor_layout import placement_of
+from keras_dist.specs import sharded_weights
 from keras_dist.specs.files import replacing
 
 _discarding: contextvars.ContextVar[bool] = contextvars.ContextVar("discarding", default=False)
@@ -142,16 +143,28 @@ def staged(path: str) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder:
             parent, _, name = path.rpartition("/")
             yield os.path.join(folder, name)
-            written = (file for file in Path(folder).rglob("*") if file.is_file())
-            finals = {
-                file: f"{parent}/{file.relative_to(folder).as_posix()}"
-                for file in sorted(written, key=lambda file: file.suffix == ".json")
-            }
-            for file, final in finals.items():
-                _files.makedirs(final.rpartition("/")[0])
-                _files.copy(str(file), f"{final}.writing")
-            for final in finals.values():
-                move(f"{final}.writing", final)
+            _upload(Path(folder), parent)
+
+
+def _upload(folder: Path, parent: str) -> None:
+    def publish(file: Path, name: str) -> None:
+        _files.copy(str(file), f"{parent}/{name}.writing")
+        move(f"{parent}/{name}.writing", f"{parent}/{name}")
+
+    if index := sharded_weights.index_to_replace(folder, lambda n: _files.exists(f"{parent}/{n}")):
+        old = _files.listdir(parent)
+        sharded_weights.replace_save(index, old, publish, lambda n: _files.remove(f"{parent}/{n}"))
+        return
+    written = (file for file in folder.rglob("*") if file.is_file())
+    finals = {
+        file: f"{parent}/{file.relative_to(folder).as_posix()}"
+        for file in sorted(written, key=lambda file: file.suffix == ".json")
+    }
+    for file, final in finals.items():
+        _files.makedirs(final.rpartition("/")[0])
+        _files.copy(str(file), f"{final}.writing")
+    for final in finals.values():
+        move(f"{final}.writing", final)
 
 
 def move(source: str, target: str) -> None:

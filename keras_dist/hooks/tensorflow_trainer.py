@@ -114,23 +114,13 @@ def _run(
     was_built = optimizer is None or optimizer.built
     was_reported = layer_record(model).reported
     with using(policy):
-        if not was_reported:
-            _build(model, batches[0])
-            placing.place_late_variables(model, policy)
-            placing.review(model, policy)
-            calls.before_first_step(model)
-        largest = max(batches, key=elements_of)
-        if not step.has_run and policy.wants_plan(model, step.kind):
-            _plan(model, policy, step.kind, largest)
-        elif policy.outgrows_plan(model, step.kind, largest):
-            policy.plan_step(model, step.kind, largest)
-            step.forget_traces()
-        step.has_run = True
+        with layer_record(model).lock:
+            _prepare(model, policy, step, batches)
         try:
             results = (
                 step(batches) if step.kind == "predict" else [step(b, spec) for b in batches][-1]
             )
-        except Exception:
+        except BaseException:
             if not was_built:
                 # A `tf.function` may make variables only in its first call, even if that failed.
                 placing.forget_compiled_functions([model], ("train_function",))
@@ -141,6 +131,21 @@ def _run(
         placing.review(model, policy)
     # Callbacks and Keras's concatenation get ordinary tensors, and devices do not keep them.
     return keras.tree.map_structure(to_plain, results)
+
+
+def _prepare(model: Any, policy: Policy, step: _StepFunction, batches: list[Any]) -> None:
+    if not layer_record(model).reported:
+        _build(model, batches[0])
+        placing.place_late_variables(model, policy)
+        placing.review(model, policy)
+        calls.before_first_step(model)
+    largest = max(batches, key=elements_of)
+    if not step.has_run and policy.wants_plan(model, step.kind):
+        _plan(model, policy, step.kind, largest)
+    elif policy.outgrows_plan(model, step.kind, largest):
+        policy.plan_step(model, step.kind, largest)
+        step.forget_traces()
+    step.has_run = True
 
 
 def _plan(model: Any, policy: Policy, kind: str, batch: Any) -> None:

@@ -60,6 +60,16 @@ class DeviceMesh(keras.distribution.DeviceMesh):
     def __deepcopy__(self, memo: Any) -> DeviceMesh:
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices are pickled by name."""
+        names = list(map(backend().device_name, self.grid.devices))
+        return {**vars(self), "grid": None, "_devices": np.reshape(names, self.shape)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        devices = resolve_devices(flat_devices(self.devices))
+        self.grid = Mesh(tuple(self.shape), tuple(self.axis_names), devices)
+
 
 def flat_devices(devices: Any) -> list[Any]:
     join_if_launched()

@@ -19,12 +19,23 @@ from keras_dist.layout.inventory import (
 )
 from keras_dist.layout.policy import Policy, Subject, active_policy
 from keras_dist.layout.records import Choice, layer_record, policy_of, variable_record
-from keras_dist.layout.tensor_layout import layout_on, placement_of
+from keras_dist.layout.tensor_layout import TensorLayout, placement_of
 from keras_dist.specs.export import export
 from keras_dist.specs.mesh import Placement
+from keras_dist.specs.spec import to_public
 
 _clock = itertools.count(1)
 _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function", "generate_function")
+
+
+class _PlacedLayout(TensorLayout):
+    """Where a variable lies in this process. Its pickle is an ordinary variable's."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+    def __repr__(self) -> str:
+        return repr(TensorLayout(self.axes, self.device_mesh))
 
 
 def remembered_policy(model: Any) -> Policy | None:
@@ -77,7 +88,7 @@ def _note(variable: Any, policy: Policy, choice: Choice) -> None:
     record.reported &= record.policy is policy
     record.policy, record.choice = policy, choice
     # Keras lays out whatever is assigned to a variable by this attribute.
-    variable._layout = layout_on(policy.device_mesh, choice.spec)
+    variable._layout = _PlacedLayout(to_public(choice.spec), policy.device_mesh)
 
 
 def place_all(subjects: Sequence[Subject], policy: Policy, *, override: bool = False) -> None:
@@ -162,6 +173,11 @@ def rebuild_stale_optimizer(model: Any) -> None:
 
 def prepare(model: Any) -> Policy | None:
     """Readies a model for a step, and returns its distribution."""
+    with layer_record(model).lock:
+        return _prepare(model)
+
+
+def _prepare(model: Any) -> Policy | None:
     rebuild_stale_optimizer(model)
     policy = policy_of(model)
     if policy is None or not _is_settled(model):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from keras_dist.specs.derive import DimMap
@@ -61,9 +61,15 @@ class VariableRecord:
     choice: Choice | None = None
     moved_at: int = 0
     reported: bool = False
+    is_checked_adapter: bool = False
+    """Whether it is a LoRA factor whose values have been looked at since the last load."""
 
     def __deepcopy__(self, memo: Any) -> VariableRecord:
-        return copy.copy(self)
+        return replace(self)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A pickle may be opened anywhere, so it holds no word of this process's devices."""
+        return type(None), ()
 
 
 @dataclass
@@ -86,9 +92,14 @@ class LayerRecord:
     plan: Any = None
     planner: Policy | None = None
     reported: bool = False
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Held while a thread places the model's variables or makes its step."""
 
     def __deepcopy__(self, memo: Any) -> LayerRecord:
         return LayerRecord(self.policy)
+
+    def __reduce__(self) -> tuple[type[LayerRecord], tuple[()]]:
+        return LayerRecord, ()
 
 
 # Writing to `vars` bypasses Keras's and TensorFlow's tracking of attributes.

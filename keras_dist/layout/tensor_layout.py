@@ -41,9 +41,7 @@ class TensorLayout(keras.distribution.TensorLayout):
     @property
     def backend_layout(self) -> Any:
         """The `NamedSharding` or `dtensor.Layout`."""
-        if "_backend_layout" not in vars(self):
-            self._backend_layout = backend().native_layout(Placement(_grid_of(self), self.spec))
-        return self._backend_layout
+        return backend().native_layout(Placement(_grid_of(self), self.spec))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, keras.distribution.TensorLayout):

@@ -15,9 +15,21 @@ from keras_dist.specs.spec import Spec
 
 
 def following(
-    step: Callable[..., Any], mesh: Mesh, constraints: Mapping[Any, Constraints], planned: Any
+    step: Callable[..., Any], mesh: Mesh, plan_for: Callable[[Any, Any], Mapping[Any, Constraints]]
 ) -> Callable[..., Any]:
-    """`planned` is the outline of the trace that was planned. A short batch gives the same one."""
+    """`plan_for` gives the constraints for a trace, from its outline and its batch."""
+
+    def run(state: Any, data: Any) -> Any:
+        with marking_outputs():
+            closed, shapes = jax.make_jaxpr(lambda *a: step(*a), return_shape=True)(state, data)
+        constrained = _with_constraints(closed, mesh, plan_for(outline(closed.jaxpr), data))
+        results = core.jaxpr_as_fun(constrained)(*jax.tree.leaves((state, data)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run
+
+
+def _with_constraints(closed: Any, mesh: Mesh, constraints: Mapping[Any, Constraints]) -> Any:
     inside = {site[:length] for site in constraints for length in range(0, len(site), 2)}
 
     def rewritten(program: Any, path: tuple[int, ...]) -> Any:
@@ -34,15 +46,7 @@ def following(
         new = jaxpr.replace(eqns=equations)
         return new if jaxpr is program else program.replace(jaxpr=new)
 
-    def run(state: Any, data: Any) -> Any:
-        with marking_outputs():
-            closed, shapes = jax.make_jaxpr(lambda *a: step(*a), return_shape=True)(state, data)
-        if outline(closed.jaxpr) != planned:
-            return step(state, data)  # It still has the layouts of its variables and layers.
-        results = core.jaxpr_as_fun(rewritten(closed, ()))(*jax.tree.leaves((state, data)))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return run
+    return rewritten(closed, ())
 
 
 def _with_bodies(equation: Any, site: tuple[int, ...], change: Callable[[Any, Any], Any]) -> Any:

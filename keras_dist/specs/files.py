@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from keras_dist.specs import sharded_weights
+
 STAGING_PREFIX = ".keras-dist-writing-"
 
 
@@ -28,18 +30,37 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield staged
         files = sorted(file for file in folder.rglob("*") if file.is_file())
         for file in files:
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+            _flush(file)
+
+        def final(name: str) -> Path:
+            return target if name == staged.name else target.with_name(name)
+
+        def publish(file: Path, name: str) -> None:
+            _flush(file)
+            _move(file, final(name))
+
+        if index := sharded_weights.index_to_replace(folder, lambda name: final(name).exists()):
+            old = os.listdir(target.parent)
+            sharded_weights.replace_save(index, old, publish, lambda name: final(name).unlink())
+            return
         # An index of other files comes last.
         for file in sorted(files, key=lambda file: file.suffix == ".json"):
             is_inside = file.is_relative_to(staged)
-            final = target / file.relative_to(staged) if is_inside else target.with_name(file.name)
-            final.parent.mkdir(parents=True, exist_ok=True)
-            if final.is_file():
-                shutil.copymode(final, file)
-            os.replace(file, final)
+            _move(file, target / file.relative_to(staged) if is_inside else final(file.name))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
+
+
+def _move(file: Path, final: Path) -> None:
+    final.parent.mkdir(parents=True, exist_ok=True)
+    if final.is_file():
+        shutil.copymode(final, file)
+    os.replace(file, final)
 
 
 def _remove_leftovers(parent: Path, prefix: str) -> None:

@@ -25,10 +25,15 @@ def report(message: str, *, strict: bool = False) -> None:
     """Warns from the user's own line, or raises if `strict`."""
     if strict:
         raise ValueError(f"{message} (This is an error because strict=True.)")
-    level, frame = 1, sys._getframe()
+    warnings.warn(message, LayoutWarning, stacklevel=users_stacklevel())
+
+
+def users_stacklevel() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's own line."""
+    level, frame = 1, sys._getframe(1)
     while frame.f_back and any(name in frame.f_code.co_filename for name in _LIBRARY_FOLDERS):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, LayoutWarning, stacklevel=level)
+    return level
 
 
 def format_bytes(count: float) -> str:

@@ -3,10 +3,16 @@
 import difflib
 import functools
 import itertools
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import regex
 
 from keras_dist.specs.spec import Spec, pad, to_public
+
+_MATCH_SECONDS = 1
+_MAX_REPEATS = 10**6
 
 
 def check_pattern(pattern: object) -> None:
@@ -19,17 +25,41 @@ def check_pattern(pattern: object) -> None:
             f"The rule {pattern!r} is not a regular expression: {error}. "
             "Use re.escape() for a literal path."
         ) from None
+    # The matcher unrolls counted repeats while it compiles, where no timeout applies.
+    if math.prod(int(count) or 1 for count in re.findall(r"\{(\d+)[,}]", pattern)) > _MAX_REPEATS:
+        raise ValueError(
+            f"The counts in the rule {pattern!r} multiply to more than {_MAX_REPEATS}. "
+            "Use * or + instead."
+        )
 
 
 def matching(patterns: Iterable[str], *keys: str) -> list[str]:
     """The patterns that are one of the keys, or match the whole of one."""
-    return [p for p in patterns if p in keys or any(map(_compiled(p).fullmatch, keys))]
+    return [p for p in patterns if p in keys or _matches(p, keys)]
+
+
+def _matches(pattern: str, keys: Sequence[str]) -> bool:
+    match = _matcher(pattern)
+    for key in keys:
+        try:
+            if match(key):
+                return True
+        except TimeoutError:
+            raise ValueError(
+                f"The rule {pattern!r} takes more than {_MATCH_SECONDS} s to match against "
+                f"{key!r}. A repeat inside a repeat, as in (a+)+, is the usual cause: write .* "
+                "in its place."
+            ) from None
+    return False
 
 
 @functools.lru_cache(maxsize=2**16)
-def _compiled(pattern: str) -> re.Pattern[str]:
+def _matcher(pattern: str) -> Callable[[str], object]:
     """A plan has more rules than Python's own cache holds."""
-    return re.compile(pattern)
+    if set(pattern).isdisjoint("*+?{|"):  # It cannot backtrack, and a timeout costs ten matches.
+        return re.compile(pattern).fullmatch
+    match = regex.compile(pattern).fullmatch
+    return functools.partial(match, timeout=_MATCH_SECONDS, concurrent=False)
 
 
 def choose(rules: Mapping[str, Spec], patterns: Sequence[str], key: str) -> str | None:

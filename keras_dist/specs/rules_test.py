@@ -33,3 +33,18 @@ def test_nearest_key(pattern):
 def test_bad_pattern():
     with pytest.raises(ValueError, match="not a regular expression"):
         rules.check_pattern("*kernel")
+
+
+@pytest.mark.parametrize("pattern", [r"(\w+/?)+/bias", r"(\w|\w\w|/)+/bias", r"(.*.*)*(.)\2\2\2x"])
+def test_rule_that_backtracks_is_answered_or_refused_by_name(pattern):
+    key = "transformer_layer_10/self_attention/query_projection_0/kernel"
+    try:
+        assert rules.matching([pattern], key) == []
+    except ValueError as error:
+        assert repr(pattern) in str(error) and key in str(error)
+
+
+def test_rule_with_huge_counts_is_refused():
+    rules.check_pattern(r"layer_\d{1,3}/\w{6}")
+    with pytest.raises(ValueError, match="counts in the rule"):
+        rules.check_pattern("((a{1000}){1000}){1000}")

@@ -19,8 +19,10 @@ from keras_dist.layout.records import layer_record
 from keras_dist.layout.sizes import variable_bytes
 from keras_dist.specs import hlo
 from keras_dist.specs.export import export
-from keras_dist.specs.problems import NoRoomError, format_bytes, memory_shortage
+from keras_dist.specs.hardware import Hardware, is_cpu
+from keras_dist.specs.problems import NoRoomError, memory_shortage
 from keras_dist.specs.spec import used_axes
+from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
 
 
@@ -179,7 +181,8 @@ def _report(
     from keras_dist.backends.jax.flops import model_flops  # noqa: PLC0415
 
     mesh, subjects = policy.grid, inventory(model)
-    hardware = getattr(policy, "hardware", None) or hardware_of(mesh.devices)
+    devices = hardware_of(mesh.devices)
+    hardware = getattr(policy, "hardware", None) or devices
     memory = min(getattr(policy, "memory_limit", hardware.memory), hardware.memory)
     if shortage is None:
         stats = compiled.memory_analysis()
@@ -200,13 +203,25 @@ def _report(
         model_flops=model_flops(traced.jaxpr.jaxpr) / _steps_compiled(model) if traced else 0,
         compiled=compiled,
         plan=layer_record(model).plan,
+        compiled_for=devices.name,
+        memory_source=_memory_source(policy, hardware, devices),
     )
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
         _add_costs(report, _steps_compiled(model))
     if not report.fits:
-        report.advice = _advice(report, subjects, compat.all_layers(model))
+        report.advice = advice_for(report, subjects, compat.all_layers(model))
     return report
+
+
+def _memory_source(policy: Any, hardware: Hardware, devices: Hardware) -> str:
+    if getattr(policy, "memory_limit", hardware.memory) < hardware.memory:
+        return "the distribution's memory_limit"
+    if hardware != devices:
+        return f"the memory of one {hardware.name}, as the distribution's hardware argument asks"
+    if is_cpu(hardware):
+        return "this host's memory, divided among its virtual devices"
+    return f"the memory of one {hardware.name}"
 
 
 def _add_costs(report: Report, steps: int) -> None:
@@ -225,26 +240,5 @@ def _add_costs(report: Report, steps: int) -> None:
         once = chip.gather_seconds(each.bytes / each.count, inside, across)
         network += once * each.count * (2 if each.kind == "all-reduce" else 1)
     moving = costs.get("bytes accessed", 0) / chip.memory_bandwidth
-    report.step_seconds = max(report.flops / chip.flops, moving, network)
-
-
-def _advice(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
-    devices, advice = len(report.mesh.devices), []
-    state = report.weight_bytes + report.optimizer_bytes
-    least = sum(variable_bytes(subject.variable) for subject in subjects) // devices
-    if state > 1.5 * least:
-        advice.append(
-            f"Shard the weights and slots over more axes, as FullyShardedDataParallel does: they "
-            f"would take {format_bytes(least)} of each chip, not {format_bytes(state)}."
-        )
-    if least < report.memory_bytes:
-        advice.append(
-            "Make the batch smaller, and keep its effect with gradient_accumulation_steps."
-        )
-        if not any(map(compat.was_made_under_remat, layers)):
-            advice.append("Recompute activations: build the model under keras.RematScope.")
-        if not any(layer.compute_dtype in ("bfloat16", "float16") for layer in layers):
-            advice.append("Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').")
-    advice.append("Keep less optimizer state, as Adafactor and LoRA do.")
-    more = devices * -(-report.peak_bytes // report.memory_bytes)
-    return [*advice, f"Use more chips: about {more} for the same global batch."]
+    if not is_cpu(chip):
+        report.step_seconds = max(report.flops / chip.flops, moving, network)

@@ -10,6 +10,11 @@ from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.problems import format_bytes, format_seconds, text_table
 from keras_dist.specs.spec import to_public
 
+_ON_CPUS = (
+    "An accelerator's compiler makes other temporaries and collectives than the CPU's. To ask it, "
+    "make the mesh of keras_dist.tpu_devices()."
+)
+
 
 @dataclass(repr=False)
 class Report:
@@ -32,11 +37,15 @@ class Report:
     """The model's products and convolutions, forward and backward, on all devices together."""
     collectives: list[Collective] = field(default_factory=list)
     step_seconds: float | None = None
-    """A roofline estimate."""
+    """A roofline estimate. None for CPUs, whose figures are not known."""
     compiled: Any = None
     """JAX's object. None if the compiler refused the step for lack of memory."""
     plan: Any = None
     advice: list[str] = field(default_factory=list)
+    compiled_for: str = ""
+    """The kind of the mesh's devices. `hardware` may name another."""
+    memory_source: str = ""
+    """Where `memory_bytes` comes from."""
 
     @property
     def temporary_bytes(self) -> int:
@@ -55,7 +64,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
-            optimizer_bytes temporary_bytes flops model_flops advice""".split()
+            optimizer_bytes temporary_bytes flops model_flops advice compiled_for memory_source""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -76,10 +85,12 @@ class Report:
         }
         lines = [
             f"Dry run of {self.model!r}: {self.distribution} on {self.mesh}, "
-            f"{len(self.mesh.devices)} x {self.hardware.name}",
+            f"compiled for {len(self.mesh.devices)} x {self.compiled_for}",
             f"Peak memory per chip: {format_bytes(self.peak_bytes)} of "
             f"{format_bytes(self.memory_bytes)}: {verdict}",
             text_table([(name, format_bytes(size)) for name, size in parts.items()]),
+            f"The limit is {self.memory_source}.",
+            *[_ON_CPUS] * (self.compiled_for == "cpu"),
             f"FLOPs per step: {self.flops:.3g} on each chip; the model needs "
             f"{self.model_flops:.3g} in all",
         ]
@@ -88,7 +99,7 @@ class Report:
         if self.step_seconds:
             lines.append(
                 f"Estimates, by a roofline and not by a run: {format_seconds(self.step_seconds)} "
-                f"per step, MFU {self.mfu:.0%}"
+                f"per step, MFU {self.mfu:.0%}, with the figures of {self.hardware.name}"
             )
         if self.advice:
             lines += ["What to try:", *(f"  - {line}" for line in self.advice)]

@@ -1,11 +1,14 @@
 """A table of where a model's variables lie."""
 
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
+from keras_dist.distributions.base import REPLICATED
 from keras_dist.layout import placing
 from keras_dist.layout.inventory import check_is_layer, is_built, with_future_slots
 from keras_dist.layout.policy import Policy, Subject, active_policy
@@ -18,6 +21,9 @@ from keras_dist.specs.spec import to_public, used_axes, whole
 from keras_dist.tools.printing import plain, show
 
 _LARGEST_SHOWN = 5
+_SMALL_SHARE = 0.01
+_NUMBER = re.compile(r"([_#]?\d+|(?<=[^\d/])(?=/))")
+"""Also the place at a name's end where Keras gives its first layer of a kind no number."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +35,24 @@ class _Row:
     reason: str
     total: int
     per_device: int
+    weight: str | None = None
+    """The key of a slot's weight."""
+    count: int = 1
+    """How many like weights it stands for."""
+    slots: tuple["_Row", ...] = ()
 
 
 @export
-def summary(model: Any) -> None:
-    """Prints each variable's layout, the rule that chose it, and its bytes per device.
+def summary(model: Any, *, expand: bool = False) -> None:
+    """Prints each weight's layout, the rule that chose it, and its bytes per device.
 
-    Slots that the optimizer has yet to make are listed, and not allocated. A model that is not
+    Slots that the optimizer has yet to make are counted, and not allocated. A model that is not
     sharded yet is shown as the current distribution will shard it at its first step.
+
+    Args:
+        model: A built model or layer.
+        expand: Whether every variable gets a row. By default slots are folded into their weight's
+            row, and weights that differ only by a number in their keys share one.
     """
     check_is_layer(model)
     if not is_built(model):
@@ -53,7 +69,9 @@ def summary(model: Any) -> None:
         rows = [_row(subject, policy, is_planned=own is None) for subject in subjects]
     where = "not distributed" if policy is None else f"{type(policy).__name__} on {policy.grid}"
     when = ", from its first step" if policy and not own else ""
-    show(plain(f"{model.name}: {where}{when}", "bold"), _table(rows), *_totals(rows))
+    shown = rows if expand else _folded(rows)
+    title = plain(f"{model.name}: {where}{when}", "bold")
+    show(title, _table(shown), *_totals(rows), *_largest_replicated(shown))
 
 
 def _row(subject: Subject, policy: Policy | None, *, is_planned: bool) -> _Row:
@@ -76,18 +94,86 @@ def _row(subject: Subject, policy: Policy | None, *, is_planned: bool) -> _Row:
         reason,
         total,
         total // placement.mesh.count(used_axes(spec)) if placement else total,
+        subject.weight and subject.weight.key,
     )
 
 
+def _folded(rows: list[_Row]) -> list[_Row]:
+    slots = defaultdict(list)
+    for row in rows:
+        slots[row.weight].append(row)
+    alike: dict[Any, list[_Row]] = defaultdict(list)
+    for row in slots[None]:
+        # Counters, seeds and metrics are in the totals, and say nothing of the sharding.
+        is_small_state = row.group != "Weights" and not row.shape
+        if not (is_small_state or row.group == "Metrics" or "seed_generator_state" in row.key):
+            row = replace(row, slots=tuple(slots[row.key]))
+            look = (row.shape, row.layout, row.total, _slots_text(row))
+            alike[tuple(_NUMBER.split(row.key)[::2]), _NUMBER.sub("", row.reason), look].append(row)
+    return _with_small_rows_merged(list(map(_merged, alike.values())))
+
+
+def _with_small_rows_merged(rows: list[_Row]) -> list[_Row]:
+    """Biases and norms that nothing asked to shard."""
+    limit = _SMALL_SHARE * sum(row.per_device for row in rows)
+    small = [r for r in rows if r.reason == REPLICATED and len(r.shape) < 2 and r.total < limit]
+    if len(small) < 2:
+        return rows
+    count = sum(row.count for row in small)
+    merged = replace(_merged(small), key=f"{count} small vectors", count=1, shape=(), layout="")
+    return [*(row for row in rows if row not in small), merged]
+
+
+def _merged(rows: list[_Row]) -> _Row:
+    return replace(
+        rows[0],
+        key=_common_text([row.key for row in rows]),
+        reason=_common_text([row.reason for row in rows]),
+        count=len(rows),
+        total=sum(row.total for row in rows),
+        per_device=sum(row.per_device for row in rows),
+        slots=tuple(slot for row in rows for slot in row.slots),
+    )
+
+
+def _common_text(texts: list[str]) -> str:
+    """With a star for each number that differs."""
+    pieces = zip(*map(_NUMBER.split, texts), strict=False)
+    return "".join(same[0] if len(set(same)) == 1 else _starred(same) for same in pieces)
+
+
+def _starred(numbers: tuple[str, ...]) -> str:
+    return "_*" if all(number.startswith("_") for number in numbers) else "*"
+
+
+def _slots_text(row: _Row) -> str:
+    """Their bytes per device, and any layout that is not their weight's."""
+    if not row.slots:
+        return ""
+    others = {slot.layout: None for slot in row.slots if row.layout not in ("", slot.layout)}
+    held = format_bytes(sum(slot.per_device for slot in row.slots))
+    return f"{held} as {', '.join(others)}" if others else held
+
+
 def _table(rows: list[_Row]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in ("Key", "Shape", "Layout", "Rule"):
         table.add_column(title, overflow="fold")
     table.add_column("Bytes per device", justify="right")
+    has_slots = any(row.slots for row in rows)
+    if has_slots:
+        table.add_column("Slots", justify="right")
     for row in rows:
-        style = "" if row.per_device < row.total else "dim"
-        cells = (row.key, row.shape, row.layout, row.reason, format_bytes(row.per_device))
-        table.add_row(*map(plain, cells), style=style)
+        shape = f"{row.count} x {row.shape}" if row.count > 1 else row.shape
+        cells = [
+            row.key,
+            shape if row.layout else "",
+            row.layout,
+            row.reason,
+            format_bytes(row.per_device),
+        ]
+        cells += [_slots_text(row)] * has_slots
+        table.add_row(*map(plain, cells), style="" if row.per_device < row.total else "dim")
     return table
 
 
@@ -98,9 +184,13 @@ def _totals(rows: list[_Row]) -> list[Any]:
         held = sum(row.per_device for row in rows if row.group == group)
         share = f" ({held / total:.0%})" if total else ""
         lines.append(f"{group}: {format_bytes(held)} per device, of {format_bytes(total)}{share}")
-    left_whole = [row for row in rows if row.per_device == row.total and row.group != "Metrics"]
-    left_whole = sorted((row for row in left_whole if row.shape), key=lambda row: -row.total)
-    if left_whole:
-        lines.append("Largest variables left whole:")
-        lines += [f"  {row.key}  {format_bytes(row.total)}" for row in left_whole[:_LARGEST_SHOWN]]
     return list(map(plain, lines))
+
+
+def _largest_replicated(rows: list[_Row]) -> list[Any]:
+    whole = [r for r in rows if r.per_device == r.total and r.group != "Metrics" and r.shape]
+    least = _SMALL_SHARE * sum(row.per_device for row in rows)
+    whole = [row for row in whole if row.total >= least]
+    whole.sort(key=lambda row: -row.total)
+    lines = [f"  {row.key}  {format_bytes(row.total)}" for row in whole[:_LARGEST_SHOWN]]
+    return list(map(plain, ["Largest variables left whole:", *lines] if lines else []))

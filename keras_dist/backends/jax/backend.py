@@ -97,7 +97,8 @@ class JaxBackend:
             return np.asarray((np.asarray(data) if is_view else data).ravel()[:64])
 
         shards = variable._value.addressable_shards
-        return {mesh.devices.index(shard.device): start_of(shard.data) for shard in shards}
+        with jax.core.eval_context():
+            return {mesh.devices.index(shard.device): start_of(shard.data) for shard in shards}
 
     def place(self, value: Any, placement: Placement) -> Any:
         target = self.native_layout(placement)
@@ -125,6 +126,9 @@ class JaxBackend:
         if not is_staged(x):
             # Under `grad` or `vmap` with no `jit`, arrays exist, so their shards must be even.
             spec = mesh.fit(x.shape, close(spec, whole(x.ndim)))
+        elif not shardings.uneven_shards_allowed():
+            fitted = mesh.fit(x.shape, close(spec, whole(x.ndim)))
+            spec = tuple(axes and kept for axes, kept in zip(spec, fitted, strict=True))
         return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))
 
     def create(self, make: Callable[[], Any], placement: Placement) -> Any:

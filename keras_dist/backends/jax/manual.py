@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from keras_dist.backends.jax import shardings
+from keras_dist.backends.jax import extremes, shardings
 from keras_dist.backends.protocol import Shard
 from keras_dist.specs.collectives import Exchange
 from keras_dist.specs.mesh import Mesh
@@ -116,7 +116,8 @@ def _in_mesh_order(mesh: Mesh, how: Exchange) -> Exchange:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _extreme(x: Any, axes: Axes, reduction: str) -> Any:
-    return (jax.lax.pmax if reduction == "max" else jax.lax.pmin)(x, axes)
+    reduce = jax.lax.pmax if reduction == "max" else jax.lax.pmin
+    return extremes.keeping_nan(lambda x: reduce(x, axes), reduction, x)
 
 
 @_extreme.defjvp

@@ -114,11 +114,17 @@ def _replicator(target: NamedSharding) -> Any:
 @functools.cache
 def gather_on_conversion() -> None:
     """Keras, KerasHub and users convert results with NumPy, which JAX refuses across processes."""
-    original = array.ArrayImpl.__array__
+    original, reduce = array.ArrayImpl.__array__, array.ArrayImpl.__reduce__
 
     def convert(x: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if x.is_fully_addressable or x.is_fully_replicated or not hasattr(x.sharding, "mesh"):
             return original(x, dtype, *args, **kwargs)
         return np.asarray(to_host(x), dtype)
 
+    def pickle(x: Any) -> Any:
+        if x.is_fully_addressable or not hasattr(x.sharding, "mesh"):
+            return reduce(x)
+        return jax.numpy.asarray, (np.asarray(x),)
+
     array.ArrayImpl.__array__ = convert  # type: ignore[assignment]
+    array.ArrayImpl.__reduce__ = pickle  # type: ignore[assignment]

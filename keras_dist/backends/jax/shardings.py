@@ -1,18 +1,43 @@
 """Translation between our placements and JAX's shardings."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from keras_dist.backends.jax import extremes
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import OpenSpec, pad, parse_spec, to_public
+
+_results_are_pinned = contextvars.ContextVar("results_are_pinned", default=False)
+
+
+@contextlib.contextmanager
+def allowing_uneven_shards() -> Iterator[None]:
+    """For tracing a function that gives each of its results a layout that divides it.
+
+    Any other result may inherit uneven shards. XLA then splits it over a part of an axis, which JAX
+    cannot name, and refuses.
+    """
+    token = _results_are_pinned.set(True)
+    try:
+        yield
+    finally:
+        _results_are_pinned.reset(token)
+
+
+def uneven_shards_allowed() -> bool:
+    return _results_are_pinned.get()
 
 
 @functools.cache
 def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
+    extremes.install()
     return jax.sharding.Mesh(np.array(mesh.devices).reshape(mesh.shape), mesh.axis_names)
 
 

@@ -89,9 +89,10 @@ class TensorFlowBackend:
         return np.asarray(self.read(x).numpy())
 
     def samples(self, variable: Any, mesh: Mesh) -> dict[int, np.ndarray]:
-        shards: Any = tensors.shards_of(variable._value.read_value())
-        pairs = zip(meshes.own_devices(mesh), shards.parts, strict=True)
-        return {device: tf.reshape(part, [-1])[:64].numpy() for device, part in pairs}
+        with tf.init_scope(), record.stop_recording():
+            shards: Any = tensors.shards_of(variable._value.read_value())
+            pairs = zip(meshes.own_devices(mesh), shards.parts, strict=True)
+            return {device: tf.reshape(part, [-1])[:64].numpy() for device, part in pairs}
 
     def place(self, value: Any, placement: Placement) -> Any:
         dispatch.install()

@@ -13,11 +13,11 @@ from typing import Any
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core, execute, record
-from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function import atomic_function, concrete_function
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
-from keras_dist.backends.tensorflow import execution, tensors
+from keras_dist.backends.tensorflow import execution, tensors, variables
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.containers import ACCESSES
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE
@@ -88,6 +88,16 @@ def _call_flat(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _call_traced(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that was traced before its model moved would go on using the old weights."""
+
+    def wrapper(self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        captured = variables.current_captures(self.graph, captured_inputs)
+        return original(self, tensor_inputs, captured)
+
+    return wrapper
+
+
 def _numpy(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any) -> Any:
         shards = tensors.shards_of(self)
@@ -115,6 +125,7 @@ def install() -> None:
         (pywrap_tfe, "TFE_Py_FastPathExecute", _fast_path),
         (execute, "execute", _execute),
         (atomic_function.AtomicFunction, "call_flat", _call_flat),
+        (concrete_function.ConcreteFunction, "_call_flat", _call_traced),
         (ops._EagerTensorBase, "_numpy", _numpy),
         (context.Context, "device", _device_scope),
     )

@@ -1,5 +1,7 @@
 """The `DVariable`s behind Keras's variables."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +16,8 @@ from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Info
 from keras_dist.backends.tensorflow.spmd.program import Operand
 
 _ANNOUNCEMENT = "_keras_dist_announcement"
+_OWNER = "_keras_dist_moved"
+"""On a handle that its Keras variable has left behind, a weak reference to that variable."""
 
 
 class MeshVariable(dtensor.DVariable):
@@ -40,6 +44,10 @@ class MeshVariable(dtensor.DVariable):
         )
         self.layout = meshes.dtensor_layout(shards.placement)[0]
         self._save_as_bf16 = False
+
+    def __reduce__(self) -> Any:
+        with tf.init_scope():
+            return tf.Variable(self.numpy(), self.trainable, name=self._shared_name).__reduce__()
 
     @property
     def device(self) -> str:
@@ -79,3 +87,19 @@ def store(variable: Any, value: Any) -> None:
         variable._value = MeshVariable(
             shards=shards, name=name, unique_id=unique_id, trainable=variable.trainable
         )
+    if old is not None:
+        setattr(old.handle, _OWNER, weakref.ref(variable))
+
+
+def current_captures(graph: Any, captured: Sequence[Any]) -> Sequence[Any]:
+    """A traced function's captures, with the present handle of each variable that has moved."""
+    owners = [getattr(handle, _OWNER, type(None))() for handle in captured]
+    if all(owner is None for owner in owners):
+        return captured
+    moved = {owner._value._unique_id: owner._value for owner in owners if owner is not None}
+    # A gradient tape watches these.
+    alive = (reference() for reference in graph._weak_variables)
+    kept = [v for v in alive if v is not None and getattr(v, "_unique_id", None) not in moved]
+    graph.variables = [*kept, *moved.values()]
+    pairs = zip(captured, owners, strict=True)
+    return [handle if owner is None else owner._value.handle for handle, owner in pairs]

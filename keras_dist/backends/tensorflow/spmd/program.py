@@ -13,6 +13,7 @@ from keras_dist.backends.tensorflow.spmd.emitter import Emitter, Gather
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, VARIANT, Block, Info
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
+from keras_dist.backends.tensorflow.spmd.write_order import order_writes
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.spec import Spec, pad
 
@@ -46,6 +47,7 @@ class Program:
         """The bytes of the largest tensor that is computed in one piece."""
         self.sharded_op_types = {op.type for op, split in plan.splits.items() if split}
 
+        order_writes(block, plan)
         library: list[Any] = []
         emitter = Emitter(plan, devices, library, self.gathers)
         builder = emitter.builder

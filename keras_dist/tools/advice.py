@@ -1,0 +1,49 @@
+"""What to try when a dry run does not fit, starting with the largest part of its peak."""
+
+from typing import Any
+
+from keras_dist import compat
+from keras_dist.layout.policy import Subject
+from keras_dist.layout.sizes import variable_bytes
+from keras_dist.specs.hardware import is_cpu
+from keras_dist.specs.problems import format_bytes
+from keras_dist.tools.report import Report
+
+_SHARE_WORTH_ADVICE = 0.2
+
+
+def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
+    parts = [
+        (report.weight_bytes + report.optimizer_bytes, _on_state(report, subjects)),
+        (report.temporary_bytes, _on_temporaries(layers)),
+    ]
+    parts.sort(key=lambda part: -part[0])
+    least = _SHARE_WORTH_ADVICE * report.peak_bytes
+    advice = [line for size, lines in parts if size >= least for line in lines]
+    if is_cpu(report.hardware) and report.memory_bytes == report.hardware.memory:
+        return advice  # More virtual devices would share the same memory.
+    more = len(report.mesh.devices) * -(-report.peak_bytes // report.memory_bytes)
+    return [*advice, f"Use more chips: about {more} for the same global batch."]
+
+
+def _on_state(report: Report, subjects: list[Subject]) -> list[str]:
+    held = report.weight_bytes + report.optimizer_bytes
+    least = sum(variable_bytes(s.variable) for s in subjects) // len(report.mesh.devices)
+    advice = []
+    if held > 1.5 * least:
+        advice.append(
+            "Shard the weights and slots over more axes, as FullyShardedDataParallel does: they "
+            f"would take {format_bytes(least)} of each chip, not {format_bytes(held)}."
+        )
+    if report.optimizer_bytes >= _SHARE_WORTH_ADVICE * held:
+        return [*advice, "Keep less optimizer state, as Adafactor and LoRA do."]
+    return [*advice, "Store the weights in fewer bits: as bfloat16, or quantized under LoRA."]
+
+
+def _on_temporaries(layers: list[Any]) -> list[str]:
+    advice = ["Make the batch smaller, and keep its effect with gradient_accumulation_steps."]
+    if not any(map(compat.was_made_under_remat, layers)):
+        advice.append("Recompute activations: build the model under keras.RematScope.")
+    if not any(layer.compute_dtype in ("bfloat16", "float16") for layer in layers):
+        advice.append("Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').")
+    return advice
