@@ -16,7 +16,7 @@ import keras
 import pytest
 
 import keras_dist
-from integration_tests.thorough import is_thorough
+from integration_tests.thorough import commit_seed, is_thorough
 
 keras_dist.use_virtual_devices(8)
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
@@ -29,6 +29,10 @@ collect_ignore_glob += ["*/jax_*_test.py" if _ON_TENSORFLOW else "*/tensorflow_*
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what thorough.py lists")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Samples were drawn with SEED={commit_seed()}.")
 
 
 def pytest_collection_modifyitems(config, items):

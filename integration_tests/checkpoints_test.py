@@ -1,6 +1,7 @@
 """Files that survive a fault, and training that goes on from them, in one process."""
 
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -27,6 +28,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
+from keras_dist.hooks import saving
 
 
 @contextlib.contextmanager
@@ -74,6 +76,35 @@ def test_weights_in_several_files(tmp_path):
     model.load_weights(path)
     assert_close(model.get_weights(), saved.get_weights(), 0)
     assert len(os.listdir(tmp_path)) > 2
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_save_in_several_files_that_stops_at_any_rename_is_the_old_or_the_new(
+    scheme, tmp_path, monkeypatch
+):
+    old, new, loaded, path = large(), large(), large(), tmp_path / "m.weights.json"
+    owner, name = (saving, "move") if scheme else (os, "replace")
+    rename, seen = getattr(owner, name), set()
+    for allowed in itertools.count():
+        old.save_weights(f"{scheme}{path}", max_shard_size=2**17 / 2**30)
+        renames = itertools.count()
+
+        def failing(*paths, allowed=allowed, renames=renames):
+            if next(renames) >= allowed:
+                raise KeyboardInterrupt
+            rename(*paths)
+
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(owner, name, failing)
+            new.save_weights(f"{scheme}{path}", max_shard_size=2**17 / 2**30)
+        loaded.load_weights(path)
+        is_new = np.array_equal(loaded.get_weights()[0], new.get_weights()[0])
+        assert_close(loaded.get_weights(), (new if is_new else old).get_weights(), 0)
+        seen.add(is_new)
+        if next(renames) <= allowed:
+            break
+    assert seen == {False, True}
+    assert not list(tmp_path.glob("m_*.*.weights.h5"))
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])

@@ -120,10 +120,10 @@ def test_example_matches_one_device():
     lines = command(DEMO), command(DEMO).replace("--steps", "--one-device --steps")
     settings = {"KERAS_BACKEND": keras.backend.backend(), "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     sharded, plain = (shell(line, **settings) for line in lines)
-    assert "(None, 'model', None)" in sharded
+    assert "'fsdp'" in sharded and len(sharded.splitlines()) <= 40
 
     def losses(text):
-        return list(map(float, re.search(r"Losses: (.*)", text)[1].split()))
+        return list(map(float, re.search(r"Losses: ([\d.\s]*)", text)[1].split()))
 
     assert len(losses(plain)) == 3
     np.testing.assert_allclose(losses(sharded), losses(plain), rtol=0, atol=1e-3)

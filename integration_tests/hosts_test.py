@@ -34,6 +34,9 @@ SCENARIOS += [
     "loops_and_regions",
     "orbax",
     "backup_of_own_parts",
+    "one_process_stops",
+    "caught_exit",
+    "pickles",
     "failed_save",
     "disagreements",
 ]
@@ -65,7 +68,9 @@ def printed(shared_folder, request):
     names = [item.callspec.params["name"] for item in tests]
     names = dict.fromkeys([*names, "files:model_parallel", "fit_options", "orbax"])
     options = ("-n", 2, "--virtual-devices", 2)
-    return launch(*options, scenarios.__file__, *names, SHARED_FOLDER=str(shared_folder))[0]
+    text, status = launch(*options, scenarios.__file__, *names, SHARED_FOLDER=str(shared_folder))
+    assert status == 0, text[-6000:]
+    return text
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -119,11 +119,19 @@ def test_layer_holds_no_scores_unless_it_warns(name):
 
 
 @pytest.mark.keras_hub
-def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long):
+def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long, monkeypatch):
+    taken = []
+
+    def recording(*operands):
+        taken.append(operands[-1].soft_cap)
+        return long_attention(*operands)
+
+    monkeypatch.setattr(attention, "long_attention", recording)
     x, y = batch(4, 12)
     x["padding_mask"] = x["padding_mask"][:, ::-1]  # Its first tokens then see nothing.
     reference, model = twins(lambda: causal_lm("Gemma", 1, attention_logit_soft_cap=2.0), fsdp_2d())
     assert_fits_alike(reference, model, x, y, batch_size=4, tolerance=1e-4)
+    assert set(taken) == {2.0}
 
 
 @pytest.mark.keras_hub

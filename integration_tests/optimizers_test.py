@@ -50,7 +50,7 @@ def assert_slots_follow(model):
 @pytest.mark.parametrize("name", EVERY_OPTIMIZER)
 def test_every_optimizer(name, capsys):
     reference, model = twins(lambda: mlp(EVERY_OPTIMIZER[name]()), with_rules(KERNEL_RULES))
-    kd.summary(model)
+    kd.summary(model, expand=True)
     assert not model.optimizer.built
     listed = capsys.readouterr().out.split()
     assert_fits_alike(reference, model, *rows(32), batch_size=8)

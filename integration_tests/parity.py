@@ -1,15 +1,19 @@
 """Comparing a sharded model with the same model on one device, and reading real shards."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import keras
 import numpy as np
 
 import keras_dist as kd
+from keras_dist.layout.placing import remembered_policy
+from keras_dist.layout.records import variable_record
 
 ROOT = Path(__file__).parents[1]
 ON_JAX = keras.backend.backend() == "jax"
@@ -72,17 +76,85 @@ def twins(build, distribution):
 def assert_close(actual, expected, tolerance=1e-5):
     keras.tree.assert_same_structure(actual, expected)
     for got, want in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
-        got, want = (np.asarray(keras.ops.convert_to_numpy(x), "float64") for x in (got, want))
+        got, want = (on_host(x).astype("float64") for x in (got, want))
         np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, strict=True)
 
 
-def assert_fits_alike(reference, model, *data, tolerance=1e-5, **options):
+def assert_fits_alike(reference, model, *data, tolerance=1e-5, replicated=False, **options):
+    """`replicated` says that the distribution's rules or plan may split no variable at all."""
     options = {"shuffle": False, "verbose": 0, **options}
     before = reference.get_weights()
     expected = reference.fit(*data, **options).history
     assert_close(model.fit(*data, **options).history, expected, tolerance)
-    assert_close(model.get_weights(), reference.get_weights(), tolerance)
+    assert_same_state(reference, model, tolerance, replicated=replicated)
     assert any((old != new).any() for old, new in zip(before, reference.get_weights(), strict=True))
+
+
+def assert_same_state(reference, model, tolerance=1e-5, *, replicated=False):
+    assert_close(model.get_weights(), reference.get_weights(), tolerance)
+    assert_same_slots(model.optimizer.variables, reference.optimizer.variables, tolerance)
+    assert_shards(model, replicated=replicated)
+
+
+def assert_same_slots(actual, expected, tolerance=1e-5):
+    """Adam's update hides a gradient's scale, and its slots show it, however small they are."""
+    kinds = [slot.name.rpartition("_")[2] for slot in expected]
+    actual, expected = ([on_host(x).astype("float64") for x in xs] for xs in (actual, expected))
+    # A gradient that is zero but for rounding is measured against the others of its kind.
+    largest = defaultdict(float)
+    for kind, want in zip(kinds, expected, strict=True):
+        largest[kind] = max(largest[kind], np.abs(want).max(initial=0))
+    for kind, got, want in zip(kinds, actual, expected, strict=True):
+        bound = 10 * tolerance * largest[kind]
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=kind, strict=True)
+
+
+def assert_shards(model, *, replicated=False):
+    """Every device holds the slice of every variable that the distribution gives it."""
+    distribution = remembered_policy(model)
+    if distribution is None:
+        return
+    mesh = distribution.device_mesh
+    splits = []
+    for key, variable in kd.get_variable_map(model).items():
+        if variable_record(variable).role == "foreign":
+            continue
+        axes = variable_record(variable).choice.spec
+        whole, held = on_host(variable), shards(variable)
+        assert len(held) * kd.num_processes() == np.prod(mesh.shape), key
+        for device, index in slices_by_device(mesh, whole.shape, axes).items():
+            if device in held:
+                np.testing.assert_array_equal(held[device], whole[index], key, strict=True)
+        splits.append(shard_shape(variable) != whole.shape)
+    is_plain = isinstance(distribution, kd.DataParallel) and not distribution.shard_optimizer
+    assert any(splits) or replicated or is_plain, "No variable is sharded."
+
+
+def slices_by_device(mesh, shape, axes):
+    """By the definition of a layout: the first of a dimension's axes is the major one."""
+    sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
+    found = {}
+    for device, place in zip(mesh.grid.devices, np.ndindex(*mesh.shape), strict=True):
+        place, index = dict(zip(mesh.axis_names, place, strict=True)), []
+        for length, names in zip(shape, axes, strict=True):
+            start = 0
+            for name in names:
+                length //= sizes[name]
+                start += place[name] * length
+            index.append(slice(start, start + length))
+        found[device_number(device)] = tuple(index)
+    return found
+
+
+def on_host(x):
+    return np.asarray(keras.ops.convert_to_numpy(x))
+
+
+def device_number(device):
+    if ON_JAX:
+        return device.id
+    task = re.search(r"task:(\d+)", device)
+    return 2048 * int(task[1] if task else 0) + int(device.rpartition(":")[2])
 
 
 def shards(x):
@@ -93,7 +165,7 @@ def shards(x):
     import tensorflow as tf
 
     parts = tf.experimental.dtensor.unpack(tf.convert_to_tensor(value))
-    return {int(part.device.rpartition(":")[2]): part.numpy() for part in parts}
+    return {device_number(part.device): np.asarray(part.numpy()) for part in parts}
 
 
 def shard_shape(x):

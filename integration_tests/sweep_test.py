@@ -11,6 +11,7 @@ from integration_tests.sweep.arrays import X, normal, weight
 from integration_tests.sweep.cases import call
 from integration_tests.sweep.comparison import REFERENCE, assert_same, check_case
 from integration_tests.sweep.placement import MODES, input_axes
+from integration_tests.thorough import commit_seed
 
 UNRELIABLE_WORKER = """
 import json, os, sys, time
@@ -34,7 +35,7 @@ def test_every_subject_has_a_case_or_an_exception():
 
 
 def test_sample_on_the_mesh_matches_one_device():
-    outcomes = driver.run_cases(catalog.select(sample=8, seed=0), tuple(MODES))
+    outcomes = driver.run_cases(catalog.select(sample=8, seed=commit_seed()), tuple(MODES))
     assert len(outcomes) == 8
     assert report.format_failures(outcomes) == []
 

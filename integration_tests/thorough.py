@@ -4,7 +4,11 @@ Each repeats, for another model or setting, what a test that stays shows. They a
 regular expressions for their ids, and for the backends on which they wait.
 """
 
+import functools
+import os
 import re
+import subprocess
+from pathlib import Path
 
 _ON_BOTH = [
     r"test_scenario_passes.*\[backup_of_own_parts",
@@ -34,3 +38,12 @@ _BY_BACKEND = {
 
 def is_thorough(test_id, backend):
     return any(re.search(pattern, test_id) for pattern in _ON_BOTH + _BY_BACKEND[backend])
+
+
+@functools.cache
+def commit_seed():
+    """Each commit draws other samples, and always the same ones. SEED=n repeats another's."""
+    if "SEED" in os.environ:
+        return int(os.environ["SEED"])
+    command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "HEAD"]
+    return int(subprocess.run(command, capture_output=True, check=False).stdout[:8] or b"0", 16)

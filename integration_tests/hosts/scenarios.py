@@ -1,6 +1,7 @@
 """Runs the named scenarios in every process, each beside the same model with no distribution."""
 
 import os
+import pickle
 import sys
 import time
 import warnings
@@ -16,6 +17,7 @@ from integration_tests.parity import (
     ON_JAX,
     assert_close,
     assert_fits_alike,
+    assert_same_state,
     mesh_of,
     mlp,
     normal,
@@ -208,6 +210,30 @@ def backup_of_own_parts():
     with pytest.raises(InterruptedError):
         train("interrupted", stop=4)
     assert_close(train("interrupted"), train("whole"))
+
+
+def one_process_stops():
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 1 and kd.process_id() == 1:
+                self.model.stop_training = True
+
+    reference, model = twins(mlp, model_parallel())
+    model.fit(X[:16], Y[:16], 4, 3, shuffle=False, verbose=0, callbacks=[Stop()])
+    reference.fit(X[:8], Y[:8], 4, shuffle=False, verbose=0)
+    assert_same_state(reference, model)
+
+
+def caught_exit():
+    """The launcher's status shows whether it was forgotten."""
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(2)
+    assert caught.value.code == 2
+
+
+def pickles():
+    reference, model = twins(mlp, model_parallel())
+    assert_close(pickle.loads(pickle.dumps(model.weights)), reference.weights, 0)
 
 
 def failed_save():

@@ -269,7 +269,7 @@ class AutoParallel(BaseDistribution):
         return following(step, self.grid, constraints_for)
 
     def _plan_other_trace(self, model: Any, batch: Any, outline: Any, limit: int) -> Any:
-        """The constraints for a batch that takes another path. The variables stay where they are."""
+        """The constraints for a batch that takes another path. No variable moves."""
         subjects = inventory(model)
         placing.decide(subjects, self)
         variables = {

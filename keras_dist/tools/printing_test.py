@@ -6,7 +6,7 @@ import keras
 import pytest
 
 import keras_dist as kd
-from integration_tests.parity import MLP_RULES, mlp, normal, with_rules
+from integration_tests.parity import MLP_RULES, fsdp, mlp, normal, with_rules
 
 
 def cells(text, key):
@@ -16,7 +16,7 @@ def cells(text, key):
 
 def test_summary(capsys):
     with with_rules(MLP_RULES).scope():
-        kd.summary(mlp())
+        kd.summary(mlp(), expand=True)
     text = capsys.readouterr().out
     assert cells(text, "mlp/d1/kernel")[1:] == [
         "(8, 16)",
@@ -33,6 +33,23 @@ def test_summary(capsys):
     scalars = 8 if keras.backend.backend() == "jax" else 12
     assert f"Optimizer: {2 * 432 + scalars} B per device, of 1.7 KiB (51%)" in text
     assert "Largest variables left whole:\n  mlp/d2/bias  16 B" in text
+
+
+def test_summary_folds_slots_and_like_layers(capsys):
+    with fsdp().scope():
+        layers = [keras.layers.Dense(64, name=f"block_{index}") for index in range(12)]
+        model = keras.Sequential([keras.Input((64,)), *layers, keras.layers.Dense(8, name="head")])
+        model.compile("adam", "mse")
+    kd.summary(model)
+    folded = capsys.readouterr().out
+    row = cells(folded, "sequential/block_*/kernel")
+    assert (row[1], *row[4:]) == ("12 x (64, 64)", "48.0 KiB", "96.0 KiB")
+    assert len(folded.splitlines()) < 15
+    kd.summary(model, expand=True)
+    expanded = capsys.readouterr().out
+    assert set(kd.get_variable_map(model)) <= set(expanded.split())
+    totals = re.compile(r"^(?:Weights|Optimizer): .*", re.M)
+    assert totals.findall(folded) == totals.findall(expanded) != []
 
 
 def test_summary_of_a_model_that_is_not_moved_yet(capsys):

@@ -64,7 +64,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
-            optimizer_bytes temporary_bytes flops model_flops advice compiled_for memory_source""".split()
+            optimizer_bytes temporary_bytes flops model_flops advice compiled_for
+            memory_source""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,

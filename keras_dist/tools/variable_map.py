@@ -15,7 +15,7 @@ def get_variable_map(model: Any, *, include_optimizer: bool = True) -> dict[str,
 
     The keys are unique, in a stable order, and the same on both backends. For a compiled model
     the optimizer is built if need be; until it steps, it is rebuilt if the trainable weights
-    change. `summary` shows the same keys and allocates nothing.
+    change. `summary(model, expand=True)` shows the same keys and allocates nothing.
 
     ```python
     list(keras_dist.get_variable_map(model))

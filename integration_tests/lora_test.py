@@ -1,0 +1,64 @@
+"""Adapters through backups and Keras's files."""
+
+import contextlib
+
+import keras
+import pytest
+
+from integration_tests.parity import assert_close, assert_shards, fsdp, mlp, rows
+
+X, Y = rows(8)
+
+
+def adapted(optimizer="sgd", quantized=False):
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(0)
+    with fsdp().scope():
+        model = mlp()
+        if quantized:
+            model.layers[0].quantize("int8")
+        model.layers[0].enable_lora(4)
+        model.layers[1].trainable = False
+        model.compile(keras.optimizers.get(optimizer), "mse")
+    return model
+
+
+@pytest.mark.filterwarnings("error:Both LoRA factors")
+@pytest.mark.parametrize(("optimizer", "quantized"), [("sgd", False), ("adamw", True)])
+def test_resumed_run_has_the_losses_and_adapter_of_a_whole_one(optimizer, quantized, tmp_path):
+    def train(folder, stop=None):
+        def interrupt(epoch, logs):
+            if epoch == stop:
+                raise InterruptedError
+
+        model = adapted(optimizer, quantized)
+        callbacks = [
+            keras.callbacks.BackupAndRestore(str(tmp_path / folder)),
+            keras.callbacks.LambdaCallback(on_epoch_begin=interrupt),
+        ]
+        with contextlib.suppress(InterruptedError):
+            model.fit(X, Y, epochs=5, shuffle=False, verbose=0, callbacks=callbacks)
+        return model
+
+    whole = train("whole")
+    train("backup", stop=2)
+    resumed = train("backup")
+    losses = whole.history.history["loss"]
+    assert losses[-1] < losses[2]
+    assert_close(resumed.history.history["loss"], losses[2:], 1e-6)
+    assert_close(resumed.weights, whole.weights, 1e-6)
+    assert_close(resumed.optimizer.variables, whole.optimizer.variables, 1e-6)
+    assert_shards(resumed)
+
+
+@pytest.mark.filterwarnings("error:Both LoRA factors")
+@pytest.mark.parametrize("method", ["fit", "train_on_batch"])
+def test_training_on_from_a_merged_file_warns_and_predicting_does_not(method, tmp_path):
+    model = adapted()
+    model.train_on_batch(X, Y)
+    expected = model.predict_on_batch(X)
+    model.save_weights(tmp_path / "merged.weights.h5")
+    model.load_weights(tmp_path / "merged.weights.h5")
+    assert_close(model.predict_on_batch(X), expected)
+    with pytest.warns(UserWarning, match=r"Both LoRA factors are zero.*d1/lora_kernel_a"):
+        getattr(model, method)(X, Y)
