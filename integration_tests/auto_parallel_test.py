@@ -1,5 +1,7 @@
 """AutoParallel: one device's numbers, and the answers that are known."""
 
+import functools
+import itertools
 import re
 
 import keras
@@ -217,6 +219,36 @@ def test_layer_that_turns_jit_off_is_named(is_traceable):
     with pytest.warns(kd.LayoutWarning, match="'eager' .* supports_jit=False"):
         assert_fits_alike(reference, model, *rows(4))
     assert (distribution.plan is not None) == is_traceable
+
+
+@pytest.mark.backend("jax")
+def test_batch_that_takes_another_path_gets_constraints_of_its_own(monkeypatch):
+    from keras_dist.planner import jax_apply
+
+    def build():
+        return mlp("sgd", keras.layers.Lambda(lambda x: x if x.shape[0] == 8 else x * x))
+
+    applied, apply = [], jax_apply._with_constraints
+    monkeypatch.setattr(
+        jax_apply, "_with_constraints", lambda *given: applied.append(given[2]) or apply(*given)
+    )
+    reference, model = twins(build, distribution := automatic(hardware=SLOW_CHIP))
+    assert_fits_alike(reference, model, *rows(12), batch_size=8)
+    assert len(applied) == 2 and applied[0] is distribution.plan.constraints
+    assert applied[0] and applied[1] and applied[1] != applied[0]
+
+
+@pytest.mark.backend("jax")
+def test_step_that_changes_with_every_trace_is_reported():
+    traces = itertools.count()
+
+    def restless(x):
+        return functools.reduce(lambda x, _: x * 1.0, range(next(traces)), x)
+
+    with automatic().scope():
+        model = mlp("sgd", keras.layers.Lambda(restless))
+    with pytest.warns(kd.LayoutWarning, match="not the planned one.*one trace to the next"):
+        model.fit(*rows(8), verbose=0)
 
 
 @pytest.mark.parametrize("hardware", [None, "v5e"])

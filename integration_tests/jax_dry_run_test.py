@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from integration_tests.parity import (
     KERNEL_RULES,
     ROOT,
     fsdp,
+    mesh_of,
     mlp,
     normal,
     rows,
@@ -56,8 +58,10 @@ def test_report_is_of_the_step_that_fit_runs(compiled, capsys):
     gathers = [each for each in report.collectives if each.kind == "all-gather"]
     assert [(each.axes, each.bytes // each.count) for each in gathers] == [(("fsdp",), 4 * 256**2)]
     printed = capsys.readouterr().out
+    assert "MFU" not in printed and report.mfu is None
     assert all(
-        word in printed for word in ("fits", "temporaries", "all-gather", "Estimates", "MFU")
+        word in printed
+        for word in ("fits", "temporaries", "all-gather", "for 4 x cpu", "this host's memory")
     )
 
 
@@ -257,3 +261,16 @@ def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     assert "exited" in wrong.stderr
     report = json.loads(huge.stdout)
     assert report["overshoot_bytes"] >= 24 * 2**30 - 16 * 2**30 and report["advice"]
+
+
+def test_report_says_what_it_compiled_for_and_advises_on_the_largest_part():
+    def dry_run(width, count):
+        x = shaped(count, width)
+        distribution = kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all")
+        distribution.hardware = kd.Hardware("1MiB", 1e9, 1e9, 1e9)
+        return kd.dry_run(lambda: wide(width), x, x, distribution=distribution, verbose=False)
+
+    by_rows, by_weights = dry_run(8, 2**18), dry_run(1024, 4)
+    assert re.search("compiled for 4 x cpu.*limit is the memory of one custom", str(by_rows), re.S)
+    assert "batch smaller" in by_rows.advice[0] and "optimizer" not in str(by_rows.advice)
+    assert "optimizer state" in by_weights.advice[0]

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 
 import keras_dist as kd
+from keras_dist.layout.inventory import inventory
 from keras_dist.layout.placing import remembered_policy
-from keras_dist.layout.records import variable_record
 
 ROOT = Path(__file__).parents[1]
 ON_JAX = keras.backend.backend() == "jax"
@@ -116,10 +116,10 @@ def assert_shards(model, *, replicated=False):
         return
     mesh = distribution.device_mesh
     splits = []
-    for key, variable in kd.get_variable_map(model).items():
-        if variable_record(variable).role == "foreign":
+    for subject in inventory(model):  # `get_variable_map` would first put right what it finds.
+        if subject.record.role == "foreign":
             continue
-        axes = variable_record(variable).choice.spec
+        key, variable, axes = subject.key, subject.variable, subject.record.choice.spec
         whole, held = on_host(variable), shards(variable)
         assert len(held) * kd.num_processes() == np.prod(mesh.shape), key
         for device, index in slices_by_device(mesh, whole.shape, axes).items():

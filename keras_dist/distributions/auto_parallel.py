@@ -4,7 +4,6 @@ import importlib
 import re
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -273,7 +272,7 @@ class AutoParallel(BaseDistribution):
         subjects = inventory(model)
         placing.decide(subjects, self)
         variables = {
-            id(s.variable): replace(self._variable(s, model), pinned=s.choice and s.choice.spec)
+            id(s.variable): self._variable(s, model)._replace(pinned=s.choice and s.choice.spec)
             for s in subjects
         }
         with marking_outputs():

@@ -33,6 +33,14 @@ class TensorLayout(keras.distribution.TensorLayout):
         self.spec = parse_spec(axes)
         super().__init__(to_public(self.spec), device_mesh)
 
+    @property
+    def device_mesh(self) -> Any:
+        return self._device_mesh
+
+    @device_mesh.setter
+    def device_mesh(self, device_mesh: Any) -> None:
+        self._device_mesh = TensorLayout(self.axes, device_mesh).device_mesh
+
     def _validate_axes(self) -> None:
         if self.device_mesh is not None:
             grid = as_mesh(self.device_mesh).grid

@@ -41,7 +41,7 @@ def _along(inputs: Shapes, outputs: Shapes, *whole: int) -> Rule:
     return Rule(taken, given)
 
 
-@_rule_for("view", "name copy copy_p stop_gradient sharding_constraint device_put")
+@_rule_for("view", "name copy copy_p stop_gradient sharding_constraint reshard device_put")
 @_rule_for(
     "fused",
     """abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type

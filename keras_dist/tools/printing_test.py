@@ -10,7 +10,7 @@ from integration_tests.parity import MLP_RULES, fsdp, mlp, normal, with_rules
 
 
 def cells(text, key):
-    (line,) = [line for line in text.splitlines() if line.startswith(f" {key} ")]
+    (line,) = [line for line in text.splitlines() if line.startswith(f"{key} ")]
     return re.split(r"\s{2,}", line.strip())
 
 

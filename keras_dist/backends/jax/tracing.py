@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from keras_dist.backends.jax import shardings
+
 
 def state_variables(model: Any, kind: str) -> tuple[list[Any], ...]:
     """The variables behind the state that Keras gives a train, test or predict step."""
@@ -20,10 +22,17 @@ def trace_step(
 ) -> Any:
     """A closed jaxpr, whose inputs are the leaves of the state and then those of the batch."""
 
-    def abstract(x: Any) -> Any:
-        return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+    variables = state_variables(model, kind)
+    placements = (shardings.placement_of(v._value) for group in variables for v in group)
+    placement = next(filter(None, placements), None)
+    # A tensor's type names its mesh, and JAX traces further ops where one with none meets it.
+    on_mesh = placement and shardings.sharding(placement.mesh, ())
 
-    state = tuple(list(map(abstract, group)) for group in state_variables(model, kind))
+    def abstract(x: Any) -> Any:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=on_mesh)
+
+    state = tuple(list(map(abstract, group)) for group in variables)
     step = step or getattr(model, f"{kind}_step")
     # A new function, because JAX would answer from an earlier trace of the same one.
     return jax.make_jaxpr(lambda *arguments: step(*arguments))(state, jax.tree.map(abstract, batch))
