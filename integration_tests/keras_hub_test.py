@@ -88,6 +88,20 @@ def test_preset_and_lora_round_trip(tmp_path):
     assert_close([adapted(x), load("tuned")(x)], [reference(x)] * 2)
 
 
+def test_quantized_weights_load_into_a_preset_that_is_quantized_alike(tmp_path):
+    from keras_hub.models import Backbone
+
+    causal_lm("Llama", layers=1).backbone.save_to_preset(str(tmp_path / "base"))
+    with fsdp().scope():
+        saved, loaded = (Backbone.from_preset(str(tmp_path / "base")) for _ in range(2))
+    saved.set_weights([2 * weight for weight in saved.get_weights()])
+    for backbone in (saved, loaded):
+        backbone.quantize("int8")
+    saved.save_weights(tmp_path / "int8.weights.h5")
+    loaded.load_weights(tmp_path / "int8.weights.h5")
+    assert_close(loaded.get_weights(), saved.get_weights(), 0)
+
+
 @pytest.mark.parametrize("name", ["MixtralBackbone", "ResNetBackbone", "ViTBackbone"])
 def test_backbones(name):
     from integration_tests.backbones.checks import check

@@ -4,6 +4,7 @@ import keras
 import pytest
 
 import keras_dist as kd
+from integration_tests.mutants import MUTANTS, ROOT
 from integration_tests.parity import (
     assert_close,
     assert_fits_alike,
@@ -41,3 +42,8 @@ def test_weight_in_other_shards_fails(axes):
     backend().store(kernel, moved)
     with pytest.raises(AssertionError, match="d1/kernel"):
         assert_shards(model)
+
+
+def test_every_mutant_still_has_its_line():
+    texts = {each: (ROOT / "keras_dist" / each.file).read_text() for each in MUTANTS}
+    assert [each.fault for each, text in texts.items() if text.count(each.old) != 1] == []
