@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -10,6 +11,9 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Most programs here run once, so time spent on optimizing their machine code is wasted.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Many tests, and the processes that they start, build the same model. So does the next run.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(sys.prefix, "jax-cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import hypothesis
 import keras
@@ -25,6 +29,8 @@ hypothesis.settings.load_profile("quick")
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 collect_ignore_glob = ["*backends/jax/*" if _ON_TENSORFLOW else "*backends/tensorflow/*"]
 collect_ignore_glob += ["*/jax_*_test.py" if _ON_TENSORFLOW else "*/tensorflow_*_test.py"]
+if _ON_TENSORFLOW:  # These use no backend, so one run is enough.
+    collect_ignore_glob += ["keras_dist/specs/*", "keras_dist/planner/*"]
 
 
 def pytest_addoption(parser):
@@ -48,16 +54,6 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tpu_compiler") and importlib.util.find_spec("libtpu") is None:
         pytest.skip("NOT TESTED: this needs the TPU compiler, and libtpu is not installed.")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _compile_each_program_once(tmp_path_factory):
-    """Many tests build the same model, whose programs JAX would compile anew."""
-    if not _ON_TENSORFLOW:
-        import jax
-
-        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -217,7 +217,7 @@ def test_layer_that_turns_jit_off_is_named(is_traceable):
 
     reference, model = twins(build, distribution := automatic())
     with pytest.warns(kd.LayoutWarning, match="'eager' .* supports_jit=False"):
-        assert_fits_alike(reference, model, *rows(4))
+        assert_fits_alike(reference, model, *rows(4), replicated=True)
     assert (distribution.plan is not None) == is_traceable
 
 
@@ -301,7 +301,7 @@ def test_op_without_a_rule_is_named():
 
     layer = keras.layers.Lambda(whitened)
     reference, model = twins(lambda: mlp("sgd", layer), distribution := automatic())
-    assert_fits_alike(reference, model, *rows(4))
+    assert_fits_alike(reference, model, *rows(4), replicated=True)
     assert re.search("lack of a rule:.*(cholesky|CheckNumerics)", str(distribution.plan))
 
 

@@ -150,7 +150,7 @@ def test_errors_in_callbacks_and_data(tmp_path):
             run.fit(callbacks=[keras.callbacks.LambdaCallback(**{f"on_{event}": fail})])
         run.check()
     for good in range(STEPS):
-        with pytest.raises(Exception, match="Fault|^$"):
+        with pytest.raises(Exception, match=r"Fault|^$"):
             run.fit(itertools.chain([(X, Y)] * good, map(fail, [None])))
         run.check()
         with pytest.raises(Exception, match=r"(?i)shape|dimension"):

@@ -91,6 +91,7 @@ def test_fsdp_never_holds_all_weights_at_once(compiled):
 
 
 @pytest.mark.keras_hub
+@pytest.mark.filterwarnings("ignore:FSDP's axes")
 @pytest.mark.parametrize("key_value_heads", [2, 1])
 def test_llama_block_has_two_all_reduces_forward(key_value_heads, compiled):
     mesh = mesh_of(fsdp=1, tensor=2)

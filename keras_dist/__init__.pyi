@@ -8,6 +8,7 @@ from .layout.device_mesh import DeviceMesh as DeviceMesh
 from .layout.devices import use_virtual_devices as use_virtual_devices
 from .layout.devices import list_devices as list_devices
 from .layout.devices import tpu_devices as tpu_devices
+from .layout.devices import gpu_devices as gpu_devices
 from .layout.hybrid_mesh import HybridMesh as HybridMesh
 from .layout.layout_map import LayoutMap as LayoutMap
 from .layout.placing import distribute as distribute

@@ -10,7 +10,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras_dist.backends import backend
@@ -18,6 +18,7 @@ from keras_dist.specs.job import START_FACTOR, TIMEOUT, parse_timeout
 from keras_dist.specs.mesh import Mesh, Placement
 from keras_dist.specs.spec import used_axes
 
+STILL_HERE = "no"
 _FAILED = "failed"
 _POLL_SECONDS = 1.0
 
@@ -36,6 +37,9 @@ class _State:
     joint_calls = 0
     """How many calls are open in which all processes take part."""
     patient = False
+    was_initialized = False
+    nodes: Sequence[str] = ()
+    """For each process, something that names its machine."""
     lock = threading.RLock()
 
 
@@ -61,6 +65,16 @@ def process_index() -> int:
 
 def is_first_process() -> bool:
     return process_index() == 0
+
+
+def node_of(process: int) -> int:
+    """The first process on the same machine."""
+    return state.nodes.index(state.nodes[process]) if state.nodes else process
+
+
+def has_left(process: int | str) -> bool:
+    """Its key is there from the start, since a wait for a missing key leaks the store's memory."""
+    return backend().processes.get(f"left/{process}", _POLL_SECONDS) not in (None, STILL_HERE)
 
 
 def spans_processes(mesh: Mesh) -> bool:
@@ -89,11 +103,11 @@ def is_spread(placement: Placement | None) -> bool:
 def wait_for(key: str, process: int, label: str, patience: float) -> str:
     store, deadline = backend().processes, time.monotonic() + patience
     while (text := store.get(key, min(_POLL_SECONDS, patience))) is None:
-        has_left = store.get(f"left/{process}", 0.1) is not None
-        if has_left and (text := store.get(key, _POLL_SECONDS)) is not None:
+        is_gone = has_left(process)
+        if is_gone and (text := store.get(key, _POLL_SECONDS)) is not None:
             break
-        if has_left or time.monotonic() > deadline:
-            cause = "has ended" if has_left else f"did not come within {patience:g} s ({TIMEOUT})"
+        if is_gone or time.monotonic() > deadline:
+            cause = "has ended" if is_gone else f"did not come within {patience:g} s ({TIMEOUT})"
             raise ProcessError(
                 f"Process {process_index()} is at {label}, but process {process} {cause}. Every "
                 "process must make this call, because the shards are spread over all of them. Do "

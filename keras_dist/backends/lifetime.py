@@ -49,6 +49,8 @@ def watch() -> None:
         leave(status)
 
     sys.excepthook, sys.exit = on_error, on_exit
+    for name in (cluster.process_index(), *["any"] * cluster.is_first_process()):
+        backend().processes.put(f"left/{name}", cluster.STILL_HERE)
     watcher = threading.Thread(target=_watch_the_others, daemon=True)
     watcher.start()
     atexit.register(_leave, watcher)
@@ -56,18 +58,19 @@ def watch() -> None:
 
 def _announce() -> None:
     for key in (f"left/{cluster.process_index()}", "left/any"):
-        with contextlib.suppress(Exception):  # The key is there already, or the store has gone.
+        with contextlib.suppress(Exception):  # Another is setting the key, or the store has gone.
+            backend().processes.delete(key)
             backend().processes.put(key, str(cluster.process_index()))
 
 
 def _watch_the_others() -> None:
     """A process that waits inside a collective cannot notice that its peer has gone."""
     cause = None
-    while cause is None and not _Ending.is_leaving.is_set():
+    store = backend().processes
+    while cause is None and not _Ending.is_leaving.wait(1):
         try:
-            process = backend().processes.get("left/any", 1)
-            cause = process and f"process {process} has ended"
-            cause = cause or backend().processes.fault()
+            has_ended = cluster.has_left("any")
+            cause = f"process {store.get('left/any', 1)} has ended" if has_ended else store.fault()
         except cluster.ProcessError as error:
             cause = str(error)
     while not _Ending.is_leaving.wait(_GRACE_SECONDS):
@@ -84,7 +87,8 @@ def _leave(watcher: threading.Thread) -> None:
     store, deadline = backend().processes, time.monotonic() + 2 * _GRACE_SECONDS
     try:
         for process in range(cluster.process_count()):
-            while store.get(f"left/{process}", 1) is None:
+            while not cluster.has_left(process):
+                time.sleep(0.1)
                 if store.fault() or (_Ending.status and time.monotonic() > deadline):
                     _stop(_Ending.status or 1)
         watcher.join(2)

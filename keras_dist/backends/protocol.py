@@ -47,6 +47,9 @@ class Processes(Protocol):
     def start(self, job: Job) -> None:
         """Does nothing in a single plain process, or if they have been started."""
 
+    def are_unjoined(self, device: Any) -> bool:
+        """Whether the device's runtime spans processes that `start` has not joined."""
+
     def stop(self) -> None:
         """Called at exit, once every process is ending."""
 
@@ -59,7 +62,7 @@ class Processes(Protocol):
     def put(self, key: str, text: str) -> None: ...
 
     def get(self, key: str, seconds: float) -> str | None:
-        """None if the key is not there by then."""
+        """None if the key is not there by then. The store keeps each such wait until it is."""
 
     def delete(self, key: str) -> None: ...
 
@@ -89,8 +92,11 @@ class Backend(Protocol):
     def describe_device(self, device: Any) -> tuple[str, int | None]:
         """The kind of chip, and the bytes that the runtime may use on it, if it says."""
 
-    def slice_of(self, device: Any) -> int:
-        """Devices of one slice share a fast network."""
+    def gpu_memory_share(self) -> float:
+        """How much of a GPU's memory the runtime takes for tensors."""
+
+    def slice_of(self, device: Any) -> int | None:
+        """Devices of one slice share a fast network. None if the runtime does not say."""
 
     def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
         """Arranges one slice's devices so that later axes have the closer neighbours."""

@@ -245,6 +245,10 @@ def backend_nn_module() -> ModuleType:
     return getattr(backend_module, "ops", backend_module).nn
 
 
+def backend_numpy_module() -> ModuleType:
+    return getattr(backend_module, "ops", backend_module).numpy
+
+
 def symbolic_attention(query: Any, key: Any, value: Any, **options: Any) -> Any:
     """Keras's own function refuses a soft cap unless the process has a TPU."""
     operands = {name: options.pop(name) for name in ("bias", "mask", "scale")}

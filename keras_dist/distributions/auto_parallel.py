@@ -14,7 +14,7 @@ from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_ax
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.hooks.peeking import elements_of
 from keras_dist.layout import placing
-from keras_dist.layout.chips import hardware_of, slices_along
+from keras_dist.layout.chips import as_usable, hardware_of, report_if_unknown, slices_along
 from keras_dist.layout.device_mesh import as_mesh
 from keras_dist.layout.inventory import check_is_layer, inventory, lone_subject
 from keras_dist.layout.layout_map import LayoutMap
@@ -27,9 +27,10 @@ from keras_dist.planner.graph import Variable
 from keras_dist.planner.plan import Plan, is_marking_outputs, marking_outputs
 from keras_dist.planner.planning import Setting, make_plan
 from keras_dist.specs import rules
+from keras_dist.specs.chips import parse_hardware
 from keras_dist.specs.derive import follow, spread
 from keras_dist.specs.export import export
-from keras_dist.specs.hardware import check_rate, parse_bytes, parse_hardware
+from keras_dist.specs.hardware import check_rate, parse_bytes
 from keras_dist.specs.problems import NoRoomError, report
 from keras_dist.specs.spec import Axes, to_public, whole
 
@@ -73,9 +74,12 @@ class AutoParallel(BaseDistribution):
         mesh = as_mesh(device_mesh)
         axes = batch_axes(mesh, batch_dim_name)
         check_rate(time_limit, "time_limit")
-        self.hardware = (
-            hardware_of(mesh.grid.devices) if hardware is None else parse_hardware(hardware)
-        )
+        if hardware is None:
+            self.hardware = hardware_of(mesh.grid.devices)
+            report_if_unknown(self.hardware, strict=strict)
+        else:
+            figures = parse_hardware(hardware)
+            self.hardware = as_usable(figures) if isinstance(hardware, str) else figures
         limit = self.hardware.memory if memory_limit is None else memory_limit
         self.memory_limit, self.time_limit = parse_bytes(limit, "memory_limit"), time_limit
         self.plan: Plan | None = None

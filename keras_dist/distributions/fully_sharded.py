@@ -19,6 +19,7 @@ from keras_dist.layout.records import Choice
 from keras_dist.layout.tensor_layout import constrain
 from keras_dist.specs.derive import spread
 from keras_dist.specs.export import export
+from keras_dist.specs.problems import report
 from keras_dist.specs.spec import Axes, OpenSpec, Spec, replace, used_axes, whole
 
 
@@ -94,6 +95,13 @@ class FullyShardedDataParallel(BaseDistribution):
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
         self.warn_of_idle_axes((*used_axes(tuple(roles.values())), *in_rules))
+        if self.grid.count(self._fsdp_axes) == 1 < len(self.grid.devices):
+            report(
+                f"FSDP's axes {self._fsdp_axes} have size 1 on the mesh {self.grid}, so FSDP "
+                "shards no weight. Make them larger or, to shard across slices too, give "
+                "batch_dim_name several axes, as in ('data', 'fsdp').",
+                strict=self.strict and not self._tensor_axes,
+            )
         for name in self._tensor_axes:
             said_by_mesh = isinstance(mesh, HybridMesh) and name == "tensor" and not strict
             if slices_along(self.grid, (name,)) > 1 and not said_by_mesh:

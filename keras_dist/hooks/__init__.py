@@ -9,6 +9,7 @@ from keras_dist.backends import backend_name
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import (
     adapters,
+    argmax,
     backups,
     calls,
     entry_points,
@@ -43,6 +44,7 @@ def install() -> None:
         stopping,
         saving,
         adapters,
+        argmax,
         orbax,
         backups,
     ):

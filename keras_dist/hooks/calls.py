@@ -66,6 +66,8 @@ def calling(
         getattr(given.get("callbacks"), "callbacks", given.get("callbacks"))
     )
     is_resumable = any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks)
+    for callback in callbacks:
+        _check_destination(callback)
     call = Call(model, is_shared, is_resumable)
     token = current.set(call)
     with call.cleanup:
@@ -78,6 +80,25 @@ def calling(
         if is_shared:
             cluster.exchange(f"the end of {method.__name__}()", patience=cluster.long_timeout())
             check_new_weights(model)
+
+
+def _check_destination(callback: Any) -> None:
+    """Otherwise the first save would be the one to find out, hours into the job."""
+    path = None
+    if isinstance(callback, keras.callbacks.BackupAndRestore):
+        path = callback.backup_dir
+    elif isinstance(callback, keras.callbacks.ModelCheckpoint):
+        path = callback.filepath
+    if not compat.files_module.is_remote_path(path) or str(path).startswith("hf://"):
+        return
+    try:
+        compat.files_module.exists(path)
+    except Exception as error:
+        raise ValueError(
+            f"{type(callback).__name__} cannot use {str(path)!r}. Keras reaches such a path "
+            "through TensorFlow and its plugin for that file system. Install them, or mount the "
+            f"bucket and give a local path. The cause: {error}"
+        ) from error
 
 
 def before_first_step(model: Any) -> None:

@@ -12,6 +12,7 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
+from keras_dist.backends.jax import gpus
 from keras_dist.compat.wrapping import Hooks, wrapped
 from keras_dist.layout.chips import platform_of
 from keras_dist.layout.policy import active_policy
@@ -64,7 +65,8 @@ def _dot_product_attention(original: Callable[..., Any], *args: Any, **kwargs: A
     bias, mask = (x if x is None else keras.ops.convert_to_tensor(x) for x in operands[3:])
     flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
     platform = platform_of(policy.grid)
-    is_stock_right = platform != "tpu" and soft_cap is None and not (call and call.redirected)
+    # On an accelerator, Keras would call a kernel whatever the layouts are.
+    is_stock_right = platform == "cpu" and soft_cap is None and not (call and call.redirected)
     if query.ndim != 4 or key.ndim != 4:
         return original(*args, **kwargs)
     if is_stock_right and not is_long(query.shape[1], key.shape[1]):
@@ -73,7 +75,8 @@ def _dot_product_attention(original: Callable[..., Any], *args: Any, **kwargs: A
     # Shapes alone are wanted in a symbolic scope, and some sizes may be unknown there.
     if compat.in_symbolic_scope():
         return jnp.zeros((*query.shape[:3], value.shape[3]), jnp.result_type(query, key, value))
-    how = Options(bool(given["is_causal"]), soft_cap, platform, bool(use_kernels))
+    gpu = gpus.with_cudnn(policy.grid.devices[0])
+    how = Options(bool(given["is_causal"]), soft_cap, platform, bool(use_kernels), gpu=gpu)
     axes = policy.attention_axes(query.shape[0], query.shape[2])
     result = attend(query, key, value, bias, mask, given["scale"], how, policy.grid, axes)
     if call and call.redirected and mask is not None:
@@ -137,7 +140,7 @@ def _probe(original: Callable[[], bool]) -> bool:
     if call is None:
         return original()
     # On a TPU these layers use the op for everything, and ours can do as much on any device.
-    if call.may_be_redirected and call.is_long and call.platform == "cpu":
+    if call.may_be_redirected and call.is_long and call.platform != "tpu":
         call.redirected = True
         return asked == "tpu"
     return asked == call.platform

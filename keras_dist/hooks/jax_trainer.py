@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.jax import cpu_schedule, shardings, stand_ins
+from keras_dist.backends.jax import cpu_schedule, gpus, shardings, stand_ins
 from keras_dist.backends.jax.tpu_options import tpu_options
 from keras_dist.compat.wrapping import Hooks
 from keras_dist.hooks import calls, jax_attention, jax_convolutions, jax_losses, jax_state
@@ -110,6 +110,8 @@ def _jit(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) 
     if platform == "tpu" and is_outermost:
         limit = making.policy.compiler_memory_limit()
         options["compiler_options"] = tpu_options(len(making.model.weights), limit)
+    if platform == "gpu" and is_outermost and gpus.is_nvidia(making.policy.grid.devices[0]):
+        options["compiler_options"] = gpus.compiler_options()
     if platform == "cpu":
         # Under a plan, a weight on the batch's axes need not be gathered at all.
         if takes_one_batch and function is stock:

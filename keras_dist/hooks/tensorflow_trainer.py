@@ -1,6 +1,7 @@
 """The TensorFlow trainer: its steps get whole batches as arguments, and split them."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,13 @@ from keras_dist.manual.running import UnknownSizeError
 def register(hooks: Hooks) -> None:
     hooks.wrap(compat.trainer_class(), "_make_function", _make_function)
     hooks.wrap(compat.trainer_class(), "make_predict_function", _make_predict_function)
+    hooks.wrap(compat.trainer_class(), "compile", _compile)
+
+
+def _compile(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    original(model, *args, **kwargs)
+    layer_record(model).asked_for_xla = given.get("jit_compile") is True
 
 
 def _make_function(original: Callable[..., Any], model: Any, step: Callable[..., Any]) -> Any:
@@ -104,6 +112,11 @@ def _policy_for_step(model: Any) -> Policy | None:
             f"The model {model.name!r} is under both a tf.distribute strategy and {policy}. "
             "Build and train it outside strategy.scope()."
         )
+    # Where there is a GPU, Keras turns XLA on by itself. Here that would compile each device's
+    # ops between every two transfers, and take several times as long to the first step.
+    has_gpu = bool(tf.config.list_physical_devices("GPU"))
+    if policy and has_gpu and not layer_record(model).asked_for_xla:
+        model.jit_compile = False
     return policy
 
 

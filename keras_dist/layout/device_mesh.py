@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_dist.backends import backend
-from keras_dist.layout.processes import join_if_launched
+from keras_dist.layout.processes import join_if_launched, join_runtimes_processes
 from keras_dist.specs.export import export
 from keras_dist.specs.mesh import Mesh, fill_sizes, parse_axis_names, parse_sizes
 
@@ -96,6 +96,8 @@ def resolve_devices(devices: Sequence[Any]) -> tuple[Any, ...]:
         raise ValueError(f"A mesh can hold each device only once, but got {list(devices)}.")
     if len({backend().device_name(device).partition(":")[0] for device in resolved}) > 1:
         raise ValueError(f"A mesh's devices must be of one type, but are {list(devices)}.")
+    if resolved:
+        join_runtimes_processes(resolved)
     return resolved
 
 

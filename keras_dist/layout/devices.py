@@ -5,8 +5,11 @@ from typing import Any
 
 from keras_dist.backends import backend, backend_name
 from keras_dist.layout.processes import join_if_launched
+from keras_dist.specs.chips import parse_gpu_topology
 from keras_dist.specs.export import export
 from keras_dist.specs.tpus import parse_topology
+
+_MOST_GPUS = 2**16
 
 
 @export
@@ -70,10 +73,38 @@ def tpu_devices(topology: str, num_slices: int = 1) -> list[Any]:
     ```
     """
     parsed = parse_topology(topology)
-    if isinstance(num_slices, bool) or not isinstance(num_slices, int) or num_slices < 1:
-        raise ValueError(f"num_slices must be a positive integer, but is {num_slices!r}.")
-    if backend_name() != "jax":
-        raise ValueError("Compile-only TPU devices need JAX. Set KERAS_BACKEND=jax.")
+    _check_compile_only("num_slices", num_slices)
     from keras_dist.backends.jax.topologies import compile_only_devices  # noqa: PLC0415
 
     return compile_only_devices(parsed, num_slices)
+
+
+@export
+def gpu_devices(topology: str, num_nodes: int = 1) -> list[Any]:
+    """NVIDIA GPUs for a mesh, on a machine that needs none. They compile, but cannot run.
+
+    It needs the JAX backend and the `cuda` extra.
+
+    Args:
+        topology: One node, such as `"h100-8"`: `a100`, `a100-40gb`, `h100`, `h200`, `b200`, `l4` or
+            `t4`, and how many.
+        num_nodes: How many such nodes.
+
+    ```python
+    mesh = keras_dist.HybridMesh.from_parallelism(devices=keras_dist.gpu_devices("h100-8", 2))
+    ```
+    """
+    chip, per_node = parse_gpu_topology(topology)
+    _check_compile_only("num_nodes", num_nodes)
+    if per_node * num_nodes > _MOST_GPUS:
+        raise ValueError(f"{num_nodes} nodes of {topology!r} are more than {_MOST_GPUS} GPUs.")
+    from keras_dist.backends.jax.gpus import compile_only_devices  # noqa: PLC0415
+
+    return compile_only_devices(chip, per_node, num_nodes)
+
+
+def _check_compile_only(argument: str, count: object) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise ValueError(f"{argument} must be a positive integer, but is {count!r}.")
+    if backend_name() != "jax":
+        raise ValueError("Compile-only devices need JAX. Set KERAS_BACKEND=jax.")

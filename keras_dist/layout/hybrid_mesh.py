@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_dist.backends import backend
+from keras_dist.layout.chips import platform_of_device, slices_of
 from keras_dist.layout.device_mesh import DeviceMesh, flat_devices, resolve_devices
 from keras_dist.specs.export import export
 from keras_dist.specs.mesh import fill_sizes, parse_axis_names, parse_sizes
@@ -19,8 +20,9 @@ from keras_dist.specs.problems import report
 class HybridMesh(DeviceMesh):
     """A `DeviceMesh` over one or more slices, whose later axes join the closest devices.
 
-    A slice is a set of devices on one fast network (ICI): a TPU slice, or the GPUs or CPUs of one
-    process. The slow network (DCN) joins slices. An axis's size is its DCN size times its ICI size.
+    A slice is a set of devices on one fast network (ICI): a TPU slice, or the GPUs of one node or
+    NVLink domain. The slow network (DCN) joins slices. An axis's size is its DCN size times its ICI
+    size.
 
     Args:
         ici_mesh_shape: Each axis's size inside a slice. One may be -1.
@@ -43,7 +45,12 @@ class HybridMesh(DeviceMesh):
         names = parse_axis_names(axis_names, len(ici))
         given = flat_devices(devices)
         as_given = dict(zip(resolve_devices(given), given, strict=True))
-        slices = _slices(list(as_given))
+        resolved = list(as_given)
+        slices = _slices(resolved, slices_of(resolved))
+        if not _fits(ici, dcn, slices):  # The sizes may count each process of a node as a slice.
+            by_process = _groups(resolved, list(map(backend().processes.owner_of, resolved)))
+            is_finer = len(by_process) > len(slices) and platform_of_device(resolved[0]) != "tpu"
+            slices = by_process if is_finer and _fits(ici, dcn, by_process) else slices
         self.ici_mesh_shape, self.dcn_mesh_shape = _fill(ici, dcn, names, slices)
 
         blocks = np.empty(len(slices), object)
@@ -89,14 +96,23 @@ def warn_of_tensor_axis_across_slices(axis: str, *, strict: bool = False) -> Non
     )
 
 
-def _slices(devices: Sequence[Any]) -> list[list[Any]]:
+def _groups(devices: Sequence[Any], labels: Sequence[int]) -> list[list[Any]]:
     members = defaultdict(list)
-    for device in devices:
-        members[backend().slice_of(device)].append(device)
-    sizes = {index: len(members[index]) for index in sorted(members)}
-    if len(set(sizes.values())) != 1:
+    for device, label in zip(devices, labels, strict=True):
+        members[label].append(device)
+    return [members[label] for label in sorted(members)]
+
+
+def _slices(devices: Sequence[Any], labels: Sequence[int]) -> list[list[Any]]:
+    slices = _groups(devices, labels)
+    if len(set(sizes := list(map(len, slices)))) != 1:
         raise ValueError(f"Every slice must bring equally many devices, but they bring {sizes}.")
-    return [members[index] for index in sizes]
+    return slices
+
+
+def _fits(ici: tuple[int, ...], dcn: tuple[int, ...], slices: list[list[Any]]) -> bool:
+    are_alike = len(set(map(len, slices))) == 1
+    return are_alike and bool(fill_sizes(ici, len(slices[0])) and fill_sizes(dcn, len(slices)))
 
 
 def _fill(

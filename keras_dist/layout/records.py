@@ -89,6 +89,8 @@ class LayerRecord:
     """Whether it has been reported for computing long attention itself."""
     compared: int = -1
     """How many weights it had when the processes last compared their values."""
+    asked_for_xla: bool = False
+    """Whether it was compiled with `jit_compile=True`, and not with "auto"."""
     plan: Any = None
     planner: Policy | None = None
     reported: bool = False

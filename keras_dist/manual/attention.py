@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax.shardings import jax_mesh
-from keras_dist.manual.attention_kernels import Options, blockwise, long_attention, plain
+from keras_dist.manual.attention_kernels import (
+    Options,
+    blockwise,
+    long_attention,
+    plain,
+    suits_cudnn,
+)
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.spec import Axes
 
@@ -40,9 +46,11 @@ def attend(
     full = (batch, heads, rows, key.shape[1])
     bias, mask = _for_scores(bias, "bias", dtype, full), _for_scores(mask, "mask", bool, full)
     scale = 1 / math.sqrt(width) if scale is None else scale
-    if not is_long(rows, key.shape[1]):
+    is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    by_cudnn = not is_manual and suits_cudnn(query, key, value, bias, mask, how)
+    if not is_long(rows, key.shape[1]) and not by_cudnn:
         return plain(query, key, value, bias, mask, scale, how)
-    if jax.sharding.get_abstract_mesh().manual_axes:
+    if is_manual:
         # A kernel cannot say along which axes its results differ, as a manual region requires.
         return blockwise(query, key, value, bias, mask, scale, how)
     if isinstance(scale, jax.Array):

@@ -11,10 +11,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from keras_dist.backends.jax.gpus import Gpu
+from keras_dist.specs import cudnn
 
 BLOCK_ROWS = 128
 _LANES = 128
 _KERNEL_BLOCKS = (512, 256, 128)
+
+
+CUDNN_STAND_IN = "stand-in for cuDNN"
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Options:
     use_kernels: bool = True
     interpret: bool = False
     """Runs the TPU's kernel on any device, slowly, to check its numbers."""
+    gpu: Gpu | None = None
 
 
 def plain(
@@ -87,13 +95,27 @@ def long_attention(
         lengths_fit = not query.shape[1] % _LANES and not key.shape[1] % _LANES
         if how.platform == "tpu" and lengths_fit and query.dtype in (jnp.bfloat16, jnp.float32):
             return _by_kernel(_splash, query, key, value, mask, scale, how)
-        is_half = query.dtype in (jnp.bfloat16, jnp.float16)
-        if how.platform == "gpu" and is_half and how.soft_cap is None:
-            try:
-                return _by_kernel(_cudnn, query, key, value, mask, scale, how)
-            except (NotImplementedError, RuntimeError, ValueError):
-                pass  # cuDNN checks the chip, its own version and the shapes while it is traced.
+    if suits_cudnn(query, key, value, bias, mask, how):
+        kernel = _cudnn if how.gpu and how.gpu.can_run else _like_cudnn
+        return _by_kernel(kernel, query, key, value, mask, scale, how)
     return blockwise(query, key, value, bias, mask, scale, how)
+
+
+def suits_cudnn(query: Any, key: Any, value: Any, bias: Any, mask: Any, how: Options) -> bool:
+    """Splitting the batch and the heads does not change the answer."""
+    if how.gpu is None or not how.use_kernels:
+        return False
+    case = cudnn.Case(
+        query.shape,
+        key.shape,
+        value.shape,
+        query.dtype.name,
+        how.gpu.capability,
+        how.gpu.cudnn_version,
+        has_mask=mask is not None,
+        changes_scores=bias is not None or how.soft_cap is not None,
+    )
+    return cudnn.accepts(case)
 
 
 def _by_kernel(
@@ -124,6 +146,13 @@ def _cudnn(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options
     return jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=scale, is_causal=is_causal, implementation="cudnn"
     )
+
+
+def _like_cudnn(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:
+    """cuDNN holds no scores either, but it holds the mask in the queries' dtype."""
+    hidden = jnp.finfo(query.dtype).min
+    bias = None if mask is None else jnp.where(mask, 0, hidden).astype(query.dtype)
+    return checkpoint_name(blockwise(query, key, value, bias, None, scale, how), CUDNN_STAND_IN)
 
 
 def _splash(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:

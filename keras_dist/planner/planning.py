@@ -12,7 +12,8 @@ from keras_dist.planner.plan import Plan, Prediction
 from keras_dist.planner.problem import Problem
 from keras_dist.planner.solver import Solution, solve
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.specs.hardware import Hardware, is_cpu
+from keras_dist.specs.chips import is_cpu
+from keras_dist.specs.hardware import Hardware
 from keras_dist.specs.mesh import Mesh
 from keras_dist.specs.problems import NoRoomError, format_bytes
 from keras_dist.specs.spec import Axes, Spec

@@ -13,7 +13,7 @@ from keras_dist.planner.memory import LOOKUPS, Fusion, Storage
 from keras_dist.planner.relaxation import Link
 from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.specs.hardware import is_tpu
+from keras_dist.specs.chips import is_tpu
 from keras_dist.specs.spec import Spec, whole
 
 SHARDING_SECONDS = 5e-6

@@ -1,9 +1,7 @@
 """Figures of accelerators, and what a collective costs on them."""
 
-import dataclasses
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -45,7 +43,7 @@ def check_rate(rate: Any, subject: str) -> None:
 @export
 @dataclass(frozen=True)
 class Hardware:
-    """One chip's figures, for a chip that keras-dist does not know by name.
+    """One chip's figures, as for a chip that keras-dist does not know by name.
 
     Args:
         memory: Bytes, or a size such as `"80GiB"`.
@@ -76,63 +74,3 @@ class Hardware:
         seconds = nbytes * (1 - 1 / inside) / (2 * self.link_bandwidth)
         seconds += nbytes / inside * (1 - 1 / across) / self.dcn_bandwidth
         return seconds + (inside // 2) * HOP_SECONDS + (across > 1) * DCN_LATENCY_SECONDS
-
-
-# From "How to Scale Your Model". It gives no DCN figure for the A100.
-CHIPS = {
-    chip.name: chip
-    for chip in (
-        Hardware(32 * GIB, 1.2e12, 2.75e14, 4.5e10, 6.25e9, "v4"),
-        Hardware(16 * GIB, 8.1e11, 1.97e14, 4.5e10, 3.125e9, "v5e"),
-        Hardware(96 * GIB, 2.8e12, 4.59e14, 9e10, 6.25e9, "v5p"),
-        Hardware(32 * GIB, 1.6e12, 9.2e14, 9e10, 1.25e10, "v6e"),
-        Hardware(80 * GIB, 2.0e12, 3.12e14, 3e11, 2.5e10, "a100"),
-        Hardware(80 * GIB, 3.35e12, 9.9e14, 4.5e11, 5e10, "h100"),
-    )
-}
-_OTHER_NAMES = {"v5lite": "v5e", "v5litepod": "v5e", "v5": "v5p", "v6lite": "v6e"}
-
-
-def is_cpu(hardware: Hardware) -> bool:
-    return hardware.name.lower() == "cpu"
-
-
-def is_tpu(hardware: Hardware) -> bool:
-    return hardware.name in ("v4", "v5e", "v5p", "v6e")
-
-
-def chip_named(name: str) -> Hardware | None:
-    """Also knows the names that devices give themselves, such as "TPU v5 lite"."""
-    text = re.sub(r"tpu|nvidia|[\s_-]", "", name.lower())
-    return CHIPS.get(_OTHER_NAMES.get(text, text)) or CHIPS.get(text[:4])
-
-
-def rough_figures(name: str, memory: int) -> Hardware:
-    """For a device that is not in the table: a CPU core's proportions, or else an A100's."""
-    if name.lower() == "cpu":
-        return Hardware(memory, 1e10, 5e10, 2.5e9, 1e9, name)
-    return dataclasses.replace(CHIPS["a100"], memory=memory, name=name)
-
-
-def parse_hardware(hardware: Any) -> Hardware:
-    if isinstance(hardware, Hardware):
-        return hardware
-    fields = [field.name for field in dataclasses.fields(Hardware)]
-    if isinstance(hardware, Mapping):
-        if not set(fields[:4]) <= set(hardware) <= set(fields):
-            raise ValueError(
-                f"The hardware's figures must have the keys {fields[:4]} and may have "
-                f"{fields[4:]}, but have {list(hardware)}."
-            )
-        return Hardware(**hardware)
-    if not isinstance(hardware, str):
-        raise TypeError(
-            f"hardware must be a chip's name, a keras_dist.Hardware or a dict, but is {hardware!r}."
-        )
-    chip = chip_named(hardware)
-    if chip is None:
-        raise ValueError(
-            f"The chip {hardware!r} is not one of {list(CHIPS)}. For another, give its figures as "
-            "a keras_dist.Hardware."
-        )
-    return chip

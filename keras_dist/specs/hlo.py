@@ -16,6 +16,8 @@ _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collectiv
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?[\w.-]+ = (.*?) ([a-z][a-z-]*)\(")
 _CALLEE = re.compile(r"\b(calls|body|to_apply|\w+_computations?)=(\{[^}]*\}|%?[\w.-]+)")
+_NAME = re.compile(r"%[\w.-]+")
+_CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=|ensions":)[{[]([^]}]*)')
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
@@ -77,6 +79,30 @@ class Program:
             for cycles in re.findall(r'"estimated_cycles":"(\d+)"', instruction.line)
         )
 
+    def product_flops(self) -> float:
+        """Of one device's matrix products, for a compiler that gives no cost analysis."""
+        shapes, flops = {}, 0.0
+        for instruction in self._walk(self._entry):
+            array = _ARRAY.search(instruction.result)
+            shape = shapes[_NAME.findall(instruction.line)[0]] = _numbers(array and array[3])
+            summed = _CONTRACTED.search(instruction.line)
+            if summed and instruction.opcode in ("dot", "custom-call"):
+                operand = shapes[_NAME.findall(instruction.line)[1]]
+                depth = math.prod(operand[dim] for dim in _numbers(summed[1]))
+                flops += 2.0 * math.prod(shape) * depth * instruction.runs
+        return flops
+
+    def overlapping_share(self) -> float:
+        """Of a GPU program's collective bytes, those that travel while something is computed."""
+        sizes = Counter[bool]()
+        for instruction in _distinct(list(self._walk(self._entry))):
+            overlaps = instruction.opcode.endswith("-start")
+            overlaps &= '"is_sync":true' not in instruction.line
+            is_result_smaller = instruction.opcode == "reduce-scatter"
+            scale = len(_groups(instruction.line)[0]) if is_result_smaller else 1
+            sizes[overlaps] += _bytes_of(instruction) * scale * instruction.runs
+        return sizes[True] / (sizes.total() or 1)
+
     def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[Collective]:
         """`slices` has the slice of each of the mesh's devices."""
         instructions = list(self._walk(self._entry))
@@ -95,7 +121,7 @@ class Program:
                 groups = [[numbered[i] for i in own] for own in _groups(instruction.line)]
                 groups = groups or [numbered]
             nbytes = _bytes_of(instruction)
-            if kind == "reduce-scatter":
+            if instruction.opcode == "reduce-scatter":
                 nbytes *= len(groups[0])
             if kind == "all-reduce" and instruction.computation.startswith("all-reduce-scatter"):
                 kind = "reduce-scatter"
@@ -165,14 +191,16 @@ def _range(shape: str, order: str | None) -> np.ndarray:
 
 
 def _bytes_of(instruction: _Instruction) -> int:
-    sizes = [
-        math.prod(_numbers(dims)) * int(bits or 8) // 8
-        for _, bits, dims in _ARRAY.findall(instruction.result)
-    ]
-    # These return their operand and some bookkeeping too.
-    if instruction.opcode in ("all-gather-start", "collective-permute-start", "recv"):
-        return max(sizes)
-    return sum(sizes)
+    def total(text: str) -> int:
+        arrays = _ARRAY.findall(text)
+        return sum(math.prod(_numbers(dims)) * int(bits or 8) // 8 for _, bits, dims in arrays)
+
+    opcode = instruction.opcode
+    if opcode == "all-reduce-start" or not (opcode.endswith("-start") or opcode == "recv"):
+        return total(instruction.result)
+    # These give a tuple of their operands, their results and some bookkeeping.
+    inside = re.sub(r"\{[^}]*\}", "", instruction.result).removeprefix("(")
+    return max(map(total, re.findall(r"\([^)]*\)|\w+\[[\d,]*\]", inside)))
 
 
 def _axes_within(mesh: Mesh, groups: Sequence[Sequence[int]]) -> Axes:

@@ -34,3 +34,22 @@ def test_loops_multiply_and_repeats_in_fusions_do_not(groups):
         Collective("all-gather", ("a",), True, 5, 80),
         Collective("all-reduce", ("b",), False, 1, 16),
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "nbytes"),
+    [
+        ("((f32[2]{0}, f32[3]{0}), (f32[4]{0}, f32[6]{0})) all-gather-start", 40),
+        ("((f32[4]{0}, f32[6]{0}), (f32[2]{0}, f32[3]{0})) reduce-scatter-start", 40),
+        ("((f32[4]{0}), f32[2]{0}) reduce-scatter-start", 16),
+        ("(f32[2]{0}, f32[3]{0}) reduce-scatter", 40),
+        ("(f32[4]{0}, f32[6]{0}) all-reduce-start", 40),
+        ("((f32[4]{0}, f32[4]{0}), (f32[4]{0}, f32[4]{0})) all-to-all-start", 32),
+        ("(f32[4]{0:T(128)}, f32[4]{0:T(128)}, u32[], u32[]) collective-permute-start", 16),
+    ],
+)
+def test_asynchronous_collective_counts_its_larger_end_once(line, nbytes):
+    text = (
+        f"ENTRY %main (p: f32[2]) -> f32[2] {{\n  %c = {line}(%p), replica_groups={{{{0,1}}}}\n}}"
+    )
+    assert [each.bytes for each in Program(text).collectives(MESH, [0] * 4)] == [nbytes]

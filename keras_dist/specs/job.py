@@ -2,8 +2,12 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
+
+from keras_dist.specs.machine import visible_gpus
+from keras_dist.specs.schedulers import scheduled_task, share_of_gpus
 
 ADDRESSES = "KERAS_DISTRIBUTION_JOB_ADDRESSES"
 COUNT = "KERAS_DISTRIBUTION_NUM_PROCESSES"
@@ -24,6 +28,8 @@ class Job(NamedTuple):
     processes: int | None
     process: int | None
     timeout: float
+    local_device_ids: tuple[int, ...] | None = None
+    """The GPUs that this process takes, if not all that it sees."""
 
     @property
     def is_loopback(self) -> bool:
@@ -49,6 +55,34 @@ def parse_timeout(given: Any = None) -> float:
     if not 0 < seconds < math.inf:
         raise ValueError(f"The timeout ({TIMEOUT}) must be a number of seconds, but is {value!r}.")
     return seconds
+
+
+def parse_device_ids(given: Any) -> tuple[int, ...] | None:
+    if given is None and (listed := os.environ.get("JAX_LOCAL_DEVICE_IDS")):
+        given = [int(part) if part.strip().isdecimal() else part for part in listed.split(",")]
+    if given is None:
+        return None
+    ids = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(each, Integral) and not isinstance(each, bool) for each in ids):
+        raise TypeError(f"local_device_ids must be a list of GPU numbers, but is {given!r}.")
+    if not ids or min(ids) < 0 or len(set(ids)) < len(ids):
+        raise ValueError(f"local_device_ids must be different numbers from 0, but is {given!r}.")
+    return tuple(map(int, ids))
+
+
+def with_scheduled_task(job: Job) -> Job:
+    """Fills in what the user has left out from `srun`'s, `mpirun`'s or `torchrun`'s variables."""
+    task = scheduled_task(os.environ)
+    if task is None or task.count == 1 or job.processes not in (None, task.count):
+        return job
+    return Job(
+        job.addresses or tuple(filter(None, [task.address])),
+        task.count,
+        task.index if job.process is None else job.process,
+        job.timeout,
+        job.local_device_ids
+        or share_of_gpus(len(visible_gpus()), task.local_count, task.local_index),
+    )
 
 
 def parse_job(job_addresses: Any, num_processes: Any, process_id: Any, timeout: Any) -> Job:

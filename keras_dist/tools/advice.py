@@ -1,15 +1,18 @@
 """What to try when a dry run does not fit, starting with the largest part of its peak."""
 
+import math
 from typing import Any
 
 from keras_dist import compat
 from keras_dist.layout.policy import Subject
 from keras_dist.layout.sizes import variable_bytes
-from keras_dist.specs.hardware import is_cpu
+from keras_dist.specs.chips import GPUS, is_cpu
 from keras_dist.specs.problems import format_bytes
 from keras_dist.tools.report import Report
 
 _SHARE_WORTH_ADVICE = 0.2
+_MOST_OF_A_GPU = 0.93
+"""NCCL, cuDNN and the code need the rest."""
 
 
 def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
@@ -22,6 +25,11 @@ def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> li
     advice = [line for size, lines in parts if size >= least for line in lines]
     if is_cpu(report.hardware) and report.memory_bytes == report.hardware.memory:
         return advice  # More virtual devices would share the same memory.
+    gpu = GPUS.get(report.hardware.name)
+    is_capped = gpu and report.memory_bytes == report.hardware.memory
+    if gpu and is_capped and (share := report.peak_bytes / gpu.hardware.memory) <= _MOST_OF_A_GPU:
+        fraction = math.ceil(100 * share) / 100
+        advice.insert(0, f"Let JAX take more of a GPU: XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}.")
     more = len(report.mesh.devices) * -(-report.peak_bytes // report.memory_bytes)
     return [*advice, f"Use more chips: about {more} for the same global batch."]
 

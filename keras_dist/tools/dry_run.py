@@ -10,7 +10,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend, backend_name
 from keras_dist.layout import dry
-from keras_dist.layout.chips import hardware_of, slices_along, slices_of
+from keras_dist.layout.chips import hardware_of, platform_of, slices_along, slices_of
 from keras_dist.layout.inventory import inventory
 from keras_dist.layout.placing import remembered_policy
 from keras_dist.layout.policy import Policy, Subject, using
@@ -18,8 +18,9 @@ from keras_dist.layout.progress import progress, showing_progress
 from keras_dist.layout.records import layer_record
 from keras_dist.layout.sizes import variable_bytes
 from keras_dist.specs import hlo
+from keras_dist.specs.chips import CHIPS, GPUS, is_cpu
 from keras_dist.specs.export import export
-from keras_dist.specs.hardware import Hardware, is_cpu
+from keras_dist.specs.hardware import Hardware
 from keras_dist.specs.problems import NoRoomError, memory_shortage
 from keras_dist.specs.spec import used_axes
 from keras_dist.tools.advice import advice_for
@@ -42,7 +43,7 @@ def dry_run(
 ) -> Report:
     """Compiles the train step that `fit` would run, and reports its memory and its traffic.
 
-    No weights are allocated, and the mesh may be of `tpu_devices`. It needs the JAX backend.
+    No weights are allocated, and the mesh may be of `gpu_devices` or `tpu_devices`. It needs JAX.
 
     Args:
         build_model: Makes a new model, compiles it and returns it. Its variables hold no values:
@@ -178,7 +179,8 @@ def _held(subject: Subject) -> int:
 def _report(
     model: Any, policy: Any, shortage: NoRoomError | None, traced: Any = None, compiled: Any = None
 ) -> Report:
-    from keras_dist.backends.jax.flops import model_flops  # noqa: PLC0415
+    from keras_dist.backends.jax.flops import has_name, model_flops  # noqa: PLC0415
+    from keras_dist.manual.attention_kernels import CUDNN_STAND_IN  # noqa: PLC0415
 
     mesh, subjects = policy.grid, inventory(model)
     devices = hardware_of(mesh.devices)
@@ -204,11 +206,17 @@ def _report(
         compiled=compiled,
         plan=layer_record(model).plan,
         compiled_for=devices.name,
+        platform=platform_of(mesh),
         memory_source=_memory_source(policy, hardware, devices),
     )
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
         _add_costs(report, _steps_compiled(model))
+    if traced and has_name(traced.jaxpr.jaxpr, CUDNN_STAND_IN):
+        report.notes.append(
+            "cuDNN cannot compile without a GPU, so a blockwise path of about its memory stands in "
+            "for its attention kernel."
+        )
     if not report.fits:
         report.advice = advice_for(report, subjects, compat.all_layers(model))
     return report
@@ -217,18 +225,24 @@ def _report(
 def _memory_source(policy: Any, hardware: Hardware, devices: Hardware) -> str:
     if getattr(policy, "memory_limit", hardware.memory) < hardware.memory:
         return "the distribution's memory_limit"
-    if hardware != devices:
-        return f"the memory of one {hardware.name}, as the distribution's hardware argument asks"
-    if is_cpu(hardware):
+    if hardware == devices and is_cpu(hardware):
         return "this host's memory, divided among its virtual devices"
-    return f"the memory of one {hardware.name}"
+    source = f"the memory of one {hardware.name}"
+    if hardware.name in GPUS:
+        share = hardware.memory / GPUS[hardware.name].hardware.memory
+        source = f"the {share:.0%} of {source} that JAX takes (XLA_PYTHON_CLIENT_MEM_FRACTION)"
+    asked = "" if hardware == devices else ", as the distribution's hardware argument asks"
+    return source + asked
 
 
 def _add_costs(report: Report, steps: int) -> None:
-    mesh, chip, costs = report.mesh, report.hardware, report.compiled.cost_analysis() or {}
+    mesh, chip, program = report.mesh, report.hardware, hlo.Program(report.compiled.as_text())
+    costs = report.compiled.cost_analysis() or {
+        "flops": program.product_flops() / steps,
+        "bytes accessed": 2 * report.peak_bytes,  # Each byte is at least written and read.
+    }
     # The compiler counts a loop's body once, and a kernel not at all.
     report.flops = max(costs.get("flops", 0), report.flops)
-    program = hlo.Program(report.compiled.as_text())
     report.collectives = [
         dataclasses.replace(each, count=-(-each.count // steps), bytes=each.bytes // steps)
         for each in program.collectives(mesh, slices_of(mesh.devices))
@@ -240,5 +254,7 @@ def _add_costs(report: Report, steps: int) -> None:
         once = chip.gather_seconds(each.bytes / each.count, inside, across)
         network += once * each.count * (2 if each.kind == "all-reduce" else 1)
     moving = costs.get("bytes accessed", 0) / chip.memory_bandwidth
-    if not is_cpu(chip):
+    if chip.name in CHIPS or chip.name != report.compiled_for:
         report.step_seconds = max(report.flops / chip.flops, moving, network)
+    elif not is_cpu(chip):
+        report.notes.append(f"There are no figures for the chip {chip.name!r}, so no estimates.")

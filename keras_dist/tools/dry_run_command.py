@@ -14,14 +14,14 @@ from typing import Any
 import keras_dist
 from keras_dist.tools.arguments import axis_size, named_shape, positive, shape
 
-SUMMARY = "Compile a train step for TPUs. Exits with 0 if it fits, 1 if not, and 2 on an error."
+SUMMARY = "Compile a train step for GPUs or TPUs. Exits with 0 if it fits, 1 if not, 2 on an error."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="file.py:function, which returns a compiled model, or a KerasHub preset")
-    add("--topology", required=True, help="one slice, such as v5e-8 or v5p-128")
-    add("--slices", type=positive, default=1)
+    add("--topology", required=True, help="one node or slice, such as h100-8 or v5e-8")
+    add("--nodes", "--slices", dest="slices", type=positive, default=1, help="how many of them")
     add("--data", type=axis_size, default=1, help="the data axis's size inside a slice")
     add("--fsdp", type=axis_size, default=-1, help="by default, the rest of a slice")
     add("--tensor", type=axis_size, default=1)
@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-dtype", help="by default the model's own, or float32")
     add("--label-shape", type=shape, help="by default, from the model's output and loss")
     add("--dtype-policy", help="such as mixed_bfloat16")
+    add("--optimizer", help="a Keras optimizer's name, such as adamw, in place of the model's own")
+    add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
     add("--json", action="store_true", help="print the report as JSON")
 
 
@@ -82,7 +84,9 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
     from keras_dist.tools.dry_run import run_dry  # noqa: PLC0415
     from keras_dist.tools.sample_batch import sample_batch  # noqa: PLC0415
 
-    devices = keras_dist.tpu_devices(arguments.topology, arguments.slices)
+    is_tpu = arguments.topology.lower().startswith(("v4", "v5", "v6", "tpu"))
+    make_devices = keras_dist.tpu_devices if is_tpu else keras_dist.gpu_devices
+    devices = make_devices(arguments.topology, arguments.slices)
     sizes = arguments.data, arguments.fsdp, arguments.tensor
     mesh = keras_dist.HybridMesh.from_parallelism(*sizes, devices=devices)
     distribution: Any
@@ -99,7 +103,46 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
         shapes = arguments.batch_shape, arguments.label_shape
         return sample_batch(model, *shapes, arguments.input_dtype, dict(arguments.input_shape))
 
-    return run_dry(_builder(arguments.model), batch_for, distribution, shows_progress=True)
+    build = _builder(arguments.model)
+
+    def build_as_asked() -> Any:
+        return _changed(build(), arguments.optimizer, arguments.lora)
+
+    return run_dry(build_as_asked, batch_for, distribution, shows_progress=True)
+
+
+def _changed(model: Any, optimizer: str | None, rank: int | None) -> Any:
+    """The model with another optimizer or with adapters, and its own loss and metrics."""
+    import keras  # noqa: PLC0415
+
+    if not isinstance(model, keras.Model) or not model.compiled:
+        return model  # The dry run says what is wrong with it.
+    if rank and hasattr(model, "backbone"):
+        model.backbone.enable_lora(rank)
+    elif rank:
+        _enable_lora(model, rank)
+    if rank and not any("lora" in weight.name for weight in model.trainable_weights):
+        raise ValueError(
+            f"--lora needs a built layer that takes adapters: {model.name!r} has none."
+        )
+    if optimizer:
+        names = {name.lower(): name for name in dir(keras.optimizers) if name[0].isupper()}
+        if optimizer.lower() not in names:
+            raise ValueError(f"--optimizer is {optimizer!r}, and not one of {list(names)}.")
+        model.optimizer = getattr(keras.optimizers, names[optimizer.lower()])()
+        if model.dtype_policy.name == "mixed_float16":
+            model.optimizer = keras.optimizers.LossScaleOptimizer(model.optimizer)
+    return model
+
+
+def _enable_lora(model: Any, rank: int) -> None:
+    from keras_dist import compat  # noqa: PLC0415
+
+    for layer in compat.all_layers(model):
+        if layer is not model and layer.built and hasattr(layer, "enable_lora"):
+            layer.enable_lora(rank)
+        for weight in compat.own_variables(layer):
+            weight.trainable = "lora" in weight.name
 
 
 def _builder(name: str) -> Callable[[], Any]:

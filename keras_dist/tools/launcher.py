@@ -13,6 +13,7 @@ import time
 from typing import IO, Any
 
 from keras_dist.specs import job
+from keras_dist.specs.machine import visible_gpus
 from keras_dist.tools.arguments import positive
 
 SUMMARY = "Run a script in several processes on this machine."
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.parser.error(f"there is no script {command[0]!r}" if command else "name a script")
     try:
         timeout = job.parse_timeout()
+        gpus = _gpu_settings(arguments.num_processes, bool(arguments.virtual_devices))
     except ValueError as error:
         arguments.parser.error(str(error))
     count, received = arguments.num_processes, list[int]()
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         for index in range(count):
             process = subprocess.Popen(
                 [sys.executable, *command],
-                env={**shared, job.INDEX: str(index)},
+                env={**shared, **gpus[index], job.INDEX: str(index)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -66,6 +68,24 @@ def run(arguments: argparse.Namespace) -> int:
         _signal(processes, signal.SIGKILL)
         for relay in relays:
             relay.join(2)
+
+
+def _gpu_settings(count: int, may_use_cpus: bool) -> list[dict[str, str]]:
+    """For each process, the variables that give it GPUs of its own."""
+    gpus = visible_gpus()
+    if not gpus:
+        return [{}] * count
+    if count > len(gpus) and may_use_cpus:
+        return [{"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}] * count
+    if count > len(gpus):
+        raise ValueError(
+            f"{count} processes cannot share {len(gpus)} GPU(s). Start fewer, or give "
+            "--virtual-devices to use the CPU."
+        )
+    each, idle = divmod(len(gpus), count)
+    if idle:
+        print(f"keras-dist: {idle} of the {len(gpus)} GPUs stay idle.", file=sys.stderr)
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i * each :][:each])} for i in range(count)]
 
 
 def _free_addresses(count: int) -> list[str]:

@@ -12,7 +12,7 @@ from keras_dist.specs.spec import to_public
 
 _ON_CPUS = (
     "An accelerator's compiler makes other temporaries and collectives than the CPU's. To ask it, "
-    "make the mesh of keras_dist.tpu_devices()."
+    "make the mesh of keras_dist.gpu_devices() or tpu_devices()."
 )
 
 
@@ -46,6 +46,9 @@ class Report:
     """The kind of the mesh's devices. `hardware` may name another."""
     memory_source: str = ""
     """Where `memory_bytes` comes from."""
+    notes: list[str] = field(default_factory=list)
+    """Where the dry run differs from a real one, or lacks a figure."""
+    platform: str = ""
 
     @property
     def temporary_bytes(self) -> int:
@@ -65,7 +68,7 @@ class Report:
         """The figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
-            memory_source""".split()
+            memory_source notes""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -92,6 +95,7 @@ class Report:
             text_table([(name, format_bytes(size)) for name, size in parts.items()]),
             f"The limit is {self.memory_source}.",
             *[_ON_CPUS] * (self.compiled_for == "cpu"),
+            *self.notes,
             f"FLOPs per step: {self.flops:.3g} on each chip; the model needs "
             f"{self.model_flops:.3g} in all",
         ]
@@ -107,13 +111,14 @@ class Report:
         return "\n".join(lines)
 
     def _collective_lines(self) -> list[str]:
+        crossing = "crosses nodes" if self.platform == "gpu" else "crosses slices"
         rows = [
             (
                 each.kind,
                 ", ".join(each.axes),
                 f"{each.count} x",
                 format_bytes(each.bytes),
-                "crosses slices" if each.crosses_slices else "",
+                crossing if each.crosses_slices else "",
             )
             for each in self.collectives
         ]

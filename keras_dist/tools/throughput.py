@@ -15,8 +15,9 @@ from keras_dist.hooks.peeking import elements_of, peek, rows_of, shapes_of
 from keras_dist.layout.chips import hardware_of
 from keras_dist.layout.device_mesh import as_mesh, flat_devices, resolve_devices
 from keras_dist.layout.records import policy_of
+from keras_dist.specs.chips import CHIPS
 from keras_dist.specs.export import export_in
-from keras_dist.specs.hardware import CHIPS, check_rate
+from keras_dist.specs.hardware import check_rate
 
 _MOST_TRACES = 4
 

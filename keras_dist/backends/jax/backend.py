@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from keras_dist.backends.jax import shardings, stand_ins
+from keras_dist.backends.jax import gpus, shardings, stand_ins
 from keras_dist.backends.jax.create import create
 from keras_dist.backends.jax.flops import model_flops
 from keras_dist.backends.jax.manual import JaxManual
@@ -55,10 +55,14 @@ class JaxBackend:
         own = shardings.can_run(device) and device.process_index == jax.process_index()
         return device.device_kind, ((own and device.memory_stats()) or {}).get("bytes_limit")
 
-    def slice_of(self, device: Any) -> int:
-        return (
-            getattr(device, "slice_index", 0) if device.platform == "tpu" else device.process_index
-        )
+    def gpu_memory_share(self) -> float:
+        return gpus.memory_share()
+
+    def slice_of(self, device: Any) -> int | None:
+        if device.platform == "gpu" and not shardings.can_run(device):
+            return device.process_index  # Each stands for a node, and all claim the first slice.
+        # XLA gives GPUs of one node, or of one NVLink domain, the same index.
+        return None if device.platform == "cpu" else getattr(device, "slice_index", None)
 
     def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
         if devices[0].platform != "tpu":

@@ -14,6 +14,15 @@ def inner_jaxprs(equation: Any) -> Iterator[Any]:
                 yield getattr(item, "jaxpr", item)
 
 
+def has_name(jaxpr: Any, name: str) -> bool:
+    """Whether the program marks some tensor with this `checkpoint_name`."""
+    return any(
+        equation.params.get("name") == name
+        or any(has_name(inner, name) for inner in inner_jaxprs(equation))
+        for equation in jaxpr.eqns
+    )
+
+
 def manual_specs(equation: Any) -> list[Any]:
     """The `PartitionSpec`s of a `shard_map`'s operands and then of its results."""
     return [*equation.params["in_specs"], *equation.params["out_specs"]]

@@ -9,52 +9,85 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import array, clusters, distributed, xla_bridge
+from jax._src import array, cloud_tpu_init, clusters, distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist.backends import cluster
-from keras_dist.backends.jax.shardings import placement_of
+from keras_dist.backends.jax.shardings import can_run, placement_of
 from keras_dist.specs.job import START_FACTOR, Job, check_complete
 
 _PREFIX = "keras_dist/"
 
 
 def _is_in_cluster() -> bool:
-    """Any pod would pass for a Kubernetes cluster, but only a job's has an index."""
-    kinds = [kind for kind in clusters.ClusterEnv._cluster_types if not kind.opt_in_only_method]
-    kinds = [k for k in kinds if k.name != "k8s" or "JOB_COMPLETION_INDEX" in os.environ]
-    found = next((kind for kind in kinds if kind.is_env_present()), None)
-    return found is not None and found.get_process_count() > 1
+    """One that only JAX detects. Its own test for TPUs would ask a cloud metadata server."""
+    hosts = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    has_slices = os.environ.get("MEGASCALE_NUM_SLICES", "") not in ("", "1")
+    if cloud_tpu_init.running_in_cloud_tpu_vm and ("," in hosts or has_slices):
+        return True
+    # Any pod would pass for a Kubernetes cluster, but only a job's has an index.
+    names = ("ompi", "k8s") if "JOB_COMPLETION_INDEX" in os.environ else ("ompi",)
+    kinds = (kind for kind in clusters.ClusterEnv._cluster_types if kind.name in names)
+    return any(kind.is_env_present() and kind.get_process_count() > 1 for kind in kinds)
+
+
+def _is_on_a_pod() -> bool:
+    """No variable tells a TPU VM of a pod from a single one, but its runtime knows."""
+    may_ask = cloud_tpu_init.running_in_cloud_tpu_vm and "TPU_SKIP_MDS_QUERY" not in os.environ
+    return may_ask and "TPU_WORKER_HOSTNAMES" not in os.environ and jax.process_count() > 1
+
+
+def _take_gpus(ids: tuple[int, ...]) -> None:
+    listed = ",".join(map(str, ids))
+    if xla_bridge.CUDA_VISIBLE_DEVICES.value != listed:
+        _check_is_early()
+        jax.config.update("jax_cuda_visible_devices", listed)
+        jax.config.update("jax_rocm_visible_devices", listed)
+
+
+def _check_is_early() -> None:
+    if xla_bridge.backends_are_initialized():
+        raise ValueError(
+            "keras_dist.initialize() came too late: JAX has already started. Call it first, "
+            "before any tensor, model or mesh is made and before KerasHub is imported."
+        )
 
 
 class JaxProcesses:
     def start(self, job: Job) -> None:
-        if jax.distributed.is_initialized() or job.processes == 1:
+        if jax.distributed.is_initialized():
             return
-        if not _is_in_cluster():
-            if not job.addresses and job.processes is None:
-                return
-            check_complete(job)
-        if xla_bridge.backends_are_initialized():
-            raise ValueError(
-                "keras_dist.initialize() came too late: JAX has already started. Call it first, "
-                "before any tensor, model or mesh is made and before KerasHub is imported."
-            )
+        if job.local_device_ids:
+            _take_gpus(job.local_device_ids)
+        is_complete = bool(job.addresses) and None not in (job.processes, job.process)
+        if job.processes == 1:
+            return
+        if not is_complete and not _is_in_cluster() and not _is_on_a_pod():
+            if job.addresses or job.processes is not None:
+                check_complete(job)
+            return
+        if not (xla_bridge.backends_are_initialized() and jax.default_backend() == "tpu"):
+            _check_is_early()  # A TPU's runtime finds the other hosts without the store.
         if job.is_loopback:  # Otherwise CPUs would talk over the host's outer interface.
             make = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
             _jax.make_gloo_tcp_collectives = make
         on_termination = signal.getsignal(signal.SIGTERM)
-        jax.distributed.initialize(
+        distributed.global_state.initialize(
             job.addresses[0] if job.addresses else None,
             job.processes,
             job.process,
+            job.local_device_ids,
+            cluster_detection_method="deactivate" if is_complete else None,
             initialization_timeout=math.ceil(START_FACTOR * job.timeout),
             heartbeat_timeout_seconds=max(math.ceil(job.timeout / 2), 5),
             coordinator_bind_address=job.addresses[0] if job.is_loopback else None,
         )
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination or signal.SIG_DFL)  # JAX would swallow it.
+
+    def are_unjoined(self, device: Any) -> bool:
+        return distributed.global_state.client is None and can_run(device)
 
     def stop(self) -> None:
         """JAX's own exit handler does it."""
@@ -99,8 +132,14 @@ def to_host(x: Any) -> np.ndarray:
         with cluster.joint_call():
             x = _replicator(NamedSharding(x.sharding.mesh, PartitionSpec()))(x)
             return np.array(x.addressable_data(0))
+    shards = {repr(shard.index): shard for shard in x.addressable_shards}.values()
+    if sum(shard.data.size for shard in shards) < x.size:
+        raise cluster.ProcessError(
+            f"Other processes hold parts of this array of shape {x.shape}, and cannot be asked for "
+            "them. Call keras_dist.initialize() first, in every process."
+        )
     result = np.empty(x.shape, x.dtype)
-    for shard in {repr(shard.index): shard for shard in x.addressable_shards}.values():
+    for shard in shards:
         is_view = shard.device.platform == "cpu"
         result[shard.index] = shard.data if is_view else jax.device_put(shard.data, may_alias=False)
     return result

@@ -73,8 +73,9 @@ def can_run(device: Any) -> bool:
 def check_can_run(mesh: Mesh) -> None:
     if not can_run(mesh.devices[0]):
         raise ValueError(
-            f"The devices of the mesh {mesh} come from tpu_devices(), so they compile but hold no "
-            "data. Build the model inside keras_dist.dry_run(), or use real devices."
+            f"The devices of the mesh {mesh} come from gpu_devices() or tpu_devices(), so they "
+            "compile but hold no data. Build the model inside keras_dist.dry_run(), or use real "
+            "devices."
         )
 
 

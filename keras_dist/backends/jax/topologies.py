@@ -8,6 +8,7 @@ import jax
 from jax._src import hardware_utils
 from jax.experimental import topologies
 
+from keras_dist.specs.machine import NO_TPU
 from keras_dist.specs.tpus import Topology
 
 
@@ -29,6 +30,7 @@ def compile_only_devices(topology: Topology, num_slices: int) -> list[Any]:
 def _keep_libtpu_local(topology: Topology) -> None:
     """Otherwise libtpu asks a cloud metadata server which TPU this machine is."""
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault(NO_TPU, "1")  # Or child processes would believe the rest.
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "true")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", topology.name)
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")

@@ -48,10 +48,14 @@ class TensorFlowBackend:
         return device
 
     def describe_device(self, device: Any) -> tuple[str, int | None]:
-        return devices.kind_of(device), None
+        is_gpu = device.startswith("gpu")
+        return devices.kind_of(device), devices.memory_limit("GPU") if is_gpu else None
 
-    def slice_of(self, device: Any) -> int:
-        return devices.locate(device)[0]
+    def gpu_memory_share(self) -> float:
+        return 0.94  # TensorFlow leaves about 6% to the driver and its libraries.
+
+    def slice_of(self, device: Any) -> int | None:
+        return None
 
     def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
         return np.array(devices).reshape(shape)

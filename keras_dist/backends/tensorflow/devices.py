@@ -3,11 +3,17 @@
 import functools
 import os
 import re
+import warnings
 
 import tensorflow as tf
 from tensorflow.dtensor.python import accelerator_util
 from tensorflow.experimental import dtensor
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
+
+from keras_dist.specs import machine
+from keras_dist.specs.problems import users_stacklevel
 
 _SINGLE_TASK = "/job:localhost/replica:0/task:0/"
 
@@ -57,6 +63,35 @@ def use_virtual_devices(count: int) -> bool:
     return True
 
 
+def take_gpus(ids: tuple[int, ...]) -> None:
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpus and max(ids) >= len(gpus):
+        raise ValueError(f"local_device_ids is {list(ids)}, but there are {len(gpus)} GPU(s).")
+    try:
+        tf.config.set_visible_devices([gpus[index] for index in ids if gpus], "GPU")
+    except RuntimeError:
+        raise ValueError(
+            "keras_dist.initialize() came too late: TensorFlow has already taken its GPUs. Call it "
+            "first, before any tensor, model or mesh is made."
+        ) from None
+
+
+@functools.cache
+def _check_no_accelerator_is_idle() -> None:
+    if machine.has_tpu():
+        raise ValueError(
+            f"This machine has a TPU, which TensorFlow {tf.__version__} cannot use, so it would "
+            "train on the CPU. Use JAX: install keras-dist's `tpu` extra, and set "
+            f"KERAS_BACKEND=jax. To use the CPU, set {machine.NO_TPU}=1."
+        )
+    if machine.visible_gpus() and not tf.config.list_physical_devices("GPU"):
+        warnings.warn(
+            "TensorFlow cannot use this machine's GPUs, so it trains on the CPU. Install "
+            "keras-dist's `tensorflow-cuda` extra.",
+            stacklevel=users_stacklevel(),
+        )
+
+
 @functools.cache
 def _start_accelerators() -> str:
     """Starts DTensor's runtime if there are accelerators, and returns the preferred type."""
@@ -75,6 +110,8 @@ def _start_accelerators() -> str:
 
 def list_devices(device_type: str | None) -> list[str]:
     preferred = _start_accelerators()
+    if device_type is None and preferred == "CPU":
+        _check_no_accelerator_is_idle()
     kind = (device_type or preferred).lower()
     processes = dtensor.num_clients() if _is_multi_client() else 1
     return [f"{kind}:{index}" for index in range(processes * _per_process(kind))]
@@ -83,10 +120,23 @@ def list_devices(device_type: str | None) -> list[str]:
 def kind_of(device: str) -> str:
     kind = device.partition(":")[0]
     if kind == "gpu":
-        physical = tf.config.list_physical_devices("GPU")[0]
+        physical = tf.config.get_visible_devices("GPU")[0]
         return tf.config.experimental.get_device_details(physical).get("device_name", kind)
     # A TPU host names its slice, as in "v4-8".
     return os.environ.get("TPU_ACCELERATOR_TYPE", kind).split("-")[0] if kind == "tpu" else kind
+
+
+def memory_limit(kind: str) -> int | None:
+    """The bytes that TensorFlow's allocator may take on this process's first such device."""
+    context.ensure_initialized()
+    listed = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        for index in range(pywrap_tfe.TF_DeviceListCount(listed)):
+            if pywrap_tfe.TF_DeviceListName(listed, index) == f"{own_task()}device:{kind}:0":
+                return pywrap_tf_session.TF_DeviceListMemoryBytes(listed, index)
+        return None
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(listed)
 
 
 def resolve(device: object) -> str | None:

@@ -22,6 +22,8 @@ _PREFIX = "keras_dist/"
 
 class TensorFlowProcesses:
     def start(self, job: Job) -> None:
+        if self.count() == 1 and job.local_device_ids:
+            devices.take_gpus(job.local_device_ids)
         if self.count() > 1 or job.processes == 1:
             return
         if job.addresses or job.processes is not None:
@@ -43,6 +45,9 @@ class TensorFlowProcesses:
             "DTENSOR_HEARTBEAT_TIMEOUT_SECS", str(max(math.ceil(job.timeout / 2), 5))
         )
         dtensor.initialize_accelerator_system(enable_coordination_service=True)
+
+    def are_unjoined(self, device: Any) -> bool:
+        return False
 
     def stop(self) -> None:
         """The first process holds the store, so it waits until the others need it no more."""
@@ -96,7 +101,7 @@ def _introduce(job: Job) -> list[str]:
         if job.process:
             return _report(host, int(port), job.process, time.monotonic() + patience)
         with contextlib.ExitStack() as stack:
-            server = stack.enter_context(socket.create_server((host, int(port))))
+            server = stack.enter_context(socket.create_server((_to_bind(host), int(port))))
             server.settimeout(patience)
             peers = [
                 stack.enter_context(server.accept()[0].makefile("rw")) for _ in range(1, count)
@@ -121,16 +126,24 @@ def _report(host: str, port: int, process: int, deadline: float) -> list[str]:
         try:
             connection = socket.create_connection((host, port), deadline - time.monotonic() + 1)
             break
-        except ConnectionRefusedError:
+        except (ConnectionRefusedError, socket.gaierror):  # A new node's name takes time to spread.
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.2)
     with connection, connection.makefile("rw") as leader:
-        own = _free_address(connection.getsockname()[0])
+        # On the first process's machine, the connection may come from a loopback address.
+        source = connection.getsockname()[0]
+        own = _free_address(host if source.startswith("127.") else source)
         print(json.dumps([process, own]), file=leader, flush=True)
         return json.loads(leader.readline())
 
 
+def _to_bind(host: str) -> str:
+    """Debian resolves a machine's own name to 127.0.1.1, where no other machine reaches it."""
+    is_local_by_name = host == "localhost" or host.startswith("127.")
+    return "" if not is_local_by_name and socket.gethostbyname(host).startswith("127.") else host
+
+
 def _free_address(host: str) -> str:
-    with socket.create_server((host, 0)) as probe:
+    with socket.create_server((_to_bind(host), 0)) as probe:
         return f"{host}:{probe.getsockname()[1]}"

@@ -1,0 +1,97 @@
+"""Reading a job from the variables that torchrun, Open MPI and Slurm give its processes."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_LOOPBACK = "127.0.0.1"
+_FIRST_PORT, _PORTS = 61440, 4096
+"""Above those that Linux gives to outgoing connections."""
+
+
+class Task(NamedTuple):
+    """One of the processes that a scheduler has started."""
+
+    scheduler: str
+    count: int
+    index: int
+    local_count: int
+    """How many share this node's GPUs. It is 1 if the scheduler has given each its own."""
+    local_index: int
+    address: str | None
+    """Where the first process can listen, if that follows from the variables."""
+
+
+def scheduled_task(environment: Mapping[str, str]) -> Task | None:
+    """The innermost scheduler counts: `mpirun` and `torchrun` may run inside a Slurm step."""
+    for read in (_torchrun, _open_mpi, _slurm):
+        if task := read(environment):
+            address = environment.get("JAX_COORDINATOR_ADDRESS") or task.address
+            return task._replace(address=address)
+    return None
+
+
+def _torchrun(env: Mapping[str, str]) -> Task | None:
+    names = ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT")
+    if not {*names, "MASTER_ADDR"} <= env.keys():
+        return None
+    count, index, local_count, local_index, port = (int(env[name]) for name in names)
+    host = _LOOPBACK if count == local_count else env["MASTER_ADDR"]
+    address = _address(env, host, str(port))  # Its own store is on that port.
+    return Task("torchrun", count, index, local_count, local_index, address)
+
+
+def _open_mpi(env: Mapping[str, str]) -> Task | None:
+    names = [f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")]
+    if not {*names[:2], names[3]} <= env.keys():
+        return None
+    count, index, local_count, local_index = (int(env.get(name, 0)) for name in names)
+    # Open MPI 5 no longer says where `mpirun` runs.
+    uri = env.get("OMPI_MCA_orte_hnp_uri", "")
+    launcher = re.search(r"tcp://([^,:]+)", uri)
+    host = launcher[1] if launcher else first_host(env.get("SLURM_JOB_NODELIST", ""))
+    host = _LOOPBACK if count == local_count else host
+    address = _address(env, host, env.get("PMIX_NAMESPACE", uri)) if host else None
+    return Task("mpirun", count, index, max(local_count, local_index + 1), local_index, address)
+
+
+def _slurm(env: Mapping[str, str]) -> Task | None:
+    """A batch script itself has most of these variables too, but belongs to no step."""
+    count = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")
+    if not count or not {"SLURM_STEP_NODELIST", "SLURM_PROCID"} <= env.keys():
+        return None
+    nodes, local_index = env["SLURM_STEP_NODELIST"], int(env.get("SLURM_LOCALID", 0))
+    is_one_node = first_host(nodes) == nodes
+    # "4(x2),3" means four tasks on each of two nodes, and three on the next.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    per_node = [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
+    local_count = max(per_node, default=int(count) if is_one_node else local_index + 1)
+    is_bound = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    address = _address(env, _LOOPBACK if is_one_node else first_host(nodes), step)
+    place = (1, 0) if is_bound else (local_count, local_index)
+    return Task("srun", int(count), int(env["SLURM_PROCID"]), *place, address)
+
+
+def first_host(node_list: str) -> str:
+    """Of a Slurm list such as "rack[2-3]-gpu[007,010-012],other"."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _address(env: Mapping[str, str], host: str, job: str) -> str:
+    port = env.get("JAX_COORDINATOR_PORT") or _FIRST_PORT + zlib.crc32(job.encode()) % _PORTS
+    return f"{host}:{port}"
+
+
+def share_of_gpus(gpus: int, local_count: int, local_index: int) -> tuple[int, ...] | None:
+    """Which of a node's GPUs a process takes. None is all that it sees."""
+    if local_count == 1 or gpus <= 1:  # One that sees a single GPU has been given its own.
+        return None
+    if gpus < local_count:
+        raise ValueError(
+            f"{local_count} processes cannot share {gpus} GPUs. Start at most one for each GPU, or "
+            "give keras_dist.initialize the local_device_ids of this one."
+        )
+    each = gpus // local_count
+    return tuple(range(each * local_index, each * (local_index + 1)))
