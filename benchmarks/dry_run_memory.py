@@ -41,8 +41,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
         cases = {
-            "Llama-3 8B": (folder, "--topology v5p-128 --batch-shape 64x2048"),
-            "distilgpt2": ("hf://distilbert/distilgpt2", "--topology v5e-8 --batch-shape 8x512"),
+            "Llama-3 8B": (folder, "--topology h100-8 --batch-shape 8x8192 --optimizer adamw"),
+            "Llama-3 8B, LoRA": (folder, "--topology h100-8 --batch-shape 8x8192 --lora 16"),
+            "distilgpt2": ("hf://distilbert/distilgpt2", "--topology l4-4 --batch-shape 8x512"),
         }
         rows = [
             [name, f"`{options}`", *measure.in_process(run, "jax", preset=preset, options=options)]

@@ -1,6 +1,7 @@
 """Timing `fit`, with each side of a comparison in a process of its own."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -74,6 +75,6 @@ def time_fit(model, x, y, steps=3, epochs=5):
 
 
 def print_table(header, rows):
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     print()

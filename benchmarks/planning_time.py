@@ -16,7 +16,7 @@ def run(depth, shape):
     import keras
 
     import keras_dist as kd
-    from benchmarks import tpu_models
+    from benchmarks import jobs
 
     names = ("data", "fsdp", "tensor")[-len(shape) :]
     mesh = kd.HybridMesh(shape, (1,) * len(shape), names, kd.tpu_devices("v5p-128"))
@@ -29,7 +29,7 @@ def run(depth, shape):
 
     distribution = Timed(mesh, batch_dim_name=names[:-1])
     sizes = {"vocabulary": 128256, "key_heads": 8}
-    job = tpu_models.llama_job("", 64, 2048, depth, 4096, 32, 14336, **sizes)
+    job = jobs.llama_job("", 64, 2048, depth, 4096, 32, 14336, **sizes)
     try:
         kd.dry_run(
             lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=distribution

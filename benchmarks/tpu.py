@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks import measure
-from benchmarks.tpu_compiles import compiled, ours, stock
+from benchmarks.compiles import compiled, ours, stock
 
 COLUMNS = {
     "peak": "Peak, GiB",

@@ -306,9 +306,8 @@ def test_op_without_a_rule_is_named():
 
 
 @pytest.mark.backend("jax")
-@pytest.mark.tpu_compiler
 def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
-    mesh = kd.HybridMesh.from_parallelism(devices=kd.tpu_devices("v5e-4", 2))
+    mesh = kd.HybridMesh.from_parallelism(devices=kd.gpu_devices("h100-4", 2))
     x, plans = np.zeros((2**15, 256), "float32"), []
     for _ in range(2):
         distribution = kd.AutoParallel(mesh, batch_dim_name=("data", "fsdp"), memory_limit="150MiB")

@@ -14,7 +14,6 @@ import pytest
 import keras_dist as kd
 from integration_tests.hosts import scenarios, training
 from integration_tests.parity import (
-    ON_JAX,
     ROOT,
     assert_close,
     assert_fits_alike,
@@ -37,6 +36,7 @@ SCENARIOS += [
     "one_process_stops",
     "caught_exit",
     "pickles",
+    "idle_watcher",
     "failed_save",
     "disagreements",
 ]
@@ -98,17 +98,21 @@ def steps_in(text):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) ([\d.]+)", text)}
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 KERAS_NAMES = {"KERAS_DISTRIBUTION_NUM_PROCESSES": "2", "KERAS_DISTRIBUTION_PROCESS_ID": "{}"}
 SLURM_NAMES = {"SLURM_NTASKS": "2", "SLURM_PROCID": "{}", "SLURM_LOCALID": "{}"}
-SLURM_NAMES |= {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost"}
+SLURM_NAMES |= {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_NODELIST": "localhost"}
 
 
 def without_launcher(variables, folder, *fault):
-    """Nothing but the processes themselves can end them. They know only the first one's address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    """Nothing but the processes themselves can end them. They know at most the first's address."""
     shared = ENVIRONMENT | {"KERAS_DIST_TIMEOUT": "15", "KERAS_DIST_VIRTUAL_DEVICES": "2"}
-    shared |= {"KERAS_DISTRIBUTION_JOB_ADDRESSES": address}
+    if variables is KERAS_NAMES:
+        shared |= {"KERAS_DISTRIBUTION_JOB_ADDRESSES": free_address()}
     logs = [folder.with_name(f"{index}.log") for index in range(2)]
     processes = []
     for index, log in enumerate(logs):
@@ -135,7 +139,7 @@ def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_p
     assert_ran(steps, 1, 4)
     assert statuses[1] == -signal.SIGKILL and statuses[0] != 0
 
-    steps, statuses = without_launcher(SLURM_NAMES if ON_JAX else KERAS_NAMES, folder, "save", 0, 6)
+    steps, statuses = without_launcher(SLURM_NAMES, folder, "save", 0, 6)
     assert_ran(steps, 4, 6)
     assert statuses[0] == -signal.SIGKILL and statuses[1] != 0
 
@@ -143,6 +147,7 @@ def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_p
     text, status = launch(*options, training.__file__, folder, "preemption", 2, 5)
     assert status == 128 + signal.SIGTERM, text[-4000:]
     assert_ran(steps_in(text), 4, 5)
+    assert text.count("default mesh (1, 4, 1)") == 4  # As with a process for each GPU of a node.
     assert sorted(os.listdir(folder)) == [
         "keras_dist_state.json",
         "latest.weights.h5",

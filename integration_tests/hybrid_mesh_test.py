@@ -1,4 +1,4 @@
-"""Meshes ordered for the network, on virtual CPUs and on the TPU compiler's devices."""
+"""Meshes ordered for the network, on virtual CPUs and on devices that only compile."""
 
 import numpy as np
 import pytest
@@ -52,11 +52,11 @@ def test_only_data_crosses_slices_and_tensor_groups_are_neighbours(topology, chi
 
 
 @jax_only
-@pytest.mark.tpu_compiler
 def test_dcn_is_major_and_a_tensor_axis_across_slices_is_reported():
-    devices = kd.tpu_devices("v5e-4", 2)
-    mesh = kd.HybridMesh((4,), (2,), ("fsdp",), devices)
-    assert [device.slice_index for device in mesh.devices] == [0] * 4 + [1] * 4
+    devices = kd.gpu_devices("h100-4", 2)
+    assert kd.HybridMesh.from_parallelism(devices=devices).shape == (2, 4, 1)
+    mesh = kd.HybridMesh((4,), (2,), ("fsdp",), devices[::-1])
+    assert [device.process_index for device in mesh.devices] == [0] * 4 + [1] * 4
     with pytest.warns(kd.LayoutWarning, match="crosses slices"):
         kd.HybridMesh.from_parallelism(dcn_tensor_parallelism=2, devices=devices)
     mesh = kd.HybridMesh((4, 1), (1, 2), ("a", "b"), devices)
@@ -67,6 +67,8 @@ def test_dcn_is_major_and_a_tensor_axis_across_slices_is_reported():
 
 
 @pytest.mark.backend("tensorflow")
-def test_tpu_devices_need_jax():
+def test_compile_only_devices_need_jax():
     with pytest.raises(ValueError, match="KERAS_BACKEND=jax"):
         kd.tpu_devices("v4-8")
+    with pytest.raises(ValueError, match="KERAS_BACKEND=jax"):
+        kd.gpu_devices("h100-8")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests.compile_only import fully_sharded, lowered_steps, on_tpus
 from integration_tests.language_models import batch, causal_lm
 from integration_tests.parity import (
     assert_close,
@@ -138,21 +139,12 @@ def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long, monkeypatch):
 @pytest.mark.parametrize("name", ["Llama", "Gemma"])
 @pytest.mark.tpu_compiler
 def test_language_model_gets_the_kernel_in_a_dry_run(name):
-    from keras_dist.layout import dry
-
-    def lower_only(traced):
-        raise KeyboardInterrupt(traced.lower().as_text())
-
-    mesh = kd.DeviceMesh((2, 2), ("fsdp", "tensor"), kd.tpu_devices("v5e-4"))
-    distribution = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", tensor_axis="tensor")
-    token = dry.compile_instead.set(lower_only)
-    try:
-        with distribution.scope(), pytest.raises(KeyboardInterrupt) as lowered:
-            causal_lm(name, 1).fit(*batch(2, 1024), verbose=0)
-    finally:
-        dry.compile_instead.reset(token)
-    assert str(lowered.value).count("tpu_custom_call") >= 3
-    assert "x1024x1024xf32" not in str(lowered.value)
+    distribution = fully_sharded(on_tpus("v5e-4", ici_tensor_parallelism=2))
+    (step,) = lowered_steps(
+        lambda: causal_lm(name, 1), distribution, lambda m: m.fit(*batch(2, 1024), verbose=0)
+    )
+    assert step.as_text().count("tpu_custom_call") >= 3
+    assert "x1024x1024xf32" not in step.as_text()
 
 
 @pytest.mark.tpu_compiler

@@ -1,17 +1,23 @@
-"""Dry runs, against real steps on virtual devices and with the TPU compiler."""
+"""Dry runs, against real steps on virtual devices and with the accelerators' compilers."""
 
-import functools
 import json
 import re
 import subprocess
 import sys
 
-import jax
 import keras
 import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests.compile_only import (
+    fully_sharded,
+    lowered_steps,
+    on_gpus,
+    on_tpus,
+    shaped,
+    wide,
+)
 from integration_tests.parity import (
     KERNEL_RULES,
     ROOT,
@@ -22,25 +28,7 @@ from integration_tests.parity import (
     rows,
     with_rules,
 )
-from keras_dist.layout import dry
 from keras_dist.tools.sample_batch import sample_batch
-
-
-def wide(width=256, dtype=None):
-    dense = functools.partial(keras.layers.Dense, dtype=dtype)
-    model = keras.Sequential(
-        [keras.Input((width,)), dense(width, name="d1"), dense(width, name="d2")]
-    )
-    model.compile("adam", "mse")
-    return model
-
-
-def shaped(*shape):
-    return jax.ShapeDtypeStruct(shape, "float32")
-
-
-def on_tpus(topology, slices=1, **sizes):
-    return kd.HybridMesh.from_parallelism(**sizes, devices=kd.tpu_devices(topology, slices))
 
 
 def test_report_is_of_the_step_that_fit_runs(compiled, capsys):
@@ -106,10 +94,9 @@ def test_missing_tpu_compiler_is_explained(monkeypatch):
         kd.tpu_devices("v4-8")
 
 
-@pytest.mark.tpu_compiler
 def test_compile_only_devices_hold_no_model():
     with (
-        kd.DataParallel(devices=kd.tpu_devices("v4-8")).scope(),
+        kd.DataParallel(devices=kd.gpu_devices("h100-4")).scope(),
         pytest.raises(ValueError, match="dry_run"),
     ):
         mlp()
@@ -121,41 +108,35 @@ DISTRIBUTIONS = {
         KERNEL_RULES,
         kd.DeviceMesh((-1, 2), ("batch", "model"), mesh.devices),
     ),
-    "fully sharded": lambda mesh: kd.FullyShardedDataParallel(
-        mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor"
-    ),
+    "fully sharded": fully_sharded,
     "automatic": lambda mesh: kd.AutoParallel(mesh, batch_dim_name=("data", "fsdp")),
 }
+
+
+def compile_every_step(distribution):
+    x, y = rows(16)
+    uses = (lambda m: m.fit(x, y), lambda m: m.evaluate(x, y), lambda m: m.predict(x))
+    programs = [step.compile().as_text() for step in lowered_steps(mlp, distribution, *uses)]
+    names = [program.split(",")[0].split()[1] for program in programs]
+    assert names == ["jit_train_step", "jit_test_step", "jit_predict_step"]
+    return programs
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_every_step_compiles_for_gpus(nodes, name):
+    mesh = on_gpus("h100-8", nodes, ici_tensor_parallelism=2)
+    for program in compile_every_step(DISTRIBUTIONS[name](mesh)):
+        assert f"num_partitions={8 * nodes}" in program and "operation_queue_id" in program
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 @pytest.mark.parametrize(("topology", "slices"), [("v4-8", 1), ("v5e-4", 2)])
 @pytest.mark.tpu_compiler
 def test_every_step_compiles_for_tpus(topology, slices, name):
-    distribution = DISTRIBUTIONS[name](on_tpus(topology, slices, ici_tensor_parallelism=2))
-    x, y = rows(16)
-    programs = []
-
-    def compile_only(traced):
-        programs.append(traced.lower().compile())
-        raise KeyboardInterrupt
-
-    token = dry.compile_instead.set(compile_only)
-    try:
-        with distribution.scope():
-            model = mlp()
-        for step in (
-            lambda: model.fit(x, y),
-            lambda: model.evaluate(x, y),
-            lambda: model.predict(x),
-        ):
-            with pytest.raises(KeyboardInterrupt):
-                step()
-    finally:
-        dry.compile_instead.reset(token)
-    names = [program.as_text().split(",")[0].split()[1] for program in programs]
-    assert names == ["jit_train_step", "jit_test_step", "jit_predict_step"]
-    assert all("T(8,128)" in p.as_text() or "T(128)" in p.as_text() for p in programs)
+    mesh = on_tpus(topology, slices, ici_tensor_parallelism=2)
+    for program in compile_every_step(DISTRIBUTIONS[name](mesh)):
+        assert "T(8,128)" in program or "T(128)" in program
 
 
 @pytest.mark.tpu_compiler
@@ -212,7 +193,6 @@ def test_large_products_stay_whole_unless_the_user_sets_that_option(monkeypatch)
     assert has_loops()
 
 
-@pytest.mark.tpu_compiler
 def test_advice_leaves_out_what_the_model_already_does():
     def thrifty():
         with keras.RematScope():
@@ -220,7 +200,7 @@ def test_advice_leaves_out_what_the_model_already_does():
 
     x = shaped(4096, 256)
     for build, is_advised in ((wide, True), (thrifty, False)):
-        auto = kd.AutoParallel(on_tpus("v5e-4"), batch_dim_name="fsdp", memory_limit="1MiB")
+        auto = kd.AutoParallel(on_gpus("h100-4"), batch_dim_name="fsdp", memory_limit="1MiB")
         advice = " ".join(kd.dry_run(build, x, x, distribution=auto).advice)
         assert "batch smaller" in advice
         assert ("RematScope" in advice) == ("bfloat16" in advice) == is_advised
@@ -239,11 +219,10 @@ def test_sample_batch_guesses_no_size():
             sample_batch(model, (4, 6), None, None, shapes)
 
 
-@pytest.mark.tpu_compiler
 def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     script = tmp_path / "my model.py"
     script.write_text(
-        "from integration_tests.jax_dry_run_test import wide\n"
+        "from integration_tests.compile_only import wide\n"
         "import keras, keras_dist, os, sys\n"
         "keras.distribution.set_distribution(keras_dist.DataParallel())\n"
         "print('chatter', os.system('echo more'))\n"
@@ -252,7 +231,7 @@ def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     )
 
     def run(function, shape):
-        options = ["--topology", "v5e-4", "--batch-shape", shape, "--json"]
+        options = ["--topology", "t4-4", "--batch-shape", shape, "--json"]
         command = [sys.executable, "-m", "keras_dist", "dry-run", f"{script}:{function}", *options]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
@@ -260,7 +239,7 @@ def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     assert (huge.returncode, wrong.returncode) == (1, 2), huge.stderr
     assert "exited" in wrong.stderr
     report = json.loads(huge.stdout)
-    assert report["overshoot_bytes"] >= 24 * 2**30 - 16 * 2**30 and report["advice"]
+    assert report["overshoot_bytes"] >= (24 - 0.75 * 14.75) * 2**30 and report["advice"]
 
 
 def test_report_says_what_it_compiled_for_and_advises_on_the_largest_part():

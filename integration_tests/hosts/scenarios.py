@@ -26,6 +26,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
+from keras_dist.backends import backend
 
 X, Y = rows(19)
 FOLDER = Path(os.environ.get("SHARED_FOLDER", "."))
@@ -293,6 +294,21 @@ def fails_alone(call, given_up):
         call()
     given_up.touch()
     kd.initialize(timeout=float(os.environ["KERAS_DIST_TIMEOUT"]))
+
+
+def idle_watcher():
+    """The store keeps every wait that has timed out, so a long job must make none."""
+    store, answers = type(backend().processes), []
+
+    def get(*arguments, original=store.get):
+        answers.append(original(*arguments))
+        return answers[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "get", get)
+        while len(answers) < 2:
+            time.sleep(0.1)
+    assert None not in answers
 
 
 def main():

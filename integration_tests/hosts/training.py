@@ -47,6 +47,7 @@ def main(folder, fault, victim, when):
             os.kill(os.getpid(), signal.SIGTERM)
 
     kd.initialize()
+    print("default mesh", kd.HybridMesh.from_parallelism().shape)
     train(folder, strike)
 
 

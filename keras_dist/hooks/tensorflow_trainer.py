@@ -25,7 +25,8 @@ from keras_dist.manual.running import UnknownSizeError
 def register(hooks: Hooks) -> None:
     hooks.wrap(compat.trainer_class(), "_make_function", _make_function)
     hooks.wrap(compat.trainer_class(), "make_predict_function", _make_predict_function)
-    hooks.wrap(compat.trainer_class(), "compile", _compile)
+    # Keras restores no loss or optimizer for a class whose `compile` is not the base class's.
+    hooks.wrap(compat.Trainer, "compile", _compile)
 
 
 def _compile(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:

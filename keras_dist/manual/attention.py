@@ -47,7 +47,7 @@ def attend(
     bias, mask = _for_scores(bias, "bias", dtype, full), _for_scores(mask, "mask", bool, full)
     scale = 1 / math.sqrt(width) if scale is None else scale
     is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    by_cudnn = not is_manual and suits_cudnn(query, key, value, bias, mask, how)
+    by_cudnn = suits_cudnn(query, key, value, bias, how, is_manual)
     if not is_long(rows, key.shape[1]) and not by_cudnn:
         return plain(query, key, value, bias, mask, scale, how)
     if is_manual:

@@ -95,13 +95,15 @@ def long_attention(
         lengths_fit = not query.shape[1] % _LANES and not key.shape[1] % _LANES
         if how.platform == "tpu" and lengths_fit and query.dtype in (jnp.bfloat16, jnp.float32):
             return _by_kernel(_splash, query, key, value, mask, scale, how)
-    if suits_cudnn(query, key, value, bias, mask, how):
+    if suits_cudnn(query, key, value, bias, how):
         kernel = _cudnn if how.gpu and how.gpu.can_run else _like_cudnn
         return _by_kernel(kernel, query, key, value, mask, scale, how)
     return blockwise(query, key, value, bias, mask, scale, how)
 
 
-def suits_cudnn(query: Any, key: Any, value: Any, bias: Any, mask: Any, how: Options) -> bool:
+def suits_cudnn(
+    query: Any, key: Any, value: Any, bias: Any, how: Options, is_manual: bool = False
+) -> bool:
     """Splitting the batch and the heads does not change the answer."""
     if how.gpu is None or not how.use_kernels:
         return False
@@ -112,8 +114,8 @@ def suits_cudnn(query: Any, key: Any, value: Any, bias: Any, mask: Any, how: Opt
         query.dtype.name,
         how.gpu.capability,
         how.gpu.cudnn_version,
-        has_mask=mask is not None,
         changes_scores=bias is not None or how.soft_cap is not None,
+        is_in_manual_region=is_manual,
     )
     return cudnn.accepts(case)
 

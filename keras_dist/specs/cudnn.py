@@ -14,18 +14,17 @@ class Case(NamedTuple):
     capability: tuple[int, ...]
     """The GPU's compute capability."""
     cudnn_version: int
-    has_mask: bool = False
     changes_scores: bool = False
     """By a bias or a soft cap."""
-    is_per_shard: bool = True
-    """Whether each device calls it on whole sequences and heads of its own."""
+    is_in_manual_region: bool = False
+    """Elsewhere each device gets whole sequences and heads, which is the layout that it needs."""
 
 
 def accepts(case: Case) -> bool:
-    """For the forward and the backward pass, since a caller may differentiate either way."""
+    """For the forward and the backward pass, and for any boolean mask."""
     (_, rows, heads, width), (_, columns, groups, _) = case.query, case.key
     return (
-        case.is_per_shard
+        not case.is_in_manual_region
         and not case.changes_scores
         and case.dtype in ("bfloat16", "float16")
         and case.capability >= (8, 0)
@@ -35,8 +34,6 @@ def accepts(case: Case) -> bool:
         and heads % groups == 0
         and width % 8 == 0
         and width <= (256 if case.capability >= (9, 0) else 128)
-        # cuDNN gets a mask as a bias, whose gradient it takes only for even lengths.
-        and not (case.has_mask and (rows % 2 or columns % 2))
-        # Its backward pass refuses a single query.
-        and rows > 1
+        # A mask goes in as a bias, which needs even lengths. JAX asks for them without one too.
+        and rows % 2 == columns % 2 == 0
     )

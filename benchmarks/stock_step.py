@@ -1,4 +1,4 @@
-"""Stock Keras's train step, compiled for a TPU with no weights allocated and no hook of ours."""
+"""Stock Keras's train step, compiled for an accelerator with no weights allocated and no hook of ours."""
 
 import jax
 import keras
@@ -67,4 +67,5 @@ def lower(build, batch, devices, layout):
         )
         shardings = jax.tree.map(lambda x: x.sharding, state)
         step = jax.jit(model.train_step, donate_argnums=0, out_shardings=(None, shardings))
-        return step.lower(state, jax.tree.map(lambda x: abstract(x, ("batch",)), batch))
+        rows = () if len(batch[1]) % len(devices) else ("batch",)
+        return step.lower(state, jax.tree.map(lambda x: abstract(x, rows), batch))

@@ -36,12 +36,12 @@ def _mesh(job, tensor):
 def stock(name, layout, tensor):
     import numpy as np
 
-    from benchmarks import stock_tpu, tpu_models
+    from benchmarks import jobs, stock_step
 
-    job = tpu_models.JOBS[name]
+    job = jobs.JOBS[name]
     mesh = _mesh(job, tensor)
     devices = np.array(mesh.grid.devices).reshape(mesh.shape)
-    return _figures(stock_tpu.lower(job.build, job.batch, devices, layout).compile(), mesh)
+    return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh)
 
 
 def ours(name, tensor=1, holds_scores=False, planned=False, limit=None):
@@ -49,12 +49,12 @@ def ours(name, tensor=1, holds_scores=False, planned=False, limit=None):
     import keras
 
     import keras_dist as kd
-    from benchmarks import tpu_models
+    from benchmarks import jobs
     from keras_dist.manual import attention
 
     if holds_scores:
         attention.LONG_SCORES = float("inf")
-    job = tpu_models.JOBS[name]
+    job = jobs.JOBS[name]
     mesh = _mesh(job, tensor)
     if planned:
         distribution = kd.AutoParallel(mesh, batch_dim_name="batch", memory_limit=limit)

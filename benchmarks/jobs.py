@@ -1,4 +1,4 @@
-"""The models that are compiled for TPUs: how to build each, its batch, and its topology."""
+"""The models that are compiled for accelerators: how to build each, its batch, and its topology."""
 
 import contextlib
 import functools
@@ -36,13 +36,36 @@ def llama(
     return _compiled(LlamaCausalLM(backbone, preprocessor=None, compile=False), optimizer)
 
 
-def llama_job(topology, rows, length, *sizes, **options):
+def token_batch(rows, length):
     tokens = np.zeros((rows, length), "int32")
+    return {"token_ids": tokens, "padding_mask": tokens + 1}, tokens
+
+
+def llama_job(topology, rows, length, *sizes, **options):
     depth, width, heads, feed_forward = sizes
     build = functools.partial(
         llama, depth=depth, width=width, heads=heads, feed_forward=feed_forward, **options
     )
-    return Job(build, ({"token_ids": tokens, "padding_mask": tokens + 1}, tokens), topology)
+    return Job(build, token_batch(rows, length), topology)
+
+
+def experts(optimizer):
+    from keras_hub.models import Qwen3MoeBackbone, Qwen3MoeCausalLM
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    backbone = Qwen3MoeBackbone(
+        vocabulary_size=32000,
+        num_layers=2,
+        hidden_dim=2048,
+        num_query_heads=16,
+        num_key_value_heads=4,
+        head_dim=128,
+        intermediate_dim=8192,
+        moe_intermediate_dim=768,
+        num_experts=128,
+        top_k=8,
+    )
+    return _compiled(Qwen3MoeCausalLM(backbone, preprocessor=None, compile=False), optimizer)
 
 
 def resnet(optimizer):
@@ -82,6 +105,16 @@ JOBS = {
     "2B, rematerialized": llama_job("v4-8", 4, 1024, 28, 2560, 20, 5120, remat=True),
     "ResNet": Job(resnet, (np.zeros((256, 224, 224, 3), "f"), np.zeros(256, "int32")), "v5e-8"),
     "tables": Job(recommender, (np.zeros((8192, 4), "int32"), np.zeros(8192, "int32")), "v5e-8"),
+}
+_EIGHT_BILLION = {"vocabulary": 128256, "key_heads": 8}
+GPU_JOBS = {
+    "small": llama_job("h100-8", 16, 1024, 2, 2048, 16, 8192),
+    "many words": llama_job("h100-8", 16, 4096, 2, 2048, 16, 8192, vocabulary=262144, key_heads=4),
+    "one sequence": llama_job("h100-8", 1, 32768, 2, 4096, 32, 14336, key_heads=8),
+    "experts": Job(experts, token_batch(16, 1024), "h100-8"),
+    "8B": llama_job("h100-8", 8, 8192, 32, 4096, 32, 14336, **_EIGHT_BILLION),
+    "8B at 128k": llama_job("h100-8", 1, 2**17, 32, 4096, 32, 14336, **_EIGHT_BILLION),
+    "8B at 256k": llama_job("h100-8", 1, 2**18, 32, 4096, 32, 14336, **_EIGHT_BILLION),
 }
 for chips in (64, 256, 1024):
     for depth in (4, 8):

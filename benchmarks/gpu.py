@@ -1,0 +1,98 @@
+"""Stock Keras's layouts beside ours, by XLA's GPU compiler. Every figure is from compile time."""
+
+import argparse
+import time
+
+from benchmarks import measure
+
+COLUMNS = ["Peak, GiB", "Collectives, GiB", "Count", "Overlapped", "CPU seconds"]
+MODELS = ["small", "many words", "one sequence", "experts", "8B"]
+LONGEST = ["8B at 128k", "8B at 256k"]
+
+
+def _figures(compiled, mesh, start):
+    from keras_dist.specs.hlo import Program
+
+    seconds = time.process_time() - start
+    program, stats = Program(compiled.as_text()), compiled.memory_analysis()
+    peak = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
+    collectives = program.collectives(mesh.grid, [0] * len(mesh.grid.devices))
+    return {
+        "peak": (peak - stats.alias_size_in_bytes) / 2**30,
+        "bytes": sum(each.bytes for each in collectives) / 2**30,
+        "count": sum(each.count for each in collectives),
+        "overlapped": program.overlapping_share(),
+        "seconds": seconds,
+    }
+
+
+def _job_and_mesh(name, tensor):
+    import keras_dist as kd
+    from benchmarks.jobs import GPU_JOBS
+
+    devices = kd.gpu_devices(GPU_JOBS[name].topology)
+    return GPU_JOBS[name], kd.DeviceMesh((-1, tensor), ("batch", "model"), devices)
+
+
+def stock(name, tensor):
+    import numpy as np
+
+    from benchmarks import stock_step
+
+    job, mesh = _job_and_mesh(name, tensor)
+    devices = np.array(mesh.grid.devices).reshape(mesh.shape)
+    layout, start = "hand FSDP" if tensor == 1 else "hand Megatron", time.process_time()
+    return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, start)
+
+
+def ours(name, tensor, holds_scores=False):
+    """With no GPU, stock Keras cannot call cuDNN. `holds_scores` turns our attention off too."""
+    import keras
+
+    import keras_dist as kd
+    from keras_dist.manual import attention
+
+    if holds_scores:
+        attention.LONG_SCORES = float("inf")
+        keras.config.disable_flash_attention()
+    job, mesh = _job_and_mesh(name, tensor)
+    fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="batch", tensor_axis="model")
+    start = time.process_time()
+    report = kd.dry_run(lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=fsdp)
+    return _figures(report.compiled, mesh, start)
+
+
+def rows_for(name, tensor):
+    def row(label, own):
+        peak, moved = (f"{own[key]:.2f} ({own[key] / peer[key]:.2f})" for key in ("peak", "bytes"))
+        return [
+            name,
+            label,
+            peak,
+            moved,
+            own["count"],
+            f"{own['overlapped']:.0%}",
+            f"{own['seconds']:.0f}",
+        ]
+
+    def compiled(function, **options):
+        return measure.in_process(function, "jax", name=name, tensor=tensor, **options)
+
+    peer, label = compiled(stock), "FSDP" if tensor == 1 else "FSDP + tensor"
+    yield row("Stock, hand FSDP" if tensor == 1 else "Stock, hand Megatron rules", peer)
+    yield row(label, compiled(ours))
+    if name == "small":
+        yield row(f"{label}, holding scores", compiled(ours, holds_scores=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MODELS + LONGEST, default=MODELS + LONGEST)
+    cases = [(name, 1) for name in parser.parse_args().only]
+    cases[1:1] = [(name, 2) for name, _ in cases if name == "small"]
+    rows = (row for case in cases for row in rows_for(*case))
+    measure.print_table(["Model", "Layout", *COLUMNS], rows)
+
+
+if __name__ == "__main__":
+    main()
