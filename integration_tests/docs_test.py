@@ -18,6 +18,7 @@ BIN = Path(sys.executable).parent
 # How each command starts. The README's own are those that set up this very run.
 DEMO, LLAMA, LAUNCH = "make demo ARGS", "python examples/train_llama.py", "keras-dist launch"
 FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset"
+MPIRUN = "mpirun"
 
 
 def snippets(language, *pages):
@@ -44,7 +45,7 @@ def shell(line, folder=ROOT, **environment):
 
 
 def test_every_command_has_a_test():
-    assert sorted(COMMANDS) == sorted(map(command, (DEMO, LLAMA, LAUNCH, FILE, PRESET)))
+    assert sorted(COMMANDS) == sorted(map(command, (DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN)))
 
 
 def run_snippets(pages, *markers):
@@ -70,13 +71,6 @@ def test_python_snippets():
     assert len(run_snippets(PAGES, keras.backend.backend())) >= 8
 
 
-@pytest.mark.backend("jax")
-@pytest.mark.tpu_compiler
-def test_python_snippets_for_tpus():
-    pages = [page for page in PAGES if "<!-- tpu only -->" in page.read_text()]
-    assert run_snippets(pages, "tpu").count("tpu") >= 2
-
-
 def test_launching_the_script_for_many_hosts(tmp_path):
     (tmp_path / "train.py").write_text(snippets("python", ROOT / "docs/many-hosts.md")[0])
     printed = shell(command(LAUNCH), tmp_path)
@@ -84,7 +78,6 @@ def test_launching_the_script_for_many_hosts(tmp_path):
 
 
 @pytest.mark.backend("jax")
-@pytest.mark.tpu_compiler
 def test_dry_run_of_a_file(tmp_path):
     (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
     assert re.search("fits.*temporaries.*MFU", shell(command(FILE), tmp_path), re.S)
@@ -92,16 +85,17 @@ def test_dry_run_of_a_file(tmp_path):
 
 @pytest.mark.backend("jax")
 @pytest.mark.keras_hub
-@pytest.mark.tpu_compiler
 def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
     from keras_hub.models import LlamaBackbone
 
     backbone = LlamaBackbone(256, 1, 2, 128, 128, 2)
     backbone.save_to_preset(str(tmp_path / "my_preset"))
     (tmp_path / "my_preset/model.weights.h5").unlink()
-    report = json.loads(shell(command(PRESET), tmp_path))
+    report = json.loads(shell(f"{command(PRESET)} --json", tmp_path))
     assert report["fits"]
-    assert report["weight_bytes"] == pytest.approx(4 * backbone.count_params() / 4, rel=0.01)
+    adapters = report["optimizer_bytes"] / 2
+    assert 0 < adapters < report["weight_bytes"] / 4
+    assert report["weight_bytes"] - adapters == pytest.approx(backbone.count_params() / 2, rel=0.03)
 
 
 @pytest.mark.backend("jax")

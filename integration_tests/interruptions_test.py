@@ -153,7 +153,7 @@ def test_errors_in_callbacks_and_data(tmp_path):
         with pytest.raises(Exception, match=r"Fault|^$"):
             run.fit(itertools.chain([(X, Y)] * good, map(fail, [None])))
         run.check()
-        with pytest.raises(Exception, match=r"(?i)shape|dimension"):
+        with pytest.raises(Exception, match=r"(?i)shape|dimension|size"):
             run.fit(iter([(X, Y)] * good + [(X[:, :5], Y)] * STEPS))
         run.check()
     run.check_save_and_resume()

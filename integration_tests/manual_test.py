@@ -199,7 +199,7 @@ def with_block(kind):
 def test_layer_with_a_region_trains_to_one_devices_numbers(kind):
     reference, model = twins(lambda: with_block(kind), with_rules({}))
     x, y = rows(20)
-    assert_fits_alike(reference, model, x, y, batch_size=8, tolerance=1e-4)
+    assert_fits_alike(reference, model, x, y, batch_size=8, tolerance=1e-4, replicated=True)
     if kind == "pair":
         for use in (lambda m: m.evaluate(x, y, 8, verbose=0), lambda m: m.predict(x, 8, verbose=0)):
             assert_close(use(model), use(reference), 1e-4)
@@ -226,7 +226,7 @@ def functional():
 def test_region_of_a_functional_model_trains_saves_and_loads(tmp_path):
     reference, model = twins(functional, with_rules({}))
     x, y = rows(12)
-    assert_fits_alike(reference, model, x, y, batch_size=8)
+    assert_fits_alike(reference, model, x, y, batch_size=8, replicated=True)
     model.save(tmp_path / "m.keras")
     with with_rules({}, mesh_of(batch=4, model=2)).scope():
         elsewhere = keras.saving.load_model(tmp_path / "m.keras")

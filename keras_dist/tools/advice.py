@@ -16,10 +16,16 @@ _MOST_OF_A_GPU = 0.93
 
 
 def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
+    # A sharded weight and its gradient are whole for a moment, whatever the batch is.
+    sharded = [s for s in subjects if s.record.role == "weight" and any(s.record.choice.spec)]
+    largest = max(sharded, key=lambda s: variable_bytes(s.variable), default=None)
+    gathered = min(2 * variable_bytes(largest.variable), report.temporary_bytes) if largest else 0
     parts = [
         (report.weight_bytes + report.optimizer_bytes, _on_state(report, subjects)),
-        (report.temporary_bytes, _on_temporaries(layers)),
+        (report.temporary_bytes - gathered, _on_temporaries(layers)),
     ]
+    if largest:
+        parts.append((gathered, [f"Gather less of {largest.key!r}: use a larger tensor axis."]))
     parts.sort(key=lambda part: -part[0])
     least = _SHARE_WORTH_ADVICE * report.peak_bytes
     advice = [line for size, lines in parts if size >= least for line in lines]

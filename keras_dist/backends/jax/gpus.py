@@ -20,7 +20,6 @@ _MIB = 2**20
 
 _OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_all_reduce_combine_threshold_bytes": 128 * _MIB,
     "xla_gpu_all_gather_combine_threshold_bytes": 128 * _MIB,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 64 * _MIB,
