@@ -20,12 +20,13 @@ import keras
 import pytest
 
 import keras_dist
-from integration_tests.thorough import commit_seed, is_thorough
+from integration_tests.thorough import checks_versions, commit_seed, is_thorough
 
 keras_dist.use_virtual_devices(8)
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
 hypothesis.settings.load_profile("quick")
 
+_LONGEST = ("hosts_test.py", "docs_test.py")
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 collect_ignore_glob = ["*backends/jax/*" if _ON_TENSORFLOW else "*backends/tensorflow/*"]
 collect_ignore_glob += ["*/jax_*_test.py" if _ON_TENSORFLOW else "*/tensorflow_*_test.py"]
@@ -35,6 +36,7 @@ if _ON_TENSORFLOW:  # These use no backend, so one run is enough.
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what thorough.py lists")
+    parser.addoption("--versions", action="store_true", help="only what CI runs on other versions")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -45,10 +47,13 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         backend = keras.backend.backend()
         is_for_it = all(mark.args[0] == backend for mark in item.iter_markers("backend"))
+        if config.option.versions and not checks_versions(item.nodeid):
+            return False
         return is_for_it and (config.option.thorough or not is_thorough(item.nodeid, backend))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    # The longest files go first, so that no worker is left with one at the end.
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name not in _LONGEST)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Stock Keras's train step, compiled for an accelerator with no weights allocated and no hook of ours."""
+"""Stock Keras's train step, lowered with no weights allocated and no hook of ours."""
 
 import jax
 import keras

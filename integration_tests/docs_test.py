@@ -1,5 +1,6 @@
 """Every snippet of the README and the manual runs as it is written."""
 
+import functools
 import json
 import os
 import re
@@ -109,12 +110,21 @@ def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
     assert len(entries[0]) == 1 and entries[1] == entries[0]
 
 
+@functools.cache
+def demo(option=""):
+    line = command(DEMO).replace("--steps", f"{option} --steps")
+    return shell(line, KERAS_BACKEND=keras.backend.backend(), JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+
+
+@pytest.mark.keras_hub
+def test_demo_fits_on_a_screen():
+    assert re.search("'fsdp'.*per device.*Before:.*Losses:.*Generated:", demo(), re.S)
+    assert len(demo().splitlines()) <= 40
+
+
 @pytest.mark.keras_hub
 def test_example_matches_one_device():
-    lines = command(DEMO), command(DEMO).replace("--steps", "--one-device --steps")
-    settings = {"KERAS_BACKEND": keras.backend.backend(), "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-    sharded, plain = (shell(line, **settings) for line in lines)
-    assert "'fsdp'" in sharded and len(sharded.splitlines()) <= 40
+    sharded, plain = demo(), demo("--one-device")
 
     def losses(text):
         return list(map(float, re.search(r"Losses: ([\d.\s]*)", text)[1].split()))

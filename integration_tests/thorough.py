@@ -1,6 +1,6 @@
-"""The tests that `make test` leaves to `make sweep`, which keeps CI within half an hour.
+"""The tests that `make test` leaves to `make sweep`, which keeps CI short.
 
-Each repeats, for another model or setting, what a test that stays shows. They are given by
+Each repeats, for another model, setting or backend, what a test that stays shows. They are given by
 regular expressions for their ids, and for the backends on which they wait.
 """
 
@@ -11,29 +11,86 @@ import subprocess
 from pathlib import Path
 
 _ON_BOTH = [
-    r"test_scenario_passes.*\[backup_of_own_parts",
-    r"test_orbax_ignores_a_save_that_was_killed",
-    r"test_causal_models\[(GPT2|Gemma)",
-    r"test_bert",
+    r"auto_parallel_test.*one_devices_numbers\[(gpt2|recurrent|resnet)",
+    r"test_axes_of_size_one_are_harmless\[sizes[013]",
     r"test_backbones\[Mixtral",
-    r"test_quantized_weights_with_lora\[int8",
-    r"test_tensor_axis_follows_types_equations_and_shapes\[2-24",
-    r"test_trains_to_one_devices_numbers\[gpt2",
-    r"test_resnet\[<lambda>",
+    r"test_batch_that_does_not_divide\[70",
+    r"test_bert",
+    r"test_causal_models\[(GPT2|Gemma)",
+    r"test_distributions\[(model-first|one)",
     r"test_every_optimizer\[(Adadelta|Adagrad|Adamax|Ftrl|Lamb|Lion|Nadam|RMSprop)\]",
-    r"test_axes_of_size_one_are_harmless\[sizes[01]",
     r"test_key_value_cache_is_sharded.*\[(GPT2|Gemma)",
+    r"test_launching_the_script_for_many_hosts",
+    r"test_layer_with_a_region_trains.*\[experts",
+    r"test_orbax_ignores_a_save_that_was_killed",
+    r"test_quantized_weights_load_into_a_preset",
+    r"test_quantized_weights_with_lora",
+    r"test_recurrent_with_masks",
+    r"test_resnet\[<lambda>",
+    r"test_scenario_passes.*\[(backup_of_own_parts|\w+:automatic)",
+    r"test_scenario_passes.*\[(files|shuffling|sources):fully_sharded",
+    r"test_scenario_passes.*\[own_parts:model_parallel",
     r"test_seed_gives_the_weights_of_one_device\[axes1",
+    r"test_tensor_axis_follows_types_equations_and_shapes\[2-24",
+    r"test_example_matches_one_device",
+    r"schedulers_test.*under_(slurm|open_mpi)",
+    r"test_wheel_works_outside_the_checkout",
 ]
 _BY_BACKEND = {
-    "jax": [],
+    "jax": [
+        r"auto_parallel_test.*one_devices_numbers\[(llama|manual region)",
+        r"test_backbones\[ResNet",
+        r"test_compile_options\[options1",
+        r"test_layer_with_a_region_trains.*\[ring",
+        r"test_llama_example_finds_its_step",
+        r"test_repeated_layers_share_decisions",
+        r"test_short_batch_needs_no_more_memory\[DataParallel",
+        r"test_model_and_plan_go_on_training_on_the_other_backend",
+        r"test_export_and_weights_leave",
+        r"test_several_inputs_and_outputs",
+        r"test_resnet",
+    ],
     "tensorflow": [
-        r"test_example_matches_one_device",
+        r"test_another_backend_gets_a_clear_error",
+        r"test_backbones\[ViT",
+        r"test_demo_fits_on_a_screen",
+        r"test_gradient_tape_loop\[(model|nothing)",
+        r"test_keras_hubs_own_layout_map",
+        r"test_keras_that_does_not_fit",
+        r"test_launcher_",
+        r"test_orbax_restores_repeated_paths.*\[unnamed",
+        r"test_preset_and_lora_round_trip",
+        r"test_restart_continues.*\[(?!arrays-4-5|tf.data-4-5)",
+        r"test_resumed_run_has_the_losses.*\[adamw",
+        r"test_scenario_passes.*\[(shuffling|lone_calls:fully|only_own)",
         r"test_sparse_gradients\[(sgd|adagrad)",
-        r"test_trains_to_one_devices_numbers\[(recurrent|resnet)",
-        r"test_restart_continues.*\[(arrays-epoch|unknown length|steps across)",
+        r"test_tensor_axis_follows_types_equations_and_shapes",
+        r"test_tensor_parallel_step_gathers_no_weight\[GPT2",
+        r"test_weights_are_sharded_as_the_limit_falls",
+        r"test_without_a_distribution_results_are_bit_identical",
+        r"auto_parallel_test.*one_devices_numbers\[(manual region|nested)",
     ],
 }
+
+
+# Between them, these use every internal of Keras and JAX that we rely on.
+_ON_OTHER_VERSIONS = [
+    r"(lora|machines|jax_cudnn|plain_python|throughput|printing)_test",
+    r"interruptions_test.*(any_time|fails_for_one_row)",
+    r"checkpoints_test.*(orbax_gives|restart_continues.*(arrays|pass across)|several_files)",
+    r"test_compile_options\[options0",
+    r"test_convolution_gradients|test_rematerialization|test_distributions\[2d",
+    r"test_drawn_job|test_rows_that_share_a_factor",
+    r"test_every_step_compiles_for_gpus\[2|test_report_has_the_bytes|test_report_is_of_the_step",
+    r"test_files_load_onto_another_mesh",
+    r"test_layer_with_a_region_trains.*\[pair|one_devices_numbers\[mlp",
+    r"test_op_equals_the_formula\[sizes1|test_tpu_kernel_equals_the_formula\[dense",
+    r"test_scenario_passes.*\[(files|sources|orbax|idle_watcher)",
+]
+
+
+def checks_versions(test_id):
+    return any(re.search(pattern, test_id) for pattern in _ON_OTHER_VERSIONS)
 
 
 def is_thorough(test_id, backend):

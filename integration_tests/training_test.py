@@ -75,11 +75,11 @@ def test_data_sources():
     ids=["data", "zero", "model-first", "three", "one", "fsdp", "2d"],
 )
 def test_distributions(distribution):
-    reference, model = twins(noisy_mlp, distribution())
+    reference, model = twins(noisy_mlp, distribution := distribution())
     x, y = rows(30)
-    assert_fits_alike(
-        reference, model, x, y, batch_size=24, epochs=2, validation_data=(x[:7], y[:7])
-    )
+    options = {"batch_size": 24, "epochs": 2, "validation_data": (x[:7], y[:7])}
+    is_alone = distribution.device_mesh.devices.size == 1
+    assert_fits_alike(reference, model, x, y, replicated=is_alone, **options)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_output_rules_constrain_activations_and_keep_masks():
     reference, model = twins(build, with_rules(rules))
     tokens = np.tril(np.arange(1, 7) * np.ones((8, 1), "int32"))
     assert shard_shape(model(tokens)) == (8, 2)
-    assert_fits_alike(reference, model, tokens, np.arange(8) % 4, epochs=2)
+    assert_fits_alike(reference, model, tokens, np.arange(8) % 4, epochs=2, replicated=True)
 
 
 def test_output_rule_that_fits_nothing_is_reported():

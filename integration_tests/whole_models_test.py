@@ -188,4 +188,5 @@ def test_convolution_gradients_do_not_count_replicas():
 
     mesh = mesh_of(batch=2, model=2, idle=2)
     reference, model = twins(build, with_rules({"split/output": ("batch", "model")}, mesh))
-    assert_fits_alike(reference, model, normal(11, 8, 4), normal(11, 4, 4), batch_size=8)
+    x, y = normal(11, 8, 4), normal(11, 4, 4)
+    assert_fits_alike(reference, model, x, y, batch_size=8, replicated=True)

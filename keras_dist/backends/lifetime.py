@@ -24,14 +24,14 @@ class _Exit(SystemExit):
 
     @property
     def code(self) -> Any:
-        status = SystemExit.code.__get__(self)  # type: ignore[misc,union-attr]
+        status = SystemExit.code.__get__(self)  # type: ignore[union-attr]
         if sys._getframe().f_back is None:  # No Python code is left: the interpreter asks.
             _Ending.status = status if isinstance(status, int) else int(status is not None)
         return status
 
     @code.setter
     def code(self, status: Any) -> None:
-        SystemExit.code.__set__(self, status)  # type: ignore[misc,union-attr]
+        SystemExit.code.__set__(self, status)  # type: ignore[union-attr]
 
 
 def watch() -> None:

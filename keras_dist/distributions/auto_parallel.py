@@ -276,7 +276,9 @@ class AutoParallel(BaseDistribution):
         subjects = inventory(model)
         placing.decide(subjects, self)
         variables = {
-            id(s.variable): self._variable(s, model)._replace(pinned=s.choice and s.choice.spec)
+            id(s.variable): self._variable(s, model)._replace(
+                pinned=s.choice.spec if s.choice else None
+            )
             for s in subjects
         }
         with marking_outputs():

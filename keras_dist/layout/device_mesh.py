@@ -66,7 +66,7 @@ class DeviceMesh(keras.distribution.DeviceMesh):
         return {**vars(self), "grid": None, "_devices": np.reshape(names, self.shape)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         devices = resolve_devices(flat_devices(self.devices))
         self.grid = Mesh(tuple(self.shape), tuple(self.axis_names), devices)
 

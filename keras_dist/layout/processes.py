@@ -98,11 +98,11 @@ def join_runtimes_processes(devices: Sequence[Any]) -> None:
 
 @functools.cache
 def _warn_if_scheduled() -> None:
-    if (task := scheduled_task(os.environ)) and task.count > 1:
+    if (task := scheduled_task(os.environ)) and task.processes > 1:
         warnings.warn(
-            f"{task.scheduler} has started {task.count} processes, and each now trains by itself. "
-            "To make them one job, call keras_dist.initialize() first. If they are meant to work "
-            "apart, call keras_dist.initialize(num_processes=1).",
+            f"{task.scheduler} has started {task.processes} processes, and each now trains by "
+            "itself. To make them one job, call keras_dist.initialize() first. If they are meant "
+            "to work apart, call keras_dist.initialize(num_processes=1).",
             stacklevel=users_stacklevel(),
         )
 

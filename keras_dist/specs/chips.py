@@ -13,7 +13,7 @@ class GpuCores(NamedTuple):
 
     device_name: str
     capability: tuple[int, int]
-    count: int
+    multiprocessors: int
     fpus: int
     threads: int
     shared_memory: int

@@ -73,12 +73,12 @@ def parse_device_ids(given: Any) -> tuple[int, ...] | None:
 def with_scheduled_task(job: Job) -> Job:
     """Fills in what the user has left out from `srun`'s, `mpirun`'s or `torchrun`'s variables."""
     task = scheduled_task(os.environ)
-    if task is None or task.count == 1 or job.processes not in (None, task.count):
+    if task is None or task.processes == 1 or job.processes not in (None, task.processes):
         return job
     return Job(
         job.addresses or tuple(filter(None, [task.address])),
-        task.count,
-        task.index if job.process is None else job.process,
+        task.processes,
+        task.process if job.process is None else job.process,
         job.timeout,
         job.local_device_ids
         or share_of_gpus(len(visible_gpus()), task.local_count, task.local_index),

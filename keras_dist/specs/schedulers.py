@@ -14,8 +14,8 @@ class Task(NamedTuple):
     """One of the processes that a scheduler has started."""
 
     scheduler: str
-    count: int
-    index: int
+    processes: int
+    process: int
     local_count: int
     """How many share this node's GPUs. It is 1 if the scheduler has given each its own."""
     local_index: int

@@ -17,7 +17,7 @@ _MOST_OF_A_GPU = 0.93
 
 def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
     # A sharded weight and its gradient are whole for a moment, whatever the batch is.
-    sharded = [s for s in subjects if s.record.role == "weight" and any(s.record.choice.spec)]
+    sharded = [s for s in subjects if s.record.role == "weight" and _is_sharded(s)]
     largest = max(sharded, key=lambda s: variable_bytes(s.variable), default=None)
     gathered = min(2 * variable_bytes(largest.variable), report.temporary_bytes) if largest else 0
     parts = [
@@ -38,6 +38,10 @@ def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> li
         advice.insert(0, f"Let JAX take more of a GPU: XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}.")
     more = len(report.mesh.devices) * -(-report.peak_bytes // report.memory_bytes)
     return [*advice, f"Use more chips: about {more} for the same global batch."]
+
+
+def _is_sharded(subject: Subject) -> bool:
+    return subject.record.choice is not None and any(subject.record.choice.spec)
 
 
 def _on_state(report: Report, subjects: list[Subject]) -> list[str]:

@@ -94,7 +94,7 @@ def _row(subject: Subject, policy: Policy | None, *, is_planned: bool) -> _Row:
         reason,
         total,
         total // placement.mesh.count(used_axes(spec)) if placement else total,
-        subject.weight and subject.weight.key,
+        subject.weight.key if subject.weight else None,
     )
 
 

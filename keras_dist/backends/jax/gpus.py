@@ -42,7 +42,7 @@ def with_cudnn(device: jax.Device) -> Gpu | None:
     capability = tuple(map(int, device.compute_capability.split(".")))
     if not can_run(device):
         return Gpu(capability, _CUDNN_OF_DRY_RUNS, can_run=False)
-    return cuda_versions and Gpu(capability, cuda_versions.cudnn_get_version(), can_run=True)
+    return Gpu(capability, cuda_versions.cudnn_get_version(), True) if cuda_versions else None
 
 
 def is_nvidia(device: jax.Device) -> bool:
@@ -108,7 +108,7 @@ def _target_config(chip: Chip) -> str:
             shared_memory_per_block: 49152 shared_memory_per_core: {cores.shared_memory}
             shared_memory_per_block_optin: {cores.shared_memory - _RESERVED_SHARED_MEMORY}
             block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-            core_count: {cores.count} fpus_per_core: {cores.fpus}
+            core_count: {cores.multiprocessors} fpus_per_core: {cores.fpus}
             clock_rate_ghz: {cores.clock_ghz} l2_cache_size: {cores.l2_cache}
             memory_bandwidth: {int(hardware.memory_bandwidth)}
             device_memory_size: {int(memory_share() * hardware.memory)}

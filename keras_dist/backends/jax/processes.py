@@ -166,4 +166,4 @@ def gather_on_conversion() -> None:
         return jax.numpy.asarray, (np.asarray(x),)
 
     array.ArrayImpl.__array__ = convert  # type: ignore[assignment]
-    array.ArrayImpl.__reduce__ = pickle  # type: ignore[assignment]
+    array.ArrayImpl.__reduce__ = pickle  # type: ignore[method-assign]

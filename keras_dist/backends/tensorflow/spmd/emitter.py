@@ -8,10 +8,11 @@ import numpy as np
 from tensorflow.core.framework import attr_value_pb2
 
 from keras_dist.backends.tensorflow.spmd import manual_ops, opdefs, variable_ops
-from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, dtypes_of
+from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, dtypes_of, process_of
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.rule import Site, unchanged
+from keras_dist.backends.tensorflow.spmd.splits import axes_of
 from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span, own_box, pieces_of
 from keras_dist.specs.spec import Spec, used_axes
 
@@ -117,6 +118,8 @@ class Emitter:
             return self._node(op, device, inputs)
 
         site = Site(op, self._mesh, split, self._writers, self._collector, local, run)
+        if split and self._shares_memory and rule.lowering is unchanged and not rule.window:
+            return self._once_for_each_shard(site)
         if split or rule.window:
             return rule.lowering(site)
         computed = [index for index, value in enumerate(op.inputs) if value.info.const is None]
@@ -128,6 +131,18 @@ class Emitter:
             results = run(self._own[0], first)
             return [[ref._replace(device=device) for ref in results] for device in self._devices]
         return unchanged(site)
+
+    def _once_for_each_shard(self, site: Site) -> list[Refs]:
+        """Replicas then stay equal to the last bit, though the CPU's AddN sums in any order."""
+        axes = (*axes_of(site.split), *site.op.outputs[0].partial)
+        computed: dict[tuple[str, int], Refs] = {}
+        results = []
+        for device, name in enumerate(self._devices):
+            shard = process_of(name), self._mesh.shard_index(device, axes)
+            if shard not in computed:
+                computed[shard] = site.run(device, site.inputs[device])
+            results.append([ref._replace(device=name) for ref in computed[shard]])
+        return results
 
     def _node(self, op: Op, device: int | None, inputs: Refs, attrs: Any = None) -> Refs:
         """Writes the op itself on a device, or once, wherever its resources are."""
