@@ -59,7 +59,7 @@ compute_output_spec: Callable[..., Any] = _internal("backend", "compute_output_s
 get_keras_mask: Callable[[Any], Any] = _internal("backend.common.masking", "get_keras_mask")
 set_keras_mask: Callable[[Any, Any], None] = _internal("backend.common.masking", "set_keras_mask")
 
-Trainer: Any = _internal("trainers.trainer", "Trainer")
+Trainer: Any = _internal("trainers.trainer", "BaseTrainer", "Trainer")
 DataAdapter: Any = _internal("trainers.data_adapters.data_adapter", "DataAdapter")
 EpochIterator: Any = _internal("trainers.epoch_iterator", "EpochIterator")
 
