@@ -12,7 +12,7 @@ _KEPT = Path(".stock-tpu-figures.json")
 
 
 def _figures(compiled, mesh):
-    from keras_dist.specs.hlo import Program
+    from keras_dist.backends.jax.hlo import Program
 
     text, stats = compiled.as_text(), compiled.memory_analysis()
     program = Program(text)

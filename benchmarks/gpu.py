@@ -11,7 +11,7 @@ LONGEST = ["8B at 128k", "8B at 256k"]
 
 
 def _figures(compiled, mesh, start):
-    from keras_dist.specs.hlo import Program
+    from keras_dist.backends.jax.hlo import Program
 
     seconds = time.process_time() - start
     program, stats = Program(compiled.as_text()), compiled.memory_analysis()

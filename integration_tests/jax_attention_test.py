@@ -20,7 +20,7 @@ from integration_tests.parity import (
     twins,
 )
 from keras_dist.manual import attention
-from keras_dist.manual.attention_kernels import Options, long_attention
+from keras_dist.backends.jax.kernels.local_attention import Options, long_attention
 
 
 def formula(query, key, value, bias=None, mask=None, scale=None, is_causal=False, cap=None):

@@ -11,7 +11,7 @@ import pytest
 import keras_dist as kd
 from integration_tests.compile_only import fully_sharded, on_gpus, shaped, wide
 from keras_dist.backends.jax import gpus
-from keras_dist.specs.chips import GPUS
+from keras_dist.core.chips import GPUS
 from keras_dist.tools.cli import main
 
 GIB = 2**30

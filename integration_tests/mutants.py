@@ -30,7 +30,7 @@ class Mutant(NamedTuple):
 MUTANTS = [
     Mutant(
         "gradients are scaled",
-        "hooks/optimizers.py",
+        "training/gradients.py",
         "else constrain(gradient, policy.grid, spec)",
         "else constrain(gradient * 4, policy.grid, spec)",
         "training_test.py::test_distributions[fsdp]",
@@ -59,14 +59,14 @@ MUTANTS = [
     ),
     Mutant(
         "slots are not restored",
-        "hooks/orbax.py",
+        "checkpoint/orbax.py",
         "if old[0] in _WEIGHTS or (was_read and",
         "if old[0] in _WEIGHTS or (old[0] != _SLOTS and was_read and",
         "checkpoints_test.py::test_orbax_restores_repeated_paths_and_other_automatic_names",
     ),
     Mutant(
         "the last batch is dropped",
-        "hooks/tensorflow_trainer.py",
+        "backends/tensorflow/trainer.py",
         "[step(b, spec) for b in batches][-1]",
         "[step(b, spec) for b in batches[:-1] or batches][-1]",
         "training_test.py::test_compile_options[options0]",
@@ -74,21 +74,21 @@ MUTANTS = [
     ),
     Mutant(
         "a backup forgets the seeds",
-        "hooks/backups.py",
+        "checkpoint/backups.py",
         "_assign(self._seeds(), state.seeds)",
         "pass",
         "checkpoints_test.py::test_restart_continues_an_uninterrupted_run[arrays-4-5]",
     ),
     Mutant(
         "a backup merges the adapters",
-        "hooks/adapters.py",
+        "checkpoint/lora.py",
         "weights[key].assign(group[key])",
         "pass",
         "lora_test.py",
     ),
     Mutant(
         "Ctrl-C is not put off",
-        "specs/signals.py",
+        "core/signals.py",
         "if self.is_holding:",
         "if False:",
         "interruptions_test.py",
@@ -102,7 +102,7 @@ MUTANTS = [
     ),
     Mutant(
         "attention ignores the soft cap",
-        "manual/attention_kernels.py",
+        "backends/jax/kernels/local_attention.py",
         "if how.soft_cap is not None:",
         "if False:",
         "jax_attention_test.py::test_op_equals_the_formula",

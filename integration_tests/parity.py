@@ -12,8 +12,8 @@ import keras
 import numpy as np
 
 import keras_dist as kd
-from keras_dist.layout.inventory import inventory
-from keras_dist.layout.placing import remembered_policy
+from keras_dist.model.inventory import inventory
+from keras_dist.model.placing import remembered_policy
 
 ROOT = Path(__file__).parents[1]
 ON_JAX = keras.backend.backend() == "jax"

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from keras_dist.specs.collectives import Exchange
-from keras_dist.specs.job import Job
-from keras_dist.specs.mesh import Mesh, Placement
-from keras_dist.specs.spec import OpenSpec, Spec
+from keras_dist.core.collectives import Exchange
+from keras_dist.cluster.job_settings import Job
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import OpenSpec, Spec
 
 
 class Shard(NamedTuple):

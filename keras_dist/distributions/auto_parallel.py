@@ -12,27 +12,27 @@ from keras_dist import compat
 from keras_dist.backends import backend, backend_name, cluster
 from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes
 from keras_dist.distributions.fully_sharded import owns_a_matrix
-from keras_dist.hooks.peeking import elements_of
+from keras_dist.backends.batches import elements_of
 from keras_dist.layout import placing
-from keras_dist.layout.chips import as_usable, hardware_of, report_if_unknown, slices_along
-from keras_dist.layout.device_mesh import as_mesh
-from keras_dist.layout.inventory import check_is_layer, inventory, lone_subject
-from keras_dist.layout.layout_map import LayoutMap
-from keras_dist.layout.policy import Subject
-from keras_dist.layout.progress import progress
-from keras_dist.layout.records import Choice, Planned, layer_record
-from keras_dist.layout.sizes import item_bytes
-from keras_dist.layout.tensor_layout import constrain, with_notes_of
-from keras_dist.planner.graph import Variable
+from keras_dist.cluster.topology import as_usable, hardware_of, report_if_unknown, slices_along
+from keras_dist.sharding.device_mesh import as_mesh
+from keras_dist.model.inventory import check_is_layer, inventory, lone_subject
+from keras_dist.sharding.layout_map import LayoutMap
+from keras_dist.model.policy import Subject
+from keras_dist.core.progress import progress
+from keras_dist.model.records import Choice, Planned, layer_record
+from keras_dist.model.sizes import item_bytes
+from keras_dist.sharding.tensor_layout import constrain, with_notes_of
+from keras_dist.core.graph import Variable
 from keras_dist.planner.plan import Plan, is_marking_outputs, marking_outputs
 from keras_dist.planner.planning import Setting, make_plan
 from keras_dist.specs import rules
-from keras_dist.specs.chips import parse_hardware
-from keras_dist.specs.derive import follow, spread
-from keras_dist.specs.export import export
-from keras_dist.specs.hardware import check_rate, parse_bytes
-from keras_dist.specs.problems import NoRoomError, report
-from keras_dist.specs.spec import Axes, to_public, whole
+from keras_dist.core.chips import parse_hardware
+from keras_dist.core.derived_specs import follow, spread
+from keras_dist.core.export import export
+from keras_dist.core.hardware import check_rate, parse_bytes
+from keras_dist.core.errors import NoRoomError, report
+from keras_dist.core.spec import Axes, to_public, whole
 
 _PLANNED, _UNPLANNED = "the plan", "until the first step"
 _GROWTH_WORTH_A_PLAN = 2
@@ -262,7 +262,7 @@ class AutoParallel(BaseDistribution):
         plan = self.plan_for(model)
         if plan is None or plan.kind != "train":
             return step
-        from keras_dist.planner.jax_apply import following  # noqa: PLC0415
+        from keras_dist.backends.jax.plan_constraints import following  # noqa: PLC0415
 
         def constraints_for(outline: Any, batch: Any) -> Any:
             if outline == plan.outline:

@@ -10,18 +10,18 @@ from keras_dist import compat, hooks
 from keras_dist.backends import backend, backend_name, cluster
 from keras_dist.distributions import companions
 from keras_dist.distributions.review import Reviewer
-from keras_dist.layout.device_mesh import DeviceMesh, as_mesh, check_same_mesh
-from keras_dist.layout.inventory import lone_subject
-from keras_dist.layout.layout_map import specs_of
-from keras_dist.layout.placing import decide
-from keras_dist.layout.policy import Policy, Subject
-from keras_dist.layout.processes import checksum
-from keras_dist.layout.records import Choice
-from keras_dist.layout.tensor_layout import TensorLayout, constrain, layout_on
+from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
+from keras_dist.model.inventory import lone_subject
+from keras_dist.sharding.layout_map import specs_of
+from keras_dist.model.placing import decide
+from keras_dist.model.policy import Policy, Subject
+from keras_dist.cluster.startup import checksum
+from keras_dist.model.records import Choice
+from keras_dist.sharding.tensor_layout import TensorLayout, constrain, layout_on
 from keras_dist.specs import rules
-from keras_dist.specs.derive import DimMap, follow, spread
-from keras_dist.specs.problems import report
-from keras_dist.specs.spec import Axes, Spec, pad, parse_axes, replace, to_public, used_axes, whole
+from keras_dist.core.derived_specs import DimMap, follow, spread
+from keras_dist.core.errors import report
+from keras_dist.core.spec import Axes, Spec, pad, parse_axes, replace, to_public, used_axes, whole
 
 REPLICATED = "replicated"
 

@@ -5,12 +5,12 @@ from typing import Any
 import keras
 
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.layout.device_mesh import DeviceMesh, as_mesh
-from keras_dist.layout.policy import Subject
-from keras_dist.layout.records import Choice
-from keras_dist.specs.derive import spread
-from keras_dist.specs.export import export
-from keras_dist.specs.spec import Spec, whole
+from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
+from keras_dist.model.policy import Subject
+from keras_dist.model.records import Choice
+from keras_dist.core.derived_specs import spread
+from keras_dist.core.export import export
+from keras_dist.core.spec import Spec, whole
 
 
 @export

@@ -10,17 +10,17 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.distributions import tensor_roles
 from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes, named_axes
-from keras_dist.layout.chips import slices_along
-from keras_dist.layout.device_mesh import DeviceMesh, as_mesh
-from keras_dist.layout.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
-from keras_dist.layout.inventory import lone_subject
-from keras_dist.layout.policy import Subject
-from keras_dist.layout.records import Choice
-from keras_dist.layout.tensor_layout import constrain
-from keras_dist.specs.derive import spread
-from keras_dist.specs.export import export
-from keras_dist.specs.problems import report
-from keras_dist.specs.spec import Axes, OpenSpec, Spec, replace, used_axes, whole
+from keras_dist.cluster.topology import slices_along
+from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
+from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
+from keras_dist.model.inventory import lone_subject
+from keras_dist.model.policy import Subject
+from keras_dist.model.records import Choice
+from keras_dist.sharding.tensor_layout import constrain
+from keras_dist.core.derived_specs import spread
+from keras_dist.core.export import export
+from keras_dist.core.errors import report
+from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, used_axes, whole
 
 
 def owns_a_matrix(layer: Any) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.layout.device_mesh import as_mesh
-from keras_dist.specs.export import export
+from keras_dist.sharding.device_mesh import as_mesh
+from keras_dist.core.export import export
 
 
 @export

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keras_dist.layout import optimizers
-from keras_dist.layout.inventory import output_keys, with_future_slots
-from keras_dist.layout.policy import Subject
-from keras_dist.layout.records import Choice
-from keras_dist.layout.sizes import variable_bytes
+from keras_dist.model.inventory import output_keys, with_future_slots
+from keras_dist.model.policy import Subject
+from keras_dist.model.records import Choice
+from keras_dist.model.sizes import variable_bytes
 from keras_dist.specs import rules
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.problems import bullet_list, format_bytes, report
-from keras_dist.specs.spec import Spec, to_public, used_axes
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.errors import bullet_list, format_bytes, report
+from keras_dist.core.spec import Spec, to_public, used_axes
 
 _ABOUT_SLOTS = re.compile("optimizer|momentum|velocity|accumul|average")
 

@@ -6,7 +6,7 @@ import importlib
 import keras
 
 from keras_dist.backends import backend_name
-from keras_dist.compat.wrapping import Hooks
+from keras_dist.compat.patching import Hooks
 from keras_dist.hooks import (
     adapters,
     argmax,

@@ -8,7 +8,7 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import cluster
-from keras_dist.compat.wrapping import Hooks
+from keras_dist.compat.patching import Hooks
 from keras_dist.hooks import calls
 
 _FLAG_READ_AFTER = {

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from keras_dist.planner.graph import Op
+from keras_dist.core.graph import Op
 from keras_dist.planner.memory import LOOKUPS
 from keras_dist.planner.problem import Problem
-from keras_dist.specs.derive import spread
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec, pad, whole
+from keras_dist.core.derived_specs import spread
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Spec, pad, whole
 
 
 def by_batch(problem: Problem, mesh: Mesh, shards_variables: bool) -> list[int]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from keras_dist.planner.graph import Value
+from keras_dist.core.graph import Value
 from keras_dist.planner.groups import Group
 from keras_dist.planner.plan import Constraints
 from keras_dist.planner.problem import Problem

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_dist.planner.strategies import PARTIAL, WHOLE
-from keras_dist.specs.chips import is_cpu, is_tpu
-from keras_dist.specs.hardware import LANES, Hardware
+from keras_dist.core.chips import is_cpu, is_tpu
+from keras_dist.core.hardware import LANES, Hardware
 
 LAUNCH_SECONDS = 2e-6
 """For starting a collective, whatever its size."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_dist.planner.graph import Graph, Op, Value
+from keras_dist.core.graph import Graph, Op, Value
 from keras_dist.planner.strategies import PARTIAL, WHOLE, Enumerator, Strategies
 
 FEW_GROUPS = 120

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_dist.specs.hardware import Hardware
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.problems import format_bytes, format_seconds, text_table
-from keras_dist.specs.spec import Spec, to_public
+from keras_dist.core.hardware import Hardware
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.errors import format_bytes, format_seconds, text_table
+from keras_dist.core.spec import Spec, to_public
 
 _marking: contextvars.ContextVar[bool] = contextvars.ContextVar("marking", default=False)
 is_marking_outputs = _marking.get

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dist.planner.costs import Network
-from keras_dist.planner.graph import Graph, Op, Value
+from keras_dist.core.graph import Graph, Op, Value
 from keras_dist.planner.groups import Group, Grouping
 from keras_dist.planner.memory import LOOKUPS, Fusion, Storage
 from keras_dist.planner.relaxation import Link
 from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.specs.chips import is_tpu
-from keras_dist.specs.spec import Spec, whole
+from keras_dist.core.chips import is_tpu
+from keras_dist.core.spec import Spec, whole
 
 SHARDING_SECONDS = 5e-6
 """What sharding a variable must gain, so that a tie leaves it whole."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_dist.planner.graph import Dims, Op, Rule
-from keras_dist.specs.spec import Axes, OpenSpec, Spec
+from keras_dist.core.graph import Dims, Op, Rule
+from keras_dist.core.spec import Axes, OpenSpec, Spec
 
 WHOLE, PARTIAL = -1, -2
 """What an axis does to a tensor, if it splits no dimension of it."""

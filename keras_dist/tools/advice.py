@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from keras_dist import compat
-from keras_dist.layout.policy import Subject
-from keras_dist.layout.sizes import variable_bytes
-from keras_dist.specs.chips import GPUS, is_cpu
-from keras_dist.specs.problems import format_bytes
+from keras_dist.model.policy import Subject
+from keras_dist.model.sizes import variable_bytes
+from keras_dist.core.chips import GPUS, is_cpu
+from keras_dist.core.errors import format_bytes
 from keras_dist.tools.report import Report
 
 _SHARE_WORTH_ADVICE = 0.2

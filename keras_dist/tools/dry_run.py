@@ -10,19 +10,19 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend, backend_name
 from keras_dist.layout import dry
-from keras_dist.layout.chips import hardware_of, platform_of, slices_along, slices_of
-from keras_dist.layout.inventory import inventory
-from keras_dist.layout.placing import remembered_policy
-from keras_dist.layout.policy import Policy, Subject, using
-from keras_dist.layout.progress import progress, showing_progress
-from keras_dist.layout.records import layer_record
-from keras_dist.layout.sizes import variable_bytes
+from keras_dist.cluster.topology import hardware_of, platform_of, slices_along, slices_of
+from keras_dist.model.inventory import inventory
+from keras_dist.model.placing import remembered_policy
+from keras_dist.model.policy import Policy, Subject, using
+from keras_dist.core.progress import progress, showing_progress
+from keras_dist.model.records import layer_record
+from keras_dist.model.sizes import variable_bytes
 from keras_dist.specs import hlo
-from keras_dist.specs.chips import CHIPS, GPUS, is_cpu
-from keras_dist.specs.export import export
-from keras_dist.specs.hardware import Hardware
-from keras_dist.specs.problems import NoRoomError, memory_shortage
-from keras_dist.specs.spec import used_axes
+from keras_dist.core.chips import CHIPS, GPUS, is_cpu
+from keras_dist.core.export import export
+from keras_dist.core.hardware import Hardware
+from keras_dist.core.errors import NoRoomError, memory_shortage
+from keras_dist.core.spec import used_axes
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
 
@@ -180,7 +180,7 @@ def _report(
     model: Any, policy: Any, shortage: NoRoomError | None, traced: Any = None, compiled: Any = None
 ) -> Report:
     from keras_dist.backends.jax.flops import has_name, model_flops  # noqa: PLC0415
-    from keras_dist.manual.attention_kernels import CUDNN_STAND_IN  # noqa: PLC0415
+    from keras_dist.backends.jax.kernels.local_attention import CUDNN_STAND_IN  # noqa: PLC0415
 
     mesh, subjects = policy.grid, inventory(model)
     devices = hardware_of(mesh.devices)

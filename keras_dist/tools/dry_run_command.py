@@ -156,7 +156,7 @@ def _builder(name: str) -> Callable[[], Any]:
 
     def build() -> Any:
         sys.path.insert(0, str(Path(file).resolve().parent))
-        from keras_dist.layout.policy import active_policy, using  # noqa: PLC0415
+        from keras_dist.model.policy import active_policy, using  # noqa: PLC0415
 
         with using(active_policy()):  # A distribution that the file sets at its top does not count.
             names = runpy.run_path(file)

@@ -13,7 +13,7 @@ import time
 from typing import IO, Any
 
 from keras_dist.specs import job
-from keras_dist.specs.machine import visible_gpus
+from keras_dist.backends.machine import visible_gpus
 from keras_dist.tools.arguments import positive
 
 SUMMARY = "Run a script in several processes on this machine."

@@ -4,11 +4,11 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from keras_dist.specs.hardware import Hardware
-from keras_dist.specs.hlo import Collective
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.problems import format_bytes, format_seconds, text_table
-from keras_dist.specs.spec import to_public
+from keras_dist.core.hardware import Hardware
+from keras_dist.backends.jax.hlo import Collective
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.errors import format_bytes, format_seconds, text_table
+from keras_dist.core.spec import to_public
 
 _ON_CPUS = (
     "An accelerator's compiler makes other temporaries and collectives than the CPU's. To ask it, "

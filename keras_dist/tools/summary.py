@@ -10,14 +10,14 @@ from rich.table import Table
 
 from keras_dist.distributions.base import REPLICATED
 from keras_dist.layout import placing
-from keras_dist.layout.inventory import check_is_layer, is_built, with_future_slots
-from keras_dist.layout.policy import Policy, Subject, active_policy
-from keras_dist.layout.sizes import variable_bytes
-from keras_dist.layout.tensor_layout import placement_of
-from keras_dist.specs.export import export
-from keras_dist.specs.mesh import Placement
-from keras_dist.specs.problems import format_bytes
-from keras_dist.specs.spec import to_public, used_axes, whole
+from keras_dist.model.inventory import check_is_layer, is_built, with_future_slots
+from keras_dist.model.policy import Policy, Subject, active_policy
+from keras_dist.model.sizes import variable_bytes
+from keras_dist.sharding.tensor_layout import placement_of
+from keras_dist.core.export import export
+from keras_dist.core.mesh import Placement
+from keras_dist.core.errors import format_bytes
+from keras_dist.core.spec import to_public, used_axes, whole
 from keras_dist.tools.printing import plain, show
 
 _LARGEST_SHOWN = 5

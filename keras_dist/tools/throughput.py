@@ -11,13 +11,13 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend, backend_name, cluster
-from keras_dist.hooks.peeking import elements_of, peek, rows_of, shapes_of
-from keras_dist.layout.chips import hardware_of
-from keras_dist.layout.device_mesh import as_mesh, flat_devices, resolve_devices
-from keras_dist.layout.records import policy_of
-from keras_dist.specs.chips import CHIPS
-from keras_dist.specs.export import export_in
-from keras_dist.specs.hardware import check_rate
+from keras_dist.backends.batches import elements_of, peek, rows_of, shapes_of
+from keras_dist.cluster.topology import hardware_of
+from keras_dist.sharding.device_mesh import as_mesh, flat_devices, resolve_devices
+from keras_dist.model.records import policy_of
+from keras_dist.core.chips import CHIPS
+from keras_dist.core.export import export_in
+from keras_dist.core.hardware import check_rate
 
 _MOST_TRACES = 4
 

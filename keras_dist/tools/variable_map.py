@@ -4,9 +4,9 @@ from typing import Any
 
 from keras_dist import hooks
 from keras_dist.layout import optimizers, placing
-from keras_dist.layout.inventory import check_is_layer, inventory, is_built
-from keras_dist.layout.policy import using
-from keras_dist.specs.export import export
+from keras_dist.model.inventory import check_is_layer, inventory, is_built
+from keras_dist.model.policy import using
+from keras_dist.core.export import export
 
 
 @export

@@ -8,8 +8,8 @@ from rich import box
 from rich.table import Table
 
 from keras_dist.backends import backend
-from keras_dist.layout.tensor_layout import get_layout, placement_of
-from keras_dist.specs.export import export
+from keras_dist.sharding.tensor_layout import get_layout, placement_of
+from keras_dist.core.export import export
 from keras_dist.tools.printing import plain, show
 
 _COLOURS = ("#393b79", "#637939", "#8c6d31", "#843c39", "#7b4173", "#31708c")

@@ -11,7 +11,7 @@ from jax._src.lib import cuda_versions
 from jax.experimental import topologies
 
 from keras_dist.backends.jax.shardings import can_run
-from keras_dist.specs.chips import Chip
+from keras_dist.core.chips import Chip
 
 _SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
 _RESERVED_SHARED_MEMORY = 1024

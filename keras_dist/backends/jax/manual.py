@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax import extremes, shardings
 from keras_dist.backends.protocol import Shard
-from keras_dist.specs.collectives import Exchange
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Axes, Spec, used_axes
+from keras_dist.core.collectives import Exchange
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes, Spec, used_axes
 
 
 def _stacked(mesh: Mesh, varying: frozenset[str]) -> PartitionSpec:

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist.backends import cluster
 from keras_dist.backends.jax.shardings import can_run, placement_of
-from keras_dist.specs.job import START_FACTOR, Job, check_complete
+from keras_dist.cluster.job_settings import START_FACTOR, Job, check_complete
 
 _PREFIX = "keras_dist/"
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist.backends.jax import extremes
-from keras_dist.specs.mesh import Mesh, Placement
-from keras_dist.specs.spec import OpenSpec, pad, parse_spec, to_public
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import OpenSpec, pad, parse_spec, to_public
 
 _results_are_pinned = contextvars.ContextVar("results_are_pinned", default=False)
 

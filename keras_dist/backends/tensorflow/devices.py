@@ -13,7 +13,7 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 
 from keras_dist.specs import machine
-from keras_dist.specs.problems import users_stacklevel
+from keras_dist.core.errors import users_stacklevel
 
 _SINGLE_TASK = "/job:localhost/replica:0/task:0/"
 

@@ -21,8 +21,8 @@ from keras_dist.backends.tensorflow.spmd.inference import constant, is_foldable
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, Value
 from keras_dist.backends.tensorflow.spmd.program import Operand, Program
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import OpenSpec
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import OpenSpec
 
 _IS_CONST = "_keras_dist_is_const"
 # An op's arguments with these names say what to do, so a program is made for their values.

@@ -17,9 +17,9 @@ import tensorflow as tf
 from keras_dist.backends.protocol import Shard
 from keras_dist.backends.tensorflow import dispatch, execution, tensors
 from keras_dist.backends.tensorflow.spmd import manual_ops
-from keras_dist.specs.collectives import Exchange
-from keras_dist.specs.mesh import Mesh, Placement
-from keras_dist.specs.spec import Spec, used_axes, whole
+from keras_dist.core.collectives import Exchange
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import Spec, used_axes, whole
 
 _NOTE = "_keras_dist_varying"
 

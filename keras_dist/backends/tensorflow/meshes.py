@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from keras_dist.backends.tensorflow import devices
-from keras_dist.specs.mesh import Mesh, Placement
-from keras_dist.specs.spec import Axes, used_axes
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import Axes, used_axes
 
 _serial_numbers = itertools.count()
 _ours: dict[str, tuple[Mesh, dict[str, Axes]]] = {}

@@ -15,7 +15,7 @@ from tensorflow.python.eager import context
 
 from keras_dist.backends import cluster
 from keras_dist.backends.tensorflow import devices
-from keras_dist.specs.job import START_FACTOR, Job, check_complete
+from keras_dist.cluster.job_settings import START_FACTOR, Job, check_complete
 
 _PREFIX = "keras_dist/"
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.emitter import Gather
-from keras_dist.specs.problems import bullet_list, format_bytes, report
+from keras_dist.core.errors import bullet_list, format_bytes, report
 
 LARGE_BYTES = 2**20
 NO_LAYER = "(outside any layer)"

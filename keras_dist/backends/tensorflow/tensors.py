@@ -23,8 +23,8 @@ from keras_dist.backends.tensorflow.spmd.ir import (
 )
 from keras_dist.backends.tensorflow.spmd.program import Operand
 from keras_dist.backends.tensorflow.spmd.variable_ops import SHARDED_CAPTURE
-from keras_dist.specs.mesh import Mesh, Placement
-from keras_dist.specs.spec import whole
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import whole
 
 _NOTE = "_keras_dist_shards"
 

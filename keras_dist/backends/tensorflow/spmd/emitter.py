@@ -14,7 +14,7 @@ from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.rule import Site, unchanged
 from keras_dist.backends.tensorflow.spmd.splits import axes_of
 from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span, own_box, pieces_of
-from keras_dist.specs.spec import Spec, used_axes
+from keras_dist.core.spec import Spec, used_axes
 
 Refs: TypeAlias = list[Ref]
 """A value on each device. All entries are the same one for a value that exists only once."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from keras_dist.specs.spec import Axes, Spec, whole
+from keras_dist.core.spec import Axes, Spec, whole
 
 Shape: TypeAlias = tuple[int | None, ...] | None
 

@@ -12,9 +12,9 @@ import numpy as np
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import Info, Op
 from keras_dist.backends.tensorflow.spmd.transfers import Collector, Pieces, Span, even_cuts
-from keras_dist.specs.collectives import Exchange, exchange_from
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec, used_axes
+from keras_dist.core.collectives import Exchange, exchange_from
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Spec, used_axes
 
 CARRIER = "PyFuncStateless"
 PREFIX = "keras_dist manual region: "

@@ -31,8 +31,8 @@ from keras_dist.backends.tensorflow.spmd.splits import (
     common_prefix,
     partial_axes,
 )
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec, close, used_axes, whole
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Spec, close, used_axes, whole
 
 
 @dataclass(eq=False)

@@ -14,8 +14,8 @@ from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, VARIANT, Block, Inf
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.backends.tensorflow.spmd.write_order import order_writes
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec, pad
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Spec, pad
 
 
 class Operand(NamedTuple):

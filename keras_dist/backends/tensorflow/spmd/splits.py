@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
 from keras_dist.backends.tensorflow.spmd.rules.rule import Dims, Factor, Rule, Split, spec_under
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Axes, Spec, used_axes
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes, Spec, used_axes
 
 
 def axes_of(split: Split) -> Axes:

@@ -15,8 +15,8 @@ import numpy as np
 from keras_dist.backends.tensorflow.spmd import wire
 from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref, process_of
 from keras_dist.backends.tensorflow.spmd.ir import Value
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Spec
 
 Span: TypeAlias = tuple[int, int] | None
 """A range of one dimension. None is all of it."""

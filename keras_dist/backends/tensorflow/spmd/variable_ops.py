@@ -10,8 +10,8 @@ from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.inference import constant
 from keras_dist.backends.tensorflow.spmd.ir import UNKNOWN, Info, Op, Value
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Spec, whole
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Spec, whole
 
 ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 SCATTERS = {f"ResourceScatter{how}" for how in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")}

@@ -13,7 +13,7 @@ from keras_dist.backends.tensorflow.spmd.builder import Ref
 from keras_dist.backends.tensorflow.spmd.ir import Op
 from keras_dist.backends.tensorflow.spmd.rules.rule import Rule, Site, rule_for
 from keras_dist.backends.tensorflow.spmd.transfers import Pieces, even_cuts, own_box
-from keras_dist.specs.spec import used_axes
+from keras_dist.core.spec import used_axes
 
 _PHILOX_OR_AUTO = (1, 3)
 _GROUP = 4

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, Op, Value
 from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span
-from keras_dist.specs.mesh import Mesh
-from keras_dist.specs.spec import Axes, Spec
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes, Spec
 
 Factor: TypeAlias = Hashable
 Dims: TypeAlias = Sequence[Factor | None]

@@ -1,0 +1,170 @@
+"""Orbax checkpoints of models whose variables repeat a path, or are numbered differently."""
+
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+
+from keras_dist import compat
+from keras_dist.backends import backend_name, cluster
+from keras_dist.compat.patching import Hooks
+from keras_dist.layout import optimizers
+from keras_dist.model.inventory import is_built
+from keras_dist.model.policy import active_policy
+from keras_dist.model.records import policy_of
+from keras_dist.core.errors import bullet_list
+from keras_dist.checkpoint.state_names import made_unique, match_slots, match_weights
+
+_WEIGHTS = ("trainable_variables", "non_trainable_variables")
+_SLOTS, _METRICS = "optimizer_variables", "metrics_variables"
+
+
+def register(hooks: Hooks) -> None:
+    hooks.wrap(keras.Model, "get_state_tree", _get_state_tree)
+    hooks.wrap(keras.Model, "set_state_tree", _set_state_tree)
+    hooks.wrap(compat.saving_api_module, "build_orbax_abstract_pytree", _what_to_read)
+    hooks.wrap(keras.callbacks.OrbaxCheckpoint, "_save_checkpoint", _save)
+
+
+def build_optimizer_for(model: Any) -> None:
+    """Keras would skip the slots of an optimizer that has not stepped yet."""
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is not None and not optimizer.built and is_built(model):
+        optimizers.build_provisionally(optimizer, model.trainable_variables)
+
+
+def _variables(model: Any) -> dict[tuple[str, str], Any]:
+    """By group and name. A path that repeats gets `#2`, `#3` on its later holders."""
+    groups = {name: getattr(model, name) for name in (*_WEIGHTS, _METRICS)}
+    groups[_SLOTS] = getattr(getattr(model, "optimizer", None), "variables", [])
+    weights = model.variables
+    names = dict(zip(map(id, weights), made_unique(v.path for v in weights), strict=True))
+    return {
+        (group, names.get(id(variable), name)): variable
+        for group, own in groups.items()
+        for variable, name in zip(own, made_unique(v.path for v in own), strict=True)
+    }
+
+
+def _get_state_tree(
+    original: Callable[..., Any], model: Any, value_format: str = "backend_tensor"
+) -> Any:
+    if policy_of(model) is None:
+        return original(model, value_format)
+    named: dict[str, list[Any]] = {group: [] for group in (*_WEIGHTS, _SLOTS, _METRICS)}
+    for (group, name), variable in _variables(model).items():
+        named[group].append(SimpleNamespace(path=name, value=variable.value, numpy=variable.numpy))
+    return {group: model._create_nested_dict(own, value_format) for group, own in named.items()}
+
+
+def _flat(tree: dict[str, Any]) -> dict[tuple[str, str], Any]:
+    def leaves(node: Any, prefix: str) -> Any:
+        for name, value in node.items():
+            yield from (
+                leaves(value, f"{prefix}{name}/")
+                if isinstance(value, dict)
+                else [(prefix + name, value)]
+            )
+
+    return {(group, name): x for group in tree for name, x in leaves(tree[group] or {}, "")}
+
+
+def _match(saved: Any, own: Any) -> dict[tuple[str, str], tuple[str, str]]:
+    """A weight may have been frozen since, which moves it to the other group."""
+
+    def keys(tree: Any, *groups: str) -> dict[str, tuple[str, str]]:
+        return {key[1]: key for key in tree if key[0] in groups}
+
+    found: dict[tuple[str, str], tuple[str, str]] = {}
+    weights: dict[str, str] = {}
+    for groups in (_WEIGHTS, (_SLOTS,), (_METRICS,)):
+        old, new = keys(saved, *groups), keys(own, *groups)
+        if groups == (_SLOTS,):
+            names = match_slots(list(old), list(new), weights)
+        else:
+            names = match_weights(list(old), list(new))
+        weights = weights or names
+        found |= {old[a]: new[b] for a, b in names.items()}
+    return found
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    return tuple(getattr(x, "shape", ()))
+
+
+def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None) -> Any:
+    policy = active_policy()
+    if policy is None or ref_state is None:
+        return original(path, ref_state)
+    tree = compat.orbax_contents(path)
+    if tree is None:
+        raise ValueError(
+            f"The checkpoint {str(path)!r} is truncated or damaged, so the model is left as it "
+            "was. Load an earlier one, by the path of its numbered folder."
+        )
+    saved, own = _flat(tree), _flat(ref_state)
+    names = _match(saved, own)
+    fitting = {old: new for old, new in names.items() if _shape(saved[old]) == _shape(own[new])}
+    faults = [
+        f"{old[1]!r} of shape {_shape(saved[old])} "
+        + (
+            f"has shape {_shape(own[names[old]])} in the model"
+            if old in names
+            else "is not in the model"
+        )
+        for old in saved
+        if old[0] in _WEIGHTS and old not in fitting
+    ]
+    found = set(names.values())
+    faults += [f"{key[1]!r} is not in it" for key in own if key[0] in _WEIGHTS and key not in found]
+    if faults:
+        raise ValueError(
+            f"The checkpoint {str(path)!r} does not fit the model, which is left as it was:"
+            f"{bullet_list(faults)}Build the model as it was when the checkpoint was written."
+        )
+    skipped = [old[1] for old in saved if old[0] == _SLOTS and old not in fitting]
+    if skipped and any(key[0] == _SLOTS for key in own):
+        warnings.warn(
+            f"The optimizer has no place for {len(skipped)} saved variables, such as "
+            f"{skipped[0]!r}. Compile the model with the optimizer that it was saved with.",
+            stacklevel=2,
+        )
+    if backend_name() != "jax":
+        return original(path, ref_state)
+    import jax  # noqa: PLC0415
+
+    def abstract(keys: Any, leaf: Any) -> Any:
+        key = (keys[0].key, "/".join(part.key for part in keys[1:]))
+        if key not in fitting:  # Such as the slots, for a model that only predicts.
+            return compat.orbax_module().PLACEHOLDER
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=own[fitting[key]].sharding)
+
+    return jax.tree_util.tree_map_with_path(abstract, tree)
+
+
+def _set_state_tree(original: Callable[..., None], model: Any, state_tree: Any) -> None:
+    if policy_of(model) is None or not set(state_tree) <= {*_WEIGHTS, _SLOTS, _METRICS}:
+        return original(model, state_tree)
+    saved, own = _flat(state_tree), _variables(model)
+    names = _match(saved, own)
+    if not {key for key in own if key[0] in _WEIGHTS} <= set(names.values()):
+        names = {key: key for key in saved if key in own}  # A part of the state, by exact names.
+    for old, new in names.items():
+        was_read = saved[old] is not ...
+        if old[0] in _WEIGHTS or (was_read and _shape(saved[old]) == _shape(own[new])):
+            own[new].assign(saved[old])
+    return None
+
+
+def _save(original: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+    """On TensorFlow, Orbax knows of no other process, so the first writes what all gather."""
+    policy = policy_of(callback.model)
+    if policy is None or backend_name() == "jax" or not cluster.spans_processes(policy.grid):
+        return original(callback, *args, **kwargs)
+    with cluster.together("saving a checkpoint"):
+        if cluster.is_first_process():
+            return original(callback, *args, **kwargs)
+        callback.model.get_state_tree("numpy_array")
+    return None

@@ -1,0 +1,211 @@
+"""Agreeing with the job's other processes, through the backend's key-value store.
+
+The processes meet in the same order everywhere. Each meeting has a label, so one that does
+something else, or nothing, gives an error and not a hang.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from keras_dist.backends import backend
+from keras_dist.cluster.job_settings import START_FACTOR, TIMEOUT, parse_timeout
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import used_axes
+
+STILL_HERE = "no"
+_FAILED = "failed"
+_POLL_SECONDS = 1.0
+
+
+class ProcessError(RuntimeError):
+    """Another process has failed, has left, or does something else."""
+
+
+class DisagreementError(ProcessError, ValueError):
+    pass
+
+
+class _State:
+    timeout: float | None = None
+    meetings = 0
+    joint_calls = 0
+    """How many calls are open in which all processes take part."""
+    patient = False
+    was_initialized = False
+    nodes: Sequence[str] = ()
+    """For each process, something that names its machine."""
+    lock = threading.RLock()
+
+
+state = _State()
+
+
+def timeout() -> float:
+    return state.timeout or parse_timeout()
+
+
+def long_timeout() -> float:
+    """For where processes may be far apart: downloading, loading data, running callbacks."""
+    return START_FACTOR * timeout()
+
+
+def process_count() -> int:
+    return backend().processes.count()
+
+
+def process_index() -> int:
+    return backend().processes.index()
+
+
+def is_first_process() -> bool:
+    return process_index() == 0
+
+
+def node_of(process: int) -> int:
+    """The first process on the same machine."""
+    return state.nodes.index(state.nodes[process]) if state.nodes else process
+
+
+def has_left(process: int | str) -> bool:
+    """Its key is there from the start, since a wait for a missing key leaks the store's memory."""
+    return backend().processes.get(f"left/{process}", _POLL_SECONDS) not in (None, STILL_HERE)
+
+
+def spans_processes(mesh: Mesh) -> bool:
+    return process_count() > 1 and len(owners(mesh)) > 1
+
+
+@functools.cache
+def owners(mesh: Mesh) -> dict[int, list[int]]:
+    """For each process, the indices of its devices in the mesh."""
+    found: dict[int, list[int]] = {}
+    for index, device in enumerate(mesh.devices):
+        found.setdefault(backend().processes.owner_of(device), []).append(index)
+    return dict(sorted(found.items()))
+
+
+@functools.cache
+def is_spread(placement: Placement | None) -> bool:
+    """Whether some process lacks a shard."""
+    if placement is None or not spans_processes(placement.mesh):
+        return False
+    mesh, axes = placement.mesh, used_axes(placement.spec)
+    held = ({mesh.shard_index(device, axes) for device in own} for own in owners(mesh).values())
+    return any(len(shards) < mesh.count(axes) for shards in held)
+
+
+def wait_for(key: str, process: int, label: str, patience: float) -> str:
+    store, deadline = backend().processes, time.monotonic() + patience
+    while (text := store.get(key, min(_POLL_SECONDS, patience))) is None:
+        is_gone = has_left(process)
+        if is_gone and (text := store.get(key, _POLL_SECONDS)) is not None:
+            break
+        if is_gone or time.monotonic() > deadline:
+            cause = "has ended" if is_gone else f"did not come within {patience:g} s ({TIMEOUT})"
+            raise ProcessError(
+                f"Process {process_index()} is at {label}, but process {process} {cause}. Every "
+                "process must make this call, because the shards are spread over all of them. Do "
+                "not put it under a test of the process id: one process writes each file anyway."
+            )
+    return text
+
+
+def exchange(label: str, value: Any = None, patience: float | None = None) -> list[Any]:
+    """Every process's value, which must be fit for JSON."""
+    store, count = backend().processes, process_count()
+    if count == 1:
+        return [value]
+    patience = math.inf if state.patient else patience or timeout()
+    with state.lock:
+        state.meetings += 1
+        prefix, own = f"meeting/{state.meetings}", json.dumps([label, value])
+        if store.index():
+            store.put(f"{prefix}/{store.index()}", own)
+            # The first process knows who is missing, so it should be the one to give up.
+            text = wait_for(f"{prefix}/all", 0, label, patience * (1.1 if count > 2 else 1))
+        else:
+            text = _collect(prefix, own, label, patience)
+    arrived = json.loads(text)
+    for process, (other, message) in enumerate(arrived):
+        if other == _FAILED != label:
+            raise ProcessError(f"Process {process} failed during {label}: {message}")
+    for process, (other, _) in enumerate(arrived):
+        if other != label != _FAILED:
+            raise ProcessError(
+                f"Process {store.index()} is at {label}, but process {process} is at {other}. "
+                "Every process must make the same calls in the same order, also those that gather "
+                "or save weights."
+            )
+    return [value for _, value in arrived]
+
+
+def _collect(prefix: str, own: str, label: str, patience: float) -> str:
+    store, parts = backend().processes, [own]
+    try:
+        for process in range(1, process_count()):
+            parts.append(wait_for(f"{prefix}/{process}", process, label, patience))
+            store.delete(f"{prefix}/{process}")
+    except ProcessError as error:
+        store.put(f"{prefix}/all", json.dumps([[_FAILED, str(error)]]))
+        raise
+    text = f"[{','.join(parts)}]"
+    store.put(f"{prefix}/all", text)
+    store.delete(f"meeting/{state.meetings - 1}/all")
+    return text
+
+
+def agree(subject: str, value: Any, remedy: str, label: str | None = None) -> None:
+    values = exchange(label or subject, value, long_timeout())
+    for process, other in enumerate(values):
+        if other != values[0]:
+            raise DisagreementError(
+                f"The processes disagree on {subject}: process 0 has {values[0]}, and process "
+                f"{process} has {other}. {remedy}"
+            )
+
+
+@contextlib.contextmanager
+def joint_call() -> Iterator[None]:
+    """Meanwhile, a process that ends takes the others with it."""
+    state.joint_calls += 1
+    try:
+        yield
+    finally:
+        state.joint_calls -= 1
+
+
+@contextlib.contextmanager
+def together(label: str, patience: float | None = None) -> Iterator[None]:
+    """Work that every process starts, may take long over, and fails at if any of them does."""
+    exchange(label, patience=patience)
+    was_patient, state.patient = state.patient, True
+    try:
+        try:
+            yield
+        except ProcessError:
+            raise
+        except Exception as error:
+            with contextlib.suppress(ProcessError):
+                exchange(_FAILED, f"{type(error).__name__}: {error}")
+            raise
+        exchange(f"the end of {label}")
+    finally:
+        state.patient = was_patient
+
+
+def together_on(mesh: Mesh, label: str) -> contextlib.AbstractContextManager[None]:
+    """`together`, unless the mesh lies in this process alone. A download may have come first."""
+    return together(label, long_timeout()) if spans_processes(mesh) else contextlib.nullcontext()
+
+
+def from_first(label: str, compute: Callable[[], Any]) -> Any:
+    if process_count() == 1:
+        return compute()
+    with together(label, long_timeout()):
+        return exchange(f"the result of {label}", compute() if is_first_process() else None)[0]

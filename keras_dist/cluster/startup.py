@@ -1,0 +1,123 @@
+"""Starting a job of several processes, and checking that they have the same model."""
+
+import functools
+import os
+import random
+import socket
+import warnings
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_dist import compat
+from keras_dist.backends import backend, cluster, lifetime
+from keras_dist.specs import job as settings
+from keras_dist.core.export import export
+from keras_dist.core.errors import users_stacklevel
+from keras_dist.cluster.schedulers import scheduled_task
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@export
+def initialize(
+    job_addresses: Any = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    timeout: float | None = None,
+    local_device_ids: int | Sequence[int] | None = None,
+) -> None:
+    """Joins this process to the job's others. In a single plain process it does nothing.
+
+    Call it first. Afterwards `list_devices()` has every process's devices, and all processes have
+    the same random seed. What is left out comes from the `KERAS_DISTRIBUTION_*` variables, or from
+    `srun`, `mpirun`, `torchrun` or a TPU pod.
+
+    Args:
+        job_addresses: Comma-separated `host:port` pairs: every process's, or only the first's.
+        num_processes: How many there are.
+        process_id: This one's number, from 0.
+        timeout: The seconds to wait for a process that has died or does not join a gather. By
+            default `KERAS_DIST_TIMEOUT`, or 60.
+        local_device_ids: The GPUs that this process takes, counted among those that it sees. By
+            default all, or an equal share where a scheduler has started several on a node.
+    """
+    job = settings.parse_job(job_addresses, num_processes, process_id, timeout)
+    job = job._replace(local_device_ids=settings.parse_device_ids(local_device_ids))
+    job = settings.with_scheduled_task(job)
+    cluster.state.was_initialized = True
+    cluster.state.timeout = job.timeout if timeout is not None else cluster.state.timeout
+    virtual = settings.integer_setting(None, "", settings.VIRTUAL_DEVICES)
+    if virtual and cluster.process_count() == 1:
+        backend().use_virtual_devices(virtual)
+    backend().processes.start(job)
+    if cluster.process_count() > 1:
+        _join()
+
+
+@functools.cache
+def _join() -> None:
+    lifetime.watch()
+    own = compat.global_seed()
+    patience = cluster.long_timeout()
+    seeds = cluster.exchange("initialize()", [own, random.SystemRandom().getrandbits(30)], patience)
+    # Containers on one node have their own host names, and the node's id of this boot.
+    node = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
+    cluster.state.nodes = cluster.exchange("initialize()", node, patience)
+    if own is None or any(seed != own for seed, _ in seeds):
+        keras.utils.set_random_seed(seeds[0][1] if seeds[0][0] is None else seeds[0][0])
+
+
+def join_if_launched() -> None:
+    """A script that forgot `initialize` would otherwise train once in each process."""
+    is_launched = settings.COUNT in os.environ or settings.VIRTUAL_DEVICES in os.environ
+    if _join.cache_info().currsize:
+        return
+    if is_launched or cluster.process_count() > 1:
+        initialize()
+    elif not cluster.state.was_initialized:
+        _warn_if_scheduled()
+
+
+def join_runtimes_processes(devices: Sequence[Any]) -> None:
+    """A TPU pod has every host's devices even if its processes have not joined."""
+    processes = backend().processes
+    if len(set(map(processes.owner_of, devices))) == 1 or not processes.are_unjoined(devices[0]):
+        return
+    initialize()
+    if processes.are_unjoined(devices[0]):
+        raise ValueError(
+            "This mesh has devices of other processes, but the processes have not joined, so they "
+            "could not share data or save. Call keras_dist.initialize() first, in every process."
+        )
+
+
+@functools.cache
+def _warn_if_scheduled() -> None:
+    if (task := scheduled_task(os.environ)) and task.processes > 1:
+        warnings.warn(
+            f"{task.scheduler} has started {task.processes} processes, and each now trains by "
+            "itself. To make them one job, call keras_dist.initialize() first. If they are meant "
+            "to work apart, call keras_dist.initialize(num_processes=1).",
+            stacklevel=users_stacklevel(),
+        )
+
+
+@export
+def process_id() -> int:
+    """This process's number in the job, from 0."""
+    return cluster.process_index()
+
+
+@export
+def num_processes() -> int:
+    """How many processes the job has."""
+    return cluster.process_count()
+
+
+def checksum(*parts: Any) -> int:
+    return zlib.crc32(b"".join(p if isinstance(p, bytes) else repr(p).encode() for p in parts))

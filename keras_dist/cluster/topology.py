@@ -1,0 +1,76 @@
+"""What a mesh's devices are, and how they are connected."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, cast
+
+import psutil
+
+from keras_dist.backends import backend, cluster
+from keras_dist.core.chips import CHIPS, GPUS, chip_named, is_cpu, rough_figures
+from keras_dist.core.hardware import GIB, Hardware
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.errors import format_bytes, report
+from keras_dist.core.spec import Axes
+
+_MEMORY_IF_UNREPORTED = 16 * GIB
+
+
+def hardware_of(devices: Sequence[Any]) -> Hardware:
+    """From the table of chips or, for a device that is not in it, rough figures."""
+    kind, memory = backend().describe_device(devices[0])
+    chip = chip_named(kind)
+    if chip is not None:
+        return dataclasses.replace(chip, memory=memory) if memory else as_usable(chip)
+    if kind.lower() == "cpu":
+        sharing = slices_of(devices).count(slices_of(devices)[0])
+        memory = psutil.virtual_memory().total // sharing
+    return rough_figures(kind, memory or _MEMORY_IF_UNREPORTED)
+
+
+def as_usable(chip: Hardware) -> Hardware:
+    """A chip of the table, with the memory that the backend takes of it."""
+    share = backend().gpu_memory_share() if chip.name in GPUS else 1
+    return dataclasses.replace(chip, memory=int(share * chip.memory))
+
+
+def report_if_unknown(hardware: Hardware, *, strict: bool) -> None:
+    if hardware.name not in CHIPS and not is_cpu(hardware):
+        report(
+            f"keras-dist has no figures for the chip {hardware.name!r}, so it plans with an A100's "
+            f"speeds and {format_bytes(hardware.memory)} of memory. Give the real ones as "
+            f"hardware=keras_dist.Hardware(...), or name one of {list(CHIPS)}.",
+            strict=strict,
+        )
+
+
+def platform_of(mesh: Mesh) -> str:
+    """Such as "tpu". In a dry run it is not this process's own."""
+    return platform_of_device(mesh.devices[0])
+
+
+def platform_of_device(device: Any) -> str:
+    return backend().device_name(device).partition(":")[0]
+
+
+def slices_of(devices: Sequence[Any]) -> list[int]:
+    """For each device, a number that it shares with those on the same fast network."""
+    known = list(map(backend().slice_of, devices))
+    if None not in known:
+        return cast(list[int], known)
+    kind = platform_of_device(devices[0])
+    owners = list(map(backend().processes.owner_of, devices))
+    if kind == "tpu":
+        return [0] * len(devices)
+    # A process with several virtual CPUs stands for a node, and one with a single one for a GPU.
+    if kind == "cpu" and len(backend().list_devices("cpu")) > cluster.process_count():
+        return owners
+    return list(map(cluster.node_of, owners))
+
+
+def slices_along(mesh: Mesh, axes: Axes) -> int:
+    """The most slices that a group of devices along these axes is spread over."""
+    groups: dict[int, set[int]] = {}
+    for device, own in enumerate(slices_of(mesh.devices)):
+        groups.setdefault(mesh.holder(device, axes, 0), set()).add(own)
+    return max(map(len, groups.values()))

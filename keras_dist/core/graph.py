@@ -1,0 +1,162 @@
+"""A step as the planner sees it: ops with rules, over tensors of known sizes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from keras_dist.core.spec import OpenSpec, Spec, whole
+
+Dims: TypeAlias = tuple[Hashable | None, ...]
+"""A factor for each dimension. None keeps the dimension whole."""
+
+Kind: TypeAlias = Literal["source", "product", "reduction", "fused", "view", "opaque"]
+"""A compiler merges a fused op into its neighbours, and a view costs nothing at all."""
+
+
+class Rule(NamedTuple):
+    """Written like an einsum: dimensions that are split together share a factor."""
+
+    inputs: tuple[Dims, ...]
+    outputs: tuple[Dims, ...]
+    reduces: bool = False
+    """Whether a factor that an output lacks may be split, which leaves partial results."""
+    linear: bool = False
+    """Whether partial sums may pass through."""
+
+
+def same_dims(rank: int, inputs: int = 1) -> Rule:
+    dims = tuple(range(rank))
+    return Rule((dims,) * inputs, (dims,))
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    shape: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    kind: Kind
+    rule: Rule | None
+    inputs: list[Value]
+    outputs: list[Value]
+    flops: float = 0
+    runs: int = 1
+    """How often in one step."""
+    fixed: tuple[Spec, ...] | None = None
+    """The only layouts that it takes, for its inputs and then its outputs."""
+    pin: OpenSpec | None = None
+    """What its first output's layout must agree with."""
+    site: Any = None
+    """Where it is in the backend's program."""
+    result_site: Any = None
+    """Where its result is complete, if that is not at `site`."""
+
+
+@dataclass(eq=False)
+class State:
+    """Variables that share one decision: a weight, or its slots of one shape."""
+
+    keys: list[str]
+    op: Op
+    is_slot: bool = False
+
+
+@dataclass
+class Graph:
+    ops: list[Op] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    batch: list[Op] = field(default_factory=list)
+    """For each of the batch's tensors, the op that first lays it out after it has arrived."""
+    returns: list[tuple[Value, Value, int]] = field(default_factory=list)
+    """A value, the variable or loop state whose place it takes, and how often."""
+    outputs: list[tuple[str, Value]] = field(default_factory=list)
+    """Layers' outputs, by the keys of their rules."""
+    without_rule: dict[str, int] = field(default_factory=dict)
+    tiled: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
+    """For the shapes of convolutions' operands, the two dimensions that are not spatial."""
+
+    def add(self, op: Op) -> list[Value]:
+        if op.rule is None and op.fixed is None:
+            op.fixed = tuple(whole(len(value.shape)) for value in op.inputs + op.outputs)
+            if any(math.prod(value.shape) > 2 for value in op.inputs + op.outputs):
+                self.without_rule[op.name] = self.without_rule.get(op.name, 0) + 1
+        self.ops.append(op)
+        return op.outputs
+
+    def add_source(self, name: str, values: list[Value], spec: Spec | None = None) -> Op:
+        """Tensors of one shape that can come in any one layout, or else in `spec`."""
+        dims = tuple(range(len(values[0].shape)))
+        fixed = None if spec is None else (spec,) * len(values)
+        self.add(op := Op(name, "source", Rule((), (dims,) * len(values)), [], values, fixed=fixed))
+        return op
+
+    def add_choice(self, name: str, value: Value, runs: int = 1) -> Op:
+        """A point at which a tensor may take any layout."""
+        copy = Value(value.shape, value.itemsize)
+        self.add(op := Op(name, "source", same_dims(len(value.shape)), [value], [copy], runs=runs))
+        return op
+
+    def add_batch(self, value: Value, spec: Spec) -> Value:
+        self.add_source("batch", [value], spec)
+        self.batch.append(self.add_choice("input", value))
+        return self.batch[-1].outputs[0]
+
+    def sum_shared_products_once(self) -> None:
+        """Otherwise each op that uses a product's partial results would pay for summing them."""
+        users = Counter(value for op in self.ops for value in set(op.inputs))
+        ops, self.ops, summed = self.ops, [], dict[Value, Value]()
+        for op in ops:
+            op.inputs = [summed.get(value, value) for value in op.inputs]
+            self.ops.append(op)
+            if op.kind == "product" and users[result := op.outputs[0]] > 1:
+                total = summed[result] = Value(result.shape, result.itemsize)
+                rule, site = same_dims(len(result.shape)), op.result_site or op.site
+                self.add(Op("sum", "view", rule, [result], [total], runs=op.runs, result_site=site))
+
+
+class Variable(NamedTuple):
+    key: str
+    shape: tuple[int, ...]
+    itemsize: int
+    pinned: Spec | None
+    weight: str | None = None
+    """For a slot, its weight's key."""
+
+
+def add_variables(graph: Graph, variables: Sequence[Variable]) -> dict[str, Value]:
+    groups: dict[Any, list[Variable]] = {}
+    for each in variables:
+        shared = (each.weight, each.shape, each.pinned) if each.weight else each.key
+        groups.setdefault(shared, []).append(each)
+    values = {each.key: Value(each.shape, each.itemsize) for each in variables}
+    for group in groups.values():
+        keys = [each.key for each in group]
+        op = graph.add_source("variable", [values[key] for key in keys], group[0].pinned)
+        graph.states.append(State(keys, op, is_slot=group[0].weight is not None))
+    return values
+
+
+def reshape_rule(before: Sequence[int], after: Sequence[int]) -> Rule:
+    """Of dimensions that are merged or split, only the major one is cut into whole runs.
+
+    So a dimension shares a factor with the one that starts at the same place in the other shape.
+    """
+
+    def starts(shape: Sequence[int]) -> list[int | None]:
+        return [math.prod(shape[:dim]) if size > 1 else None for dim, size in enumerate(shape)]
+
+    ends = starts(before), starts(after)
+    shared = set(ends[0]) & set(ends[1]) if math.prod(before) else set()
+    inputs, outputs = (tuple(start if start in shared else None for start in end) for end in ends)
+    return Rule((inputs,), (outputs,))

@@ -1,0 +1,76 @@
+"""Figures of accelerators, and what a collective costs on them."""
+
+import math
+import re
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from keras_dist.core.export import export
+
+GIB = 2**30
+HOP_SECONDS = 1e-6
+DCN_LATENCY_SECONDS = 2e-5
+SUBLANES, LANES = 8, 128
+"""A TPU stores a tensor in tiles of this shape."""
+
+_UNITS = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", 1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+
+def parse_bytes(size: Any, subject: str) -> int:
+    """Reads a number of bytes, or a string such as "14GiB"."""
+    expected = f"{subject} must be a positive number of bytes or a size such as '14GiB'"
+    count = size
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", size.lower())
+        count = float(match[1]) * _UNITS.get(match[2], 0) if match else 0
+    elif isinstance(size, bool) or not isinstance(size, Real):
+        raise TypeError(f"{expected}, but is {size!r}.")
+    if not 1 <= count < math.inf:
+        raise ValueError(f"{expected}, but is {size!r}.")
+    return int(count)
+
+
+def check_rate(rate: Any, subject: str) -> None:
+    if isinstance(rate, bool) or not isinstance(rate, Real):
+        raise TypeError(f"{subject} must be a number, but is {rate!r}.")
+    if not 0 < float(rate) < math.inf:
+        raise ValueError(f"{subject} must be positive and finite, but is {rate!r}.")
+
+
+@export
+@dataclass(frozen=True)
+class Hardware:
+    """One chip's figures, as for a chip that keras-dist does not know by name.
+
+    Args:
+        memory: Bytes, or a size such as `"80GiB"`.
+        memory_bandwidth: Bytes per second.
+        flops: The peak FLOPs per second of matrix products.
+        link_bandwidth: Bytes per second, one way, to a neighbour in the same slice (ICI).
+        dcn_bandwidth: Bytes per second to another slice.
+        name: For reports.
+    """
+
+    memory: int
+    memory_bandwidth: float
+    flops: float
+    link_bandwidth: float
+    dcn_bandwidth: float = 6.25e9
+    name: str = "custom"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "memory", parse_bytes(self.memory, "The hardware's memory"))
+        for name in ("memory_bandwidth", "flops", "link_bandwidth", "dcn_bandwidth"):
+            check_rate(getattr(self, name), f"The hardware's {name}")
+
+    def gather_seconds(self, nbytes: Any, inside: int, across: int = 1) -> Any:
+        """An all-gather or reduce-scatter of `nbytes` in all, on rings that run both ways.
+
+        `inside` devices of each of `across` slices take part. An all-reduce takes twice as long.
+        """
+        seconds = nbytes * (1 - 1 / inside) / (2 * self.link_bandwidth)
+        seconds += nbytes / inside * (1 - 1 / across) / self.dcn_bandwidth
+        return seconds + (inside // 2) * HOP_SECONDS + (across > 1) * DCN_LATENCY_SECONDS

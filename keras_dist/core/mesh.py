@@ -1,0 +1,143 @@
+"""A grid of devices, and the shards that a spec cuts a tensor into."""
+
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from keras_dist.core.spec import Axes, Spec, used_axes
+
+Box: TypeAlias = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Named axes over devices. A device's index is its place in row-major order."""
+
+    shape: tuple[int, ...]
+    axis_names: Axes
+    devices: tuple[Hashable, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.axis_names, self.devices))
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.axis_names, self.shape, strict=True))
+
+    @cached_property
+    def positions(self) -> list[dict[str, int]]:
+        """Each device's position along every axis."""
+        grid = itertools.product(*map(range, self.shape))
+        return [dict(zip(self.axis_names, position, strict=True)) for position in grid]
+
+    def __str__(self) -> str:
+        return "(" + ", ".join(f"{name}={size}" for name, size in self.sizes.items()) + ")"
+
+    def count(self, axes: Iterable[str]) -> int:
+        """How many shards these axes make."""
+        return math.prod(self.sizes[name] for name in axes)
+
+    def check_axes(self, axes: Iterable[str], subject: str) -> None:
+        for name in axes:
+            if name not in self.sizes:
+                raise ValueError(
+                    f"{subject} names the axis {name!r}, but the mesh's axes are "
+                    f"{self.axis_names}. Use one of those."
+                )
+
+    def shard_index(self, device: int, axes: Axes) -> int:
+        """Which shard of a dimension split over `axes` the device holds."""
+        index = 0
+        for name in axes:
+            index = index * self.sizes[name] + self.positions[device][name]
+        return index
+
+    def holder(self, device: int, axes: Axes, index: int) -> int:
+        """The device that differs from `device` only along `axes`, and holds shard `index`."""
+        position = dict(self.positions[device])
+        for name in reversed(axes):
+            index, position[name] = divmod(index, self.sizes[name])
+        flat = 0
+        for name, size in self.sizes.items():
+            flat = flat * size + position[name]
+        return flat
+
+    def shard_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
+        return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
+
+    def box(self, device: int, shape: Sequence[int], spec: Spec) -> Box:
+        """The part of a tensor that the device holds."""
+        indices = (self.shard_index(device, axes) for axes in spec)
+        return tuple(
+            slice(index * size, (index + 1) * size)
+            for index, size in zip(indices, self.shard_shape(shape, spec), strict=True)
+        )
+
+    def dividing_axes(self, size: int | None, axes: Axes) -> Axes:
+        """The axes, in order, that still divide `size` evenly. None divides an unknown size."""
+        kept: Axes = ()
+        for name in axes:
+            if self.sizes[name] == 1 or (size and size % self.count((*kept, name)) == 0):
+                kept += (name,)
+        return kept
+
+    def fit(self, shape: Sequence[int | None], spec: Spec) -> Spec:
+        """Drops the axes that would make uneven shards."""
+        return tuple(self.dividing_axes(size, axes) for size, axes in zip(shape, spec, strict=True))
+
+    def splits(self, spec: Spec) -> bool:
+        return self.count(used_axes(spec)) > 1
+
+    def without_unit_axes(self, spec: Spec) -> Spec:
+        return tuple(tuple(name for name in axes if self.sizes[name] > 1) for axes in spec)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a tensor lies: a mesh, and a spec with one entry per dimension."""
+
+    mesh: Mesh
+    spec: Spec
+
+
+def parse_sizes(shape: Any, subject: str) -> tuple[int, ...]:
+    """Reads axis sizes: positive integers, of which one may be -1."""
+    try:
+        if any(isinstance(size, bool) for size in shape):
+            raise TypeError
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        raise TypeError(f"{subject} must be a tuple of integers, but is {shape!r}.") from None
+    if not sizes or sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+        raise ValueError(
+            f"{subject} must hold positive sizes, of which at most one is -1, but is {sizes}."
+        )
+    return sizes
+
+
+def fill_sizes(sizes: tuple[int, ...], total: int) -> tuple[int, ...] | None:
+    """Replaces -1 so that the sizes multiply to `total`. None if they cannot."""
+    known = math.prod(size for size in sizes if size != -1)
+    filled = tuple(total // known if size == -1 else size for size in sizes)
+    return filled if total and math.prod(filled) == total else None
+
+
+def parse_axis_names(axis_names: Any, rank: int) -> Axes:
+    names = None if isinstance(axis_names, str) else axis_names
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) and name for name in names):
+        raise TypeError(
+            f"axis_names must be a tuple of names, such as ('batch',), but is {axis_names!r}."
+        )
+    if len(names) != rank or len(set(names)) != rank:
+        raise ValueError(
+            f"A mesh with {rank} sizes needs {rank} different axis names, but got {tuple(names)}."
+        )
+    return tuple(names)

@@ -1,0 +1,69 @@
+"""Variables that take their layout from a kernel: LoRA's factors and quantization's parts."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_dist import compat
+from keras_dist.model.policy import Subject
+from keras_dist.core.derived_specs import DimMap, align_by_size
+from keras_dist.core.spec import Spec, pad, used_axes
+
+_COMPANION = re.compile(r"lora_(?P<factored>.+)_[ab]|(?P<scaled>.+)_(?:scale|zero)|zero_point")
+
+
+def kernel_of(subject: Subject) -> Any:
+    """The variable of the same layer that the subject accompanies, if any."""
+    match = _COMPANION.fullmatch(subject.variable.name)
+    if match is None or subject.layer is None:
+        return None
+    name = match["factored"] or match["scaled"] or "kernel"
+    kernels = [
+        variable for variable in compat.own_variables(subject.layer) if variable.name == name
+    ]
+    if not kernels or (not match["factored"] and "int" not in kernels[-1].dtype):
+        return None
+    return kernels[-1]
+
+
+def shared_dims(name: str, shape: Sequence[int], kernel: Any) -> DimMap:
+    rank, kernel_shape = len(shape), tuple(kernel.shape)
+    if name.startswith("lora_") and name.endswith("_b"):
+        return (*[None] * (rank - 1), len(kernel_shape) - 1)
+    if name.startswith("lora_") and rank == len(kernel_shape):
+        return (*range(rank - 1), None)
+    if rank == len(kernel_shape) == 2 and 1 not in shape:
+        return (0, 1)  # Groups of one dimension, beside another that may be packed.
+    # An embedding has a scale for each row, and a projection one for each column.
+    return align_by_size(shape, kernel_shape, from_end=kernel.name != "embeddings")
+
+
+def as_stored(subject: Subject, spec: Spec) -> Spec:
+    """A rule for a kernel, restated for the matrix into which 4-bit quantization packs it."""
+    variable, layer = subject.variable, subject.layer
+    if (
+        variable.name != "kernel"
+        or variable.dtype not in ("int8", "uint8")
+        or len(subject.shape) != 2
+    ):
+        return spec
+    if isinstance(layer, keras.layers.EinsumDense):
+        inputs, letters, _ = equation_terms(layer)
+        if len(spec) > len(letters):
+            return spec
+        axes = dict(zip(letters, pad(spec, len(letters)), strict=True))
+        if len(letters) > 2:
+            spec = tuple(
+                used_axes(tuple(axes[c] for c in letters if (c in inputs) == summed))
+                for summed in (True, False)
+            )
+    # GPTQ and AWQ store the transpose.
+    return pad(spec, 2)[::-1] if variable.dtype == "uint8" and len(spec) <= 2 else spec
+
+
+def equation_terms(layer: Any) -> tuple[str, str, str]:
+    """An `EinsumDense`'s letters for its input, its kernel and its output."""
+    inputs, kernel, output = re.split(",|->", layer.equation.replace(" ", ""))
+    return inputs, kernel, output

@@ -1,0 +1,124 @@
+"""The public mesh."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist.backends import backend
+from keras_dist.cluster.startup import join_if_launched, join_runtimes_processes
+from keras_dist.core.export import export
+from keras_dist.core.mesh import Mesh, fill_sizes, parse_axis_names, parse_sizes
+
+_public_meshes: weakref.WeakValueDictionary[Mesh, DeviceMesh] = weakref.WeakValueDictionary()
+
+
+@export
+class DeviceMesh(keras.distribution.DeviceMesh):
+    """Devices arranged in a grid with named axes.
+
+    Args:
+        shape: The size of each axis. One may be -1, and takes the remaining devices.
+        axis_names: A name for each axis.
+        devices: Names from `list_devices()`, in row-major order. By default, all of them.
+
+    ```python
+    mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
+    ```
+    """
+
+    def __init__(self, shape: Sequence[int], axis_names: Sequence[str], devices: Any = None):
+        sizes = parse_sizes(shape, "A mesh's shape")
+        names = parse_axis_names(axis_names, len(sizes))
+        given = flat_devices(devices)
+        filled = fill_sizes(sizes, len(given))
+        if filled is None:
+            raise ValueError(
+                f"A mesh of shape {sizes} does not fit {len(given)} device(s). Change the shape, "
+                "pass some of the devices as `devices`, or make more with "
+                "keras_dist.use_virtual_devices(n)."
+            )
+        super().__init__(filled, names, given)
+        self.grid = Mesh(filled, names, resolve_devices(given))
+        _public_meshes.setdefault(self.grid, self)
+
+    @property
+    def backend_mesh(self) -> Any:
+        """The `jax.sharding.Mesh` or `dtensor.Mesh`."""
+        return backend().native_mesh(self.grid)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, keras.distribution.DeviceMesh) and as_mesh(other).grid == self.grid
+
+    def __hash__(self) -> int:
+        return hash(self.grid)
+
+    def __deepcopy__(self, memo: Any) -> DeviceMesh:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices are pickled by name."""
+        names = list(map(backend().device_name, self.grid.devices))
+        return {**vars(self), "grid": None, "_devices": np.reshape(names, self.shape)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        devices = resolve_devices(flat_devices(self.devices))
+        self.grid = Mesh(tuple(self.shape), tuple(self.axis_names), devices)
+
+
+def flat_devices(devices: Any) -> list[Any]:
+    join_if_launched()
+    if devices is None:
+        return backend().list_devices(None)
+    if isinstance(devices, str) or not hasattr(devices, "__iter__"):
+        raise TypeError(f"devices must be a list of devices, but is {devices!r}.")
+    nested = devices.tolist() if isinstance(devices, np.ndarray) else list(devices)
+    return [
+        device
+        for item in nested
+        for device in (flat_devices(item) if isinstance(item, list | np.ndarray) else [item])
+    ]
+
+
+def resolve_devices(devices: Sequence[Any]) -> tuple[Any, ...]:
+    resolved = tuple(map(backend().resolve_device, devices))
+    if None in resolved:
+        raise ValueError(
+            f"There is no device {devices[resolved.index(None)]!r}. "
+            f"The devices are {backend().list_devices(None)}."
+        )
+    if len(set(resolved)) < len(resolved):
+        raise ValueError(f"A mesh can hold each device only once, but got {list(devices)}.")
+    if len({backend().device_name(device).partition(":")[0] for device in resolved}) > 1:
+        raise ValueError(f"A mesh's devices must be of one type, but are {list(devices)}.")
+    if resolved:
+        join_runtimes_processes(resolved)
+    return resolved
+
+
+def as_mesh(mesh: Any) -> DeviceMesh:
+    """Accepts Keras's own meshes too."""
+    if isinstance(mesh, DeviceMesh):
+        return mesh
+    if isinstance(mesh, keras.distribution.DeviceMesh):
+        return DeviceMesh(mesh.shape, tuple(mesh.axis_names), mesh.devices)
+    raise TypeError(f"Expected a DeviceMesh, but got {mesh!r}.")
+
+
+def public_mesh(grid: Mesh) -> DeviceMesh:
+    """The user's own object for this mesh, if there is one."""
+    known = _public_meshes.get(grid)
+    return DeviceMesh(grid.shape, grid.axis_names, grid.devices) if known is None else known
+
+
+def check_same_mesh(first: DeviceMesh, second: DeviceMesh, subject: str) -> None:
+    if first.grid != second.grid:
+        described = (
+            f"{mesh.grid} over {mesh.devices.ravel().tolist()}" for mesh in (first, second)
+        )
+        raise ValueError(f"{subject} differ: {' and '.join(described)}. Use one mesh for both.")
