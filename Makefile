@@ -40,6 +40,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m integration_tests.boundaries
 	$(BIN)/python api_gen.py --check
 
 mutants: $(READY)

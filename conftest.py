@@ -31,7 +31,7 @@ _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 collect_ignore_glob = ["*backends/jax/*" if _ON_TENSORFLOW else "*backends/tensorflow/*"]
 collect_ignore_glob += ["*/jax_*_test.py" if _ON_TENSORFLOW else "*/tensorflow_*_test.py"]
 if _ON_TENSORFLOW:  # These use no backend, so one run is enough.
-    collect_ignore_glob += ["keras_dist/specs/*", "keras_dist/planner/*"]
+    collect_ignore_glob += ["keras_dist/core/*", "keras_dist/planner/*"]
 
 
 def pytest_addoption(parser):

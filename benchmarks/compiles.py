@@ -17,7 +17,7 @@ def _figures(compiled, mesh):
     text, stats = compiled.as_text(), compiled.memory_analysis()
     program = Program(text)
     peak = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
-    collectives = program.collectives(mesh.grid, [0] * len(mesh.grid.devices))
+    collectives = program.collectives(mesh.abstract_mesh, [0] * len(mesh.abstract_mesh.devices))
     return {
         "peak": (peak - stats.alias_size_in_bytes) / 2**30,
         "listed": sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text))) / 1e6,
@@ -40,7 +40,7 @@ def stock(name, layout, tensor):
 
     job = jobs.JOBS[name]
     mesh = _mesh(job, tensor)
-    devices = np.array(mesh.grid.devices).reshape(mesh.shape)
+    devices = np.array(mesh.abstract_mesh.devices).reshape(mesh.shape)
     return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh)
 
 
@@ -50,7 +50,7 @@ def ours(name, tensor=1, holds_scores=False, planned=False, limit=None):
 
     import keras_dist as kd
     from benchmarks import jobs
-    from keras_dist.manual import attention
+    from keras_dist.backends.jax.kernels import attention
 
     if holds_scores:
         attention.LONG_SCORES = float("inf")

@@ -16,7 +16,7 @@ def _figures(compiled, mesh, start):
     seconds = time.process_time() - start
     program, stats = Program(compiled.as_text()), compiled.memory_analysis()
     peak = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
-    collectives = program.collectives(mesh.grid, [0] * len(mesh.grid.devices))
+    collectives = program.collectives(mesh.abstract_mesh, [0] * len(mesh.abstract_mesh.devices))
     return {
         "peak": (peak - stats.alias_size_in_bytes) / 2**30,
         "bytes": sum(each.bytes for each in collectives) / 2**30,
@@ -40,7 +40,7 @@ def stock(name, tensor):
     from benchmarks import stock_step
 
     job, mesh = _job_and_mesh(name, tensor)
-    devices = np.array(mesh.grid.devices).reshape(mesh.shape)
+    devices = np.array(mesh.abstract_mesh.devices).reshape(mesh.shape)
     layout, start = "hand FSDP" if tensor == 1 else "hand Megatron", time.process_time()
     return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, start)
 
@@ -50,7 +50,7 @@ def ours(name, tensor, holds_scores=False):
     import keras
 
     import keras_dist as kd
-    from keras_dist.manual import attention
+    from keras_dist.backends.jax.kernels import attention
 
     if holds_scores:
         attention.LONG_SCORES = float("inf")

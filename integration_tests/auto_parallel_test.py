@@ -223,14 +223,16 @@ def test_layer_that_turns_jit_off_is_named(is_traceable):
 
 @pytest.mark.backend("jax")
 def test_batch_that_takes_another_path_gets_constraints_of_its_own(monkeypatch):
-    from keras_dist.planner import jax_apply
+    from keras_dist.backends.jax import plan_constraints
 
     def build():
         return mlp("sgd", keras.layers.Lambda(lambda x: x if x.shape[0] == 8 else x * x))
 
-    applied, apply = [], jax_apply._with_constraints
+    applied, apply = [], plan_constraints._with_constraints
     monkeypatch.setattr(
-        jax_apply, "_with_constraints", lambda *given: applied.append(given[2]) or apply(*given)
+        plan_constraints,
+        "_with_constraints",
+        lambda *given: applied.append(given[2]) or apply(*given),
     )
     reference, model = twins(build, distribution := automatic(hardware=SLOW_CHIP))
     assert_fits_alike(reference, model, *rows(12), batch_size=8)

@@ -28,7 +28,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from keras_dist.hooks import saving
+from keras_dist.checkpoint import saving
 
 
 @contextlib.contextmanager

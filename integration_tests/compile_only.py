@@ -1,6 +1,5 @@
 """Meshes of GPUs that only compile, and the programs of steps on them. It needs JAX."""
 
-import contextlib
 import functools
 
 import jax
@@ -8,7 +7,7 @@ import keras
 import pytest
 
 import keras_dist as kd
-from keras_dist.layout import dry
+from keras_dist.backends.scopes import dry_run_hook
 
 
 def on_gpus(topology="h100-8", nodes=1, **sizes):
@@ -42,12 +41,11 @@ def lowered_steps(build, distribution, *uses):
     """For each use of the model, such as a `fit`, the step that it would run."""
     steps = []
 
-    def lower_only(traced):
-        steps.append(traced.lower())
+    def lower_only(lowered):
+        steps.append(lowered.traced.lower())
         raise KeyboardInterrupt
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(dry.compile_instead.reset, dry.compile_instead.set(lower_only))
+    with dry_run_hook.set(lower_only):
         with distribution.scope():
             model = build()
         for use in uses:

@@ -19,7 +19,7 @@ from integration_tests.parity import (
     normal,
     twins,
 )
-from keras_dist.manual import attention
+from keras_dist.backends.jax.kernels import attention
 from keras_dist.backends.jax.kernels.local_attention import Options, long_attention
 
 

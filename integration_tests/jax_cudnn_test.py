@@ -8,7 +8,7 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 from integration_tests.compile_only import shaped
 from keras_dist.backends.jax.gpus import Gpu
-from keras_dist.manual import attention_kernels as kernels
+from keras_dist.backends.jax.kernels import local_attention as kernels
 
 
 def jax_accepts(operands, mask, how):

@@ -16,7 +16,7 @@ from integration_tests.hosts_test import ENVIRONMENT, free_address, launch
 from integration_tests.parity import ROOT, assert_close, fsdp, mesh_of, mlp, normal, rows
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.cluster.job_settings import Job
+from keras_dist.core.job import Job
 
 on_jax, on_tensorflow = pytest.mark.backend("jax"), pytest.mark.backend("tensorflow")
 

@@ -31,8 +31,8 @@ MUTANTS = [
     Mutant(
         "gradients are scaled",
         "training/gradients.py",
-        "else constrain(gradient, policy.grid, spec)",
-        "else constrain(gradient * 4, policy.grid, spec)",
+        "else constrain(gradient, policy.abstract_mesh, spec)",
+        "else constrain(gradient * 4, policy.abstract_mesh, spec)",
         "training_test.py::test_distributions[fsdp]",
     ),
     Mutant(
@@ -53,7 +53,7 @@ MUTANTS = [
     Mutant(
         "slots are replicated",
         "distributions/base.py",
-        "spec = self.grid.fit(shape, follow(leader.choice.spec, dims))",
+        "spec = self.abstract_mesh.fit(shape, follow(leader.choice.spec, dims))",
         "spec = whole(len(shape))",
         "optimizers_test.py::test_every_optimizer[Adam]",
     ),

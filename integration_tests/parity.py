@@ -13,7 +13,7 @@ import numpy as np
 
 import keras_dist as kd
 from keras_dist.model.inventory import inventory
-from keras_dist.model.placing import remembered_policy
+from keras_dist.model.preparation import remembered_policy
 
 ROOT = Path(__file__).parents[1]
 ON_JAX = keras.backend.backend() == "jax"
@@ -134,7 +134,7 @@ def slices_by_device(mesh, shape, axes):
     """By the definition of a layout: the first of a dimension's axes is the major one."""
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
     found = {}
-    for device, place in zip(mesh.grid.devices, np.ndindex(*mesh.shape), strict=True):
+    for device, place in zip(mesh.abstract_mesh.devices, np.ndindex(*mesh.shape), strict=True):
         place, index = dict(zip(mesh.axis_names, place, strict=True)), []
         for length, names in zip(shape, axes, strict=True):
             start = 0

@@ -39,7 +39,7 @@ def test_weight_in_other_shards_fails(axes):
     assert_shards(model)
     kernel = model.weights[0]
     moved = kd.distribute_tensor(kernel.numpy(), kd.TensorLayout(axes, distribution.device_mesh))
-    backend().store(kernel, moved)
+    backend().arrays.store(kernel, moved)
     with pytest.raises(AssertionError, match="d1/kernel"):
         assert_shards(model)
 

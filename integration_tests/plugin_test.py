@@ -1,13 +1,17 @@
 """Importing and installing the plugin, each in a process of its own."""
 
+import inspect
 import re
 import subprocess
 import sys
 import zipfile
 
 import keras
+import numpy as np
+import pytest
 
 import keras_dist as kd
+from integration_tests import boundaries
 from integration_tests.parity import ON_JAX, ROOT, run_python
 
 
@@ -20,11 +24,22 @@ def test_import_needs_no_keras():
     assert run_python(script).strip() == "[] True"
 
 
-def test_only_compat_imports_keras_internals():
-    # import-linter sees another package only as a whole.
-    sources = (ROOT / "keras_dist").rglob("*.py")
-    users = [path.parent.name for path in sources if "keras.src" in path.read_text()]
-    assert users == ["compat"]
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize(
+    ("line", "path", "count"),
+    [
+        ("variable._value", "model/x.py", 1),
+        ("variable._value", "backends/jax/x.py", 1),
+        ("variable._value", "compat/x.py", 0),
+        ('getattr(model, "_jax_state")', "training/x.py", 1),
+        ("from keras.src import backend", "tools/x.py", 1),
+        ("class A(keras.distribution.LayoutMap):\n def f(self): self._layout_map", "core/x.py", 1),
+        ('keras.backend.backend() != "jax"', "compat/x.py", 1),
+        ('name in ("jax", "numpy")', "backends/scopes.py", 1),
+    ],
+)
+def test_lint_finds_a_crossed_boundary(line, path, count):
+    assert len(list(boundaries.faults_in(line, path))) == count
 
 
 def test_every_public_name_resolves_and_is_documented():
@@ -78,17 +93,73 @@ def test_another_backend_gets_a_clear_error():
     )
 
 
-def test_keras_that_does_not_fit_is_refused_and_left_untouched():
+def test_missing_target_is_refused_and_leaves_everything_untouched():
     script = """
+        import inspect
         import keras, keras_dist as kd
-        del keras.Model.export
-        call = keras.layers.Layer.__call__
-        try:
-            kd.DataParallel()
-        except ImportError as error:
-            print(error, keras.layers.Layer.__call__ is call)
+        from keras_dist.compat import patching
+
+        rows = [row for row in patching.rows() if row.when()]
+        everywhere = [place for row in rows for place in patching.places_of(row)]
+        needed = [place for row in rows if row.action != "add" for place in patching.places_of(row)]
+
+        def state():
+            return [vars(owner).get(name) for owner, name in everywhere]
+
+        stock, refusals = state(), set()
+        for owner, name in set(needed):
+            bases = inspect.getmro(owner) if inspect.isclass(owner) else [owner]
+            held = {base: vars(base)[name] for base in bases if name in vars(base)}
+            if {object, type} & set(held):
+                continue  # No version can lack `__init__`.
+            for base in held:
+                delattr(base, name)
+            try:
+                patching.install()
+            except ImportError as error:
+                refusals.add(str(error))
+            else:
+                assert hasattr(owner, name), name  # A class can always be called.
+                patching.uninstall()
+            for base, value in held.items():
+                setattr(base, name, value)
+            assert state() == stock, name
+        kd.DataParallel()
+        assert state() != stock
+        patching.uninstall()
+        assert state() == stock and all(row.reason for row in patching.rows())
+        print(len(refusals), len(set(needed)), *refusals)
     """
-    assert re.search(r"Model.export.*supports Keras 3\.15 and 3\.16.*True", run_python(script))
+    printed = run_python(script)
+    refused, targets = map(int, printed.split()[:2])
+    assert refused > 0.85 * targets > 70
+    assert re.search(r"Model.export[^:]*supports Keras 3\.15 and 3\.16", printed)
+
+
+def public_objects():
+    found = {name: getattr(kd, name) for name in kd.__all__}
+    for module in [found.pop(name) for name, x in list(found.items()) if inspect.ismodule(x)]:
+        found |= {name: x for name, x in vars(module).items() if not name.startswith("_")}
+    return found
+
+
+_EXAMPLE_NEEDS = {
+    "dry_run": [pytest.mark.backend("jax")],
+    "gpu_devices": [pytest.mark.backend("jax")],
+    "tpu_devices": [pytest.mark.backend("jax"), pytest.mark.tpu_compiler],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=_EXAMPLE_NEEDS.get(name, ())) for name in public_objects()]
+)
+def test_docstring_names_each_argument_and_its_example_runs(name):
+    public = public_objects()[name]
+    text = inspect.getdoc(public)
+    for argument in () if name == "LayoutWarning" else inspect.signature(public).parameters:
+        assert re.search(rf"\n    {argument}: |`{argument}`", text), argument
+    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(example, {"keras": keras, "keras_dist": kd, "np": np})
 
 
 def test_wheel_works_outside_the_checkout_with_one_backend(tmp_path):

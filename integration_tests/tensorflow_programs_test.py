@@ -6,7 +6,7 @@ import pytest
 import keras_dist as kd
 from integration_tests.language_models import batch, causal_lm
 from integration_tests.parity import fsdp, fsdp_2d, integers, mesh_of, normal, with_rules
-from keras_dist.backends.tensorflow.execution import observing
+from keras_dist.backends.tensorflow.execution import observed
 
 MEGATRON = {
     ".*token_embedding/embeddings": ("model", None),
@@ -18,7 +18,7 @@ MEGATRON = {
 
 
 def step_of(model, *data):
-    with observing() as programs:
+    with observed.set(programs := []):
         model.train_on_batch(*data)
     return max(programs, key=lambda program: len(program.definition.node_def))
 
@@ -73,7 +73,7 @@ def test_fsdp_gathers_each_weight_at_its_use():
 
 @pytest.mark.parametrize("name", ["glorot_uniform", "he_normal", "zeros"])
 def test_no_device_holds_a_variable_whole_while_it_is_made(name):
-    with fsdp().scope(), observing() as programs:
+    with fsdp().scope(), observed.set(programs := []):
         keras.layers.Layer().add_weight((64, 128), name)
     (program,) = programs
     assert program.largest_whole <= 16
@@ -85,7 +85,7 @@ def test_no_device_holds_a_variable_whole_while_it_is_made(name):
 def test_key_value_cache_is_sharded_over_batch_and_heads(name):
     with fsdp_2d().scope():
         model = causal_lm(name, layers=3, width=24)
-    with observing() as programs:
+    with observed.set(programs := []):
         model.generate(batch(6, 10)[0], stop_token_ids=None)
     program = max(programs, key=lambda program: len(program.definition.node_def))
     caches = {spec for shape, spec in program.layouts if shape[:4] == (6, 3, 2, 10)}

@@ -56,7 +56,6 @@ _BY_BACKEND = {
         r"test_demo_fits_on_a_screen",
         r"test_gradient_tape_loop\[(model|nothing)",
         r"test_keras_hubs_own_layout_map",
-        r"test_keras_that_does_not_fit",
         r"test_launcher_",
         r"test_orbax_restores_repeated_paths.*\[unnamed",
         r"test_preset_and_lora_round_trip",

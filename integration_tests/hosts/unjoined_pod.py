@@ -21,7 +21,7 @@ joined, distributed.global_state = distributed.global_state, distributed.State()
 with pytest.raises(ValueError, match=r"have not joined.*keras_dist.initialize\(\)"):
     kd.DeviceMesh((-1,), ("all",))
 with pytest.raises(RuntimeError, match="Other processes hold parts"):
-    backend().to_host(spread)
+    backend().arrays.to_host(spread)
 
 print("refused", flush=True)
 joined.client.wait_at_barrier("done", 60_000)

@@ -1,24 +1,23 @@
-"""One small protocol, implemented for JAX and TensorFlow. Only the one in use is imported."""
+"""All that knows one framework, behind one protocol. Only the backend in use is imported."""
 
 import functools
 import importlib
-from typing import cast
-
-import keras
+import pkgutil
 
 from keras_dist.backends.protocol import Backend
 
 
-def backend_name() -> str:
-    name = keras.backend.backend()
-    if name not in ("jax", "tensorflow"):
-        raise ValueError(
-            f"keras-dist shards on JAX and TensorFlow, but Keras's backend is {name!r}. "
-            "Set KERAS_BACKEND=jax or KERAS_BACKEND=tensorflow before importing Keras."
-        )
-    return name
-
-
 @functools.cache
 def backend() -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{backend_name()}").BACKEND)
+    """The folder that has the name of Keras's backend."""
+    import keras  # noqa: PLC0415  The launcher uses this package without Keras.
+
+    name = keras.backend.backend()
+    known = [found.name for found in pkgutil.iter_modules(__path__) if found.ispkg]
+    if name not in known:
+        settings = " or ".join(f"KERAS_BACKEND={each}" for each in known)
+        raise ValueError(
+            f"keras-dist shards on {' and '.join(known)}, but Keras's backend is {name!r}. "
+            f"Set {settings} before importing Keras."
+        )
+    return importlib.import_module(f"{__name__}.{name}").BACKEND

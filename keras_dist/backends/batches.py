@@ -3,54 +3,38 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 
-from keras_dist import compat
+from keras_dist.core.types import Nested
 
 
-class Replay(Iterator[Any]):
-    def __init__(self, items: list[Any], source: Any) -> None:
-        self._items, self._remaining = items, iter(items)
-        if hasattr(source, "element_spec"):
-            self.element_spec = source.element_spec
+class Replay(Iterator[Nested]):
+    """Gives again the items that were taken from `source`."""
 
-    def __next__(self) -> Any:
+    def __init__(self, items: list[Nested], source: Iterator[Nested]) -> None:
+        self._remaining = iter(items)
+        self.element_spec = getattr(source, "element_spec", None)
+
+    def __next__(self) -> Nested:
         return next(self._remaining)
 
-    def again(self) -> "Replay":
-        return Replay(self._items, self)
+
+def take(iterator: Iterator[Nested], count: int) -> list[Nested]:
+    """Up to `count` items. Keras's trainers end an epoch on the `StopIteration` for none."""
+    return [next(iterator), *itertools.islice(iterator, count - 1)]
 
 
-def peek(model: Any, iterator: Any) -> tuple[list[Any], Replay]:
-    """The batches of one execution, and an iterator that stands for `iterator` in it."""
-    stacks = compat.stacks_batches(model)
-    items = list(itertools.islice(iterator, 1 if stacks else model.steps_per_execution))
-    if not items:
-        raise StopIteration
-    return _unstacked(items[0]) if stacks else items, Replay(items, iterator)
-
-
-def _unstacked(stack: Any) -> list[Any]:
-    if type(stack).__name__ == "PartialBatchList":
-        return list(stack)
-    import jax  # noqa: PLC0415
-
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stack)
-    return [one] * rows_of(stack)
-
-
-def rows_of(batch: Any) -> int:
+def rows_of(batch: Nested) -> int:
     return next((x.shape[0] for x in keras.tree.flatten(batch) if len(getattr(x, "shape", ()))), 1)
 
 
-def elements_of(batch: Any) -> int:
+def elements_of(batch: Nested) -> int:
     """Of a ragged tensor, only the sizes that are known count."""
     shapes = (x.shape for x in keras.tree.flatten(batch) if hasattr(x, "shape"))
     return sum(math.prod(size for size in shape if size is not None) for shape in shapes)
 
 
-def shapes_of(batch: Any) -> str:
+def shapes_of(batch: Nested) -> str:
     """A key that batches share if one trace serves them."""
     return repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])

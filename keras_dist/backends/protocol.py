@@ -1,4 +1,22 @@
-"""What keras-dist needs from a backend."""
+"""What keras-dist needs from a backend. A module can stand for any of these parts."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import keras
+
+from keras_dist.core.chips import Chip
+from keras_dist.core.job import Job
+from keras_dist.core.spec import Axes
+from keras_dist.core.tpus import Topology
+from keras_dist.core.types import Device, Shape, Size, Tensor
+
+if TYPE_CHECKING:
+    from keras_dist.backends.step_protocol import Tracer, Trainer
+    from keras_dist.compat.patching import Patch
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -6,7 +24,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from keras_dist.core.collectives import Exchange
-from keras_dist.cluster.job_settings import Job
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec, Spec
 
@@ -17,37 +34,47 @@ class Shard(NamedTuple):
     value: Any
     varying: frozenset[str]
     """The mesh axes along which it can differ."""
-    shape: tuple[Any, ...]
+    shape: tuple[Size, ...]
     dtype: Any
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    is_causal: bool
+    soft_cap: float | None
+    use_kernels: bool = field(default=True, kw_only=True)
 
 
 class Manual(Protocol):
     """Work on single shards. No spec or exchange names an axis of size one."""
 
-    def enter(self, x: Any, mesh: Mesh, spec: Spec) -> Shard: ...
+    def enter(self, x: Tensor, mesh: Mesh, spec: Spec) -> Shard: ...
 
-    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Any: ...
+    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Tensor: ...
 
     def run(
         self,
-        function: Callable[[list[Any], list[Any]], list[Any]],
+        function: Callable[[list[Tensor], list[Tensor]], list[Tensor]],
         mesh: Mesh,
         shards: Sequence[Shard],
-        shared: Sequence[Any],
+        shared: Sequence[Tensor],
     ) -> list[Shard]:
         """Calls `function`, perhaps twice, with one device's shards and the shared tensors."""
 
-    def exchange(self, x: Any, mesh: Mesh, how: Exchange) -> Any:
+    def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
         """A collective, inside a function that is being run."""
 
 
 class Processes(Protocol):
     """The job's processes, and a key-value store that they share."""
 
+    around_gather: Callable[[str], AbstractContextManager[object]]
+    """Entered with a label for a gather that all must join. Set once they have joined."""
+
     def start(self, job: Job) -> None:
         """Does nothing in a single plain process, or if they have been started."""
 
-    def are_unjoined(self, device: Any) -> bool:
+    def are_unjoined(self, device: Device) -> bool:
         """Whether the device's runtime spans processes that `start` has not joined."""
 
     def stop(self) -> None:
@@ -57,7 +84,7 @@ class Processes(Protocol):
 
     def index(self) -> int: ...
 
-    def owner_of(self, device: Any) -> int: ...
+    def owner_of(self, device: Device) -> int: ...
 
     def put(self, key: str, text: str) -> None: ...
 
@@ -70,81 +97,118 @@ class Processes(Protocol):
         """What is wrong, if a process has died."""
 
 
-class Backend(Protocol):
-    @property
-    def processes(self) -> Processes: ...
-
-    @property
-    def manual(self) -> Manual: ...
-
+class Devices(Protocol):
     def use_virtual_devices(self, count: int) -> bool:
         """Splits the CPU into `count` devices. False if the runtime has started with others."""
 
     def list_devices(self, device_type: str | None) -> list[str]:
         """Names such as "gpu:0". With no type: the accelerators, or else the CPUs."""
 
-    def resolve_device(self, device: Any) -> Hashable | None:
+    def resolve(self, device: Device) -> Hashable | None:
         """The one form in which meshes hold this device. None if there is no such device."""
 
-    def device_name(self, device: Any) -> str:
-        """Of a resolved device."""
+    def name_of(self, device: Device) -> str:
+        """The name of a resolved device."""
 
-    def describe_device(self, device: Any) -> tuple[str, int | None]:
+    def describe(self, device: Device) -> tuple[str, int | None]:
         """The kind of chip, and the bytes that the runtime may use on it, if it says."""
 
     def gpu_memory_share(self) -> float:
         """How much of a GPU's memory the runtime takes for tensors."""
 
-    def slice_of(self, device: Any) -> int | None:
+    def slice_of(self, device: Device) -> int | None:
         """Devices of one slice share a fast network. None if the runtime does not say."""
 
-    def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
-        """Arranges one slice's devices so that later axes have the closer neighbours."""
+    def arrange(self, ici: Shape, dcn: Shape, slices: list[list[Device]]) -> np.ndarray:
+        """Lays out the slices' devices so that later axes have the closer neighbours."""
 
-    def native_mesh(self, mesh: Mesh) -> Any: ...
+    def compile_only_gpus(self, chip: Chip, per_node: int, nodes: int) -> list[Device]: ...
 
-    def native_layout(self, placement: Placement) -> Any: ...
+    def compile_only_tpus(self, topology: Topology, slices: int) -> list[Device]: ...
 
-    def is_tensor(self, x: Any) -> bool:
+
+class Arrays(Protocol):
+    def native_mesh(self, mesh: Mesh) -> object: ...
+
+    def native_layout(self, placement: Placement) -> object: ...
+
+    def is_tensor(self, x: Tensor) -> bool:
         """Whether `x` is a dense tensor of this backend, traced or not."""
 
-    def is_traced(self, x: Any) -> bool: ...
+    def is_traced(self, x: Tensor) -> bool: ...
 
-    def read(self, x: Any) -> Any:
+    def read(self, x: Tensor) -> Tensor:
         """A tensor or one of the backend's own variables, as a dense tensor."""
 
-    def placement_of(self, x: Any) -> Placement | None:
+    def placement_of(self, x: Tensor) -> Placement | None:
         """Where a tensor or a variable's storage really lies. None if it is on no mesh."""
 
-    def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
+    def host_array(self, value: Tensor, dtype: str | None) -> np.ndarray:
         """`value` in host memory, with the dtype that Keras would give it."""
 
-    def to_host(self, x: Any) -> np.ndarray:
+    def to_host(self, x: Tensor) -> np.ndarray:
         """A tensor whole, with no copy kept. If others hold shards, every process must ask."""
 
-    def samples(self, variable: Any, mesh: Mesh) -> dict[int, np.ndarray]:
+    def samples(self, variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
         """The first few elements of each of this process's shards, by the device's index."""
 
-    def place(self, value: Any, placement: Placement) -> Any:
+    def place(self, value: Tensor, placement: Placement) -> Tensor:
         """Puts an array or an untraced tensor on a mesh. A device receives only its shard."""
 
-    def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
+    def constrain(self, x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
         """Lays out a tensor, traced or not, and lets gradients through. Sizes need not divide."""
 
-    def create(self, make: Callable[[], Any], placement: Placement) -> Any:
+    def create(self, make: Callable[[], Tensor], placement: Placement) -> Tensor:
         """The tensor that `make()` returns, with no device ever holding more than its shard."""
 
-    def stand_in(self, variable: Any, placement: Placement) -> Any:
+    def described(self, shape: Shape, dtype: np.dtype, like: Tensor) -> object:
+        """A tensor with no values, in the layout of `like`."""
+
+    def stand_in(self, variable: keras.Variable, placement: Placement) -> Tensor:
         """What a variable stores in a dry run."""
 
-    def store(self, variable: Any, value: Any) -> None:
+    def store(self, variable: keras.Variable, value: Tensor) -> None:
         """Makes a placed tensor the storage of a Keras variable."""
 
-    def stored_value(self, variable: Any) -> Any:
-        """A Keras variable's tensor, whatever autocast or stateless scope is open."""
 
-    def train_flops(self, model: Any, batch: Any) -> float:
-        """Of the products and convolutions in one train step, on all devices together."""
+class Attention(Protocol):
+    def is_long(self, rows: int, columns: int) -> bool:
+        """Whether there are too many scores to keep them in memory."""
 
-    def label_ops(self, layer_path: str) -> None:
-        """Notes which layer is being traced, so that messages about its ops can name it."""
+    def dot_product_attention(
+        self,
+        operands: Sequence[Tensor],
+        options: AttentionOptions,
+        mesh: Mesh,
+        axes: tuple[Axes, Axes],
+    ) -> Tensor:
+        """Takes query, key, value, bias, mask and scale. `axes` split the batch and the heads."""
+
+
+class Traits(NamedTuple):
+    """Where frameworks, or Keras's code for them, behave differently."""
+
+    reads_tf_data: bool
+    """Whether the trainer gets its batches from a `tf.data.Dataset`."""
+    makes_slots_in_step: bool
+    """Whether an optimizer is built during the first step, and not before it."""
+    traces_each_shape: bool
+    argmax_takes_nan: bool
+    argmax_signs_zero_on: tuple[str, ...]
+    """The platforms on which Keras's argmax ranks -0 below 0."""
+    has_orbax_shards: bool
+    """Whether Orbax knows the processes, and reads and writes shard by shard."""
+
+
+class Backend(NamedTuple):
+    devices: Devices
+    arrays: Arrays
+    manual: Manual
+    processes: Processes
+    trainer: Trainer
+    tracer: Tracer
+    attention: Attention | None
+    """None leaves attention to Keras's own op."""
+    traits: Traits
+    patches: Sequence[Patch]
+    """Its rows of the table of patches."""

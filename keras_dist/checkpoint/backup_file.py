@@ -1,9 +1,10 @@
 """The small file beside a backup's weights, with what Keras's own files leave out."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras_dist.core.files.json_document import Document
+from keras_dist.core.types import Json
 
 NAME = "keras_dist_state.json"
 VERSION = 1
@@ -16,9 +17,9 @@ class BackupState(NamedTuple):
     epoch: int
     step: int
     """How many steps of that epoch are done."""
-    seeds: list[Any]
-    metrics: list[Any]
-    data: list[Any]
+    seeds: list[Json]
+    metrics: list[Json]
+    data: list[Json]
     """The data's position: one for all processes, or each one's own."""
 
 
@@ -26,7 +27,7 @@ def write_state(state: BackupState) -> bytes:
     return json.dumps({"version": VERSION, **state._asdict()}).encode()
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: Json) -> bool:
     return (
         all(map(_is_numbers, value)) if isinstance(value, list) else isinstance(value, int | float)
     )

@@ -8,38 +8,36 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.backends import cluster
-from keras_dist.compat.patching import Hooks
-from keras_dist.hooks import adapters, calls
-from keras_dist.cluster.feeds import Feed, Position
-from keras_dist.checkpoint.saving import move, staged
-from keras_dist.model.policy import Policy
-from keras_dist.model.records import policy_of
-from keras_dist.specs import backup_file
+from keras_dist.backends.ownership import (
+    is_first_process,
+    process_count,
+    process_index,
+    spans_processes,
+)
+from keras_dist.checkpoint import backup_file, lora
 from keras_dist.checkpoint.backup_file import BackupState
+from keras_dist.checkpoint.staging import move, staged
+from keras_dist.cluster import calls, meetings
+from keras_dist.cluster.feeds import Feed, Position
+from keras_dist.core.errors import ProcessError
 from keras_dist.core.files.atomic_write import STAGING_PREFIX
+from keras_dist.core.types import Function, Json, Tensor
+from keras_dist.model.policy import Policy, policy_of
 
 _NOTE = "_keras_dist_backup"
 _SPARE = ".bkp"
 _files = compat.files_module
 
 
-def register(hooks: Hooks) -> None:
-    callback = keras.callbacks.BackupAndRestore
-    hooks.wrap(callback, "on_train_begin", _begin)
-    for name in ("on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_train_end"):
-        hooks.wrap(callback, name, _forward)
-
-
-def _begin(original: Callable[..., None], callback: Any, logs: Any = None) -> None:
+def begin(
+    original: Function, callback: keras.callbacks.Callback, logs: dict[str, float] | None = None
+) -> None:
     call, policy = calls.current.get(), policy_of(callback.model)
     if call is None or policy is None or not call.feeds or not callback.model.built:
         return original(callback, logs)
@@ -52,21 +50,24 @@ def _begin(original: Callable[..., None], callback: Any, logs: Any = None) -> No
     return backup.restore()
 
 
-def _forward(original: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+def forward(
+    original: Function, callback: keras.callbacks.Callback, *args: object, **kwargs: object
+) -> None:
     if _NOTE not in vars(callback):
         return original(callback, *args, **kwargs)
     return getattr(vars(callback)[_NOTE], original.__name__)(*args, **kwargs)
 
 
 class _Backup:
-    def __init__(self, callback: Any, policy: Policy, feed: Feed) -> None:
+    def __init__(self, callback: keras.callbacks.Callback, policy: Policy, feed: Feed) -> None:
         self._callback, self._policy, self._feed = callback, policy, feed
-        self._is_shared = cluster.spans_processes(policy.grid)
-        self._writes = not self._is_shared or cluster.is_first_process()
-        self._weights, self._state = callback._weights_path, self._path(backup_file.NAME)
+        self._inside = compat.BackupView(callback)
+        self._is_shared = spans_processes(policy.abstract_mesh)
+        self._writes = not self._is_shared or is_first_process()
+        self._weights, self._state = self._inside.weights_path, self._path(backup_file.NAME)
         self._serial = self._epoch = 0
         self._process = os.getpid()
-        self._metrics: list[Any] = []
+        self._metrics: list[Json] = []
         self._is_due = self._is_terminated = self._is_preempted = False
         """Preempted means that some process was terminated, and the backup has been saved."""
 
@@ -76,11 +77,11 @@ class _Backup:
     def _waiting(self, serial: int) -> str:
         return self._path(f"{STAGING_PREFIX}{serial}.weights.h5")
 
-    def _everyones(self, label: str, value: Any) -> list[Any]:
-        patience = cluster.long_timeout()
-        return cluster.exchange(label, value, patience) if self._is_shared else [value]
+    def _everyones(self, label: str, value: Json) -> list[Json]:
+        patience = meetings.long_timeout()
+        return meetings.exchange(label, value, patience) if self._is_shared else [value]
 
-    def _seeds(self) -> list[Any]:
+    def _seeds(self) -> list[keras.Variable]:
         model = self._callback.model
         weights = set(map(id, model.weights))
         own = [variable for variable in model.variables if id(variable) not in weights]
@@ -89,34 +90,34 @@ class _Backup:
         random.setstate(shuffling)
         return [*own, shared.state]
 
-    def on_termination(self, *_: Any) -> None:
+    def on_termination(self, *_: object) -> None:
         if os.getpid() != self._process:  # A forked worker has inherited this handler.
             os._exit(128 + signal.SIGTERM)
         self._is_terminated = True
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._epoch = epoch
         _assign(self._callback.model.metrics_variables, self._metrics)
         self._metrics = []
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._is_due |= self._callback._should_save_on_batch(batch)
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
+        self._is_due |= self._inside.is_due(batch)
         # After an epoch's last step it is better to finish the epoch than to restart an empty one.
         if self._feed.has_more_in_epoch(batch + 1):
             self._save_if_due(self._epoch, batch + 1)
             self.exit_if_preempted()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         """After SIGTERM the other callbacks still end this epoch, and finish their own saves."""
-        self._callback._current_epoch, self._callback._last_batch_seen = epoch + 1, 0
+        self._inside.epoch, self._inside.last_batch = epoch + 1, 0
         self._is_due |= self._callback.save_freq == "epoch"
         self._save_if_due(epoch + 1, 0)
         self._callback.model.stop_training |= self._is_preempted
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         if self._is_preempted:
             return
-        with cluster.together_on(self._policy.grid, "removing the backup"):
+        with meetings.together_on(self._policy.abstract_mesh, "removing the backup"):
             folder = self._callback.backup_dir
             if self._writes and self._callback.delete_checkpoint and _files.exists(folder):
                 _files.rmtree(folder)
@@ -127,7 +128,7 @@ class _Backup:
             self._save(epoch, step)
             self._is_due, self._is_preempted = False, is_terminated
 
-    def exit_if_preempted(self, error: Any = None, *_: Any) -> None:
+    def exit_if_preempted(self, error: object = None, *_: object) -> None:
         if self._is_preempted and error is None:
             compat.io_module.print_msg(f"\nSIGTERM: saved a backup in {self._callback.backup_dir}.")
             sys.exit(128 + signal.SIGTERM)
@@ -139,10 +140,10 @@ class _Backup:
         self._serial += 1
         values = (_values(self._seeds()), _values(model.metrics_variables if step else []))
         state = BackupState(self._serial, epoch, step, *values, data)
-        with cluster.together_on(self._policy.grid, "saving a backup"):
+        with meetings.together_on(self._policy.abstract_mesh, "saving a backup"):
             if not _files.exists(self._callback.backup_dir):
                 _files.makedirs(self._callback.backup_dir)
-            with adapters.unmerged():
+            with lora.unmerged():
                 model.save_weights(self._waiting(state.serial))
             if self._writes:
                 self._keep_spare()
@@ -150,27 +151,27 @@ class _Backup:
                 self._complete(state)
 
     def _keep_spare(self) -> None:
-        for path in (self._weights, self._state, self._callback._training_metadata_path):
+        for path in (self._weights, self._state, self._inside.metadata_path):
             if self._callback.double_checkpoint and _files.exists(path):
                 _files.copy(path, f"{path}.writing")
                 move(f"{path}.writing", path + _SPARE)
 
     def _complete(self, state: BackupState) -> None:
         metadata = json.dumps({"epoch": state.epoch, "batch": max(state.step - 1, 0)})
-        _write(self._callback._training_metadata_path, metadata.encode())
+        _write(self._inside.metadata_path, metadata.encode())
         move(self._waiting(state.serial), self._weights)
 
     def restore(self) -> None:
-        with cluster.together_on(self._policy.grid, "looking for a backup"):
+        with meetings.together_on(self._policy.abstract_mesh, "looking for a backup"):
             if self._writes and _files.exists(self._callback.backup_dir):
                 self._tidy()
         try:
             self._load()
-        except (OSError, cluster.ProcessError) as error:
+        except (OSError, ProcessError) as error:
             if isinstance(error, ValueError) or not _files.exists(self._weights + _SPARE):
                 raise
-            with cluster.together_on(self._policy.grid, "going back to the spare backup"):
-                for path in (self._weights, self._state, self._callback._training_metadata_path):
+            with meetings.together_on(self._policy.abstract_mesh, "going back to the spare backup"):
+                for path in (self._weights, self._state, self._inside.metadata_path):
                     if self._writes and _files.exists(path + _SPARE):
                         _files.copy(path + _SPARE, path)
             self._load()
@@ -196,36 +197,40 @@ class _Backup:
         model, state = self._callback.model, self._read_state()
         if self._is_shared:
             found = [bool(_files.exists(self._weights)), state and state.serial]
-            cluster.agree("the backup", found, "Keep backup_dir where every process can read it.")
+            meetings.agree("the backup", found, "Keep backup_dir where every process can read it.")
         if state and [np.shape(x) for x in state.seeds] != [v.shape for v in self._seeds()]:
             raise ValueError(
                 f"{self._state!r} has {len(state.seeds)} seeds, and the model "
                 f"{len(self._seeds())}. It is another model's backup: use another backup_dir."
             )
-        with adapters.unmerged():
-            self._callback._load_model()
+        with lora.unmerged():
+            self._inside.load()
         # Without the distribution, Keras may have written a later backup here.
-        if state is None or not _files.exists(self._weights) or model._initial_epoch != state.epoch:
+        if (
+            state is None
+            or not _files.exists(self._weights)
+            or compat.ModelView(model).initial_epoch != state.epoch
+        ):
             return
         _assign(self._seeds(), state.seeds)
         self._serial, self._metrics = state.serial, state.metrics
-        self._callback._last_batch_seen = max(state.step - 1, 0)
-        position = Position(*state.data[cluster.process_index() % len(state.data)])
-        if not self._policy.auto_shard_dataset and len(state.data) != cluster.process_count():
+        self._inside.last_batch = max(state.step - 1, 0)
+        position = Position(*state.data[process_index() % len(state.data)])
+        if not self._policy.auto_shard_dataset and len(state.data) != process_count():
             warnings.warn(
                 f"The backup has the data positions of {len(state.data)} processes, so with "
-                f"{cluster.process_count()} some rows of this epoch are repeated or left out.",
+                f"{process_count()} some rows of this epoch are repeated or left out.",
                 stacklevel=2,
             )
         if self._feed.resume(position, state.step):
-            model._initial_epoch, self._metrics = state.epoch + 1, []
+            compat.ModelView(model).initial_epoch, self._metrics = state.epoch + 1, []
 
 
-def _values(variables: list[Any]) -> list[Any]:
+def _values(variables: list[keras.Variable]) -> list[Json]:
     return [np.asarray(variable.numpy()).tolist() for variable in variables]
 
 
-def _assign(variables: list[Any], values: list[Any]) -> None:
+def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
     """On TensorFlow, a restarted model has only the loss's metric until its first step."""
     for variable, value in zip(variables, values, strict=False):
         if np.shape(value) == variable.shape:

@@ -10,11 +10,13 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from keras_dist.core.types import Nested
+
 
 class _QuietFile(io.FileIO):
     failure: OSError | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: Nested) -> int:
         rest = memoryview(data).cast("B")
         length = len(rest)
         while rest and not self.failure:

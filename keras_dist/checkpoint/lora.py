@@ -1,56 +1,45 @@
 """LoRA across a save. Keras's files merge an adapter into its kernel, and loading zeroes it."""
 
-import contextlib
-import contextvars
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.compat.patching import Hooks
-from keras_dist.layout.dry import is_stand_in
+from keras_dist.backends.scopes import is_stand_in
+from keras_dist.core.errors import users_stacklevel
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Function, Tensor
 from keras_dist.model.records import variable_record
 from keras_dist.sharding.tensor_layout import placement_of
-from keras_dist.core.errors import users_stacklevel
 
 _GROUP = "keras_dist_unmerged"
 """In a backup's weights file, beside Keras's own groups. Keras does not look at it."""
 
-_stored: contextvars.ContextVar[set[int] | None] = contextvars.ContextVar("stored", default=None)
+_stored: Scoped[set[int] | None] = Scoped(None)
 """While a backup is saved or loaded, the variables that Keras has written as they are."""
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(compat.saving_module, "_save_state", _save_state)
-    hooks.wrap(compat.saving_module, "_load_state", _load_state)
-    hooks.wrap(compat.saving_module.H5IOStore, "__setitem__", _store)
-
-
-@contextlib.contextmanager
-def unmerged() -> Iterator[None]:
+def unmerged() -> AbstractContextManager[None]:
     """Meanwhile a weights file also holds the weights that Keras changes or leaves out."""
-    token = _stored.set(set())
-    try:
-        yield
-    finally:
-        _stored.reset(token)
+    return _stored.set(set())
 
 
-def _store(original: Callable[..., None], store: Any, key: str, value: Any) -> None:
+def note_stored(original: Function, store: compat.H5Store, key: str, value: Tensor) -> None:
     if (stored := _stored.get()) is not None and isinstance(value, keras.Variable):
         stored.add(id(value))
     original(store, key, value)
 
 
-def _by_key(model: Any) -> dict[str, Any]:
+def _by_key(model: keras.Model) -> dict[str, Any]:
     return {f"{index} {weight.name}": weight for index, weight in enumerate(model.weights)}
 
 
-def _save_state(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+def save_state(original: Function, model: keras.Model, *args: object, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     stored = _stored.get()
     if stored is not None and kwargs.get("inner_path") == "":
@@ -60,7 +49,7 @@ def _save_state(original: Callable[..., None], model: Any, *args: Any, **kwargs:
                 group[key] = weight
 
 
-def _load_state(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+def load_state(original: Function, model: keras.Model, *args: object, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     if kwargs.get("inner_path") != "":
         return
@@ -78,7 +67,7 @@ def _load_state(original: Callable[..., None], model: Any, *args: Any, **kwargs:
         weights[key].assign(group[key])
 
 
-def warn_of_dead_adapters(weights: Iterable[Any]) -> None:
+def warn_of_dead_adapters(weights: Iterable[keras.Variable]) -> None:
     """Each factor's gradient is a product with the other, so two zero factors stay zero."""
     dead = [weight.path for weight in weights if _is_newly_found_dead(weight)]
     if dead:
@@ -91,7 +80,7 @@ def warn_of_dead_adapters(weights: Iterable[Any]) -> None:
         )
 
 
-def _is_newly_found_dead(weight: Any) -> bool:
+def _is_newly_found_dead(weight: keras.Variable) -> bool:
     if not re.fullmatch(r"lora_\w+_a", weight.name):
         return False
     record = variable_record(weight)
@@ -102,10 +91,10 @@ def _is_newly_found_dead(weight: Any) -> bool:
     return other is not None and _starts_with_zeros(weight) and _starts_with_zeros(other)
 
 
-def _starts_with_zeros(variable: Any) -> bool:
+def _starts_with_zeros(variable: keras.Variable) -> bool:
     """Of each shard in this process. Reading all of it would be a gather."""
     placement = placement_of(variable)
     if placement is None or is_stand_in(variable):
         return False
-    samples = backend().samples(variable, placement.mesh).values()
+    samples = backend().arrays.samples(variable, placement.mesh).values()
     return bool(samples) and not any(sample.any() for sample in samples)

@@ -1,41 +1,34 @@
 """Orbax checkpoints of models whose variables repeat a path, or are numbered differently."""
 
 import warnings
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend_name, cluster
-from keras_dist.compat.patching import Hooks
-from keras_dist.layout import optimizers
-from keras_dist.model.inventory import is_built
-from keras_dist.model.policy import active_policy
-from keras_dist.model.records import policy_of
-from keras_dist.core.errors import bullet_list
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import is_first_process, spans_processes
 from keras_dist.checkpoint.state_names import made_unique, match_slots, match_weights
+from keras_dist.cluster import meetings
+from keras_dist.core.formatting import bullet_list
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model import optimizers
+from keras_dist.model.inventory import is_built
+from keras_dist.model.policy import active_policy, policy_of
 
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
 _SLOTS, _METRICS = "optimizer_variables", "metrics_variables"
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(keras.Model, "get_state_tree", _get_state_tree)
-    hooks.wrap(keras.Model, "set_state_tree", _set_state_tree)
-    hooks.wrap(compat.saving_api_module, "build_orbax_abstract_pytree", _what_to_read)
-    hooks.wrap(keras.callbacks.OrbaxCheckpoint, "_save_checkpoint", _save)
-
-
-def build_optimizer_for(model: Any) -> None:
+def build_optimizer_for(model: keras.Model) -> None:
     """Keras would skip the slots of an optimizer that has not stepped yet."""
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not optimizer.built and is_built(model):
         optimizers.build_provisionally(optimizer, model.trainable_variables)
 
 
-def _variables(model: Any) -> dict[tuple[str, str], Any]:
+def _variables(model: keras.Model) -> dict[tuple[str, str], Nested]:
     """By group and name. A path that repeats gets `#2`, `#3` on its later holders."""
     groups = {name: getattr(model, name) for name in (*_WEIGHTS, _METRICS)}
     groups[_SLOTS] = getattr(getattr(model, "optimizer", None), "variables", [])
@@ -48,19 +41,22 @@ def _variables(model: Any) -> dict[tuple[str, str], Any]:
     }
 
 
-def _get_state_tree(
-    original: Callable[..., Any], model: Any, value_format: str = "backend_tensor"
-) -> Any:
+def get_state_tree(
+    original: Function, model: keras.Model, value_format: str = "backend_tensor"
+) -> Nested:
     if policy_of(model) is None:
         return original(model, value_format)
-    named: dict[str, list[Any]] = {group: [] for group in (*_WEIGHTS, _SLOTS, _METRICS)}
+    named: dict[str, list[Nested]] = {group: [] for group in (*_WEIGHTS, _SLOTS, _METRICS)}
     for (group, name), variable in _variables(model).items():
         named[group].append(SimpleNamespace(path=name, value=variable.value, numpy=variable.numpy))
-    return {group: model._create_nested_dict(own, value_format) for group, own in named.items()}
+    return {
+        group: compat.ModelView(model).nested_state(own, value_format)
+        for group, own in named.items()
+    }
 
 
-def _flat(tree: dict[str, Any]) -> dict[tuple[str, str], Any]:
-    def leaves(node: Any, prefix: str) -> Any:
+def _flat(tree: dict[str, Nested]) -> dict[tuple[str, str], Nested]:
+    def leaves(node: Nested, prefix: str) -> Any:
         for name, value in node.items():
             yield from (
                 leaves(value, f"{prefix}{name}/")
@@ -71,10 +67,10 @@ def _flat(tree: dict[str, Any]) -> dict[tuple[str, str], Any]:
     return {(group, name): x for group in tree for name, x in leaves(tree[group] or {}, "")}
 
 
-def _match(saved: Any, own: Any) -> dict[tuple[str, str], tuple[str, str]]:
+def _match(saved: Nested, own: Nested) -> dict[tuple[str, str], tuple[str, str]]:
     """A weight may have been frozen since, which moves it to the other group."""
 
-    def keys(tree: Any, *groups: str) -> dict[str, tuple[str, str]]:
+    def keys(tree: Nested, *groups: str) -> dict[str, tuple[str, str]]:
         return {key[1]: key for key in tree if key[0] in groups}
 
     found: dict[tuple[str, str], tuple[str, str]] = {}
@@ -90,11 +86,11 @@ def _match(saved: Any, own: Any) -> dict[tuple[str, str], tuple[str, str]]:
     return found
 
 
-def _shape(x: Any) -> tuple[int, ...]:
+def _shape(x: Tensor) -> tuple[int, ...]:
     return tuple(getattr(x, "shape", ()))
 
 
-def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None) -> Any:
+def what_to_read(original: Function, path: Any, ref_state: Nested = None) -> Nested:
     policy = active_policy()
     if policy is None or ref_state is None:
         return original(path, ref_state)
@@ -131,20 +127,20 @@ def _what_to_read(original: Callable[..., Any], path: Any, ref_state: Any = None
             f"{skipped[0]!r}. Compile the model with the optimizer that it was saved with.",
             stacklevel=2,
         )
-    if backend_name() != "jax":
+    if not backend().traits.has_orbax_shards:
         return original(path, ref_state)
-    import jax  # noqa: PLC0415
 
-    def abstract(keys: Any, leaf: Any) -> Any:
-        key = (keys[0].key, "/".join(part.key for part in keys[1:]))
-        if key not in fitting:  # Such as the slots, for a model that only predicts.
+    def target(node: Nested, group: str, name: str) -> Nested:
+        if isinstance(node, dict):
+            return {key: target(x, group, f"{name}/{key}".lstrip("/")) for key, x in node.items()}
+        if (group, name) not in fitting:  # Such as the slots, for a model that only predicts.
             return compat.orbax_module().PLACEHOLDER
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=own[fitting[key]].sharding)
+        return backend().arrays.described(node.shape, node.dtype, own[fitting[group, name]])
 
-    return jax.tree_util.tree_map_with_path(abstract, tree)
+    return {group: node and target(node, group, "") for group, node in tree.items()}
 
 
-def _set_state_tree(original: Callable[..., None], model: Any, state_tree: Any) -> None:
+def set_state_tree(original: Function, model: keras.Model, state_tree: Nested) -> None:
     if policy_of(model) is None or not set(state_tree) <= {*_WEIGHTS, _SLOTS, _METRICS}:
         return original(model, state_tree)
     saved, own = _flat(state_tree), _variables(model)
@@ -158,13 +154,19 @@ def _set_state_tree(original: Callable[..., None], model: Any, state_tree: Any) 
     return None
 
 
-def _save(original: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
-    """On TensorFlow, Orbax knows of no other process, so the first writes what all gather."""
+def save_once(
+    original: Function, callback: keras.callbacks.Callback, *args: object, **kwargs: object
+) -> None:
+    """Where Orbax knows of no other process, the first writes what all gather."""
     policy = policy_of(callback.model)
-    if policy is None or backend_name() == "jax" or not cluster.spans_processes(policy.grid):
+    if (
+        policy is None
+        or backend().traits.has_orbax_shards
+        or not spans_processes(policy.abstract_mesh)
+    ):
         return original(callback, *args, **kwargs)
-    with cluster.together("saving a checkpoint"):
-        if cluster.is_first_process():
+    with meetings.together("saving a checkpoint"):
+        if is_first_process():
             return original(callback, *args, **kwargs)
         callback.model.get_state_tree("numpy_array")
     return None

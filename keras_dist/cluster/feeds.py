@@ -11,11 +11,13 @@ import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.backends import backend_name, cluster
-from keras_dist.compat.patching import Hooks
-from keras_dist.hooks import calls, shared_batches
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import is_first_process, process_index, spans_processes
+from keras_dist.backends.scopes import active_roles, using
+from keras_dist.cluster import calls, global_batch, meetings
 from keras_dist.cluster.topology import platform_of
-from keras_dist.model.policy import Policy, active_policy, using
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.types import Function, Json, Nested, Tensor
 
 _HOOKS_KEPT = 200
 
@@ -29,15 +31,15 @@ class Position(NamedTuple):
     """The current pass's batches that have been used."""
     ends: int
     """How often the data has been told that an epoch has ended."""
-    random_at_start: Any
-    random_now: Any
-    random_at_hooks: dict[str, Any]
+    random_at_start: Json
+    random_now: Json
+    random_at_hooks: dict[str, Json]
     """With which a `PyDataset` was told of an epoch's start or end, if it then drew numbers."""
     first_batch: int | None
     """A checksum, to tell whether the current pass comes in the same order again."""
 
 
-def random_state() -> list[Any]:
+def random_state() -> list[Json]:
     """Python's and NumPy's generators, with which Keras and users shuffle."""
     _, words, gauss = random.getstate()
     _, keys, *rest = np.random.get_state()
@@ -45,7 +47,7 @@ def random_state() -> list[Any]:
     return [*packed, gauss, *rest]
 
 
-def set_random_state(state: list[Any], unless_used_since: list[Any] | None = None) -> None:
+def set_random_state(state: list[Json], unless_used_since: list[Json] | None = None) -> None:
     """A generator that has left the second state is not set."""
     words, keys = (np.frombuffer(base64.b64decode(text), "<u4") for text in state[:2])
     now = random_state()
@@ -56,46 +58,46 @@ def set_random_state(state: list[Any], unless_used_since: list[Any] | None = Non
         np.random.set_state(("MT19937", keys, state[3], state[4], state[5]))
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(compat.adapters_module, "get_data_adapter", _get_adapter)
-    hooks.wrap(compat.EpochIterator, "_enumerate_iterator", _enumerate)
-
-
-def _get_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    policy, call = active_policy(), calls.current.get()
-    if policy is None or call is None:
+def get_adapter(original: Function, *args: object, **kwargs: object) -> Nested:
+    roles, call = active_roles(), calls.current.get()
+    if roles is None or call is None:
         return original(*args, **kwargs)
     with using(None):  # Keras's own ways to share data between processes must not act.
         adapter = original(*args, **kwargs)
-    if not cluster.spans_processes(policy.grid) and (call.feeds or not call.is_resumable):
+    if not spans_processes(roles.mesh) and (call.feeds or not call.is_resumable):
         return adapter
-    call.feeds.append(Feed(adapter, policy))
+    call.feeds.append(Feed(adapter, roles, keras.distribution.distribution().auto_shard_dataset))
     return call.feeds[-1]
 
 
-def _enumerate(original: Callable[..., Any], epochs: Any) -> Iterator[Any]:
+def enumerate_steps(original: Function, epochs: Any) -> Iterator[Nested]:
     feed = epochs.data_adapter
     if not isinstance(feed, Feed):
         return original(epochs)
-    feed.epochs = epochs
+    feed.epochs = compat.EpochsView(epochs)
     return feed.steps(original(epochs))
 
 
-class Feed(compat.DataAdapter):
-    def __init__(self, adapter: Any, policy: Policy) -> None:
-        self._adapter, self._policy = adapter, policy
-        self._is_shared = cluster.spans_processes(policy.grid)
-        self._is_split = self._is_shared and not policy.auto_shard_dataset
+class Feed(compat.BatchSource):
+    """Gives each process its rows of the global batches, and knows where the data stands."""
+
+    def __init__(self, adapter: compat.DataAdapter, roles: AxisRoles, is_global: bool) -> None:
+        self._adapter, self._roles = adapter, roles
+        self._is_shared = spans_processes(roles.mesh)
+        self._is_split = self._is_shared and not is_global
         with using(None):
             self._arrays, self._order = compat.arrays_and_their_order(adapter)
         self._source = self._order or adapter
-        self._dataset = self._source.get_tf_dataset() if backend_name() == "tensorflow" else None
+        self._dataset = None
+        if backend().traits.reads_tf_data:
+            self._dataset = self._source.get_tf_dataset()
+            self._arrays = keras.tree.lists_to_tuples(self._arrays)
         self._passes = self._ends = self._done_steps = self._taken = self._earlier_steps = 0
-        self._random_at_start: Any = None
-        self._random_at_hooks: dict[str, Any] = {}
+        self._random_at_start: Json = None
+        self._random_at_hooks: dict[str, Json] = {}
         self._first_batch: int | None = None
         self._resumed: Position | None = None
-        self._begun: Iterator[Any] | None = None
+        self._begun: Iterator[Nested] | None = None
         self.epochs: Any = None
         """Keras's iterator over this."""
         self._most = self._agreed_length() if self._is_shared else None
@@ -106,15 +108,13 @@ class Feed(compat.DataAdapter):
             if self._arrays is not None:
                 arrays = [np.asarray(x) for x in keras.tree.flatten(self._arrays) if x is not None]
                 sizes["rows"] = len(arrays[0])
-                sizes["first row's checksum"] = shared_batches.batch_checksum(
-                    [x[:1] for x in arrays]
-                )
+                sizes["first row's checksum"] = global_batch.batch_checksum([x[:1] for x in arrays])
             remedy = "Give all the same data or, if each has its own, auto_shard_dataset=False."
-            cluster.agree("the data", sizes, remedy)
+            meetings.agree("the data", sizes, remedy)
             return None
-        lengths = cluster.exchange("the data", self._adapter.num_batches)
+        lengths = meetings.exchange("the data", self._adapter.num_batches)
         if None not in lengths and len(set(lengths)) > 1:
-            shared_batches.warn_of_unequal_lengths(str(lengths))
+            global_batch.warn_of_unequal_lengths(str(lengths))
         return None if None in lengths else min(lengths)
 
     @property
@@ -148,29 +148,23 @@ class Feed(compat.DataAdapter):
     def _share_random_state(self) -> None:
         """A process may have drawn numbers of its own, and would then shuffle differently."""
         if self._is_shared and not self._is_split:
-            own = random_state() if cluster.is_first_process() else None
-            patience = cluster.long_timeout()
-            set_random_state(cluster.exchange("an epoch's start or end", own, patience)[0])
+            own = random_state() if is_first_process() else None
+            patience = meetings.long_timeout()
+            set_random_state(meetings.exchange("an epoch's start or end", own, patience)[0])
 
-    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
-        return compat.stacked(self._batches(), super_batch) if super_batch else self._batches()
-
-    def get_tf_dataset(self) -> Any:
-        return self
-
-    def __iter__(self) -> Iterator[Any]:
-        def as_tensor(x: Any) -> Any:
+    def __iter__(self) -> Iterator[Nested]:
+        def as_tensor(x: Tensor) -> Tensor:
             return compat.plain_tensor(x) if isinstance(x, np.ndarray) else x
 
-        batches = self._batches(None if self._begun else self._open())
-        return (keras.tree.map_structure(as_tensor, batch) for batch in batches)
+        items = self.batches(None if self._begun else self._open())
+        return (keras.tree.map_structure(as_tensor, batch) for batch in items)
 
-    def _raw(self) -> Iterator[Any]:
+    def _raw(self) -> Iterator[Nested]:
         return iter(self._source.get_jax_iterator() if self._dataset is None else self._dataset)
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[Nested]:
         """A tf.data shuffle takes its order from the number of iterators that were made before."""
-        is_tf_data = self._dataset is not None or type(self._adapter).__name__ == "TFDatasetAdapter"
+        is_tf_data = self._dataset is not None or compat.reads_tf_data(self._adapter)
         while self._resumed is not None and self._passes < self._resumed.passes:
             self._passes += 1
             if is_tf_data and (raw := self._raw()) and self._dataset is None:
@@ -179,17 +173,17 @@ class Feed(compat.DataAdapter):
         compat.drop_stale_batches(self._source)
         return self._raw()
 
-    def _begin_pass(self, raw: Iterator[Any]) -> Iterator[Any]:
+    def _begin_pass(self, raw: Iterator[Nested]) -> Iterator[Nested]:
         resumed, self._resumed = self._resumed, None
         if resumed is not None and resumed.taken:
             set_random_state(resumed.random_at_start)
         self._share_random_state()
         self._random_at_start = random_state()
-        items: Iterator[Any] = itertools.islice(raw, self._most)
+        items: Iterator[Nested] = itertools.islice(raw, self._most)
         with compat.epochs_earlier(self._source, self._epochs_into_pass() if resumed else 0):
             first = list(itertools.islice(items, 1))
         self._first_batch, items = (
-            shared_batches.batch_checksum(first),
+            global_batch.batch_checksum(first),
             itertools.chain(first, items),
         )
         if resumed is not None and resumed.taken:
@@ -202,7 +196,7 @@ class Feed(compat.DataAdapter):
                 )
             next(itertools.islice(items, resumed.taken - 1, None), None)
             # Where batches are read ahead, the saved state is past the draws of the next ones.
-            reads_ahead = compat.reads_batches_ahead(platform_of(self._policy.grid))
+            reads_ahead = backend().trainer.reads_ahead(platform_of(self._roles.mesh))
             set_random_state(resumed.random_now, self._random_at_start if reads_ahead else None)
         return items
 
@@ -213,15 +207,15 @@ class Feed(compat.DataAdapter):
         unit = self.epochs.steps_per_execution
         return self._earlier_steps // (-(-self.epochs.steps_per_epoch // unit) * unit)
 
-    def _batches(self, raw: Iterator[Any] | None = None) -> Iterator[Any]:
+    def batches(self, raw: Iterator[Nested] | None = None) -> Iterator[Nested]:
         items, self._begun = self._begun or self._begin_pass(raw or self._open()), None
         for index, item in enumerate(itertools.chain(items, [None])):
             # Equal generators give arrays an equal order, so their first batch proves it.
             if self._is_shared and not self._is_split and (self._arrays is None or not index):
-                shared_batches.check_same_batch(item)
+                global_batch.check_same_batch(item)
             batch = item if self._arrays is None or item is None else self._rows(item)
             if self._is_split:
-                batch = shared_batches.joined(batch, self._policy)
+                batch = global_batch.joined(batch, self._roles)
             if batch is None:
                 return
             yield batch
@@ -230,26 +224,24 @@ class Feed(compat.DataAdapter):
         indices = np.asarray(keras.tree.flatten(order)[0])
         own: Any = slice(None)
         if self._is_shared and not self._is_split:
-            own = shared_batches.rows_by_process(self._policy, len(indices))[
-                cluster.process_index()
-            ]
+            own = global_batch.rows_by_process(self._roles, len(indices))[process_index()]
 
         def read(array: Any) -> Any:
             part = np.asarray(array[indices[own]])
             if keras.backend.is_float_dtype(part.dtype.name):
                 part = part.astype(keras.config.floatx(), copy=False)
-            return shared_batches.among_zeros(part, own, len(indices))
+            return global_batch.scatter_rows(part, own, len(indices))
 
         return keras.tree.map_structure(read, self._arrays, none_is_leaf=False)
 
     def has_more_in_epoch(self, done_steps: int) -> bool:
         """An epoch also ends with the pass. True if its length is unknown."""
-        ends_pass = self.num_batches is not None and self.epochs._steps_seen >= self.num_batches
+        ends_pass = self.num_batches is not None and self.epochs.steps_seen >= self.num_batches
         return not ends_pass and done_steps < (self.epochs.num_batches or done_steps + 1)
 
     def position(self, is_between_epochs: bool) -> Position:
-        goes_on = self.epochs.steps_per_epoch and self.epochs._current_iterator is not None
-        taken = self.epochs._steps_seen if goes_on or not is_between_epochs else 0
+        goes_on = self.epochs.steps_per_epoch and self.epochs.iterator is not None
+        taken = self.epochs.steps_seen if goes_on or not is_between_epochs else 0
         start = self._random_at_start if taken else None
         states = start, random_state(), self._random_at_hooks
         is_open = bool(taken or (goes_on and self._dataset is not None))
@@ -268,19 +260,19 @@ class Feed(compat.DataAdapter):
             return False
         items = self._begin_pass(self._open())
         ahead = list(itertools.islice(items, 1))
-        if all(cluster.exchange("a backup's data", bool(ahead)) if self._is_shared else [ahead]):
+        if all(meetings.exchange("a backup's data", bool(ahead)) if self._is_shared else [ahead]):
             self._begun = itertools.chain(ahead, items)
             return False
         self._done_steps = self._taken = 0
         return True
 
-    def steps(self, all_steps: Iterator[Any]) -> Iterator[Any]:
+    def steps(self, all_steps: Iterator[Nested]) -> Iterator[Nested]:
         """One epoch's, without those that were done before a backup."""
         done, earlier = self._done_steps, self._taken - self._done_steps
         self._done_steps = self._taken = 0
         for step in all_steps:
             # With `steps_per_epoch`, a pass may have begun in an earlier epoch.
-            self.epochs._steps_seen += earlier
+            self.epochs.steps_seen += earlier
             earlier = 0
             if step[0] >= done:
                 yield step

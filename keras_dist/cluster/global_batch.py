@@ -10,47 +10,52 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_dist.backends import backend, cluster
+from keras_dist.backends import backend
 from keras_dist.backends.batches import rows_of
-from keras_dist.model.policy import Policy
-from keras_dist.cluster.startup import checksum
+from keras_dist.backends.ownership import owners, process_index
+from keras_dist.cluster import meetings
+from keras_dist.cluster.meetings import checksum
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.errors import DisagreementError
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import pad
+from keras_dist.core.types import Nested, Tensor
 
 
-def rows_by_process(policy: Policy, count: int) -> dict[int, np.ndarray]:
-    mesh = policy.grid
-    spec, rows = mesh.fit((count,), policy.batch_spec(1)), np.arange(count)
+def rows_by_process(roles: AxisRoles, count: int) -> dict[int, np.ndarray]:
+    mesh = roles.mesh
+    spec, rows = roles.batch_placement((count,)).spec, np.arange(count)
     return {
         process: np.unique(np.concatenate([rows[mesh.box(d, (count,), spec)] for d in devices]))
-        for process, devices in cluster.owners(mesh).items()
+        for process, devices in owners(mesh).items()
     }
 
 
-def among_zeros(part: np.ndarray, rows: Any, count: int) -> np.ndarray:
+def scatter_rows(part: np.ndarray, rows: Any, count: int) -> np.ndarray:
+    """An array of `count` rows that holds `part` at `rows`, and zeros elsewhere."""
     if len(part) == count:
         return part
-    whole = np.zeros((count, *part.shape[1:]), part.dtype)
-    whole[rows] = part
-    return whole
+    scattered = np.zeros((count, *part.shape[1:]), part.dtype)
+    scattered[rows] = part
+    return scattered
 
 
-def batch_checksum(batch: Any) -> int | None:
+def batch_checksum(batch: Nested) -> int | None:
     arrays = [np.asarray(x) for x in keras.tree.flatten(batch) if _is_dense(x)]
     contents = (x.tolist() if x.dtype == object else x.tobytes() for x in arrays)
     return None if batch is None else checksum(*contents)
 
 
-def check_same_batch(batch: Any) -> None:
+def check_same_batch(batch: Nested) -> None:
     """None stands for the end of the data."""
-    sums = cluster.exchange("the next batch", batch_checksum(batch), cluster.long_timeout())
+    sums = meetings.exchange("the next batch", batch_checksum(batch), meetings.long_timeout())
     if len(set(sums)) > 1:
         fault = (
             "ends earlier in some processes"
             if None in sums
             else "gives the processes different batches"
         )
-        raise cluster.DisagreementError(
+        raise DisagreementError(
             f"The data {fault}, so rows would be dropped and repeated. Every process must read the "
             "same global batches: give each shuffle and augmentation a seed, as in "
             "dataset.shuffle(n, seed=0). If each process brings its own part, give the "
@@ -58,7 +63,7 @@ def check_same_batch(batch: Any) -> None:
         )
 
 
-def _is_dense(x: Any) -> bool:
+def _is_dense(x: Tensor) -> bool:
     return hasattr(x, "__array__") and "Ragged" not in type(x).__name__
 
 
@@ -70,7 +75,7 @@ def warn_of_unequal_lengths(detail: str) -> None:
     )
 
 
-def joined(part: Any, policy: Policy) -> Any:
+def joined(part: Nested, roles: AxisRoles) -> Any:
     """The global batch of each process's part. None as soon as one has none."""
     leaves = [
         x
@@ -83,26 +88,26 @@ def joined(part: Any, policy: Policy) -> Any:
     described = (
         None if part is None else [rows_of(leaves), [x.shape[1:] for x in leaves if x is not None]]
     )
-    parts = cluster.exchange("the next batch", described, cluster.long_timeout())
+    parts = meetings.exchange("the next batch", described, meetings.long_timeout())
     if None in parts:
         if any(parts):
             warn_of_unequal_lengths(f"process {parts.index(None)} has no more")
         return None
     counts, shapes = zip(*parts, strict=True)
     if any(other != shapes[0] for other in shapes):
-        raise cluster.DisagreementError(
+        raise DisagreementError(
             f"The processes' parts of a batch differ in more than their rows: {list(shapes)}. Pad "
             "them to the same shapes."
         )
-    needed = rows_by_process(policy, sum(counts))
+    needed = rows_by_process(roles, sum(counts))
     is_in_place = tuple(map(len, needed.values())) == counts
 
-    def join(x: Any) -> Any:
+    def join(x: Tensor) -> Tensor:
         if x is None or not x.ndim:
             return x
         if is_in_place:
-            return among_zeros(x, needed[cluster.process_index()], sum(counts))
-        return _gathered(x, counts, policy.grid)
+            return scatter_rows(x, needed[process_index()], sum(counts))
+        return _gathered(x, counts, roles.mesh)
 
     return keras.tree.pack_sequence_as(part, list(map(join, leaves)))
 
@@ -110,10 +115,10 @@ def joined(part: Any, policy: Policy) -> Any:
 def _gathered(part: np.ndarray, counts: tuple[int, ...], mesh: Mesh) -> np.ndarray:
     """For when the devices of a process need rows that another has brought."""
     # All devices take part, because only then do CPUs run this after the step that is under way.
-    devices = tuple(mesh.devices[i] for own in cluster.owners(mesh).values() for i in own)
+    devices = tuple(mesh.devices[i] for own in owners(mesh).values() for i in own)
     by_process = Mesh((len(counts), len(devices) // len(counts)), ("process", "device"), devices)
     stack = np.zeros((len(counts), max(counts), *part.shape[1:]), part.dtype)
-    stack[cluster.process_index(), : len(part)] = part
+    stack[process_index(), : len(part)] = part
     placement = Placement(by_process, pad((("process",),), stack.ndim))
-    stack = backend().to_host(backend().place(stack, placement))
+    stack = backend().arrays.to_host(backend().arrays.place(stack, placement))
     return np.concatenate([own[:count] for own, count in zip(stack, counts, strict=True)])

@@ -1,39 +1,14 @@
-"""Which processes make up a job, as arguments and the environment say."""
+"""Reading a job from arguments and the environment."""
 
 import math
 import os
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras_dist.backends.machine import visible_gpus
 from keras_dist.cluster.schedulers import scheduled_task, share_of_gpus
-
-ADDRESSES = "KERAS_DISTRIBUTION_JOB_ADDRESSES"
-COUNT = "KERAS_DISTRIBUTION_NUM_PROCESSES"
-INDEX = "KERAS_DISTRIBUTION_PROCESS_ID"
-VIRTUAL_DEVICES = "KERAS_DIST_VIRTUAL_DEVICES"
-TIMEOUT = "KERAS_DIST_TIMEOUT"
-
-DEFAULT_TIMEOUT = 60.0
-START_FACTOR = 10
-"""Processes may be this many timeouts apart where they start, build a model or begin a call."""
-
-
-class Job(NamedTuple):
-    """What is None or empty is left for the backend to detect."""
-
-    addresses: tuple[str, ...]
-    """Every process's, or only the first one's."""
-    processes: int | None
-    process: int | None
-    timeout: float
-    local_device_ids: tuple[int, ...] | None = None
-    """The GPUs that this process takes, if not all that it sees."""
-
-    @property
-    def is_loopback(self) -> bool:
-        return bool(self.addresses) and self.addresses[0].startswith(("localhost:", "127."))
+from keras_dist.core.job import ADDRESSES, COUNT, DEFAULT_TIMEOUT, INDEX, TIMEOUT, Job
 
 
 def integer_setting(given: Any, argument: str, variable: str) -> int | None:
@@ -106,12 +81,3 @@ def parse_job(job_addresses: Any, num_processes: Any, process_id: Any, timeout: 
     if count is not None and (index or 0) >= count:
         raise ValueError(f"With {count} process(es), the process id cannot be {index or 0}.")
     return Job(addresses, count, index, parse_timeout(timeout))
-
-
-def check_complete(job: Job) -> None:
-    needed = {ADDRESSES: job.addresses or None, COUNT: job.processes, INDEX: job.process}
-    if missing := [name for name, value in needed.items() if value is None]:
-        raise ValueError(
-            f"Several processes need {' and '.join(missing)} too, or the like arguments of "
-            "keras_dist.initialize. `keras-dist launch` sets them for local processes."
-        )

@@ -8,7 +8,11 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from keras_dist.backends import backend, cluster
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import is_first_process, process_count, process_index
+from keras_dist.cluster import meetings
+from keras_dist.core.errors import ProcessError
+from keras_dist.core.types import Function
 
 _GRACE_SECONDS = 5.0
 """For a process to raise an error of its own, once another has left."""
@@ -34,33 +38,32 @@ class _Exit(SystemExit):
         SystemExit.code.__set__(self, status)  # type: ignore[union-attr]
 
 
+def note_error(original: Function, *error: object) -> None:
+    if getattr(sys, "last_value", None) is error[1]:  # Not for a script that only prints one.
+        _Ending.status = 1
+    original(*error)
+
+
+def note_exit(original: Function, status: object = None) -> None:
+    if threading.current_thread() is threading.main_thread():
+        raise _Exit(*[status] * (status is not None))
+    original(status)
+
+
 def watch() -> None:
     """Call it after the backend's own start, so that this exit handler runs before its own."""
-    report, leave = sys.excepthook, sys.exit
-
-    def on_error(*error: Any) -> None:
-        if getattr(sys, "last_value", None) is error[1]:  # Not for a script that only prints one.
-            _Ending.status = 1
-        report(*error)
-
-    def on_exit(status: Any = None) -> NoReturn:
-        if threading.current_thread() is threading.main_thread():
-            raise _Exit(*[status] * (status is not None))
-        leave(status)
-
-    sys.excepthook, sys.exit = on_error, on_exit
-    for name in (cluster.process_index(), *["any"] * cluster.is_first_process()):
-        backend().processes.put(f"left/{name}", cluster.STILL_HERE)
+    for name in (process_index(), *["any"] * is_first_process()):
+        backend().processes.put(f"left/{name}", meetings.STILL_HERE)
     watcher = threading.Thread(target=_watch_the_others, daemon=True)
     watcher.start()
     atexit.register(_leave, watcher)
 
 
 def _announce() -> None:
-    for key in (f"left/{cluster.process_index()}", "left/any"):
+    for key in (f"left/{process_index()}", "left/any"):
         with contextlib.suppress(Exception):  # Another is setting the key, or the store has gone.
             backend().processes.delete(key)
-            backend().processes.put(key, str(cluster.process_index()))
+            backend().processes.put(key, str(process_index()))
 
 
 def _watch_the_others() -> None:
@@ -69,12 +72,12 @@ def _watch_the_others() -> None:
     store = backend().processes
     while cause is None and not _Ending.is_leaving.wait(1):
         try:
-            has_ended = cluster.has_left("any")
+            has_ended = meetings.has_left("any")
             cause = f"process {store.get('left/any', 1)} has ended" if has_ended else store.fault()
-        except cluster.ProcessError as error:
+        except ProcessError as error:
             cause = str(error)
     while not _Ending.is_leaving.wait(_GRACE_SECONDS):
-        if cluster.state.joint_calls:
+        if meetings.state.joint_calls:
             print(f"keras-dist: stopping, because {cause}", file=sys.stderr)
             _announce()
             _stop(1)
@@ -86,17 +89,17 @@ def _leave(watcher: threading.Thread) -> None:
     _announce()
     store, deadline = backend().processes, time.monotonic() + 2 * _GRACE_SECONDS
     try:
-        for process in range(cluster.process_count()):
-            while not cluster.has_left(process):
+        for process in range(process_count()):
+            while not meetings.has_left(process):
                 time.sleep(0.1)
                 if store.fault() or (_Ending.status and time.monotonic() > deadline):
                     _stop(_Ending.status or 1)
         watcher.join(2)
         if _Ending.status:
-            time.sleep(cluster.is_first_process())  # So that the others see that all have left.
+            time.sleep(is_first_process())  # So that the others see that all have left.
             _stop(_Ending.status)  # The backend would wait for a peer that may have been stopped.
         store.stop()
-    except cluster.ProcessError:
+    except ProcessError:
         _stop(_Ending.status)
 
 

@@ -5,30 +5,29 @@ something else, or nothing, gives an error and not a hang.
 """
 
 import contextlib
-import functools
 import json
 import math
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from keras_dist.backends import backend
-from keras_dist.cluster.job_settings import START_FACTOR, TIMEOUT, parse_timeout
-from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import used_axes
+from keras_dist.backends.ownership import (
+    is_first_process,
+    process_count,
+    process_index,
+    spans_processes,
+)
+from keras_dist.cluster.job_settings import parse_timeout
+from keras_dist.core.errors import DisagreementError, ProcessError
+from keras_dist.core.job import START_FACTOR, TIMEOUT
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.types import Json
 
 STILL_HERE = "no"
 _FAILED = "failed"
 _POLL_SECONDS = 1.0
-
-
-class ProcessError(RuntimeError):
-    """Another process has failed, has left, or does something else."""
-
-
-class DisagreementError(ProcessError, ValueError):
-    pass
 
 
 class _State:
@@ -37,7 +36,7 @@ class _State:
     joint_calls = 0
     """How many calls are open in which all processes take part."""
     patient = False
-    was_initialized = False
+    was_initialized = is_joined = False
     nodes: Sequence[str] = ()
     """For each process, something that names its machine."""
     lock = threading.RLock()
@@ -55,18 +54,6 @@ def long_timeout() -> float:
     return START_FACTOR * timeout()
 
 
-def process_count() -> int:
-    return backend().processes.count()
-
-
-def process_index() -> int:
-    return backend().processes.index()
-
-
-def is_first_process() -> bool:
-    return process_index() == 0
-
-
 def node_of(process: int) -> int:
     """The first process on the same machine."""
     return state.nodes.index(state.nodes[process]) if state.nodes else process
@@ -75,29 +62,6 @@ def node_of(process: int) -> int:
 def has_left(process: int | str) -> bool:
     """Its key is there from the start, since a wait for a missing key leaks the store's memory."""
     return backend().processes.get(f"left/{process}", _POLL_SECONDS) not in (None, STILL_HERE)
-
-
-def spans_processes(mesh: Mesh) -> bool:
-    return process_count() > 1 and len(owners(mesh)) > 1
-
-
-@functools.cache
-def owners(mesh: Mesh) -> dict[int, list[int]]:
-    """For each process, the indices of its devices in the mesh."""
-    found: dict[int, list[int]] = {}
-    for index, device in enumerate(mesh.devices):
-        found.setdefault(backend().processes.owner_of(device), []).append(index)
-    return dict(sorted(found.items()))
-
-
-@functools.cache
-def is_spread(placement: Placement | None) -> bool:
-    """Whether some process lacks a shard."""
-    if placement is None or not spans_processes(placement.mesh):
-        return False
-    mesh, axes = placement.mesh, used_axes(placement.spec)
-    held = ({mesh.shard_index(device, axes) for device in own} for own in owners(mesh).values())
-    return any(len(shards) < mesh.count(axes) for shards in held)
 
 
 def wait_for(key: str, process: int, label: str, patience: float) -> str:
@@ -116,7 +80,7 @@ def wait_for(key: str, process: int, label: str, patience: float) -> str:
     return text
 
 
-def exchange(label: str, value: Any = None, patience: float | None = None) -> list[Any]:
+def exchange(label: str, value: Json = None, patience: float | None = None) -> list[Json]:
     """Every process's value, which must be fit for JSON."""
     store, count = backend().processes, process_count()
     if count == 1:
@@ -160,7 +124,7 @@ def _collect(prefix: str, own: str, label: str, patience: float) -> str:
     return text
 
 
-def agree(subject: str, value: Any, remedy: str, label: str | None = None) -> None:
+def agree(subject: str, value: Json, remedy: str, label: str | None = None) -> None:
     values = exchange(label or subject, value, long_timeout())
     for process, other in enumerate(values):
         if other != values[0]:
@@ -204,8 +168,19 @@ def together_on(mesh: Mesh, label: str) -> contextlib.AbstractContextManager[Non
     return together(label, long_timeout()) if spans_processes(mesh) else contextlib.nullcontext()
 
 
-def from_first(label: str, compute: Callable[[], Any]) -> Any:
+def from_first(label: str, compute: Callable[[], Json]) -> Json:
     if process_count() == 1:
         return compute()
     with together(label, long_timeout()):
         return exchange(f"the result of {label}", compute() if is_first_process() else None)[0]
+
+
+@contextlib.contextmanager
+def joint_gather(label: str) -> Iterator[None]:
+    exchange(label)
+    with joint_call():
+        yield
+
+
+def checksum(*parts: object) -> int:
+    return zlib.crc32(b"".join(p if isinstance(p, bytes) else repr(p).encode() for p in parts))

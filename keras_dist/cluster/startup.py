@@ -1,11 +1,10 @@
-"""Starting a job of several processes, and checking that they have the same model."""
+"""Starting a job of several processes."""
 
 import functools
 import os
 import random
 import socket
 import warnings
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,15 @@ from typing import Any
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend, cluster, lifetime
-from keras_dist.specs import job as settings
-from keras_dist.core.export import export
-from keras_dist.core.errors import users_stacklevel
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import process_count, process_index
+from keras_dist.cluster import job_settings, lifetime, meetings
 from keras_dist.cluster.schedulers import scheduled_task
+from keras_dist.compat import patching
+from keras_dist.core.errors import users_stacklevel
+from keras_dist.core.export import export
+from keras_dist.core.job import COUNT, VIRTUAL_DEVICES
+from keras_dist.core.types import Device
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -45,45 +48,53 @@ def initialize(
             default `KERAS_DIST_TIMEOUT`, or 60.
         local_device_ids: The GPUs that this process takes, counted among those that it sees. By
             default all, or an equal share where a scheduler has started several on a node.
+
+    ```python
+    keras_dist.initialize()
+    ```
     """
-    job = settings.parse_job(job_addresses, num_processes, process_id, timeout)
-    job = job._replace(local_device_ids=settings.parse_device_ids(local_device_ids))
-    job = settings.with_scheduled_task(job)
-    cluster.state.was_initialized = True
-    cluster.state.timeout = job.timeout if timeout is not None else cluster.state.timeout
-    virtual = settings.integer_setting(None, "", settings.VIRTUAL_DEVICES)
-    if virtual and cluster.process_count() == 1:
-        backend().use_virtual_devices(virtual)
+    job = job_settings.parse_job(job_addresses, num_processes, process_id, timeout)
+    job = job._replace(local_device_ids=job_settings.parse_device_ids(local_device_ids))
+    job = job_settings.with_scheduled_task(job)
+    meetings.state.was_initialized = True
+    meetings.state.timeout = job.timeout if timeout is not None else meetings.state.timeout
+    virtual = job_settings.integer_setting(None, "", VIRTUAL_DEVICES)
+    if virtual and process_count() == 1:
+        backend().devices.use_virtual_devices(virtual)
     backend().processes.start(job)
-    if cluster.process_count() > 1:
+    if process_count() > 1 and not meetings.state.is_joined:
         _join()
 
 
-@functools.cache
 def _join() -> None:
+    meetings.state.is_joined = True
+    backend().processes.around_gather = meetings.joint_gather
+    patching.install()
     lifetime.watch()
     own = compat.global_seed()
-    patience = cluster.long_timeout()
-    seeds = cluster.exchange("initialize()", [own, random.SystemRandom().getrandbits(30)], patience)
+    patience = meetings.long_timeout()
+    seeds = meetings.exchange(
+        "initialize()", [own, random.SystemRandom().getrandbits(30)], patience
+    )
     # Containers on one node have their own host names, and the node's id of this boot.
     node = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
-    cluster.state.nodes = cluster.exchange("initialize()", node, patience)
+    meetings.state.nodes = meetings.exchange("initialize()", node, patience)
     if own is None or any(seed != own for seed, _ in seeds):
         keras.utils.set_random_seed(seeds[0][1] if seeds[0][0] is None else seeds[0][0])
 
 
 def join_if_launched() -> None:
     """A script that forgot `initialize` would otherwise train once in each process."""
-    is_launched = settings.COUNT in os.environ or settings.VIRTUAL_DEVICES in os.environ
-    if _join.cache_info().currsize:
+    is_launched = COUNT in os.environ or VIRTUAL_DEVICES in os.environ
+    if meetings.state.is_joined:
         return
-    if is_launched or cluster.process_count() > 1:
+    if is_launched or process_count() > 1:
         initialize()
-    elif not cluster.state.was_initialized:
+    elif not meetings.state.was_initialized:
         _warn_if_scheduled()
 
 
-def join_runtimes_processes(devices: Sequence[Any]) -> None:
+def join_runtimes_processes(devices: Sequence[Device]) -> None:
     """A TPU pod has every host's devices even if its processes have not joined."""
     processes = backend().processes
     if len(set(map(processes.owner_of, devices))) == 1 or not processes.are_unjoined(devices[0]):
@@ -109,15 +120,22 @@ def _warn_if_scheduled() -> None:
 
 @export
 def process_id() -> int:
-    """This process's number in the job, from 0."""
-    return cluster.process_index()
+    """This process's number in the job, from 0.
+
+    ```python
+    if keras_dist.process_id() == 0:
+        print("Only the first process says this.")
+    ```
+    """
+    return process_index()
 
 
 @export
 def num_processes() -> int:
-    """How many processes the job has."""
-    return cluster.process_count()
+    """How many processes the job has.
 
-
-def checksum(*parts: Any) -> int:
-    return zlib.crc32(b"".join(p if isinstance(p, bytes) else repr(p).encode() for p in parts))
+    ```python
+    global_batch_size = 32 * keras_dist.num_processes()
+    ```
+    """
+    return process_count()

@@ -2,23 +2,27 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import psutil
 
-from keras_dist.backends import backend, cluster
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import process_count
+from keras_dist.cluster import meetings
 from keras_dist.core.chips import CHIPS, GPUS, chip_named, is_cpu, rough_figures
+from keras_dist.core.errors import report
+from keras_dist.core.formatting import format_bytes
 from keras_dist.core.hardware import GIB, Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.errors import format_bytes, report
 from keras_dist.core.spec import Axes
+from keras_dist.core.types import Device
 
 _MEMORY_IF_UNREPORTED = 16 * GIB
 
 
-def hardware_of(devices: Sequence[Any]) -> Hardware:
+def hardware_of(devices: Sequence[Device]) -> Hardware:
     """From the table of chips or, for a device that is not in it, rough figures."""
-    kind, memory = backend().describe_device(devices[0])
+    kind, memory = backend().devices.describe(devices[0])
     chip = chip_named(kind)
     if chip is not None:
         return dataclasses.replace(chip, memory=memory) if memory else as_usable(chip)
@@ -30,7 +34,7 @@ def hardware_of(devices: Sequence[Any]) -> Hardware:
 
 def as_usable(chip: Hardware) -> Hardware:
     """A chip of the table, with the memory that the backend takes of it."""
-    share = backend().gpu_memory_share() if chip.name in GPUS else 1
+    share = backend().devices.gpu_memory_share() if chip.name in GPUS else 1
     return dataclasses.replace(chip, memory=int(share * chip.memory))
 
 
@@ -49,13 +53,13 @@ def platform_of(mesh: Mesh) -> str:
     return platform_of_device(mesh.devices[0])
 
 
-def platform_of_device(device: Any) -> str:
-    return backend().device_name(device).partition(":")[0]
+def platform_of_device(device: Device) -> str:
+    return backend().devices.name_of(device).partition(":")[0]
 
 
-def slices_of(devices: Sequence[Any]) -> list[int]:
+def slices_of(devices: Sequence[Device]) -> list[int]:
     """For each device, a number that it shares with those on the same fast network."""
-    known = list(map(backend().slice_of, devices))
+    known = list(map(backend().devices.slice_of, devices))
     if None not in known:
         return cast(list[int], known)
     kind = platform_of_device(devices[0])
@@ -63,9 +67,9 @@ def slices_of(devices: Sequence[Any]) -> list[int]:
     if kind == "tpu":
         return [0] * len(devices)
     # A process with several virtual CPUs stands for a node, and one with a single one for a GPU.
-    if kind == "cpu" and len(backend().list_devices("cpu")) > cluster.process_count():
+    if kind == "cpu" and len(backend().devices.list_devices("cpu")) > process_count():
         return owners
-    return list(map(cluster.node_of, owners))
+    return list(map(meetings.node_of, owners))
 
 
 def slices_along(mesh: Mesh, axes: Axes) -> int:

@@ -1,44 +1,121 @@
-"""Replacing Keras's functions with wrappers that call them."""
+"""Installing the table of patches, all or none, and taking it back."""
 
+import contextlib
 import functools
+import importlib
 import inspect
-from collections.abc import Callable
-from typing import Any
+import pkgutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from keras_dist import compat
+from keras_dist.compat.lookup import unsupported_keras
+from keras_dist.core.types import Function
 
-Wrapper = Callable[..., Any]
-"""Takes the wrapped function, and then its arguments."""
+Targets: TypeAlias = str | Sequence[str] | Callable[[], Iterable[tuple[object, str]]]
+"""Each is "module:attribute". A function finds owners and names among what is loaded by now."""
+
+_ABSENT = object()
 
 
-def wrapped(original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
+class Patch(NamedTuple):
+    targets: Targets
+    wrapper: Function
+    """Takes the original function, and then its arguments."""
+    reason: str
+    when: Callable[[], object] = lambda: True
+    """Until it is true, the row waits for a later `install`."""
+    action: Literal["wrap", "replace", "add"] = "wrap"
+    """To replace, `wrapper` makes a new value from the old. To add, it makes one from the name."""
+
+
+class _State:
+    lock = threading.RLock()
+    is_installed = False
+    made: ClassVar[set[tuple[object, str, Function]]] = set()
+    replaced: ClassVar[list[tuple[object, str, object]]] = []
+
+
+def rows() -> Sequence[Patch]:
+    # The table names code of every layer, so it is the one import that points upwards.
+    return importlib.import_module("keras_dist.patches.table").PATCHES
+
+
+def ensure_installed() -> None:
+    if not _State.is_installed:
+        install()
+
+
+def install() -> None:
+    """Applies the rows that are due. If one of their targets is missing, nothing changes."""
+    with _State.lock:
+        pending: dict[tuple[object, str], object] = {}
+        made = set()
+        wrap = functools.cache(wrapped)  # A function that has several names stays one function.
+        for patch in (row for row in rows() if row.when()):
+            for owner, name in places_of(patch):
+                if (owner, name, patch.wrapper) in _State.made:
+                    continue
+                made.add((owner, name, patch.wrapper))
+                old = pending.get((owner, name)) or getattr(owner, name, _ABSENT)
+                if patch.action == "add":
+                    pending[owner, name] = patch.wrapper(name) if old is _ABSENT else old
+                elif patch.action == "replace":
+                    pending[owner, name] = patch.wrapper(old)
+                else:
+                    pending[owner, name] = wrap(old, patch.wrapper)
+        for (owner, name), value in pending.items():
+            _State.replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+            setattr(owner, name, value)
+        _State.made |= made
+        _State.is_installed = True
+
+
+def uninstall() -> None:
+    """Leaves every package as it was before the first `install`."""
+    with _State.lock:
+        while _State.replaced:
+            owner, name, old = _State.replaced.pop()
+            delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
+        _State.made.clear()
+        _State.is_installed = False
+
+
+def places_of(patch: Patch) -> Iterator[tuple[object, str]]:
+    """The owner and the name of each of a row's targets."""
+    if callable(patch.targets):
+        yield from patch.targets()
+        return
+    for target in [patch.targets] if isinstance(patch.targets, str) else patch.targets:
+        module, _, path = target.partition(":")
+        holder, _, name = path.rpartition(".")
+        try:
+            owner = pkgutil.resolve_name(f"{module}:{holder}")
+            if patch.action != "add":
+                getattr(owner, name)
+        except (ImportError, AttributeError) as error:
+            raise _missing(module, path) from error
+        yield owner, name
+
+
+def _missing(module: str, path: str) -> ImportError:
+    package = module.partition(".")[0]
+    if package == "keras":
+        return unsupported_keras(f"{module}.{path}")
+    return ImportError(
+        f"keras-dist needs {module}.{path}, which this version of {package} does not have. "
+        f"Install one that it supports: pip install 'keras-dist[{package}]'."
+    )
+
+
+def wrapped(original: Function, wrapper: Function) -> Function:
     @functools.wraps(original)
-    def hook(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         return wrapper(original, *args, **kwargs)
 
     # Keras reads constructors' arguments with `getfullargspec`, which does not look through.
-    hook.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    # Autograph would rewrite the hook, and through it Keras's code that it otherwise leaves alone.
-    hook.autograph_info__ = None  # type: ignore[attr-defined]
-    return hook
-
-
-class Hooks:
-    """Collects replacements, so that none is made before all are known to fit."""
-
-    def __init__(self) -> None:
-        self._pending: dict[tuple[Any, str], Any] = {}
-        self._made: dict[tuple[Any, Wrapper], Any] = {}
-
-    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
-        current = self._pending.get((owner, name)) or getattr(owner, compat.name_in(owner, name))
-        # A function that Keras has under several names stays one function.
-        hook = self._made.setdefault((current, wrapper), wrapped(current, wrapper))
-        self._pending[owner, name] = hook
-
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        self._pending[owner, name] = value
-
-    def apply(self) -> None:
-        for (owner, name), value in self._pending.items():
-            setattr(owner, name, value)
+    with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+        vars(patched)["__signature__"] = inspect.signature(original)
+    # Autograph would rewrite this, and through it Keras's code that it otherwise leaves alone.
+    vars(patched)["autograph_info__"] = None
+    return patched

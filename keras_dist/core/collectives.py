@@ -1,4 +1,4 @@
-"""A collective as the user writes it, and what it does to a shard's shape."""
+"""A collective as the user writes it, and as a compiled step uses it."""
 
 import operator
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
+from keras_dist.core.types import Shape, Size
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -22,7 +23,7 @@ class Exchange:
     pairs: tuple[tuple[int, int], ...] = ()
     """Each sender's index, and its receiver's."""
 
-    def checked(self, mesh: Mesh, shape: Sequence[Any]) -> "Exchange":
+    def checked(self, mesh: Mesh, shape: Sequence[Size]) -> "Exchange":
         """For this shard, with dimensions counted from the start."""
         mesh.check_axes(self.axes, self.kind)
         count = mesh.count(self.axes)
@@ -41,14 +42,14 @@ class Exchange:
                 )
         return replace(self, split_dim=split, concat_dim=concat)
 
-    def _dim(self, dim: int | None, shape: Sequence[Any]) -> int | None:
+    def _dim(self, dim: int | None, shape: Sequence[Size]) -> int | None:
         if dim is not None and not -len(shape) <= dim < len(shape):
             raise ValueError(
                 f"{self.kind} got the dimension {dim}, but the local shape is {tuple(shape)}."
             )
         return None if dim is None else dim % len(shape)
 
-    def result_shape(self, mesh: Mesh, shape: Sequence[Any]) -> tuple[Any, ...]:
+    def result_shape(self, mesh: Mesh, shape: Sequence[Size]) -> Shape:
         sizes, count = list(shape), mesh.count(self.axes)
         if self.split_dim is not None and sizes[self.split_dim] is not None:
             sizes[self.split_dim] //= count
@@ -90,3 +91,15 @@ def exchange_from(fields: dict[str, Any]) -> Exchange:
     """The reverse of `dataclasses.asdict`, after JSON has made lists of its tuples."""
     tuples: dict[str, Any] = {"axes": tuple(fields["axes"]), "pairs": parse_pairs(fields["pairs"])}
     return Exchange(**(fields | tuples))
+
+
+@dataclass(frozen=True)
+class CollectiveUse:
+    """All of a step's collectives of one kind over the same mesh axes."""
+
+    kind: str
+    axes: Axes
+    crosses_slices: bool
+    count: int
+    bytes: int
+    """The sum of their sizes on one device, each at its larger end."""

@@ -28,7 +28,7 @@ def align_by_size(shape: Sequence[int], source: Sequence[int], *, from_end: bool
 
 
 def spread(mesh: Mesh, shape: Sequence[int], spec: Spec, axes: Axes) -> Spec:
-    """Adds `axes` to the largest dimension that they divide, preferring one that is whole.
+    """Adds `axes` to the largest dimension that they divide, preferring an unsharded one.
 
     Axes that fit no dimension together are placed one by one. One that fits nowhere is left out.
     """

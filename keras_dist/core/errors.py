@@ -1,10 +1,8 @@
-"""How a layout that could not be applied as asked is reported."""
+"""Our errors, and the warning for a layout that could not be applied as asked."""
 
 import os
-import re
 import sys
 import warnings
-from collections.abc import Sequence
 
 from keras_dist.core.export import export
 
@@ -18,6 +16,12 @@ class LayoutWarning(UserWarning):
     """The numbers are right, but something is less sharded than was asked for.
 
     A distribution made with `strict=True` raises `ValueError` instead.
+
+    ```python
+    import warnings
+
+    warnings.filterwarnings("error", category=keras_dist.LayoutWarning)
+    ```
     """
 
 
@@ -36,39 +40,6 @@ def users_stacklevel() -> int:
     return level
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
-def bullet_list(lines: Sequence[str], limit: int = 12) -> str:
-    shown = [f"\n  - {line}" for line in lines[:limit]]
-    if len(lines) > limit:
-        shown.append(f"\n  - and {len(lines) - limit} more")
-    return "".join(shown) + "\n"
-
-
-def format_seconds(seconds: float) -> str:
-    for unit, size in (("s", 1), ("ms", 1e-3)):
-        if seconds >= size:
-            return f"{seconds / size:.2f} {unit}"
-    return f"{seconds * 1e6:.1f} us"
-
-
-def printable(text: object) -> str:
-    """With control characters spelled out, so that a user's names cannot steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
-
-
-def text_table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
 class NoRoomError(ValueError):
     """A step needs more of a device's memory than there is."""
 
@@ -77,18 +48,16 @@ class NoRoomError(ValueError):
         self.needed, self.available = needed, available
 
 
-def memory_shortage(error: BaseException) -> NoRoomError | None:
-    """The figures in the TPU compiler's refusal of a program that is too large."""
-    size = r"(\d+(?:\.\d+)?)([BKMGT])"
-    wordings = (
-        rf"\({size}\) exceeds available HBM \({size}\)",
-        rf"Used {size} of {size} hbm",
-        r"Allocation \(size=(\d+)()\) would exceed memory \(size=(\d+)()\).*space=hbm",
-    )
-    for wording in wordings:
-        if match := re.search(wording, str(error)):
-            needed, available = (
-                int(float(match[i]) * 1024 ** "BKMGT".index(match[i + 1])) for i in (1, 3)
-            )
-            return NoRoomError(str(error), max(needed, available + 1), available)
-    return None
+class ProcessError(RuntimeError):
+    """Another process has failed, has left, or does something else."""
+
+
+class DisagreementError(ProcessError, ValueError):
+    """The processes have different models, meshes or data."""
+
+
+class UnknownSizeError(ValueError):
+    """A manual region is traced with a size left open."""
+
+    raised = 0
+    """How often. Keras re-wraps errors, so a trainer cannot know one by its type."""

@@ -1,4 +1,4 @@
-"""A step as the planner sees it: ops with rules, over tensors of known sizes."""
+"""A step as a tracer hands it to the planner: ops with rules, over tensors of known sizes."""
 
 from __future__ import annotations
 
@@ -6,31 +6,16 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from keras_dist.core.spec import OpenSpec, Spec, whole
+from keras_dist.core.op_rules import Rule, same_dims
+from keras_dist.core.spec import OpenSpec, Spec, replicated
 
-Dims: TypeAlias = tuple[Hashable | None, ...]
-"""A factor for each dimension. None keeps the dimension whole."""
+Site: TypeAlias = tuple[int, ...]
+"""The path to an op in the backend's program, through the ops that hold it."""
 
 Kind: TypeAlias = Literal["source", "product", "reduction", "fused", "view", "opaque"]
 """A compiler merges a fused op into its neighbours, and a view costs nothing at all."""
-
-
-class Rule(NamedTuple):
-    """Written like an einsum: dimensions that are split together share a factor."""
-
-    inputs: tuple[Dims, ...]
-    outputs: tuple[Dims, ...]
-    reduces: bool = False
-    """Whether a factor that an output lacks may be split, which leaves partial results."""
-    linear: bool = False
-    """Whether partial sums may pass through."""
-
-
-def same_dims(rank: int, inputs: int = 1) -> Rule:
-    dims = tuple(range(rank))
-    return Rule((dims,) * inputs, (dims,))
 
 
 @dataclass(eq=False, slots=True)
@@ -57,9 +42,9 @@ class Op:
     """The only layouts that it takes, for its inputs and then its outputs."""
     pin: OpenSpec | None = None
     """What its first output's layout must agree with."""
-    site: Any = None
+    site: Site | None = None
     """Where it is in the backend's program."""
-    result_site: Any = None
+    result_site: Site | None = None
     """Where its result is complete, if that is not at `site`."""
 
 
@@ -88,7 +73,7 @@ class Graph:
 
     def add(self, op: Op) -> list[Value]:
         if op.rule is None and op.fixed is None:
-            op.fixed = tuple(whole(len(value.shape)) for value in op.inputs + op.outputs)
+            op.fixed = tuple(replicated(len(value.shape)) for value in op.inputs + op.outputs)
             if any(math.prod(value.shape) > 2 for value in op.inputs + op.outputs):
                 self.without_rule[op.name] = self.without_rule.get(op.name, 0) + 1
         self.ops.append(op)
@@ -132,10 +117,12 @@ class Variable(NamedTuple):
     pinned: Spec | None
     weight: str | None = None
     """For a slot, its weight's key."""
+    source: object = None
+    """Keras's variable."""
 
 
 def add_variables(graph: Graph, variables: Sequence[Variable]) -> dict[str, Value]:
-    groups: dict[Any, list[Variable]] = {}
+    groups: dict[Hashable, list[Variable]] = {}
     for each in variables:
         shared = (each.weight, each.shape, each.pinned) if each.weight else each.key
         groups.setdefault(shared, []).append(each)
@@ -147,16 +134,8 @@ def add_variables(graph: Graph, variables: Sequence[Variable]) -> dict[str, Valu
     return values
 
 
-def reshape_rule(before: Sequence[int], after: Sequence[int]) -> Rule:
-    """Of dimensions that are merged or split, only the major one is cut into whole runs.
+class Constraints(NamedTuple):
+    """The layouts that an op's operands are held to, one after another, with their positions."""
 
-    So a dimension shares a factor with the one that starts at the same place in the other shape.
-    """
-
-    def starts(shape: Sequence[int]) -> list[int | None]:
-        return [math.prod(shape[:dim]) if size > 1 else None for dim, size in enumerate(shape)]
-
-    ends = starts(before), starts(after)
-    shared = set(ends[0]) & set(ends[1]) if math.prod(before) else set()
-    inputs, outputs = (tuple(start if start in shared else None for start in end) for end in ends)
-    return Rule((inputs,), (outputs,))
+    inputs: list[tuple[int, Spec]]
+    outputs: list[tuple[int, Spec]]

@@ -52,6 +52,10 @@ class Hardware:
         link_bandwidth: Bytes per second, one way, to a neighbour in the same slice (ICI).
         dcn_bandwidth: Bytes per second to another slice.
         name: For reports.
+
+    ```python
+    chip = keras_dist.Hardware("48GiB", memory_bandwidth=9e11, flops=3e14, link_bandwidth=2e10)
+    ```
     """
 
     memory: int

@@ -1,4 +1,4 @@
-"""A grid of devices, and the shards that a spec cuts a tensor into."""
+"""Devices on named axes, and the shards that a spec cuts a tensor into."""
 
 import itertools
 import math
@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from keras_dist.core.spec import Axes, Spec, used_axes
+from keras_dist.core.types import Device, Shape
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -35,8 +38,8 @@ class Mesh:
     @cached_property
     def positions(self) -> list[dict[str, int]]:
         """Each device's position along every axis."""
-        grid = itertools.product(*map(range, self.shape))
-        return [dict(zip(self.axis_names, position, strict=True)) for position in grid]
+        places = itertools.product(*map(range, self.shape))
+        return [dict(zip(self.axis_names, position, strict=True)) for position in places]
 
     def __str__(self) -> str:
         return "(" + ", ".join(f"{name}={size}" for name, size in self.sizes.items()) + ")"
@@ -141,3 +144,9 @@ def parse_axis_names(axis_names: Any, rank: int) -> Axes:
             f"A mesh with {rank} sizes needs {rank} different axis names, but got {tuple(names)}."
         )
     return tuple(names)
+
+
+def stack_slices(ici: Shape, dcn: Shape, slices: list[list[Device]]) -> np.ndarray:
+    """Devices in the order given, with the slices major along each axis."""
+    order = [side * len(ici) + axis for axis in range(len(ici)) for side in (0, 1)]
+    return np.reshape(slices, (*dcn, *ici)).transpose(order).reshape(np.multiply(dcn, ici))

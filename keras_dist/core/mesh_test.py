@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from keras_dist.core.derived_specs import align_by_size, spread
 from keras_dist.core.mesh import Mesh, fill_sizes, parse_axis_names, parse_sizes
-from keras_dist.core.spec import used_axes, whole
+from keras_dist.core.spec import replicated, used_axes
 
 shapes = st.lists(st.integers(1, 12), min_size=1, max_size=3).map(tuple)
 
@@ -58,7 +58,7 @@ def test_shard_order_is_numpys_with_the_first_axis_major(case):
 
 @given(meshes(), shapes)
 def test_spread_takes_the_largest_dimension_that_divides(mesh, shape):
-    spec = spread(mesh, shape, whole(len(shape)), mesh.axis_names)
+    spec = spread(mesh, shape, replicated(len(shape)), mesh.axis_names)
     assert mesh.fit(shape, spec) == spec
     dividing = [size for size in shape if size % len(mesh.devices) == 0]
     if dividing and len(mesh.devices) > 1:
@@ -67,7 +67,7 @@ def test_spread_takes_the_largest_dimension_that_divides(mesh, shape):
 
 def test_spread_parts_axes_that_fit_no_dimension_together():
     mesh = Mesh((2, 3), ("a", "b"), tuple(range(6)))
-    assert spread(mesh, (9, 4), whole(2), ("a", "b")) == (("b",), ("a",))
+    assert spread(mesh, (9, 4), replicated(2), ("a", "b")) == (("b",), ("a",))
 
 
 def test_align_by_size():

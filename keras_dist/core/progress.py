@@ -1,7 +1,6 @@
 """Showing that a long step is still at work."""
 
 import contextlib
-import contextvars
 import sys
 import threading
 import time
@@ -10,26 +9,19 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from keras_dist.core.scoped import Scoped
+
 _FIRST_LINE_SECONDS = 2
 _LATER_LINES_SECONDS = 30
 
-_is_wanted: contextvars.ContextVar[bool] = contextvars.ContextVar("progress", default=True)
-
-
-@contextlib.contextmanager
-def showing_progress(is_wanted: bool) -> Iterator[None]:
-    token = _is_wanted.set(is_wanted)
-    try:
-        yield
-    finally:
-        _is_wanted.reset(token)
+shows_progress = Scoped(True)
 
 
 @contextlib.contextmanager
 def progress(task: str, shown: bool = True) -> Iterator[None]:
     """A spinner on a terminal. In a log, a line now and then."""
     console = Console(stderr=True)
-    if not (shown and _is_wanted.get()):
+    if not (shown and shows_progress.get()):
         yield
     elif console.is_terminal or console.is_jupyter:
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeAlias
 
 Axes: TypeAlias = tuple[str, ...]
-"""The mesh axes on one dimension, major first. Empty means that the dimension is whole."""
+"""The mesh axes on one dimension, major first. Empty means that the dimension is replicated."""
 
 Spec: TypeAlias = tuple[Axes, ...]
 
@@ -54,13 +54,13 @@ def used_axes(spec: OpenSpec) -> Axes:
     return tuple(name for axes in spec if axes for name in axes)
 
 
-def whole(rank: int) -> Spec:
+def replicated(rank: int) -> Spec:
     return ((),) * rank
 
 
 def pad(spec: Spec, rank: int) -> Spec:
-    """Leaves the dimensions that `spec` does not mention whole."""
-    return spec + whole(rank - len(spec))
+    """Replicates the dimensions that `spec` does not mention."""
+    return spec + replicated(rank - len(spec))
 
 
 def replace(spec: Spec, dim: int, axes: Axes) -> Spec:

@@ -1,38 +1,42 @@
 """A solver picks the layouts."""
 
-import importlib
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend, backend_name, cluster
-from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes
-from keras_dist.distributions.fully_sharded import owns_a_matrix
+from keras_dist.backends import backend
 from keras_dist.backends.batches import elements_of
-from keras_dist.layout import placing
+from keras_dist.backends.ownership import is_first_process, spans_processes
+from keras_dist.backends.scopes import marking_outputs
+from keras_dist.cluster import meetings
 from keras_dist.cluster.topology import as_usable, hardware_of, report_if_unknown, slices_along
-from keras_dist.sharding.device_mesh import as_mesh
-from keras_dist.model.inventory import check_is_layer, inventory, lone_subject
-from keras_dist.sharding.layout_map import LayoutMap
-from keras_dist.model.policy import Subject
-from keras_dist.core.progress import progress
-from keras_dist.model.records import Choice, Planned, layer_record
-from keras_dist.model.sizes import item_bytes
-from keras_dist.sharding.tensor_layout import constrain, with_notes_of
-from keras_dist.core.graph import Variable
-from keras_dist.planner.plan import Plan, is_marking_outputs, marking_outputs
-from keras_dist.planner.planning import Setting, make_plan
-from keras_dist.specs import rules
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.chips import parse_hardware
 from keras_dist.core.derived_specs import follow, spread
-from keras_dist.core.export import export
-from keras_dist.core.hardware import check_rate, parse_bytes
 from keras_dist.core.errors import NoRoomError, report
-from keras_dist.core.spec import Axes, to_public, whole
+from keras_dist.core.export import export
+from keras_dist.core.graph import Constraints, Site, Variable
+from keras_dist.core.hardware import check_rate, parse_bytes
+from keras_dist.core.progress import progress
+from keras_dist.core.spec import Axes, replicated, to_public
+from keras_dist.core.types import Nested, StepKind, Transform
+from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes
+from keras_dist.distributions.fully_sharded import owns_a_matrix
+from keras_dist.model import placing, preparation
+from keras_dist.model.inventory import check_is_layer, info_of, inventory
+from keras_dist.model.policy import VariableInfo
+from keras_dist.model.records import LayoutDecision, Planned, layer_record
+from keras_dist.model.sizes import item_bytes
+from keras_dist.planner.plan import Plan
+from keras_dist.planner.planning import Setting, make_plan
+from keras_dist.sharding import rules
+from keras_dist.sharding.device_mesh import as_mesh
+from keras_dist.sharding.layout_map import LayoutMap
+from keras_dist.sharding.tensor_layout import constrain
 
 _PLANNED, _UNPLANNED = "the plan", "until the first step"
 _GROWTH_WORTH_A_PLAN = 2
@@ -55,18 +59,21 @@ class AutoParallel(BaseDistribution):
         strict: Whether a `LayoutWarning` is a `ValueError` instead.
 
     ```python
+    mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
     distribution = keras_dist.AutoParallel(mesh, batch_dim_name="batch", memory_limit="14GiB")
     ```
     """
 
+    plans = True
+
     def __init__(
         self,
-        device_mesh: Any,
+        device_mesh: keras.distribution.DeviceMesh,
         *,
         batch_dim_name: str | tuple[str, ...] | None = None,
         memory_limit: int | str | None = None,
         hardware: Any = None,
-        layout_map: Any = None,
+        layout_map: keras.distribution.LayoutMap = None,
         time_limit: float = 120,
         auto_shard_dataset: bool = True,
         strict: bool = False,
@@ -75,7 +82,7 @@ class AutoParallel(BaseDistribution):
         axes = batch_axes(mesh, batch_dim_name)
         check_rate(time_limit, "time_limit")
         if hardware is None:
-            self.hardware = hardware_of(mesh.grid.devices)
+            self.hardware = hardware_of(mesh.abstract_mesh.devices)
             report_if_unknown(self.hardware, strict=strict)
         else:
             figures = parse_hardware(hardware)
@@ -84,75 +91,81 @@ class AutoParallel(BaseDistribution):
         self.memory_limit, self.time_limit = parse_bytes(limit, "memory_limit"), time_limit
         self.plan: Plan | None = None
         """The latest."""
-        self._slices = {name: slices_along(mesh.grid, (name,)) for name in mesh.axis_names}
+        self._slices = {name: slices_along(mesh.abstract_mesh, (name,)) for name in mesh.axis_names}
         self._order = axes + tuple(name for name in mesh.axis_names if name not in axes)
         self._has_own_limit = memory_limit is not None
         super().__init__(
             mesh,
             batch_dim_name,
-            data_axes=axes,
+            roles=AxisRoles(mesh.abstract_mesh, axes),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
         )
 
-    def plan_for(self, model: Any) -> Plan | None:
+    def plan_for(self, model: keras.Model) -> Plan | None:
         """The plan under which the model runs. None before its first step."""
         check_is_layer(model)
         record = layer_record(model)
         return record.plan if record.planner is self else None
 
-    def weight_choice(self, subject: Subject, inherited: Choice | None) -> Choice:
-        return self.slot_choice(subject, self._spread(subject))
+    def weight_decision(
+        self, info: VariableInfo, inherited: LayoutDecision | None
+    ) -> LayoutDecision:
+        return self.slot_decision(info, self._spread(info))
 
-    def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
-        planned, tie = subject.record.planned, subject.record.tie
+    def slot_decision(self, info: VariableInfo, inherited: LayoutDecision) -> LayoutDecision:
+        planned, link = info.record.planned, info.record.link
         if planned and planned.policy is self:
-            return Choice(planned.spec, _PLANNED)
-        leader = tie and lone_subject(tie.weight).record.choice
+            return LayoutDecision(planned.spec, _PLANNED)
+        leader = link and info_of(link.weight).record.decision
         if leader and leader.reason == _PLANNED:  # By a plan that left no room for this slot.
-            return self._spread(subject)
+            return self._spread(info)
         return inherited
 
-    def _spread(self, subject: Subject) -> Choice:
-        shape = subject.shape
-        spec = spread(self.grid, shape, whole(len(shape)), self._order * (len(shape) > 1))
-        return Choice(spec, _UNPLANNED if any(spec) else REPLICATED)
+    def _spread(self, info: VariableInfo) -> LayoutDecision:
+        shape = info.shape
+        spec = spread(
+            self.abstract_mesh, shape, replicated(len(shape)), self._order * (len(shape) > 1)
+        )
+        return LayoutDecision(spec, _UNPLANNED if any(spec) else REPLICATED)
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The batch takes all the axes that it can, as it does in most plans' other layers."""
-        for_batch = self.grid.dividing_axes(examples, self._order)
+        for_batch = self.abstract_mesh.dividing_axes(examples, self._order)
         rest = tuple(name for name in self._order if name not in for_batch)
-        return for_batch, self.grid.dividing_axes(heads, rest)
+        return for_batch, self.abstract_mesh.dividing_axes(heads, rest)
 
-    def default_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
-        if compat.in_symbolic_scope() or not backend().is_tensor(outputs):
+    def default_outputs(
+        self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
+    ) -> Nested:
+        if compat.in_symbolic_scope() or not backend().arrays.is_tensor(outputs):
             return outputs
         key = f"{path}/output"
-        if is_marking_outputs():
-            is_marked = owns_a_matrix(layer) and backend().is_traced(outputs)
-            marked = _tracer().mark_output(outputs, key) if is_marked else outputs
-            return with_notes_of(outputs, marked)
+        if marking_outputs.get():
+            is_marked = owns_a_matrix(layer) and backend().arrays.is_traced(outputs)
+            marked = backend().tracer.mark_output(outputs, key) if is_marked else outputs
+            return compat.with_notes_of(outputs, marked)
         plan = self.plan_for(layer)
         spec = plan.outputs.get(key) if plan else None
         if spec is None or len(spec) != len(outputs.shape):
             return outputs
-        return constrain(outputs, self.grid, spec)
+        return constrain(outputs, self.abstract_mesh, spec)
 
-    def wants_plan(self, model: Any, kind: str) -> bool:
+    def wants_plan(self, model: keras.Model, kind: StepKind) -> bool:
         if model.run_eagerly:
             self._report_unplanned(model, "it has run_eagerly=True. Compile it without that.")
         plan = self.plan_for(model)
         return not model.run_eagerly and (plan is None or kind in ("train", plan.kind))
 
-    def _report_unplanned(self, model: Any, cause: str) -> None:
+    def _report_unplanned(self, model: keras.Model, cause: str) -> None:
         report(
             f"The model {model.name!r} has no traced step to plan, so its variables keep the "
             f"layouts that they have: {cause}",
             strict=self.strict,
         )
 
-    def outgrows_plan(self, model: Any, kind: str, batch: Any) -> bool:
+    def outgrows_plan(self, model: keras.Model, kind: StepKind, batch: Nested) -> bool:
         plan = self.plan_for(model)
         if model.run_eagerly or plan is None or plan.kind != kind:
             return False
@@ -160,13 +173,15 @@ class AutoParallel(BaseDistribution):
         may_not_fit = growth > 1 and growth**2 * plan.predicted.peak_bytes > plan.memory_limit
         return growth >= _GROWTH_WORTH_A_PLAN or may_not_fit  # Attention grows with the square.
 
-    def _read_step(self, model: Any, kind: str, batch: Any, subjects: list[Subject]) -> Any:
-        """None if a step that JAX runs op by op cannot be traced."""
-        variables = {id(s.variable): self._variable(s, model) for s in subjects}
-        is_compiled = backend_name() != "jax" or model.jit_compile
+    def _read_step(
+        self, model: keras.Model, kind: StepKind, batch: Nested, infos: list[VariableInfo]
+    ) -> Nested:
+        """The graph and its outline. None if a step that runs op by op cannot be traced."""
+        variables = [self._variable(s, model) for s in infos]
+        is_compiled = not backend().tracer.runs_op_by_op(model)
         try:
-            with marking_outputs():
-                step = _tracer().read_step(model, kind, batch, variables, self.grid, self.data_axes)
+            with marking_outputs.set(True):
+                step = backend().tracer.read_step(model, kind, batch, variables, self.roles)
         except Exception:
             if is_compiled:
                 raise
@@ -180,24 +195,26 @@ class AutoParallel(BaseDistribution):
             )
         return step
 
-    def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
-        subjects = inventory(model)
-        placing.decide(subjects, self)
+    def plan_step(
+        self, model: keras.Model, kind: StepKind, batch: Nested, share: float = 1
+    ) -> None:
+        infos = inventory(model)
+        placing.decide(infos, self)
         # Only the first process may know how much of a chip is free.
         whole_limit = self._agreed(lambda: self.memory_limit)
         setting = self._setting(int(whole_limit * share))
-        with progress(f"Planning the layouts of {model.name!r}", cluster.is_first_process()):
-            if (step := self._read_step(model, kind, batch, subjects)) is None:
+        with progress(f"Planning the layouts of {model.name!r}", is_first_process()):
+            if (step := self._read_step(model, kind, batch, infos)) is None:
                 return
             graph, outline = step
             plan = make_plan(graph, setting, kind, self._agreed)
         plan.outline, plan.memory_limit = outline, whole_limit
         plan.batch_elements = elements_of(batch)
-        plan.layout_map = self._as_rules(plan, subjects)
-        for subject in subjects:
-            if not self._is_anothers(subject, model):
+        plan.layout_map = self._as_rules(plan, infos)
+        for info in infos:
+            if not self._is_anothers(info, model):
                 trainer = weakref.ref(model) if kind == "train" else lambda: None
-                subject.record.planned = Planned(self, plan.variables[subject.key], trainer)
+                info.record.planned = Planned(self, plan.variables[info.key], trainer)
         outdated = None, self.plan_for(model)
         for layer in compat.all_layers(model):
             record = layer_record(layer)
@@ -207,50 +224,52 @@ class AutoParallel(BaseDistribution):
             ):
                 record.plan, record.planner = plan, self
         self.plan = plan
-        placing.lay_out_again(model, self, keeping=f"{kind}_function")
+        preparation.lay_out_again(model, self, keeping=f"{kind}_function")
 
     def _setting(self, limit: int) -> Setting:
-        return Setting(self.grid, self._order, self._slices, self.hardware, limit, self.time_limit)
+        return Setting(
+            self.abstract_mesh, self._order, self._slices, self.hardware, limit, self.time_limit
+        )
 
     def _agreed(self, solve: Callable[[], Any]) -> Any:
         return (
-            cluster.from_first("a plan", solve) if cluster.spans_processes(self.grid) else solve()
+            meetings.from_first("a plan", solve) if spans_processes(self.abstract_mesh) else solve()
         )
 
-    def _is_anothers(self, subject: Subject, model: Any) -> bool:
+    def _is_anothers(self, info: VariableInfo, model: keras.Model) -> bool:
         """Whether a model that shares the variable trains under a plan for it."""
-        planned = subject.record.planned
+        planned = info.record.planned
         trainer = planned.trainer() if planned and planned.policy is self else None
         return trainer is not None and trainer is not model
 
-    def _is_pinned(self, subject: Subject) -> bool:
-        reason = subject.choice.reason if subject.choice else REPLICATED
-        if subject.record.policy not in (None, self) or subject.record.role == "state":
+    def _is_pinned(self, info: VariableInfo) -> bool:
+        reason = info.decision.reason if info.decision else REPLICATED
+        if info.record.policy not in (None, self) or info.record.role == "state":
             return True
         if reason in (_PLANNED, _UNPLANNED, REPLICATED):
             return False
-        return (
-            subject.weight is None or reason != "as its weight" or self._is_pinned(subject.weight)
+        return info.weight is None or reason != "as its weight" or self._is_pinned(info.weight)
+
+    def _variable(self, info: VariableInfo, model: keras.Model) -> Variable:
+        is_fixed = self._is_pinned(info) or self._is_anothers(info, model)
+        pinned = info.decision.spec if info.decision and is_fixed else None
+        weight = info.weight.key if info.weight else None
+        return Variable(
+            info.key, info.shape, item_bytes(info.variable), pinned, weight, info.variable
         )
 
-    def _variable(self, subject: Subject, model: Any) -> Variable:
-        is_fixed = self._is_pinned(subject) or self._is_anothers(subject, model)
-        pinned = subject.choice.spec if subject.choice and is_fixed else None
-        weight = subject.weight.key if subject.weight else None
-        return Variable(subject.key, subject.shape, item_bytes(subject.variable), pinned, weight)
-
-    def _as_rules(self, plan: Plan, subjects: list[Subject]) -> LayoutMap:
+    def _as_rules(self, plan: Plan, infos: list[VariableInfo]) -> LayoutMap:
         """A slot needs a rule only where it differs from its weight."""
         specs = dict(plan.outputs)
-        for subject in subjects:
-            spec, tie = plan.variables[subject.key], subject.record.tie
-            if tie is not None:
-                weight = subject.weight or lone_subject(tie.weight)
-                if spec != follow(plan.variables.get(weight.key, whole(8)), tie.dims):
-                    specs[subject.key] = spec
-            elif subject.record.role == "weight" and subject.shape and not _is_seed(subject):
-                specs[subject.key] = spec
-        names = [name for subject in subjects for name in (subject.key, *subject.aliases)]
+        for info in infos:
+            spec, link = plan.variables[info.key], info.record.link
+            if link is not None:
+                weight = info.weight or info_of(link.weight)
+                if spec != follow(plan.variables.get(weight.key, replicated(8)), link.dims):
+                    specs[info.key] = spec
+            elif info.record.role == "weight" and info.shape and not _is_seed(info):
+                specs[info.key] = spec
+        names = [name for info in infos for name in (info.key, *info.aliases)]
         layout_map = LayoutMap(self.device_mesh)
         layout_map.update({re.escape(key): to_public(spec) for key, spec in specs.items()})
         for pattern, spec in self.rules.items():
@@ -258,33 +277,32 @@ class AutoParallel(BaseDistribution):
                 layout_map[pattern] = to_public(spec)
         return layout_map
 
-    def planned_step(self, model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    def plan_transform(self, model: keras.Model, kind: StepKind) -> Transform | None:
         plan = self.plan_for(model)
-        if plan is None or plan.kind != "train":
-            return step
-        from keras_dist.backends.jax.plan_constraints import following  # noqa: PLC0415
+        if plan is None or not kind == plan.kind == "train":
+            return None
+        if model.run_eagerly or backend().tracer.runs_op_by_op(model):
+            return None
 
-        def constraints_for(outline: Any, batch: Any) -> Any:
+        def constraints_for(outline: object, batch: Nested) -> Mapping[Site, Constraints]:
             if outline == plan.outline:
                 return plan.constraints
             return self._plan_other_trace(model, batch, outline, plan.memory_limit)
 
-        return following(step, self.grid, constraints_for)
+        return lambda step: backend().tracer.apply_plan(step, self.abstract_mesh, constraints_for)
 
-    def _plan_other_trace(self, model: Any, batch: Any, outline: Any, limit: int) -> Any:
+    def _plan_other_trace(
+        self, model: keras.Model, batch: Nested, outline: Any, limit: int
+    ) -> Nested:
         """The constraints for a batch that takes another path. No variable moves."""
-        subjects = inventory(model)
-        placing.decide(subjects, self)
-        variables = {
-            id(s.variable): self._variable(s, model)._replace(
-                pinned=s.choice.spec if s.choice else None
-            )
-            for s in subjects
-        }
-        with marking_outputs():
-            graph, again = _tracer().read_step(
-                model, "train", batch, variables, self.grid, self.data_axes
-            )
+        infos = inventory(model)
+        placing.decide(infos, self)
+        variables = [
+            self._variable(s, model)._replace(pinned=s.decision.spec if s.decision else None)
+            for s in infos
+        ]
+        with marking_outputs.set(True):
+            graph, again = backend().tracer.read_step(model, "train", batch, variables, self.roles)
         cause = "its ops change from one trace to the next. Keep Python state out of its layers."
         if again == outline:
             try:
@@ -304,10 +322,6 @@ class AutoParallel(BaseDistribution):
         return self.memory_limit if self._has_own_limit else None
 
 
-def _is_seed(subject: Subject) -> bool:
-    """Seeds are always whole, and their automatic names differ between two builds."""
-    return subject.variable.name == "seed_generator_state"
-
-
-def _tracer() -> Any:
-    return importlib.import_module(f"keras_dist.planner.{backend_name()}_graph")
+def _is_seed(info: VariableInfo) -> bool:
+    """Seeds are always replicated, and their automatic names differ between two builds."""
+    return info.variable.name == "seed_generator_state"

@@ -6,33 +6,46 @@ from typing import Any
 
 import keras
 
-from keras_dist import compat, hooks
-from keras_dist.backends import backend, backend_name, cluster
-from keras_dist.distributions import companions
-from keras_dist.distributions.review import Reviewer
-from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
-from keras_dist.model.inventory import lone_subject
-from keras_dist.sharding.layout_map import specs_of
-from keras_dist.model.placing import decide
-from keras_dist.model.policy import Policy, Subject
-from keras_dist.cluster.startup import checksum
-from keras_dist.model.records import Choice
-from keras_dist.sharding.tensor_layout import TensorLayout, constrain, layout_on
-from keras_dist.specs import rules
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import owners, process_count, process_index
+from keras_dist.cluster import meetings
+from keras_dist.cluster.meetings import checksum
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import DimMap, follow, spread
 from keras_dist.core.errors import report
-from keras_dist.core.spec import Axes, Spec, pad, parse_axes, replace, to_public, used_axes, whole
+from keras_dist.core.spec import (
+    Axes,
+    Spec,
+    pad,
+    parse_axes,
+    replace,
+    replicated,
+    to_public,
+    used_axes,
+)
+from keras_dist.core.types import AxisNames, Nested, Size, Tensor
+from keras_dist.distributions import derived_variables
+from keras_dist.distributions.review import Reviewer
+from keras_dist.model.inventory import info_of
+from keras_dist.model.placing import decide
+from keras_dist.model.policy import Policy, VariableInfo, install_patches
+from keras_dist.model.records import LayoutDecision
+from keras_dist.sharding import rules
+from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
+from keras_dist.sharding.layout_map import specs_of
+from keras_dist.sharding.tensor_layout import TensorLayout, constrain, layout_on
 
 REPLICATED = "replicated"
 
 
-def named_axes(mesh: DeviceMesh, names: Any, argument: str) -> Axes:
+def named_axes(mesh: DeviceMesh, names: AxisNames | None, argument: str) -> Axes:
     """Reads an argument that is an axis name or a tuple of them."""
     try:
         axes = parse_axes(names)
     except TypeError as error:
         raise TypeError(f"{argument}: {error}") from None
-    mesh.grid.check_axes(axes, argument)
+    mesh.abstract_mesh.check_axes(axes, argument)
     if len(set(axes)) < len(axes):
         raise ValueError(f"{argument} is {names!r}, which names an axis twice.")
     return axes
@@ -42,7 +55,7 @@ class NoBatchAxisError(TypeError, ValueError):
     """Left out, the argument is missing; given as None, it has a bad value."""
 
 
-def batch_axes(mesh: DeviceMesh, batch_dim_name: Any) -> Axes:
+def batch_axes(mesh: DeviceMesh, batch_dim_name: AxisNames | None) -> Axes:
     axes = named_axes(mesh, batch_dim_name, "batch_dim_name")
     if not axes:
         raise NoBatchAxisError(
@@ -54,22 +67,22 @@ def batch_axes(mesh: DeviceMesh, batch_dim_name: Any) -> Axes:
 
 
 class BaseDistribution(Policy):
+    grid = property(lambda self: self.roles.mesh, doc="Another name for `abstract_mesh`.")
+    data_axes = property(lambda self: self.roles.batch, doc="The axes that split the batch.")
+
     def __init__(
         self,
         device_mesh: DeviceMesh,
-        batch_dim_name: Any,
+        batch_dim_name: AxisNames | None,
         *,
-        data_axes: Axes,
-        layout_map: Any,
+        roles: AxisRoles,
+        layout_map: keras.distribution.LayoutMap,
         auto_shard_dataset: bool,
         strict: bool,
     ):
-        backend_name()
-        self.grid = device_mesh.grid
+        self.roles = roles
         self.strict = bool(strict)
         self.layout_map = layout_map
-        self.data_axes = data_axes
-        """The axes that split the batch, major first."""
         if layout_map is not None:
             if not isinstance(layout_map, keras.distribution.LayoutMap):
                 raise TypeError(f"layout_map must be a LayoutMap, but is {layout_map!r}.")
@@ -78,27 +91,27 @@ class BaseDistribution(Policy):
                 check_same_mesh(device_mesh, as_mesh(layout_map.device_mesh), subject)
         for pattern, spec in self.rules.items():
             rules.check_pattern(pattern)
-            self.grid.check_axes(used_axes(spec), f"The rule {pattern!r}")
-        self._layout_map = layout_map
-        self._reviewer = Reviewer(self.grid, strict=self.strict)
+            self.abstract_mesh.check_axes(used_axes(spec), f"The rule {pattern!r}")
+        compat.set_layout_map(self, layout_map)
+        self._reviewer = Reviewer(self.abstract_mesh, strict=self.strict)
         name = to_public((parse_axes(batch_dim_name),))[0]
         # Not `super()`: the constructors of Keras's own subclasses guess the batch axis.
         compat.Distribution.__init__(self, device_mesh, name, auto_shard_dataset)
-        hooks.install()
-        if cluster.process_count() > 1:
+        install_patches()
+        if process_count() > 1:
             self._check_with_other_processes()
 
     def _check_with_other_processes(self) -> None:
-        owners = list(cluster.owners(self.grid))
-        if owners == [cluster.process_index()]:
+        holders = list(owners(self.abstract_mesh))
+        if holders == [process_index()]:
             return
-        devices = checksum(list(map(backend().device_name, self.grid.devices)))
+        devices = checksum(list(map(backend().devices.name_of, self.abstract_mesh.devices)))
         own = f"{self!r}, auto_shard_dataset={self.auto_shard_dataset}, device order {devices:08x}"
-        cluster.agree("the mesh", own, "Every process must make the same mesh and distribution.")
-        if len(owners) < cluster.process_count():
+        meetings.agree("the mesh", own, "Every process must make the same mesh and distribution.")
+        if len(holders) < process_count():
             raise ValueError(
-                f"The mesh {self.grid} has devices of the processes {owners} only. Use devices of "
-                f"all {cluster.process_count()}, or only this process's own."
+                f"The mesh {self.abstract_mesh} has devices of the processes {holders} only. Use "
+                f"devices of all {process_count()}, or only this process's own."
             )
 
     @property
@@ -107,146 +120,154 @@ class BaseDistribution(Policy):
 
     @property
     def num_model_replicas(self) -> int:
-        return self.grid.count(self.data_axes)
+        return self.roles.batch_shards
 
-    def get_data_layout(self, data_shape: Sequence[Any]) -> TensorLayout:
+    def get_data_layout(self, data_shape: Sequence[Size]) -> TensorLayout:
         """The layout in which a batch arrives. Axes that do not divide its rows are left out."""
-        spec = self.batch_spec(len(data_shape))
+        spec = self.roles.batch_spec(len(data_shape))
         if spec and isinstance(data_shape[0], int):
-            spec = self.grid.fit(tuple(data_shape), spec)
+            spec = self.abstract_mesh.fit(tuple(data_shape), spec)
         return layout_on(self.device_mesh, spec)
 
-    def get_variable_layout(self, variable: Any) -> TensorLayout:
-        subject = lone_subject(variable)
-        if subject.record.policy is not self:
-            subject.choice = None
-        decide([subject], self, override=True)
-        return layout_on(self.device_mesh, subject.choice.spec if subject.choice else ())
+    def get_variable_layout(self, variable: keras.Variable) -> TensorLayout:
+        info = info_of(variable)
+        if info.record.policy is not self:
+            info.decision = None
+        decide([info], self, override=True)
+        return layout_on(self.device_mesh, info.decision.spec if info.decision else ())
 
     def get_tensor_layout(self, path: str) -> TensorLayout | None:
         specs = self.rules
         pattern = rules.choose(specs, rules.matching(specs, path), path)
         return None if pattern is None else layout_on(self.device_mesh, specs[pattern])
 
-    def batch_spec(self, rank: int) -> Spec:
-        return pad((self.data_axes,), rank)[:rank]
-
-    def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
-        others = tuple(name for name in self.grid.axis_names if name not in self.data_axes)
-        for_heads = self.grid.dividing_axes(heads, others)
-        rest = tuple(name for name in others if name not in for_heads)
-        each = -(-examples // self.num_model_replicas)
-        return self.data_axes + self.grid.dividing_axes(each, rest), for_heads
-
-    def gradient_spec(self, weight: Any) -> Spec | None:
+    def gradient_spec(self, weight: keras.Variable) -> Spec | None:
         return None
 
-    def weight_choice(self, subject: Subject, inherited: Choice | None) -> Choice:
-        """For a weight that no rule matches. A kernel's companion comes with what it inherits."""
-        return inherited or Choice(whole(len(subject.shape)), REPLICATED)
+    def weight_decision(
+        self, info: VariableInfo, inherited: LayoutDecision | None
+    ) -> LayoutDecision:
+        """For a weight that no rule matches. It may inherit a layout from its kernel."""
+        return inherited or LayoutDecision(replicated(len(info.shape)), REPLICATED)
 
-    def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
+    def slot_decision(self, info: VariableInfo, inherited: LayoutDecision) -> LayoutDecision:
         """For a slot that no rule of its own matches."""
         return inherited
 
-    def default_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
+    def default_outputs(
+        self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
+    ) -> Nested:
         """For outputs that no rule matches."""
         return outputs
 
-    def choose(self, subject: Subject, sibling: Callable[[Any], Subject]) -> Choice:
-        choice = self._choose(subject, sibling)
-        if subject.record.role != "foreign":
-            return choice
-        if self.grid.splits(choice.spec):
-            self._reviewer.report_foreign(subject, choice)
-        return Choice(whole(len(subject.shape)), "stored by other code")
+    def choose(
+        self, info: VariableInfo, sibling: Callable[[keras.Variable], VariableInfo]
+    ) -> LayoutDecision:
+        decision = self._choose(info, sibling)
+        if info.record.role != "foreign":
+            return decision
+        if self.abstract_mesh.splits(decision.spec):
+            self._reviewer.report_foreign(info, decision)
+        return LayoutDecision(replicated(len(info.shape)), "stored by other code")
 
-    def _choose(self, subject: Subject, sibling: Callable[[Any], Subject]) -> Choice:
-        record, shape = subject.record, subject.shape
+    def _choose(
+        self, info: VariableInfo, sibling: Callable[[keras.Variable], VariableInfo]
+    ) -> LayoutDecision:
+        record, shape = info.record, info.shape
         if record.pinned is not None:
-            self.grid.check_axes(used_axes(record.pinned), f"The layout of {subject.key!r}")
-            return self._fitted(subject, record.pinned, "its own layout", "Its own layout")
-        unowned_scalar = not shape and subject.layer is None
+            self.abstract_mesh.check_axes(used_axes(record.pinned), f"The layout of {info.key!r}")
+            return self._fitted(info, record.pinned, "its own layout", "Its own layout")
+        unowned_scalar = not shape and info.layer is None
         if record.role == "state" or unowned_scalar:
-            return Choice(whole(len(shape)), REPLICATED)
+            return LayoutDecision(replicated(len(shape)), REPLICATED)
 
-        leader: Subject | None = None
+        leader: VariableInfo | None = None
         dims: DimMap = ()
-        if record.tie:
-            leader, dims = sibling(record.tie.weight), record.tie.dims
-        elif (kernel := companions.kernel_of(subject)) is not None:
+        if record.link:
+            leader, dims = sibling(record.link.weight), record.link.dims
+        elif (kernel := derived_variables.kernel_of(info)) is not None:
             leader = sibling(kernel)
-            dims = companions.shared_dims(subject.variable.name, shape, kernel)
-        pattern = self._own_rule(subject, leader)
+            dims = derived_variables.shared_dims(info.variable.name, shape, kernel)
+        pattern = self._own_rule(info, leader)
         if pattern is not None:
-            spec = companions.as_stored(subject, self.rules[pattern])
-            return self._fitted(subject, spec, pattern, f"The rule {pattern!r}")
-        if leader is None or leader.choice is None:
-            return self.weight_choice(subject, None)
-        spec = self.grid.fit(shape, follow(leader.choice.spec, dims))
-        inherited = Choice(spec, "as its weight" if record.tie else "as its kernel")
-        return (self.slot_choice if record.tie else self.weight_choice)(subject, inherited)
+            spec = derived_variables.as_stored(info, self.rules[pattern])
+            return self._fitted(info, spec, pattern, f"The rule {pattern!r}")
+        if leader is None or leader.decision is None:
+            return self.weight_decision(info, None)
+        spec = self.abstract_mesh.fit(shape, follow(leader.decision.spec, dims))
+        inherited = LayoutDecision(spec, "as its weight" if record.link else "as its kernel")
+        return (self.slot_decision if record.link else self.weight_decision)(info, inherited)
 
-    def _own_rule(self, subject: Subject, leader: Subject | None) -> str | None:
+    def _own_rule(self, info: VariableInfo, leader: VariableInfo | None) -> str | None:
         specs = self.rules
-        patterns = rules.matching(specs, subject.key, *subject.aliases)
+        patterns = rules.matching(specs, info.key, *info.aliases)
         self._reviewer.matched.update(patterns)
         if leader is not None:
             # A rule that is broad enough to match the weight too was written for the weight.
             broad = rules.matching(patterns, leader.key, *leader.aliases)
             patterns = [pattern for pattern in patterns if pattern not in broad]
-        if "#" in subject.key:
-            general = rules.matching(patterns, *subject.aliases)
+        if "#" in info.key:
+            general = rules.matching(patterns, *info.aliases)
             patterns = [pattern for pattern in patterns if pattern not in general] or patterns
-        literal = next((name for name in (subject.key, *subject.aliases) if name in patterns), None)
-        return literal or rules.choose(specs, patterns, subject.key)
+        literal = next((name for name in (info.key, *info.aliases) if name in patterns), None)
+        return literal or rules.choose(specs, patterns, info.key)
 
-    def _fitted(self, subject: Subject, spec: Spec, reason: str, source: str) -> Choice:
-        shape = subject.shape
+    def _fitted(self, info: VariableInfo, spec: Spec, reason: str, source: str) -> LayoutDecision:
+        shape = info.shape
         if len(spec) > len(shape):
             raise ValueError(
-                f"{source} gives {len(spec)} axes {to_public(spec)}, but {subject.key!r} has shape "
+                f"{source} gives {len(spec)} axes {to_public(spec)}, but {info.key!r} has shape "
                 f"{shape}. Give one entry per dimension, or narrow the rule. "
                 "keras_dist.get_variable_map(model) lists every key."
             )
         asked = pad(spec, len(shape))
-        return self._checked(subject, Choice(self.grid.fit(shape, asked), reason, asked))
+        return self._checked(
+            info, LayoutDecision(self.abstract_mesh.fit(shape, asked), reason, asked)
+        )
 
-    def spread_choice(self, subject: Subject, spec: Spec, axes: Axes, reason: str) -> Choice:
+    def spread_decision(
+        self, info: VariableInfo, spec: Spec, axes: Axes, reason: str
+    ) -> LayoutDecision:
         """Adds `axes` wherever they divide the variable. A matrix that they don't is reported."""
-        shape = subject.shape
-        spec = spread(self.grid, shape, spec, axes)
-        missing = tuple(n for n in axes if n not in used_axes(spec) and self.grid.sizes[n] > 1)
+        shape = info.shape
+        spec = spread(self.abstract_mesh, shape, spec, axes)
+        missing = tuple(
+            n for n in axes if n not in used_axes(spec) and self.abstract_mesh.sizes[n] > 1
+        )
         if not missing or sum(size > 1 for size in shape) < 2:
-            return Choice(spec, reason if any(spec) else REPLICATED)
+            return LayoutDecision(spec, reason if any(spec) else REPLICATED)
         largest = shape.index(max(shape))
         asked = replace(spec, largest, spec[largest] + missing)
-        return self._checked(subject, Choice(spec, reason, asked))
+        return self._checked(info, LayoutDecision(spec, reason, asked))
 
     def warn_of_idle_axes(self, used: Axes) -> None:
-        idle = [name for name, size in self.grid.sizes.items() if size > 1 and name not in used]
+        idle = [
+            name for name, size in self.abstract_mesh.sizes.items() if size > 1 and name not in used
+        ]
         if idle:
             report(
-                f"Nothing is split over the axes {idle} of the mesh {self.grid}, so the devices "
-                f"along them repeat each other's work. Give each a role in {type(self).__name__}, "
-                "for instance in batch_dim_name, or make its size 1.",
+                f"Nothing is split over the axes {idle} of the mesh {self.abstract_mesh}, so the "
+                f"devices along them repeat each other's work. Give each a role in "
+                f"{type(self).__name__}, for instance in batch_dim_name, or make its size 1.",
                 strict=self.strict,
             )
 
-    def _checked(self, subject: Subject, choice: Choice) -> Choice:
+    def _checked(self, info: VariableInfo, decision: LayoutDecision) -> LayoutDecision:
         """Under `strict`, refuses a variable that falls short before it is allocated."""
-        if choice.asked == choice.spec or not math.prod(subject.shape):
-            return Choice(choice.spec, choice.reason)
+        if decision.asked == decision.spec or not math.prod(info.shape):
+            return LayoutDecision(decision.spec, decision.reason)
         if self.strict:
-            self._reviewer.report_uneven([(subject, choice)])
-        return choice
+            self._reviewer.report_uneven([(info, decision)])
+        return decision
 
-    def lay_out_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
+    def lay_out_outputs(
+        self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
+    ) -> Nested:
         key, specs = f"{path}/output", self.rules
         patterns = rules.matching(specs, key)
         self._reviewer.matched.update(patterns)
         pattern = rules.choose(specs, patterns, key)
-        tensors = [x for x in keras.tree.flatten(outputs) if backend().is_tensor(x)]
+        tensors = [x for x in keras.tree.flatten(outputs) if backend().arrays.is_tensor(x)]
         if not tensors:
             return outputs
         if pattern is None:
@@ -257,23 +278,32 @@ class BaseDistribution(Policy):
         if not fitting:
             self._reviewer.report_misfit(pattern, spec, key, [tuple(x.shape) for x in tensors])
 
-        def lay_out(x: Any) -> Any:
-            if not backend().is_tensor(x) or len(x.shape) not in fitting:
+        def lay_out(x: Tensor) -> Tensor:
+            if not backend().arrays.is_tensor(x) or len(x.shape) not in fitting:
                 return x
             shape, asked = tuple(x.shape), pad(spec, len(x.shape))
             # A short batch is no fault of the rule, and an unknown size may still divide.
             fitted = tuple(
-                self.grid.dividing_axes(size, axes) if dim and isinstance(size, int) else axes
+                self.abstract_mesh.dividing_axes(size, axes)
+                if dim and isinstance(size, int)
+                else axes
                 for dim, (size, axes) in enumerate(zip(shape, asked, strict=True))
             )
             if fitted != asked:
                 self._reviewer.report_misfit(pattern, spec, key, [shape])
-            return constrain(x, self.grid, fitted)
+            return constrain(x, self.abstract_mesh, fitted)
 
         return keras.tree.map_structure(lay_out, outputs)
 
-    def review(self, model: Any, subjects: Sequence[Subject]) -> None:
-        self._reviewer.review(model, subjects, self.rules)
+    def review(self, model: keras.Model, infos: Sequence[VariableInfo]) -> None:
+        self._reviewer.review(model, infos, self.rules)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "roles" not in state:  # A pickle of release 0.1.0.
+            axes = (state.get(name, ()) for name in ("data_axes", "_fsdp_axes", "_tensor_axes"))
+            state["roles"] = AxisRoles(state["grid"], *axes)
+        self.__dict__.update(state)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} mesh={self.grid}, batch_dim_name={self.batch_dim_name!r}>"
+        mesh = self.abstract_mesh
+        return f"<{type(self).__name__} mesh={mesh}, batch_dim_name={self.batch_dim_name!r}>"

@@ -1,16 +1,18 @@
 """Every device holds the whole model and a part of the batch."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import keras
 
-from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
-from keras_dist.model.policy import Subject
-from keras_dist.model.records import Choice
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.export import export
-from keras_dist.core.spec import Spec, whole
+from keras_dist.core.spec import Spec, replicated
+from keras_dist.core.types import Device
+from keras_dist.distributions.base import BaseDistribution, batch_axes
+from keras_dist.model.policy import VariableInfo
+from keras_dist.model.records import LayoutDecision
+from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 
 
 @export
@@ -33,8 +35,8 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
 
     def __init__(
         self,
-        device_mesh: Any = None,
-        devices: Any = None,
+        device_mesh: keras.distribution.DeviceMesh = None,
+        devices: Iterable[Device] | None = None,
         *,
         batch_dim_name: str | tuple[str, ...] | None = None,
         shard_optimizer: bool = False,
@@ -54,19 +56,19 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         super().__init__(
             mesh,
             batch_dim_name,
-            data_axes=axes,
+            roles=AxisRoles(mesh.abstract_mesh, axes),
             layout_map=None,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
         )
         self.warn_of_idle_axes(axes)
 
-    def slot_choice(self, subject: Subject, inherited: Choice) -> Choice:
+    def slot_decision(self, info: VariableInfo, inherited: LayoutDecision) -> LayoutDecision:
         if not self.shard_optimizer:
             return inherited
-        return self.spread_choice(subject, inherited.spec, self.data_axes, "ZeRO-1")
+        return self.spread_decision(info, inherited.spec, self.roles.batch, "ZeRO-1")
 
-    def gradient_spec(self, weight: Any) -> Spec | None:
+    def gradient_spec(self, weight: keras.Variable) -> Spec | None:
         shape = tuple(weight.shape)
-        spec = spread(self.grid, shape, whole(len(shape)), self.data_axes)
+        spec = spread(self.abstract_mesh, shape, replicated(len(shape)), self.roles.batch)
         return spec if self.shard_optimizer else None

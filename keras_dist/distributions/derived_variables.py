@@ -2,33 +2,30 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.model.policy import Subject
 from keras_dist.core.derived_specs import DimMap, align_by_size
 from keras_dist.core.spec import Spec, pad, used_axes
+from keras_dist.model.policy import VariableInfo
 
 _COMPANION = re.compile(r"lora_(?P<factored>.+)_[ab]|(?P<scaled>.+)_(?:scale|zero)|zero_point")
 
 
-def kernel_of(subject: Subject) -> Any:
-    """The variable of the same layer that the subject accompanies, if any."""
-    match = _COMPANION.fullmatch(subject.variable.name)
-    if match is None or subject.layer is None:
+def kernel_of(info: VariableInfo) -> keras.Variable:
+    """The variable of the same layer whose layout this one follows, if any."""
+    match = _COMPANION.fullmatch(info.variable.name)
+    if match is None or info.layer is None:
         return None
     name = match["factored"] or match["scaled"] or "kernel"
-    kernels = [
-        variable for variable in compat.own_variables(subject.layer) if variable.name == name
-    ]
+    kernels = [variable for variable in compat.own_variables(info.layer) if variable.name == name]
     if not kernels or (not match["factored"] and "int" not in kernels[-1].dtype):
         return None
     return kernels[-1]
 
 
-def shared_dims(name: str, shape: Sequence[int], kernel: Any) -> DimMap:
+def shared_dims(name: str, shape: Sequence[int], kernel: keras.Variable) -> DimMap:
     rank, kernel_shape = len(shape), tuple(kernel.shape)
     if name.startswith("lora_") and name.endswith("_b"):
         return (*[None] * (rank - 1), len(kernel_shape) - 1)
@@ -40,14 +37,10 @@ def shared_dims(name: str, shape: Sequence[int], kernel: Any) -> DimMap:
     return align_by_size(shape, kernel_shape, from_end=kernel.name != "embeddings")
 
 
-def as_stored(subject: Subject, spec: Spec) -> Spec:
+def as_stored(info: VariableInfo, spec: Spec) -> Spec:
     """A rule for a kernel, restated for the matrix into which 4-bit quantization packs it."""
-    variable, layer = subject.variable, subject.layer
-    if (
-        variable.name != "kernel"
-        or variable.dtype not in ("int8", "uint8")
-        or len(subject.shape) != 2
-    ):
+    variable, layer = info.variable, info.layer
+    if variable.name != "kernel" or variable.dtype not in ("int8", "uint8") or len(info.shape) != 2:
         return spec
     if isinstance(layer, keras.layers.EinsumDense):
         inputs, letters, _ = equation_terms(layer)
@@ -63,7 +56,7 @@ def as_stored(subject: Subject, spec: Spec) -> Spec:
     return pad(spec, 2)[::-1] if variable.dtype == "uint8" and len(spec) <= 2 else spec
 
 
-def equation_terms(layer: Any) -> tuple[str, str, str]:
+def equation_terms(layer: keras.Layer) -> tuple[str, str, str]:
     """An `EinsumDense`'s letters for its input, its kernel and its output."""
     inputs, kernel, output = re.split(",|->", layer.equation.replace(" ", ""))
     return inputs, kernel, output

@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.distributions import tensor_roles
-from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes, named_axes
 from keras_dist.cluster.topology import slices_along
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.derived_specs import spread
+from keras_dist.core.errors import report
+from keras_dist.core.export import export
+from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, replicated, used_axes
+from keras_dist.core.types import Nested, Tensor
+from keras_dist.distributions import tensor_parallel
+from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes, named_axes
+from keras_dist.model.inventory import info_of
+from keras_dist.model.policy import VariableInfo
+from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
-from keras_dist.model.inventory import lone_subject
-from keras_dist.model.policy import Subject
-from keras_dist.model.records import Choice
 from keras_dist.sharding.tensor_layout import constrain
-from keras_dist.core.derived_specs import spread
-from keras_dist.core.export import export
-from keras_dist.core.errors import report
-from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, used_axes, whole
 
 
-def owns_a_matrix(layer: Any) -> bool:
+def owns_a_matrix(layer: keras.Layer) -> bool:
     """The default `auto_wrap_policy`: a sharded weight could draw these outputs off the batch."""
     return any(len(variable.shape) > 1 for variable in compat.own_variables(layer))
 
@@ -59,76 +60,80 @@ class FullyShardedDataParallel(BaseDistribution):
 
     def __init__(
         self,
-        device_mesh: Any,
+        device_mesh: keras.distribution.DeviceMesh,
         *,
         batch_dim_name: str | tuple[str, ...] | None = None,
         extra_data_axis: str | None = None,
         tensor_axis: str | None = None,
-        layout_map: Any = None,
-        shard_output: Callable[[Any, DeviceMesh], Any] | None = None,
-        auto_wrap_policy: Callable[[Any], bool] | None = None,
+        layout_map: keras.distribution.LayoutMap = None,
+        shard_output: Callable[[Nested, DeviceMesh], Nested] | None = None,
+        auto_wrap_policy: Callable[[keras.Layer], bool] | None = None,
         auto_shard_dataset: bool = True,
         strict: bool = False,
     ):
         mesh = as_mesh(device_mesh)
-        roles = {
+        by_argument = {
             "batch_dim_name": batch_axes(mesh, batch_dim_name),
             "extra_data_axis": named_axes(mesh, extra_data_axis, "extra_data_axis"),
             "tensor_axis": named_axes(mesh, tensor_axis, "tensor_axis"),
         }
-        _check_one_role_each(roles)
+        _check_one_role_each(by_argument)
         for name, given in (("shard_output", shard_output), ("auto_wrap_policy", auto_wrap_policy)):
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, but is {given!r}.")
         self.extra_data_axis, self.tensor_axis = extra_data_axis, tensor_axis
         self.shard_output = shard_output
         self.auto_wrap_policy = auto_wrap_policy or owns_a_matrix
-        self._fsdp_axes = roles["batch_dim_name"]
-        (self._tensor_axes,) = mesh.grid.without_unit_axes((roles["tensor_axis"],))
+        weights, data = by_argument["batch_dim_name"], by_argument["extra_data_axis"]
+        (features,) = mesh.abstract_mesh.without_unit_axes((by_argument["tensor_axis"],))
         super().__init__(
             mesh,
             batch_dim_name,
-            data_axes=roles["extra_data_axis"] + self._fsdp_axes,
+            roles=AxisRoles(mesh.abstract_mesh, data + weights, weights, features),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
-        self.warn_of_idle_axes((*used_axes(tuple(roles.values())), *in_rules))
-        if self.grid.count(self._fsdp_axes) == 1 < len(self.grid.devices):
+        self.warn_of_idle_axes((*used_axes(tuple(by_argument.values())), *in_rules))
+        if self.abstract_mesh.count(self.roles.weights) == 1 < len(self.abstract_mesh.devices):
             report(
-                f"FSDP's axes {self._fsdp_axes} have size 1 on the mesh {self.grid}, so FSDP "
-                "shards no weight. Make them larger or, to shard across slices too, give "
-                "batch_dim_name several axes, as in ('data', 'fsdp').",
-                strict=self.strict and not self._tensor_axes,
+                f"FSDP's axes {self.roles.weights} have size 1 on the mesh {self.abstract_mesh}, "
+                "so FSDP shards no weight. Make them larger or, to shard across slices too, "
+                "give batch_dim_name several axes, as in ('data', 'fsdp').",
+                strict=self.strict and not self.roles.features,
             )
-        for name in self._tensor_axes:
+        for name in self.roles.features:
             said_by_mesh = isinstance(mesh, HybridMesh) and name == "tensor" and not strict
-            if slices_along(self.grid, (name,)) > 1 and not said_by_mesh:
+            if slices_along(self.abstract_mesh, (name,)) > 1 and not said_by_mesh:
                 warn_of_tensor_axis_across_slices(name, strict=strict)
 
-    def weight_choice(self, subject: Subject, inherited: Choice | None) -> Choice:
-        shape = subject.shape
+    def weight_decision(
+        self, info: VariableInfo, inherited: LayoutDecision | None
+    ) -> LayoutDecision:
+        shape = info.shape
         if len(shape) < 2:
-            return inherited or Choice(whole(len(shape)), REPLICATED)
-        spec, reason = whole(len(shape)), "FSDP"
+            return inherited or LayoutDecision(replicated(len(shape)), REPLICATED)
+        spec, reason = replicated(len(shape)), "FSDP"
         if inherited:
             spec, reason = inherited.spec, inherited.reason
-        elif self._tensor_axes:
-            role = tensor_roles.role_of(subject)
-            count = self.grid.count(self._tensor_axes)
+        elif self.roles.features:
+            role = tensor_parallel.role_of(info)
+            count = self.abstract_mesh.count(self.roles.features)
             dim = next((dim for dim in role.dims if shape[dim] % count == 0), None)
             if dim is not None:
-                spec, reason = replace(spec, dim, self._tensor_axes), f"FSDP + {role.name}"
+                spec, reason = replace(spec, dim, self.roles.features), f"FSDP + {role.name}"
         # With no dimension of its own, the tensor axis still takes its share of the memory.
-        spec = spread(self.grid, shape, spec, self._fsdp_axes)
-        return self.spread_choice(subject, spec, self._fsdp_axes + self._tensor_axes, reason)
+        spec = spread(self.abstract_mesh, shape, spec, self.roles.weights)
+        return self.spread_decision(info, spec, self.roles.weights + self.roles.features, reason)
 
-    def gradient_spec(self, weight: Any) -> Spec | None:
-        choice = lone_subject(weight).choice
-        return choice.spec if choice and any(choice.spec) else None
+    def gradient_spec(self, weight: keras.Variable) -> Spec | None:
+        decision = info_of(weight).decision
+        return decision.spec if decision and any(decision.spec) else None
 
-    def default_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
+    def default_outputs(
+        self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
+    ) -> Nested:
         if compat.in_symbolic_scope() or not self.auto_wrap_policy(layer):
             return outputs
         if self.shard_output is not None:
@@ -136,35 +141,39 @@ class FullyShardedDataParallel(BaseDistribution):
             if result is None:
                 raise TypeError(f"shard_output must return the output, but gave None for {layer}.")
             return result
-        tensors = filter(backend().is_tensor, keras.tree.flatten(inputs))
+        tensors = filter(backend().arrays.is_tensor, keras.tree.flatten(inputs))
         rows = [x.shape[0] for x in tensors if len(x.shape)]
 
-        def hold(x: Any) -> Any:
+        def hold(x: Tensor) -> Tensor:
             # What has other rows than any input, such as a table of positions, is no batch.
-            if not backend().is_tensor(x) or not len(x.shape) or x.shape[0] not in rows:
+            if not backend().arrays.is_tensor(x) or not len(x.shape) or x.shape[0] not in rows:
                 return x
-            return constrain(x, self.grid, self._output_spec(layer, x))
+            return constrain(x, self.abstract_mesh, self._output_spec(layer, x))
 
         return keras.tree.map_structure(hold, outputs)
 
-    def _logits_spec(self, layer: Any, output: Any) -> Spec | None:
+    def _logits_spec(self, layer: keras.Layer, output: Tensor) -> Spec | None:
         """With fewer tokens than words, the tokens are gathered and the table stays where it is."""
         *tokens, words = output.shape
-        if not isinstance(layer, keras.layers.Embedding) or not backend().is_traced(output):
+        if not isinstance(layer, keras.layers.Embedding) or not backend().arrays.is_traced(output):
             return None
         if not all(isinstance(size, int) for size in output.shape) or words != layer.input_dim:
             return None
-        others = tuple(name for name in self.data_axes if name not in self._fsdp_axes)
-        is_few = math.prod(tokens) < words * self.grid.count(others)
-        if words == layer.output_dim or not is_few or words % self.grid.count(self._fsdp_axes):
+        others = tuple(name for name in self.roles.batch if name not in self.roles.weights)
+        is_few = math.prod(tokens) < words * self.abstract_mesh.count(others)
+        if (
+            words == layer.output_dim
+            or not is_few
+            or words % self.abstract_mesh.count(self.roles.weights)
+        ):
             return None
-        return (others, *whole(len(tokens) - 1), self._fsdp_axes)
+        return (others, *replicated(len(tokens) - 1), self.roles.weights)
 
-    def _output_spec(self, layer: Any, output: Any) -> OpenSpec:
-        spec = self.batch_spec(len(output.shape))
-        if not self._tensor_axes:
+    def _output_spec(self, layer: keras.Layer, output: Tensor) -> OpenSpec:
+        spec = self.roles.batch_spec(len(output.shape))
+        if not self.roles.features:
             return self._logits_spec(layer, output) or spec
-        weight = tensor_roles.main_weight(layer)
+        weight = tensor_parallel.main_weight(layer)
         if weight is None:
             # It may sit between the two projections of a pair, where features stay split.
             return (spec[0], *[None] * (len(spec) - 1))
@@ -172,19 +181,19 @@ class FullyShardedDataParallel(BaseDistribution):
             gives_logits = output.shape[-1] == layer.input_dim != layer.output_dim
             weight_dim, output_dim = 0, -1 if gives_logits else None
         else:
-            role = tensor_roles.kernel_role(layer, weight)
+            role = tensor_parallel.kernel_role(layer, weight)
             weight_dim, output_dim = next(iter(role.dims), 0), role.output_dim
-        choice = lone_subject(weight).choice
-        if output_dim is None or not choice or output_dim % len(spec) == 0:
+        decision = info_of(weight).decision
+        if output_dim is None or not decision or output_dim % len(spec) == 0:
             return spec
         # Only an axis that is major on the weight cuts it as it would cut the output.
-        is_split = choice.spec[weight_dim][: len(self._tensor_axes)] == self._tensor_axes
-        return replace(spec, output_dim, self._tensor_axes) if is_split else spec
+        is_split = decision.spec[weight_dim][: len(self.roles.features)] == self.roles.features
+        return replace(spec, output_dim, self.roles.features) if is_split else spec
 
 
-def _check_one_role_each(roles: dict[str, Axes]) -> None:
+def _check_one_role_each(by_argument: dict[str, Axes]) -> None:
     seen: dict[str, str] = {}
-    for role, axes in roles.items():
+    for role, axes in by_argument.items():
         for name in axes:
             if seen.setdefault(name, role) != role:
                 raise ValueError(

@@ -1,12 +1,11 @@
 """The user's rules say how each variable and activation is split."""
 
-from typing import Any
-
 import keras
 
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.export import export
 from keras_dist.distributions.base import BaseDistribution, batch_axes
 from keras_dist.sharding.device_mesh import as_mesh
-from keras_dist.core.export import export
 
 
 @export
@@ -30,8 +29,8 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
 
     def __init__(
         self,
-        device_mesh: Any = None,
-        layout_map: Any = None,
+        device_mesh: keras.distribution.DeviceMesh = None,
+        layout_map: keras.distribution.LayoutMap = None,
         *,
         batch_dim_name: str | tuple[str, ...] | None = None,
         auto_shard_dataset: bool = True,
@@ -45,7 +44,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         super().__init__(
             mesh,
             batch_dim_name,
-            data_axes=batch_axes(mesh, batch_dim_name),
+            roles=AxisRoles(mesh.abstract_mesh, batch_axes(mesh, batch_dim_name)),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,

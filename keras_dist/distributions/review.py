@@ -1,18 +1,21 @@
 """Saying, once each, what a distribution could not do as asked."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from keras_dist.layout import optimizers
-from keras_dist.model.inventory import output_keys, with_future_slots
-from keras_dist.model.policy import Subject
-from keras_dist.model.records import Choice
-from keras_dist.model.sizes import variable_bytes
-from keras_dist.specs import rules
+import keras
+
+from keras_dist.core.errors import report
+from keras_dist.core.formatting import bullet_list, format_bytes
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.errors import bullet_list, format_bytes, report
 from keras_dist.core.spec import Spec, to_public, used_axes
+from keras_dist.model import optimizers
+from keras_dist.model.inventory import output_keys, with_future_slots
+from keras_dist.model.policy import VariableInfo
+from keras_dist.model.records import LayoutDecision
+from keras_dist.model.sizes import variable_bytes
+from keras_dist.sharding import rules
 
 _ABOUT_SLOTS = re.compile("optimizer|momentum|velocity|accumul|average")
 
@@ -23,48 +26,50 @@ class Reviewer:
         """The rules that have matched something, in any model."""
         self._mesh = mesh
         self._strict = strict
-        self._said: set[Any] = set()
+        self._said: set[Hashable] = set()
 
-    def review(self, model: Any, subjects: Sequence[Subject], specs: Mapping[str, Spec]) -> None:
+    def review(
+        self, model: keras.Model, infos: Sequence[VariableInfo], specs: Mapping[str, Spec]
+    ) -> None:
         short = [
-            (s, s.record.choice) for s in subjects if s.record.choice and s.record.choice.asked
+            (s, s.record.decision) for s in infos if s.record.decision and s.record.decision.asked
         ]
-        unsaid = [(s, choice) for s, choice in short if not s.record.reported]
+        unsaid = [(s, decision) for s, decision in short if not s.record.reported]
         if unsaid:
             self.report_uneven(unsaid)
-        for subject, _ in unsaid:
-            subject.record.reported = True
+        for info, _ in unsaid:
+            info.record.reported = True
         unmatched = [p for p in specs if p not in self.matched and p not in self._said]
         # A model with no matrices, such as one that preprocesses, is not what the rules are for.
-        if unmatched and any(len(subject.shape) > 1 for subject in subjects):
+        if unmatched and any(len(info.shape) > 1 for info in infos):
             self._report_unmatched(model, unmatched)
 
-    def report_uneven(self, shortfalls: Sequence[tuple[Subject, Choice]]) -> None:
+    def report_uneven(self, shortfalls: Sequence[tuple[VariableInfo, LayoutDecision]]) -> None:
         lines, extra = [], 0.0
-        for subject, choice in sorted(
+        for info, decision in sorted(
             shortfalls, key=lambda pair: -variable_bytes(pair[0].variable)
         ):
-            size, asked = variable_bytes(subject.variable), choice.asked or choice.spec
-            held, ideal = (size / self._mesh.count(used_axes(s)) for s in (choice.spec, asked))
+            size, asked = variable_bytes(info.variable), decision.asked or decision.spec
+            held, ideal = (size / self._mesh.count(used_axes(s)) for s in (decision.spec, asked))
             extra += held - ideal
             lines.append(
-                f"{subject.key!r} of shape {subject.shape} gets {to_public(choice.spec)}, not "
-                f"{to_public(asked)} ({choice.reason}): {format_bytes(held)} per device, "
+                f"{info.key!r} of shape {info.shape} gets {to_public(decision.spec)}, not "
+                f"{to_public(asked)} ({decision.reason}): {format_bytes(held)} per device, "
                 f"not {format_bytes(ideal)}"
             )
         report(
             f"The mesh {self._mesh} does not divide these variables evenly, so a dimension of each "
-            f"stays whole:{bullet_list(lines)}That costs each device {format_bytes(extra)} more, "
+            f"is replicated:{bullet_list(lines)}That costs each device {format_bytes(extra)} more, "
             "and as much again for each optimizer slot. Shard another dimension, pad this one, or "
             "choose an axis size that divides it.",
             strict=self._strict,
         )
 
-    def _report_unmatched(self, model: Any, patterns: Sequence[str]) -> None:
-        with with_future_slots(model, every_optimizer=True) as subjects:
-            subjects = [s for s in subjects if s.record.role != "state"]
-            keys = [subject.key for subject in subjects] + output_keys(model)
-            names = keys + [alias for subject in subjects for alias in subject.aliases]
+    def _report_unmatched(self, model: keras.Model, patterns: Sequence[str]) -> None:
+        with with_future_slots(model, every_optimizer=True) as infos:
+            infos = [s for s in infos if s.record.role != "state"]
+            keys = [info.key for info in infos] + output_keys(model)
+            names = keys + [alias for info in infos for alias in info.aliases]
         self.matched.update(rules.matching(patterns, *names))
         patterns = [pattern for pattern in patterns if pattern not in self.matched]
         if not optimizers.optimizers_of(model):
@@ -84,11 +89,11 @@ class Reviewer:
         )
         self._said.update(patterns)
 
-    def report_foreign(self, subject: Subject, choice: Choice) -> None:
-        layer = subject.layer.name if subject.layer else subject.key
+    def report_foreign(self, info: VariableInfo, decision: LayoutDecision) -> None:
+        layer = info.layer.name if info.layer else info.key
         self._say_once(
             (layer, "foreign"),
-            f"{subject.key!r} should get {to_public(choice.spec)} ({choice.reason}), but other "
+            f"{info.key!r} should get {to_public(decision.spec)} ({decision.reason}), but other "
             f"code, such as a loaded SavedModel, owns the storage of {layer!r}, so it stays as "
             "it is. Load the weights into ordinary Keras layers to shard them.",
         )
@@ -98,7 +103,7 @@ class Reviewer:
             (pattern, "misfit"),
             f"The rule {pattern!r} gives {to_public(spec)} on the mesh {self._mesh}, which "
             f"does not fit {key!r} of shape {' or '.join(map(str, shapes))}. What does not "
-            "fit stays whole. Give one entry per dimension, with axes that divide it.",
+            "fit is replicated. Give one entry per dimension, with axes that divide it.",
         )
 
     def _say_once(self, topic: Any, message: str) -> None:

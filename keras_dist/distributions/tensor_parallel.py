@@ -1,18 +1,17 @@
 """Which dimension of a weight tensor parallelism splits, from its layer's type and shapes.
 
-Projections come in pairs. The first is split by column, so its output is split too. The second is
-split by row: it takes that output as it is, and one all-reduce completes its own.
+Of two projections in a row, the first is column-parallel, so its output is sharded. The second is
+row-parallel: it takes that output as it is, and one all-reduce completes its own.
 """
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 
 from keras_dist import compat
 from keras_dist.distributions.derived_variables import equation_terms
-from keras_dist.model.policy import Subject
+from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import layer_record
 
 _layers = keras.layers
@@ -31,7 +30,7 @@ class Role:
     """The dimension of the layer's output that is split if the first of those is."""
 
 
-def main_weight(layer: Any) -> Any:
+def main_weight(layer: keras.Layer) -> keras.Variable:
     """The kernel or table of a layer whose arithmetic is known. None for any other layer."""
     if not isinstance(layer, (*_PROJECTIONS, *_DEPTHWISE, _layers.Embedding)):
         return None
@@ -39,12 +38,12 @@ def main_weight(layer: Any) -> Any:
     return named[-1] if named else None
 
 
-def role_of(subject: Subject) -> Role:
-    layer, name, shape = subject.layer, subject.variable.name, subject.shape
+def role_of(info: VariableInfo) -> Role:
+    layer, name, shape = info.layer, info.variable.name, info.shape
     if isinstance(layer, _layers.Embedding) and name in ("embeddings", "reverse_embeddings"):
         return Role("vocabulary", (int(name == "reverse_embeddings"),))
     if name == "kernel" and isinstance(layer, (*_PROJECTIONS, *_DEPTHWISE)):
-        return kernel_role(layer, subject.variable)
+        return kernel_role(layer, info.variable)
     if name == "bias" and isinstance(layer, _layers.EinsumDense):
         role = kernel_role(layer, main_weight(layer))
         splits_output = role.output_dim is not None and -role.output_dim <= len(shape)
@@ -54,7 +53,7 @@ def role_of(subject: Subject) -> Role:
     return Role("", ())
 
 
-def kernel_role(layer: Any, kernel: Any) -> Role:
+def kernel_role(layer: keras.Layer, kernel: keras.Variable) -> Role:
     rank = len(kernel.shape)
     if isinstance(layer, _layers.EinsumDense):
         return _einsum_role(layer, kernel)
@@ -65,12 +64,12 @@ def kernel_role(layer: Any, kernel: Any) -> Role:
     if isinstance(layer, _TRANSPOSED) or kernel.dtype == "uint8":
         rows, columns = columns, rows
     width = getattr(layer, "units", kernel.shape[columns])
-    if getattr(layer, "groups", 1) == 1 and _is_second(layer, kernel.shape[rows], width):
+    if getattr(layer, "groups", 1) == 1 and _is_row_parallel(layer, kernel.shape[rows], width):
         return Role("row", (rows,))
     return Role("column", (columns,), channels)
 
 
-def _einsum_role(layer: Any, kernel: Any) -> Role:
+def _einsum_role(layer: keras.Layer, kernel: keras.Variable) -> Role:
     inputs, letters, output = equation_terms(layer)
     made = [c for c in letters if c not in inputs]
     summed = [c for c in letters if c not in output]
@@ -95,10 +94,10 @@ def _einsum_role(layer: Any, kernel: Any) -> Role:
     if not made or not summed:
         return role("column", made)
     rows, columns = kernel.shape[dim_of[summed[0]]], kernel.shape[dim_of[made[0]]]
-    return role("row", summed) if _is_second(layer, rows, columns) else role("column", made)
+    return role("row", summed) if _is_row_parallel(layer, rows, columns) else role("column", made)
 
 
-def _is_second(layer: Any, width_in: int, width_out: int) -> bool:
+def _is_row_parallel(layer: keras.Layer, width_in: int, width_out: int) -> bool:
     """Whether a projection completes a pair. Its place in a graph is surer than its shape."""
     record = layer_record(layer)
     if record.completes_pair is None:
@@ -116,12 +115,12 @@ def _is_second(layer: Any, width_in: int, width_out: int) -> bool:
     return record.completes_pair
 
 
-def _graph_inputs(layer: Any) -> list[Any]:
+def _graph_inputs(layer: keras.Layer) -> list[keras.KerasTensor]:
     building = layer_record(layer).first_input
     return [building] if building is not None else compat.first_symbolic_inputs(layer)
 
 
-def _feeding_layer(layer: Any) -> Any:
+def _feeding_layer(layer: keras.Layer) -> keras.Layer:
     """The nearest layer with matrices before this one, in a Functional model."""
     pending, seen = deque(_graph_inputs(layer)), set()
     while pending:
@@ -136,7 +135,7 @@ def _feeding_layer(layer: Any) -> Any:
     return None
 
 
-def _sibling_projections(layer: Any) -> list[Any]:
+def _sibling_projections(layer: keras.Layer) -> list[keras.Layer]:
     reference = layer_record(layer).parent
     parent = reference and reference()
     if parent is None or isinstance(parent, compat.Functional | keras.Sequential):
@@ -144,7 +143,7 @@ def _sibling_projections(layer: Any) -> list[Any]:
     return [other for other in compat.sublayers(parent) if isinstance(other, _PROJECTIONS)]
 
 
-def _is_early_in_attention(layer: Any) -> bool:
+def _is_early_in_attention(layer: keras.Layer) -> bool:
     """Grouped keys and values narrow, but are not second: a twin of theirs stands beside them."""
     width = getattr(layer, "units", None)
     siblings = _sibling_projections(layer)

@@ -2,14 +2,21 @@
 
 import itertools
 import math
-from typing import Any
 
-from keras_dist.backends import backend, cluster
+import keras
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import spans_processes
+from keras_dist.cluster import meetings
+from keras_dist.cluster.meetings import checksum
+from keras_dist.core.errors import DisagreementError
+from keras_dist.core.spec import to_public
+from keras_dist.core.types import Nested
 from keras_dist.model.inventory import inventory
-from keras_dist.cluster.startup import checksum
+from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import layer_record
 from keras_dist.sharding.tensor_layout import placement_of
-from keras_dist.core.spec import to_public
 
 _SAME_SCRIPT = "Every process must build, compile and call the same model."
 _SAME_VALUES = (
@@ -18,39 +25,37 @@ _SAME_VALUES = (
 )
 
 
-def check_same_call(model: Any, method: str, options: dict[str, Any]) -> None:
-    subjects = [s for s in inventory(model) if not s.key.startswith("metrics/")]
+def check_same_call(model: keras.Model, method: str, options: dict[str, object]) -> None:
+    infos = [s for s in inventory(model) if not s.key.startswith("metrics/")]
     described = [f"the call {method}({options})", f"the layers {_kinds(model)}"]
-    for subject in subjects:
-        variable, placement = subject.variable, placement_of(subject.variable)
+    for info in infos:
+        variable, placement = info.variable, placement_of(info.variable)
         layout = placement and to_public(placement.spec)
         kind = "trainable" if variable.trainable else "frozen"
-        described.append(
-            f"a {kind} {variable.name!r}: {variable.dtype} {subject.shape} as {layout}"
-        )
-    patience = cluster.long_timeout()
-    if len(set(cluster.exchange(f"{method}()", checksum(described), patience))) > 1:
-        everyone = cluster.exchange("a comparison of the models", described)
+        described.append(f"a {kind} {variable.name!r}: {variable.dtype} {info.shape} as {layout}")
+    patience = meetings.long_timeout()
+    if len(set(meetings.exchange(f"{method}()", checksum(described), patience))) > 1:
+        everyone = meetings.exchange("a comparison of the models", described)
         index = next(
             i for i, row in enumerate(itertools.zip_longest(*everyone)) if len(set(row)) > 1
         )
-        cluster.agree("the model", (described[index:] or ["no more variables"])[0], _SAME_SCRIPT)
+        meetings.agree("the model", (described[index:] or ["no more variables"])[0], _SAME_SCRIPT)
     check_new_weights(model)
 
 
-def check_new_weights(model: Any) -> None:
+def check_new_weights(model: keras.Model) -> None:
     """Also for the middle of a call, which may have built the model."""
     record = layer_record(model)
-    if record.policy and cluster.spans_processes(record.policy.grid):
+    if record.policy and spans_processes(record.policy.abstract_mesh):
         if record.compared != len(model.weights):
             _check_same_values([s for s in inventory(model) if not s.key.startswith("metrics/")])
         record.compared = len(model.weights)
 
 
-def _kinds(model: Any) -> str:
+def _kinds(model: keras.Model) -> str:
     """A digest of the settings that shapes do not show, such as activations and the loss."""
 
-    def settings(part: Any) -> list[Any]:
+    def settings(part: Nested) -> list[object]:
         named = (item for item in vars(part).items() if not item[0].startswith(("_", "name")))
         simple = (
             (name, getattr(value, "__name__", value))
@@ -59,25 +64,31 @@ def _kinds(model: Any) -> str:
         )
         return [item for item in simple if not item[0].endswith(("function", "built"))]
 
-    parts = [*model._flatten_layers(), *filter(None, [getattr(model, "optimizer", None)])]
+    parts = [*compat.all_layers(model), *filter(None, [getattr(model, "optimizer", None)])]
     digest = checksum([(type(part).__name__, settings(part)) for part in parts])
     return f"and their settings, with the digest {digest:08x}"
 
 
-def _check_same_values(subjects: list[Any]) -> None:
+def _check_same_values(infos: list[VariableInfo]) -> None:
     """Compares the start of each shard that several processes hold."""
     own: dict[str, int] = {}
-    for index, subject in enumerate(subjects):
-        placement = placement_of(subject.variable)
-        if placement and math.prod(subject.shape) and subject.record.role != "slot":
-            for device, sample in backend().samples(subject.variable, placement.mesh).items():
+    for index, info in enumerate(infos):
+        placement = placement_of(info.variable)
+        if placement and math.prod(info.shape) and info.record.role != "slot":
+            for device, sample in backend().arrays.samples(info.variable, placement.mesh).items():
                 place = [placement.mesh.shard_index(device, axes) for axes in placement.spec]
                 own[f"{index} {place}"] = checksum(sample.tobytes())
     first: dict[str, int] = {}
-    for process, sums in enumerate(cluster.exchange("a comparison of the weights", own)):
+    for process, sums in enumerate(meetings.exchange("a comparison of the weights", own)):
         for shard, value in sums.items():
             if first.setdefault(shard, value) != value:
-                raise cluster.DisagreementError(
+                raise DisagreementError(
                     f"The processes disagree on the model: process {process} has other values in "
-                    f"{subjects[int(shard.split()[0])].key!r} than one before it. {_SAME_VALUES}"
+                    f"{infos[int(shard.split()[0])].key!r} than one before it. {_SAME_VALUES}"
                 )
+
+
+def before_first_step(model: keras.Model) -> None:
+    """By now Keras has built a model that came without weights."""
+    if meetings.state.joint_calls:
+        check_new_weights(model)

@@ -1,78 +1,58 @@
 """Creating and loading variables shard by shard."""
 
-import contextlib
-import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.backends import backend, cluster
-from keras_dist.compat.patching import Hooks
-from keras_dist.layout import placing
-from keras_dist.layout.dry import is_dry_run
-from keras_dist.model.inventory import lone_subject, name_as_slot
-from keras_dist.model.policy import Policy, active_policy, using
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import is_spread, spans_processes
+from keras_dist.backends.scopes import is_dry_run, using
+from keras_dist.cluster import meetings
+from keras_dist.core.mesh import Placement
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.spec import replicated, to_public
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model import placing
+from keras_dist.model.inventory import info_of, name_as_slot
+from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.model.records import (
-    Choice,
-    Tie,
+    LayoutDecision,
+    SlotLink,
     VariableRecord,
     attach,
     layer_record,
-    policy_of,
     variable_record,
 )
 from keras_dist.sharding.tensor_layout import as_layout
-from keras_dist.core.mesh import Placement
-from keras_dist.core.spec import to_public, whole
 
-next_slot: contextvars.ContextVar[tuple[Any, Tie] | None] = contextvars.ContextVar(
-    "next_slot", default=None
-)
-"""The optimizer and the tie of the slot that is being made."""
+next_slot: Scoped[tuple[keras.Optimizer, SlotLink] | None] = Scoped(None)
+"""The optimizer and the link of the slot that is being made."""
 
-_only_checking: contextvars.ContextVar[bool] = contextvars.ContextVar("checking", default=False)
+only_checking = Scoped(False)
+"""Meanwhile, assigning checks the shape and changes nothing."""
 
 
-@contextlib.contextmanager
-def only_checking() -> Iterator[None]:
-    """Meanwhile, assigning checks the shape and changes nothing."""
-    token = _only_checking.set(True)
-    try:
-        yield
-    finally:
-        _only_checking.reset(token)
-
-
-def register(hooks: Hooks) -> None:
-    hooks.wrap(keras.Variable, "__init__", _init)
-    hooks.wrap(keras.Variable, "_initialize_with_initializer", _initialize_with_initializer)
-    hooks.wrap(keras.Variable, "_initialize", _initialize)
-    hooks.wrap(keras.Variable, "_convert_to_tensor", _convert_to_tensor)
-    hooks.wrap(keras.Variable, "assign", _assign)
-    for name in ("numpy", "__array__"):
-        hooks.wrap(keras.Variable, name, _to_host)
-    hooks.wrap(compat.seed_module, "global_seed_generator", _off_the_mesh)
-
-
-def _assign(original: Callable[..., Any], variable: Any, value: Any) -> Any:
-    fits = _only_checking.get() and tuple(np.shape(value)) == tuple(variable.shape)
+def assign(original: Function, variable: keras.Variable, value: Tensor) -> Nested:
+    fits = only_checking.get() and tuple(np.shape(value)) == tuple(variable.shape)
     return value if fits else original(variable, value)
 
 
-def _to_host(original: Callable[..., Any], variable: Any, dtype: Any = None, **kwargs: Any) -> Any:
+def to_host(
+    original: Function, variable: keras.Variable, dtype: Any = None, **kwargs: object
+) -> Nested:
     record = variable_record(variable)
     value = variable.value if record and record.policy else None
-    if backend().is_tensor(value) and not backend().is_traced(value):
-        return np.asarray(backend().to_host(value), dtype)
+    if backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value):
+        return np.asarray(backend().arrays.to_host(value), dtype)
     return original(variable, *[dtype] * (dtype is not None), **kwargs)
 
 
-def _off_the_mesh(original: Callable[..., Any], *args: Any) -> Any:
+def off_the_mesh(original: Function, *args: object) -> Nested:
     """For what belongs to no distribution, although one of ours is set."""
     if active_policy() is None:
         return original(*args)
@@ -80,20 +60,22 @@ def _off_the_mesh(original: Callable[..., Any], *args: Any) -> Any:
         return original(*args)
 
 
-def _init(original: Callable[..., None], variable: Any, *args: Any, **kwargs: Any) -> None:
+def init_variable(
+    original: Function, variable: keras.Variable, *args: object, **kwargs: object
+) -> None:
     record = _new_record()
     if record is not None:
         attach(variable, record)
     original(variable, *args, **kwargs)
-    if record and record.policy and record.choice is None and record.role != "foreign":
+    if record and record.policy and record.decision is None and record.role != "foreign":
         _choose(variable, record, record.policy)  # It is allocated later, but fails now.
 
 
 def _new_record() -> VariableRecord | None:
     if slot := next_slot.get():
-        tie = slot[1]
-        policy = policy_of(tie.weight)
-        return VariableRecord("slot", policy, tie=tie) if policy else None
+        link = slot[1]
+        policy = policy_of(link.weight)
+        return VariableRecord("slot", policy, link=link) if policy else None
     owners = compat.open_scope_owners()
     layers = [owner for owner in owners if isinstance(owner, keras.layers.Layer)]
     policy = next(filter(None, map(policy_of, reversed(layers))), active_policy())
@@ -111,98 +93,106 @@ def _new_record() -> VariableRecord | None:
     return VariableRecord("weight", policy, weakref.ref(layers[-1]))
 
 
-def _choose(variable: Any, record: VariableRecord, policy: Policy) -> Choice:
-    if record.choice is None:
-        subject = lone_subject(variable)
-        if record.tie and (slot := next_slot.get()):
-            name_as_slot(subject, slot[0], record.tie)
-        elif variable._layout is not None:
-            record.pinned = as_layout(variable._layout).spec
+def _choose(variable: keras.Variable, record: VariableRecord, policy: Policy) -> LayoutDecision:
+    if record.decision is None:
+        info = info_of(variable)
+        if record.link and (slot := next_slot.get()):
+            name_as_slot(info, slot[0], record.link)
+        elif (layout := compat.VariableView(variable).layout) is not None:
+            record.pinned = as_layout(layout).spec
         try:
-            placing.decide([subject], policy)
+            placing.decide([info], policy)
         except ValueError:
-            if subject.layer is None or not subject.layer.built:
+            if info.layer is None or not info.layer.built:
                 raise
             # Quantizing has deleted the old kernel by now. The next step raises this again.
-            subject.choice = Choice(whole(len(subject.shape)), "undecided")
-        record.choice = subject.choice
-    return record.choice  # type: ignore[return-value]
+            info.decision = LayoutDecision(replicated(len(info.shape)), "undecided")
+        record.decision = info.decision
+    return record.decision  # type: ignore[return-value]
 
 
 def _allocate(
-    original: Callable[..., None], variable: Any, given: Any, make: Callable[[Placement], Any]
+    original: Function, variable: keras.Variable, given: Any, make: Callable[[Placement], Tensor]
 ) -> None:
     record = variable_record(variable)
-    layout = variable._layout
+    layout = compat.VariableView(variable).layout
     if record and not (layout is None or isinstance(layout, keras.distribution.TensorLayout)):
         record.role = "foreign"  # It has one of the backend's own layouts.
     if record and record.policy and record.role != "foreign":
-        choice, mesh = _choose(variable, record, record.policy), record.policy.grid
-        if cluster.is_spread(Placement(mesh, choice.spec)):  # The processes make it together.
-            own = f"{variable.name!r} of shape {tuple(variable._shape)} as {to_public(choice.spec)}"
-            cluster.agree(
+        decision, mesh = _choose(variable, record, record.policy), record.policy.abstract_mesh
+        if is_spread(Placement(mesh, decision.spec)):  # The processes make it together.
+            own = (
+                f"{variable.name!r} of shape {tuple(variable.shape)} as {to_public(decision.spec)}"
+            )
+            meetings.agree(
                 "the model", own, "Every process must build the same model.", "a new variable"
             )
-        placing.install(variable, record.policy, choice, make)
+        placing.install(variable, record.policy, decision, make)
     else:
-        _off_the_mesh(original, variable, given)
+        off_the_mesh(original, variable, given)
 
 
-def _initialize_with_initializer(
-    original: Callable[..., None], variable: Any, initializer: Callable[..., Any]
-) -> None:
+def run_initializer(original: Function, variable: keras.Variable, initializer: Function) -> None:
+    dtype = compat.VariableView(variable).dtype
+
     def compute() -> Any:
-        value = initializer(variable._shape, dtype=variable._dtype)
-        value = keras.ops.convert_to_tensor(value, variable._dtype)
-        if tuple(value.shape) != tuple(variable._shape):
+        value = initializer(variable.shape, dtype=dtype)
+        value = keras.ops.convert_to_tensor(value, dtype)
+        if tuple(value.shape) != tuple(variable.shape):
             raise ValueError(
                 f"The initializer of {variable.path!r} returned shape {tuple(value.shape)}, but "
-                f"the variable has shape {tuple(variable._shape)}."
+                f"the variable has shape {tuple(variable.shape)}."
             )
         return value
 
-    _allocate(original, variable, initializer, functools.partial(backend().create, compute))
+    _allocate(original, variable, initializer, functools.partial(backend().arrays.create, compute))
 
 
-def _initialize(original: Callable[..., None], variable: Any, value: Any) -> None:
+def set_first_value(original: Function, variable: keras.Variable, value: Tensor) -> None:
     record = variable_record(variable)
     if record and record.role != "foreign":
         if isinstance(value, np.ndarray) or (
-            backend().is_tensor(value) and not backend().is_traced(value)
+            backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)
         ):
-            variable._shape = tuple(value.shape)
+            compat.VariableView(variable).shape = tuple(value.shape)
         elif isinstance(value, keras.Variable):
-            value = backend().read(value.value)
-            variable._shape = tuple(value.shape)
+            value = backend().arrays.read(value.value)
+            compat.VariableView(variable).shape = tuple(value.shape)
         else:
             record.role = "foreign"  # It wraps one of the backend's variables, or is traced.
-    _allocate(original, variable, value, functools.partial(backend().place, value))
+    _allocate(original, variable, value, functools.partial(backend().arrays.place, value))
 
 
-def _convert_to_tensor(
-    original: Callable[..., Any], variable: Any, value: Any, dtype: str | None = None
-) -> Any:
+def convert_for_variable(
+    original: Function, variable: keras.Variable, value: Tensor, dtype: str | None = None
+) -> Nested:
     """Keeps host data off the devices until each can be sent its own shard."""
     record = variable_record(variable)
     if not record or not record.policy or record.role == "foreign":
         return original(variable, value, dtype)
-    choice, is_shared = record.choice, cluster.spans_processes(record.policy.grid)
+    decision, is_shared = record.decision, spans_processes(record.policy.abstract_mesh)
     if not _is_host_data(value):
         value = original(variable, value, dtype)
-        is_concrete = backend().is_tensor(value) and not backend().is_traced(value)
-        if is_shared and is_concrete and choice and tuple(value.shape) == variable._shape:
-            return backend().place(value, Placement(record.policy.grid, choice.spec))
+        is_concrete = backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)
+        if is_shared and is_concrete and decision and tuple(value.shape) == variable.shape:
+            return backend().arrays.place(
+                value, Placement(record.policy.abstract_mesh, decision.spec)
+            )
         return value
-    if variable._shape is None or is_dry_run():
-        return backend().host_array(value, dtype and keras.backend.standardize_dtype(dtype))
-    if choice and (any(choice.spec) or is_shared) and not compat.in_stateless_scope():
-        array = backend().host_array(value, dtype)
+    if variable.shape is None or is_dry_run():
+        return backend().arrays.host_array(value, dtype and keras.backend.standardize_dtype(dtype))
+    if decision and (any(decision.spec) or is_shared) and not compat.in_stateless_scope():
+        array = backend().arrays.host_array(value, dtype)
         fits = array.shape == tuple(variable.shape)
-        return backend().place(array, Placement(record.policy.grid, choice.spec)) if fits else array
+        return (
+            backend().arrays.place(array, Placement(record.policy.abstract_mesh, decision.spec))
+            if fits
+            else array
+        )
     return original(variable, value, dtype)
 
 
-def _is_host_data(value: Any) -> bool:
+def _is_host_data(value: Tensor) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_host_data, value))
     if isinstance(value, keras.Variable | keras.KerasTensor) or keras.ops.is_tensor(value):

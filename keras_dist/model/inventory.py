@@ -3,16 +3,15 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.layout import optimizers
-from keras_dist.model.policy import Subject
+from keras_dist.model import optimizers
+from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import (
     Role,
-    Tie,
+    SlotLink,
     VariableRecord,
     attach,
     layer_record,
@@ -20,39 +19,39 @@ from keras_dist.model.records import (
 )
 
 
-def check_is_layer(model: Any) -> None:
+def check_is_layer(model: keras.Model) -> None:
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"Expected a Keras model or layer, but got {type(model).__name__}.")
 
 
-def every_variable(model: Any) -> list[Any]:
+def every_variable(model: keras.Model) -> list[keras.Variable]:
     """The variables of `inventory`, found quickly."""
     holders = (model, *optimizers.optimizers_of(model).values(), *compat.metrics_of(model))
     return [variable for holder in holders for variable in holder.variables]
 
 
-def inventory(model: Any, *, include_optimizer: bool = True) -> list[Subject]:
+def inventory(model: keras.Model, *, include_optimizer: bool = True) -> list[VariableInfo]:
     """Layer state, then each optimizer's, then the metrics'."""
-    subjects = _Subjects()
+    infos = _Inventory()
     owners = _owners(model)
     for variable in model.variables:
         layer = owners.get(id(variable))
         # That layer's variables are shared with a loaded SavedModel.
-        subject = subjects.add(
-            variable, "foreign" if _is_saved_model(layer) else "weight", variable.path
-        )
-        if layer is not None and subject.layer is None:
-            subject.record.layer = weakref.ref(layer)
+        info = infos.add(variable, "foreign" if _is_saved_model(layer) else "weight", variable.path)
+        if layer is not None and info.layer is None:
+            info.record.layer = weakref.ref(layer)
     for name, optimizer in optimizers.optimizers_of(model).items() if include_optimizer else ():
-        _add_optimizer(subjects, name, optimizer)
+        _add_optimizer(infos, name, optimizer)
     for metric in compat.metrics_of(model):
         for variable in metric.variables:
-            subjects.add(variable, "state", f"metrics/{variable.path}").record.role = "state"
-    return list(subjects.by_id.values())
+            infos.add(variable, "state", f"metrics/{variable.path}").record.role = "state"
+    return list(infos.by_id.values())
 
 
 @contextlib.contextmanager
-def with_future_slots(model: Any, *, every_optimizer: bool = False) -> Iterator[list[Subject]]:
+def with_future_slots(
+    model: keras.Model, *, every_optimizer: bool = False
+) -> Iterator[list[VariableInfo]]:
     """The inventory as it will be after the first step, without allocating the slots.
 
     Only the user knows which weights a further optimizer will get. `every_optimizer` assumes all.
@@ -67,23 +66,23 @@ def with_future_slots(model: Any, *, every_optimizer: bool = False) -> Iterator[
         yield inventory(model)
 
 
-def is_built(model: Any) -> bool:
+def is_built(model: keras.Model) -> bool:
     return bool(model.built or (model.weights and all(x.built for x in compat.sublayers(model))))
 
 
-def output_keys(layer: Any, parent: str = "") -> list[str]:
+def output_keys(layer: keras.Layer, parent: str = "") -> list[str]:
     """The keys of the rules for activations, also of layers that have not been called yet."""
     path = compat.scope_path(layer) or f"{parent}/{layer.name}".lstrip("/")
     inner = (key for sublayer in compat.sublayers(layer) for key in output_keys(sublayer, path))
     return [f"{path}/output", *inner]
 
 
-class _Subjects:
+class _Inventory:
     def __init__(self) -> None:
-        self.by_id: dict[int, Subject] = {}
+        self.by_id: dict[int, VariableInfo] = {}
         self.keys: set[str] = set()
 
-    def add(self, variable: Any, role: Role, name: str) -> Subject:
+    def add(self, variable: keras.Variable, role: Role, name: str) -> VariableInfo:
         if id(variable) not in self.by_id:
             key, count = name, 1
             while key in self.keys:
@@ -91,16 +90,16 @@ class _Subjects:
                 key = f"{name}#{count}"
             self.keys.add(key)
             record = variable_record(variable) or attach(variable, VariableRecord(role))
-            self.by_id[id(variable)] = Subject(variable, record, key, (name,) * (key != name))
+            self.by_id[id(variable)] = VariableInfo(variable, record, key, (name,) * (key != name))
         return self.by_id[id(variable)]
 
 
-def _is_saved_model(layer: Any) -> bool:
+def _is_saved_model(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.TFSMLayer)
 
 
-def _owners(model: Any) -> dict[int, Any]:
-    owners: dict[int, Any] = {}
+def _owners(model: keras.Model) -> dict[int, keras.Layer]:
+    owners: dict[int, keras.Layer] = {}
     for layer in compat.all_layers(model):
         for variable in compat.own_variables(layer):
             owners.setdefault(id(variable), layer)
@@ -110,44 +109,46 @@ def _owners(model: Any) -> dict[int, Any]:
     return owners
 
 
-def _add_optimizer(subjects: _Subjects, name: str, optimizer: Any) -> None:
+def _add_optimizer(infos: _Inventory, name: str, optimizer: keras.Optimizer) -> None:
     optimizers.name_optimizer(optimizer, name)
     members = optimizers.with_inner(optimizer)
     for member in reversed(members):
-        optimizers.tie_slots(member)
+        optimizers.link_slots(member)
     # A wrapper lists its inner optimizers' variables too, so the innermost holder is the owner.
     owners = {id(variable): member for member in members for variable in member.variables}
     for variable in optimizer.variables:
         owner, record = owners[id(variable)], variable_record(variable)
-        if record and record.tie:
-            weight = subjects.by_id.get(id(record.tie.weight)) or lone_subject(record.tie.weight)
-            key, *aliases = slot_names(owner, variable, record.tie.name, weight)
-            subject = subjects.add(variable, "slot", key)
-            subject.weight, subject.aliases = weight, (*subject.aliases, *aliases)
+        if record and record.link:
+            weight = infos.by_id.get(id(record.link.weight)) or info_of(record.link.weight)
+            key, *aliases = slot_names(owner, variable, record.link.name, weight)
+            info = infos.add(variable, "slot", key)
+            info.weight, info.aliases = weight, (*info.aliases, *aliases)
         else:
             own_name = optimizers.state_name(owner, variable)
-            collides = owner is not optimizer and f"{name}/{own_name}" in subjects.keys
+            collides = owner is not optimizer and f"{name}/{own_name}" in infos.keys
             key = f"{name}/inner/{own_name}" if collides else f"{name}/{own_name}"
-            subjects.add(variable, "state", key).record.role = "state"
+            infos.add(variable, "state", key).record.role = "state"
 
 
-def slot_names(optimizer: Any, slot: Any, name: str, weight: Subject) -> list[str]:
+def slot_names(
+    optimizer: keras.Optimizer, slot: keras.Variable, name: str, weight: VariableInfo
+) -> list[str]:
     """Our key for a slot, then its other names: by the weight's plain path, and Keras's."""
     prefix = optimizers.optimizer_key(optimizer)
     ours = [f"{prefix}/{key}/{name}" for key in (weight.key, *weight.aliases)]
     return list(dict.fromkeys([*ours, slot.path, f"{optimizer.name}/{slot.name}"]))
 
 
-def name_as_slot(subject: Subject, optimizer: Any, tie: Tie) -> None:
+def name_as_slot(info: VariableInfo, optimizer: keras.Optimizer, link: SlotLink) -> None:
     """For a slot that is seen without its model."""
-    subject.weight = lone_subject(tie.weight)
-    subject.key, *aliases = slot_names(optimizer, subject.variable, tie.name, subject.weight)
-    subject.aliases = tuple(aliases)
+    info.weight = info_of(link.weight)
+    info.key, *aliases = slot_names(optimizer, info.variable, link.name, info.weight)
+    info.aliases = tuple(aliases)
 
 
-def lone_subject(variable: Any) -> Subject:
+def info_of(variable: keras.Variable) -> VariableInfo:
     """A variable seen without its model, with the layout that it was last given."""
     record = variable_record(variable) or attach(variable, VariableRecord("weight"))
     key = record.key or variable.path
     aliases = (variable.path,) * (key != variable.path)
-    return Subject(variable, record, key, aliases, choice=record.choice)
+    return VariableInfo(variable, record, key, aliases, decision=record.decision)

@@ -3,20 +3,20 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.model.records import Tie, VariableRecord, attach, variable_record
 from keras_dist.core.derived_specs import DimMap, align_by_size
+from keras_dist.core.types import Function
+from keras_dist.model.records import SlotLink, VariableRecord, attach, variable_record
 
 _UNDO = "_keras_dist_undo_build"
 _KEY = "_keras_dist_key"
 _AUTOMATIC_NAME = re.compile(r"variable(_\d+)?")
 
 
-def _optimizers_among(owner: Any) -> Iterator[tuple[str, Any]]:
+def _optimizers_among(owner: object) -> Iterator[tuple[str, keras.Optimizer]]:
     for name, value in list(vars(owner).items()):
         if isinstance(value, compat.BaseOptimizer):
             yield name, value
@@ -25,16 +25,16 @@ def _optimizers_among(owner: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}/{k}", v) for k, v in items if isinstance(v, compat.BaseOptimizer))
 
 
-def optimizers_of(model: Any) -> dict[str, Any]:
+def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     """By attribute name, with the compiled one first."""
     found = sorted(_optimizers_among(model), key=lambda pair: (pair[0] != "optimizer", pair[0]))
-    distinct: dict[int, tuple[str, Any]] = {}
+    distinct: dict[int, tuple[str, keras.Optimizer]] = {}
     for name, optimizer in found:
         distinct.setdefault(id(optimizer), (name, optimizer))
     return dict(distinct.values())
 
 
-def with_inner(optimizer: Any) -> list[Any]:
+def with_inner(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """An optimizer, and those that it wraps."""
     found = [optimizer]
     for known in found:
@@ -44,16 +44,16 @@ def with_inner(optimizer: Any) -> list[Any]:
     return found
 
 
-def name_optimizer(optimizer: Any, name: str) -> None:
+def name_optimizer(optimizer: keras.Optimizer, name: str) -> None:
     for member in with_inner(optimizer):
         vars(member)[_KEY] = name
 
 
-def optimizer_key(optimizer: Any) -> str:
+def optimizer_key(optimizer: keras.Optimizer) -> str:
     return vars(optimizer).get(_KEY, "optimizer")
 
 
-def state_name(optimizer: Any, variable: Any) -> str:
+def state_name(optimizer: keras.Optimizer, variable: keras.Variable) -> str:
     """A variable's name or, as automatic names depend on what was made before, its attribute's."""
     if not _AUTOMATIC_NAME.fullmatch(variable.name):
         return variable.name
@@ -61,18 +61,19 @@ def state_name(optimizer: Any, variable: Any) -> str:
     return next(attributes, "variable").strip("_")
 
 
-def tie_slots(optimizer: Any) -> None:
-    """Ties the slots that were not made by `add_variable_from_reference` under our hooks.
+def link_slots(optimizer: keras.Optimizer) -> None:
+    """Links the slots that were not made by `add_variable_from_reference` under our patches.
 
     An optimizer finds a weight's slots by the weight's index or key, and so can we.
     """
     weights = compat.optimized_weights(optimizer)
+    key_of = compat.OptimizerView(optimizer).key_of
     own = {id(variable) for variable in optimizer.variables}
     for attribute, held in list(vars(optimizer).items()):
-        if attribute == "_variables" or attribute.startswith("_self_"):
+        if attribute == compat.OPTIMIZER_VARIABLES or attribute.startswith("_self_"):
             continue
         if isinstance(held, dict):
-            entries = [held.get(optimizer._var_key(w), held.get(w.path)) for w in weights]
+            entries = [held.get(key_of(w), held.get(w.path)) for w in weights]
         elif isinstance(held, list | tuple) and len(held) == len(weights):
             entries = list(held)
         else:
@@ -81,26 +82,28 @@ def tie_slots(optimizer: Any) -> None:
             for slot in keras.tree.flatten(entry):
                 if id(slot) in own:
                     record = variable_record(slot) or attach(slot, VariableRecord("slot"))
-                    if record.tie is None:
+                    if record.link is None:
                         record.role = "slot"
-                        record.tie = _tie(optimizer, attribute, slot, weight)
+                        record.link = _link(optimizer, attribute, slot, weight)
 
 
-def _tie(optimizer: Any, attribute: str, slot: Any, weight: Any) -> Tie:
+def _link(
+    optimizer: keras.Optimizer, attribute: str, slot: keras.Variable, weight: keras.Variable
+) -> SlotLink:
     shape, rank = tuple(slot.shape), len(weight.shape)
     dims: DimMap = align_by_size(shape, tuple(weight.shape))
     if shape == tuple(weight.shape):
         dims = tuple(range(rank))
-    if isinstance(optimizer, keras.optimizers.Adafactor) and attribute in ("_r", "_c"):
-        last = rank - 2 if attribute == "_r" else rank - 1
-        name = "row" if attribute == "_r" else "column"
-        return Tie(weight, name, (*range(rank - 2), last) if shape else ())
+    if isinstance(optimizer, keras.optimizers.Adafactor) and attribute in compat.ADAFACTOR_SLOTS:
+        name = compat.ADAFACTOR_SLOTS[attribute]
+        last = rank - 2 if name == "row" else rank - 1
+        return SlotLink(weight, name, (*range(rank - 2), last) if shape else ())
     prefix = weight.path.replace("/", "_") + "_"
     named = slot.name.startswith(prefix)
-    return Tie(weight, slot.name.removeprefix(prefix) if named else attribute.strip("_"), dims)
+    return SlotLink(weight, slot.name.removeprefix(prefix) if named else attribute.strip("_"), dims)
 
 
-def _build_reversibly(optimizer: Any, build: Callable[[], None]) -> Callable[[], None]:
+def _build_reversibly(optimizer: keras.Optimizer, build: Callable[[], None]) -> Callable[[], None]:
     """Builds, and returns what takes back exactly the changes that building made."""
     members = with_inner(optimizer)
     before = [dict(vars(member)) for member in members]
@@ -139,16 +142,16 @@ def _build_reversibly(optimizer: Any, build: Callable[[], None]) -> Callable[[],
     return undo
 
 
-def build_provisionally(optimizer: Any, weights: Sequence[Any]) -> None:
+def build_provisionally(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
     """Builds an optimizer ahead of its first step, in a way that `unbuild` can take back."""
     vars(optimizer)[_UNDO] = _build_reversibly(optimizer, lambda: optimizer.build(list(weights)))
 
 
-def is_provisional(optimizer: Any) -> bool:
+def is_provisional(optimizer: keras.Optimizer) -> bool:
     return _UNDO in vars(optimizer)
 
 
-def unbuild(optimizer: Any, unless_for: Sequence[Any] | None = None) -> bool:
+def unbuild(optimizer: keras.Optimizer, unless_for: Sequence[keras.Variable] | None = None) -> bool:
     """Takes back a provisional build, unless it has stepped or is for these weights."""
     if not is_provisional(optimizer):
         return False
@@ -156,18 +159,22 @@ def unbuild(optimizer: Any, unless_for: Sequence[Any] | None = None) -> bool:
     if unless_for is not None and list(map(id, unless_for)) == list(map(id, built_for)):
         return False
     undo = vars(optimizer).pop(_UNDO)
-    if any(int(member._iterations.numpy()) for member in with_inner(optimizer)):
+    if any(
+        int(compat.OptimizerView(member).iterations.numpy()) for member in with_inner(optimizer)
+    ):
         return False
     undo()
     return True
 
 
 @contextlib.contextmanager
-def built_without_memory(optimizer: Any, weights: Sequence[Any]) -> Iterator[None]:
+def built_without_memory(
+    optimizer: keras.Optimizer, weights: Sequence[keras.Variable]
+) -> Iterator[None]:
     """For its duration, an unbuilt optimizer has slots that hold no values."""
 
-    def deferred(add_variable: Callable[..., Any]) -> Callable[..., Any]:
-        def add(*args: Any, **kwargs: Any) -> Any:
+    def deferred(add_variable: Function) -> Function:
+        def add(*args: object, **kwargs: object) -> keras.Variable:
             with keras.StatelessScope(initialize_variables=False):
                 add_variable(*args, **kwargs)
             return compat.uninitialized_variables().pop()

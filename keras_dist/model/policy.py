@@ -1,88 +1,99 @@
-"""What the hooks ask of a distribution. Policies decide; hooks apply."""
+"""What the rest of the package asks of a distribution. Policies decide; patches apply."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.model.records import Choice, VariableRecord
+from keras_dist.backends.scopes import NOTE
+from keras_dist.compat import patching
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec
+from keras_dist.core.types import Nested, StepKind, Transform
+from keras_dist.model.records import LayoutDecision, VariableRecord
 
 
 @dataclass(eq=False)
-class Subject:
+class VariableInfo:
     """A variable as a policy sees it."""
 
-    variable: Any
+    variable: keras.Variable
     record: VariableRecord
     key: str
     aliases: tuple[str, ...] = ()
     """Other names by which rules reach it."""
-    weight: Subject | None = None
+    weight: VariableInfo | None = None
     """The weight that a slot belongs to."""
-    choice: Choice | None = None
+    decision: LayoutDecision | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.variable.shape)
 
     @property
-    def layer(self) -> Any:
+    def layer(self) -> keras.Layer:
         return self.record.layer and self.record.layer()
 
 
 class Policy(compat.Distribution):
-    grid: Mesh
+    roles: AxisRoles
     strict: bool
+    plans = False
+    """Whether it chooses layouts from the steps."""
 
-    def choose(self, subject: Subject, sibling: Callable[[Any], Subject]) -> Choice:
-        """Where a variable is stored. `sibling` gives another variable, with its choice made."""
-        raise NotImplementedError
+    @property
+    def abstract_mesh(self) -> Mesh:
+        return self.roles.mesh
 
-    def batch_spec(self, rank: int) -> Spec:
+    def choose(
+        self, info: VariableInfo, sibling: Callable[[keras.Variable], VariableInfo]
+    ) -> LayoutDecision:
+        """Where a variable is stored. `sibling` gives another variable, with its decision made."""
         raise NotImplementedError
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The axes that split attention's batch, and those that split its heads."""
-        raise NotImplementedError
+        return self.roles.attention_axes(examples, heads)
 
-    def gradient_spec(self, weight: Any) -> Spec | None:
+    def gradient_spec(self, weight: keras.Variable) -> Spec | None:
         """The layout in which the optimizer gets a gradient. None leaves it as it comes."""
         raise NotImplementedError
 
-    def lay_out_outputs(self, layer: Any, path: str, inputs: Any, outputs: Any) -> Any:
+    def lay_out_outputs(
+        self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
+    ) -> Nested:
         raise NotImplementedError
 
-    def wants_plan(self, model: Any, kind: str) -> bool:
+    def wants_plan(self, model: keras.Model, kind: StepKind) -> bool:
         """Whether a new train, test or predict function must start with `plan_step`."""
         return False
 
-    def outgrows_plan(self, model: Any, kind: str, batch: Any) -> bool:
+    def outgrows_plan(self, model: keras.Model, kind: StepKind, batch: Nested) -> bool:
         """Whether this batch is so much larger than the planned one that it needs `plan_step`."""
         return False
 
-    def plan_step(self, model: Any, kind: str, batch: Any, share: float = 1) -> None:
+    def plan_step(
+        self, model: keras.Model, kind: StepKind, batch: Nested, share: float = 1
+    ) -> None:
         """Chooses layouts within that share of the memory limit, and moves the variables."""
 
-    def planned_step(self, model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
-        """JAX's train step, with whatever the policy adds to single ops."""
-        return step
+    def plan_transform(self, model: keras.Model, kind: StepKind) -> Transform | None:
+        """What holds the single ops of a step to their planned layouts, if it has a plan."""
+        return None
 
     def compiler_memory_limit(self) -> int | None:
         """Bytes per device that a compiler should keep to, if fewer than the chip has."""
         return None
 
-    def review(self, model: Any, subjects: Sequence[Subject]) -> None:
+    def review(self, model: keras.Model, infos: Sequence[VariableInfo]) -> None:
         """Reports, before a model's first step, what could not be done as asked."""
         raise NotImplementedError
 
-    def __deepcopy__(self, memo: Any) -> Policy:
+    def __deepcopy__(self, memo: object) -> Policy:
         return self
 
 
@@ -91,11 +102,12 @@ def active_policy() -> Policy | None:
     return current if isinstance(current, Policy) else None
 
 
-@contextlib.contextmanager
-def using(distribution: Any) -> Iterator[None]:
-    previous = keras.distribution.distribution()
-    keras.distribution.set_distribution(distribution)
-    try:
-        yield
-    finally:
-        keras.distribution.set_distribution(previous)
+def policy_of(variable_or_layer: keras.Variable | keras.Layer) -> Policy | None:
+    record = vars(variable_or_layer).get(NOTE)
+    return record and record.policy
+
+
+def install_patches() -> None:
+    if keras.config.is_nnx_enabled():
+        raise ValueError("keras-dist does not support Keras's NNX mode. Unset KERAS_NNX_ENABLED.")
+    patching.install()

@@ -1,33 +1,26 @@
 """Rematerializing a layer that takes `training` or other settings, or that updates state."""
 
-from collections.abc import Callable
-from typing import Any
-
 import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.compat.patching import Hooks
+from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model.policy import active_policy
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(compat.remat_module, "remat", _remat)
-
-
-def _remat(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
+def remat(original: Function, function: Function) -> Nested:
     if active_policy() is None:
         return original(function)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Nested:
         # Keras would make tensors of all arguments, and a layer cannot branch on those.
         leaves = keras.tree.flatten((args, kwargs))
-        updated: list[Any] = []
-        before: list[Any] = []
+        updated: list[keras.Variable] = []
+        before: list[Tensor] = []
 
-        def on_tensors(*tensors: Any) -> Any:
+        def on_tensors(*tensors: Tensor) -> Nested:
             given = iter(tensors)
-            filled = [next(given) if backend().is_tensor(x) else x for x in leaves]
+            filled = [next(given) if backend().arrays.is_tensor(x) else x for x in leaves]
             positional, named = keras.tree.pack_sequence_as((args, kwargs), filled)
             # The second time, seeds must be what they were the first, and change no more.
             with compat.inner_stateless_scope(updated, before) as scope:
@@ -35,8 +28,8 @@ def _remat(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
             updated[:] = updated or scope.updated.values()
             return outputs, list(map(scope.get_current_value, updated)), scope.losses
 
-        outputs, values, losses = original(on_tensors)(*filter(backend().is_tensor, leaves))
-        before += [backend().read(compat.uncast_value(variable)) for variable in updated]
+        outputs, values, losses = original(on_tensors)(*filter(backend().arrays.is_tensor, leaves))
+        before += [backend().arrays.read(compat.uncast_value(variable)) for variable in updated]
         for variable, value in zip(updated, values, strict=True):
             variable.assign(value)
         for loss in losses:

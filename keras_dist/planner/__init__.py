@@ -1,1 +1,1 @@
-"""Choosing every layout of a step. Only the `jax_` and `tensorflow_` modules know a backend."""
+"""Choosing every layout of a step: strategies, their costs, and the solver."""

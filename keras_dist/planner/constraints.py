@@ -2,22 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-from keras_dist.core.graph import Value
+from keras_dist.core.graph import Constraints, Value
+from keras_dist.core.resharding import PARTIAL
 from keras_dist.planner.groups import Group
-from keras_dist.planner.plan import Constraints
 from keras_dist.planner.problem import Problem
-from keras_dist.planner.strategies import PARTIAL
 
 
-def constraints_of(problem: Problem, choices: Sequence[int]) -> dict[Any, Constraints]:
+def constraints_of(problem: Problem, choices: Sequence[int]) -> dict[Hashable, Constraints]:
     """Around each op that decides, and wherever a layout changes. The compiler does the rest."""
     flows, decode = problem.grouping.flows, problem.enumerator.decode
     held: set[Value] = set()
     gathered_later: set[Group] = set()
-    by_site: defaultdict[Any, Constraints] = defaultdict(lambda: Constraints([], []))
+    by_site: defaultdict[Hashable, Constraints] = defaultdict(lambda: Constraints([], []))
 
     def is_real(value: Value) -> bool:
         return flows[value].elements == math.prod(value.shape)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_dist.planner.strategies import PARTIAL, WHOLE
 from keras_dist.core.chips import is_cpu, is_tpu
 from keras_dist.core.hardware import LANES, Hardware
+from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS, STEPS, Reshard
 
 LAUNCH_SECONDS = 2e-6
 """For starting a collective, whatever its size."""
@@ -38,14 +38,16 @@ class Network:
         before, after = slice(axis), slice(axis + 1, None)
         now, then = have[:, axis, None], want[None, :, axis]
         gathered = nbytes / shards(have >= 0, after)[:, None] / shards(want >= 0, before)
-        summed = nbytes / shards(have != WHOLE, after) / shards(have >= 0, before)
+        summed = nbytes / shards(have != REPLICATED_AXIS, after) / shards(have >= 0, before)
+        steps = STEPS[now, then]
         span = np.where(now == PARTIAL, summed[:, None], gathered)
         # In an all-to-all each device sends only its own shard.
-        span = np.where((now >= 0) & (then >= 0), span / min(sizes[axis], 4), span)
-        is_free = (now == then) | ((now == WHOLE) & (then >= 0))
-        # Between slices the compiler has no reduce-scatter, and reduces the whole.
-        is_twice = (now == PARTIAL) & ((then == WHOLE) | (self._across[axis] > 1))
-        return span, np.where(is_free, 0, np.where(is_twice, 2, 1))
+        span = np.where(steps == Reshard.ALL_TO_ALL, span / min(sizes[axis], 4), span)
+        # Between slices the compiler has no reduce-scatter, and uses an all-reduce.
+        is_twice = steps >= (
+            Reshard.REDUCE_SCATTER if self._across[axis] > 1 else Reshard.ALL_REDUCE
+        )
+        return span, np.where(steps <= Reshard.SLICE, 0, np.where(is_twice, 2, 1))
 
     def seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> np.ndarray:
         """The time to turn each layout of `have` into each of `want`."""
@@ -70,8 +72,8 @@ class Network:
     ) -> np.ndarray:
         """The copies around a collective, which also keep a compiler from fusing across it."""
         now, then = have[:, None], want[None]
-        sends = ((now != then) & (now != WHOLE)).any(-1)
-        swaps = ((now >= 0) & (then >= 0) & (now != then)).any(-1)
+        sends = ((now != then) & (now != REPLICATED_AXIS)).any(-1)
+        swaps = (STEPS[now, then] == Reshard.ALL_TO_ALL).any(-1)
         shards = np.minimum(*(np.where(x >= 0, self._sizes, 1).prod(-1) for x in (now, then)))
         passes = np.where(swaps & is_tiled, _RETILING_PASSES, _PACKING_PASSES * sends)
         return passes * nbytes / shards / self.hardware.memory_bandwidth
@@ -79,8 +81,8 @@ class Network:
     def is_one_piece(self, shape: Sequence[int], have: np.ndarray, want: np.ndarray) -> np.ndarray:
         """Whether each shard that moves is a plain run of the whole, and so needs no packing."""
         now, then = have[:, None], want[None]
-        dims = np.where(now != then, np.maximum(now, then), WHOLE)
-        last = dims.max(-1, initial=WHOLE)
+        dims = np.where(now != then, np.maximum(now, then), REPLICATED_AXIS)
+        last = dims.max(-1, initial=REPLICATED_AXIS)
         is_one_dim = ((dims == last[..., None]) | (dims < 0)).all(-1)
         width = shape[-1] / np.where(dims == len(shape) - 1, self._sizes, 1).prod(-1)
         cuts_lanes = is_tpu(self.hardware) & (width % LANES != 0) & (last == len(shape) - 1)

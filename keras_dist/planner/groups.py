@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from keras_dist.core.graph import Graph, Op, Value
-from keras_dist.planner.strategies import PARTIAL, WHOLE, Enumerator, Strategies
+from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS
+from keras_dist.planner.strategies import Enumerator, Strategies
 
 FEW_GROUPS = 120
 """Up to this many, each group decides for itself."""
@@ -62,7 +64,7 @@ class Grouping:
         self.considered = 0
         self.pruned: Counter[str] = Counter()
         self._enumerator = enumerator
-        self._options: dict[Any, Options] = {}
+        self._options: dict[Hashable, Options] = {}
         self._states = {state.op: state for state in graph.states}
         uses: Counter[Strategies] = Counter()
         for op in graph.ops:
@@ -130,7 +132,9 @@ class Grouping:
             layouts = [table[chosen] for table in strategies.layouts]
             summed = layouts[inputs:]
             if not defers:
-                layouts[inputs:] = [np.where(x == PARTIAL, np.int8(WHOLE), x) for x in summed]
+                layouts[inputs:] = [
+                    np.where(x == PARTIAL, np.int8(REPLICATED_AXIS), x) for x in summed
+                ]
             self._options[key] = Options(layouts, strategies.shares[chosen], summed)
         return self._options[key]
 
@@ -176,10 +180,10 @@ def _nearest(strategies: Strategies, operand: int, arriving: np.ndarray) -> np.n
     """For each layout that may arrive, the strategy that keeps most of it and adds least."""
     taken = strategies.layouts[operand][None]
     differs = taken != arriving[:, None]
-    changes = (differs * np.where(taken == WHOLE, 2, 3)).sum(-1)
+    changes = (differs * np.where(taken == REPLICATED_AXIS, 2, 3)).sum(-1)
     return np.argmin(changes * (strategies.shares.max() + 1) + strategies.shares, 1)
 
 
 def _numbered(items: list[Any]) -> list[int]:
-    numbers: dict[Any, int] = {}
+    numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(item, len(numbers)) for item in items]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_dist.core.graph import Graph, Op, Value
+from keras_dist.core.hardware import LANES, SUBLANES
 from keras_dist.planner.groups import Grouping
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.core.hardware import LANES, SUBLANES
 
 LOOKUPS = ("gather", "GatherV2")
 """They read only some rows of their first input."""

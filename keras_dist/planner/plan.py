@@ -1,28 +1,14 @@
 """The planner's answer."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from keras_dist.core.formatting import format_bytes, format_seconds, text_table
+from keras_dist.core.graph import Constraints
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.errors import format_bytes, format_seconds, text_table
 from keras_dist.core.spec import Spec, to_public
-
-_marking: contextvars.ContextVar[bool] = contextvars.ContextVar("marking", default=False)
-is_marking_outputs = _marking.get
-
-
-@contextlib.contextmanager
-def marking_outputs() -> Iterator[None]:
-    """Meanwhile layers' outputs are named in the trace, and not laid out."""
-    token = _marking.set(True)
-    try:
-        yield
-    finally:
-        _marking.reset(token)
 
 
 class Prediction(NamedTuple):
@@ -31,13 +17,6 @@ class Prediction(NamedTuple):
     seconds: float
     peak_bytes: int
     collective_bytes: int
-
-
-class Constraints(NamedTuple):
-    """The layouts that an op's operands are held to, one after another, with their positions."""
-
-    inputs: list[tuple[int, Spec]]
-    outputs: list[tuple[int, Spec]]
 
 
 @dataclass(repr=False)
@@ -62,14 +41,14 @@ class Plan:
     replicated_ops: dict[str, int]
     """The ops that have no rule, and how often each occurs."""
     decisions: int
-    constraints: dict[Any, Constraints] = field(default_factory=dict)
+    constraints: dict[Hashable, Constraints] = field(default_factory=dict)
     outline: Any = None
     batch_elements: int = 0
     """How many numbers the batch had for which it was made."""
     layout_map: Any = None
     """The variables' and outputs' layouts, as rules for `ModelParallel`."""
 
-    def __deepcopy__(self, memo: Any) -> "Plan":
+    def __deepcopy__(self, memo: object) -> "Plan":
         return self
 
     def __repr__(self) -> str:

@@ -6,14 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keras_dist.core.graph import Graph, Op, Value, Variable, add_variables
+from keras_dist.core.hardware import Hardware
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.op_rules import Rule, reshape_rule
 from keras_dist.planner import solver
-from keras_dist.core.graph import Graph, Op, Rule, Value, Variable, add_variables, reshape_rule
 from keras_dist.planner.memory import Buffer, Memory
 from keras_dist.planner.planning import Setting, problem_of
 from keras_dist.planner.relaxation import Link, Relaxation
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.core.hardware import Hardware
-from keras_dist.core.mesh import Mesh
 
 sizes = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 12])
 meshes = st.lists(st.integers(1, 4), min_size=1, max_size=3).map(

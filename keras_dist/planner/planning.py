@@ -4,19 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keras_dist.core.chips import is_cpu
+from keras_dist.core.errors import NoRoomError
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.graph import Graph
+from keras_dist.core.hardware import Hardware
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes, Spec
 from keras_dist.planner.baselines import by_batch
 from keras_dist.planner.constraints import constraints_of
 from keras_dist.planner.costs import Network
-from keras_dist.core.graph import Graph
 from keras_dist.planner.plan import Plan, Prediction
 from keras_dist.planner.problem import Problem
 from keras_dist.planner.solver import Solution, solve
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.core.chips import is_cpu
-from keras_dist.core.hardware import Hardware
-from keras_dist.core.mesh import Mesh
-from keras_dist.core.errors import NoRoomError, format_bytes
-from keras_dist.core.spec import Axes, Spec
 
 _LEAST_GAIN, _LEAST_GAIN_BY_ROUGH_FIGURES = 0.02, 0.1
 _DISPATCH_SECONDS = 1e-4

@@ -1,20 +1,20 @@
 """A graph's decisions and their costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_dist.planner.costs import Network
+from keras_dist.core.chips import is_tpu
 from keras_dist.core.graph import Graph, Op, Value
+from keras_dist.core.spec import Spec, replicated
+from keras_dist.planner.costs import Network
 from keras_dist.planner.groups import Group, Grouping
 from keras_dist.planner.memory import LOOKUPS, Fusion, Storage
 from keras_dist.planner.relaxation import Link
 from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
-from keras_dist.core.chips import is_tpu
-from keras_dist.core.spec import Spec, whole
 
 SHARDING_SECONDS = 5e-6
 """What sharding a variable must gain, so that a tie leaves it whole."""
@@ -39,7 +39,7 @@ class Problem:
         self._storage = Storage(enumerator, graph.tiled if is_tpu(network.hardware) else {})
         fusion = Fusion(graph, self.grouping, self._storage)
         own = [np.zeros(group.size) for group in self.grouping.decisions]
-        work: Counter[Any] = Counter()
+        work: Counter[Hashable] = Counter()
         examples = {}
         for op, (group, options) in self.grouping.placed.items():
             moved = self._bytes_touched(op, fusion)
@@ -118,7 +118,7 @@ class Problem:
                 yield value, flow.group, flow.layouts, runs, 0
 
     def _distinct_edges(self, awaited: set[Op]) -> list[tuple[Edge, int]]:
-        counts: Counter[Any] = Counter()
+        counts: Counter[Hashable] = Counter()
         edges, seen = {}, set()
         for value, group, want, runs, flops in self._uses(awaited):
             flow = self.grouping.flows.get(value)
@@ -145,7 +145,7 @@ class Problem:
     def spec_of(self, value: Value, choices: Sequence[int]) -> Spec:
         flow = self.grouping.flows.get(value)
         if flow is None:
-            return whole(len(value.shape))
+            return replicated(len(value.shape))
         return self.enumerator.decode(flow.layouts[choices[flow.group.decision]], len(value.shape))
 
     def collective_bytes(self, choices: Sequence[int]) -> int:

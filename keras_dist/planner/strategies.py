@@ -4,15 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from keras_dist.core.graph import Dims, Op, Rule
+from keras_dist.core.graph import Op
+from keras_dist.core.op_rules import Dims, Rule
+from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS, state_of
 from keras_dist.core.spec import Axes, OpenSpec, Spec
-
-WHOLE, PARTIAL = -1, -2
-"""What an axis does to a tensor, if it splits no dimension of it."""
+from keras_dist.core.types import LayoutLike
 
 _TERMS = object()
 """The factor of an axis along which partial sums pass through."""
@@ -32,12 +31,12 @@ class Enumerator:
         """Axes that share a dimension do so in the order of `sizes`."""
         self.axes: Axes = tuple(name for name, size in sizes.items() if size > 1)
         self.sizes = np.array([sizes[name] for name in self.axes], int)
-        self._known: dict[Any, Strategies] = {}
+        self._known: dict[Hashable, Strategies] = {}
 
     def of(self, op: Op, takes_terms: bool = False) -> Strategies:
         """`takes_terms` says that all its inputs may arrive as partial sums."""
         shapes = tuple(value.shape for value in op.inputs + op.outputs)
-        key = (op.rule, shapes, op.fixed, op.pin, takes_terms)
+        key = (op.rule and op.rule.key, shapes, op.fixed, op.pin, takes_terms)
         if key not in self._known:
             if op.fixed is not None or op.rule is None:
                 layouts = [self.encode(spec)[None] for spec in op.fixed or ()]
@@ -50,7 +49,7 @@ class Enumerator:
     def _enumerate(
         self, rule: Rule, shapes: Sequence[Sequence[int]], pin: OpenSpec | None, takes_terms: bool
     ) -> Strategies:
-        operands, first_output = rule.inputs + rule.outputs, len(rule.inputs)
+        operands, first_output = (*rule.inputs, *rule.outputs), len(rule.inputs)
         sized = (
             zip(dims, shape, strict=True) for dims, shape in zip(operands, shapes, strict=True)
         )
@@ -89,7 +88,7 @@ class Enumerator:
             if any(dim >= 0 and (shape[dim] % n or not shape[dim]) for dim, n in counts.items()):
                 return f"uneven {side}"
             summed = (d == PARTIAL and f is not _TERMS for d, f in zip(layout, split, strict=True))
-            if not rule.reduces and any(summed):
+            if not rule.reducer and any(summed):
                 return "invalid output"
         if pin is not None:
             spec = self.decode(layouts[len(rule.inputs)], len(pin))
@@ -99,10 +98,9 @@ class Enumerator:
         return None
 
     def encode(self, spec: Spec) -> np.ndarray:
-        dims = {name: dim for dim, axes in enumerate(spec) for name in axes}
-        return np.array([dims.get(name, WHOLE) for name in self.axes], np.int8)
+        return np.array([state_of(name, spec) for name in self.axes], np.int8)
 
-    def decode(self, layout: Any, rank: int) -> Spec:
+    def decode(self, layout: LayoutLike, rank: int) -> Spec:
         pairs = list(zip(self.axes, layout, strict=True))
         return tuple(tuple(name for name, own in pairs if own == dim) for dim in range(rank))
 
@@ -113,9 +111,9 @@ class Enumerator:
 def _layout(split: Sequence[Hashable], dims: Dims, is_output: bool) -> list[int]:
     def place(factor: Hashable) -> int:
         if factor is None:
-            return WHOLE
+            return REPLICATED_AXIS
         if factor in dims:
             return dims.index(factor)
-        return PARTIAL if is_output or factor is _TERMS else WHOLE
+        return PARTIAL if is_output or factor is _TERMS else REPLICATED_AXIS
 
     return list(map(place, split))

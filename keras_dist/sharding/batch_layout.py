@@ -1,30 +1,27 @@
 """Laying out a batch."""
 
-from typing import Any
-
 import keras
 import numpy as np
 
 from keras_dist.backends import backend
-from keras_dist.layout.dry import is_dry_run
-from keras_dist.model.policy import Policy
+from keras_dist.backends.scopes import is_dry_run
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.types import Nested, Tensor
 from keras_dist.sharding.tensor_layout import constrain
-from keras_dist.core.mesh import Placement
 
 
-def lay_out_batch(batch: Any, policy: Policy) -> Any:
+def lay_out_batch(batch: Nested, roles: AxisRoles) -> Nested:
     """Splits each array and tensor by rows, except those that the user has put on the mesh."""
 
-    def lay_out(x: Any) -> Any:
+    def lay_out(x: Tensor) -> Tensor:
         if isinstance(x, np.ndarray) and x.ndim and not is_dry_run() and x.dtype.kind not in "OSU":
-            spec = policy.grid.fit(x.shape, policy.batch_spec(x.ndim))
-            return backend().place(x, Placement(policy.grid, spec))
-        if not backend().is_tensor(x) or not len(x.shape):
+            return backend().arrays.place(x, roles.batch_placement(x.shape))
+        if not backend().arrays.is_tensor(x) or not len(x.shape):
             return x
-        now = None if backend().is_traced(x) else backend().placement_of(x)
-        if now and now.mesh == policy.grid and any(now.spec):
+        now = None if backend().arrays.is_traced(x) else backend().arrays.placement_of(x)
+        if now and now.mesh == roles.mesh and any(now.spec):
             return x
-        return constrain(x, policy.grid, policy.batch_spec(len(x.shape)))
+        return constrain(x, roles.mesh, roles.batch_spec(len(x.shape)))
 
     leaves = keras.tree.flatten(batch)
     laid_out = list(map(lay_out, leaves))

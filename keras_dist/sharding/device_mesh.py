@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.cluster.startup import join_if_launched, join_runtimes_processes
 from keras_dist.core.export import export
 from keras_dist.core.mesh import Mesh, fill_sizes, parse_axis_names, parse_sizes
+from keras_dist.core.types import Device, Size
 
 _public_meshes: weakref.WeakValueDictionary[Mesh, DeviceMesh] = weakref.WeakValueDictionary()
 
@@ -31,7 +33,12 @@ class DeviceMesh(keras.distribution.DeviceMesh):
     ```
     """
 
-    def __init__(self, shape: Sequence[int], axis_names: Sequence[str], devices: Any = None):
+    def __init__(
+        self,
+        shape: Sequence[int],
+        axis_names: Sequence[str],
+        devices: Iterable[Device] | None = None,
+    ):
         sizes = parse_sizes(shape, "A mesh's shape")
         names = parse_axis_names(axis_names, len(sizes))
         given = flat_devices(devices)
@@ -43,38 +50,47 @@ class DeviceMesh(keras.distribution.DeviceMesh):
                 "keras_dist.use_virtual_devices(n)."
             )
         super().__init__(filled, names, given)
-        self.grid = Mesh(filled, names, resolve_devices(given))
-        _public_meshes.setdefault(self.grid, self)
+        self.abstract_mesh = Mesh(filled, names, resolve_devices(given))
+        _public_meshes.setdefault(self.abstract_mesh, self)
+
+    grid = property(lambda self: self.abstract_mesh, doc="Another name for `abstract_mesh`.")
 
     @property
     def backend_mesh(self) -> Any:
         """The `jax.sharding.Mesh` or `dtensor.Mesh`."""
-        return backend().native_mesh(self.grid)
+        return backend().arrays.native_mesh(self.abstract_mesh)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, keras.distribution.DeviceMesh) and as_mesh(other).grid == self.grid
+        return (
+            isinstance(other, keras.distribution.DeviceMesh)
+            and as_mesh(other).abstract_mesh == self.abstract_mesh
+        )
 
     def __hash__(self) -> int:
-        return hash(self.grid)
+        return hash(self.abstract_mesh)
 
-    def __deepcopy__(self, memo: Any) -> DeviceMesh:
+    def __deepcopy__(self, memo: object) -> DeviceMesh:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices are pickled by name."""
-        names = list(map(backend().device_name, self.grid.devices))
-        return {**vars(self), "grid": None, "_devices": np.reshape(names, self.shape)}
+        names = list(map(backend().devices.name_of, self.abstract_mesh.devices))
+        return {
+            **vars(self),
+            "abstract_mesh": None,
+            compat.MESH_DEVICES: np.reshape(names, self.shape),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         devices = resolve_devices(flat_devices(self.devices))
-        self.grid = Mesh(tuple(self.shape), tuple(self.axis_names), devices)
+        self.abstract_mesh = Mesh(tuple(self.shape), tuple(self.axis_names), devices)
 
 
-def flat_devices(devices: Any) -> list[Any]:
+def flat_devices(devices: Any) -> list[Device]:
     join_if_launched()
     if devices is None:
-        return backend().list_devices(None)
+        return backend().devices.list_devices(None)
     if isinstance(devices, str) or not hasattr(devices, "__iter__"):
         raise TypeError(f"devices must be a list of devices, but is {devices!r}.")
     nested = devices.tolist() if isinstance(devices, np.ndarray) else list(devices)
@@ -85,23 +101,23 @@ def flat_devices(devices: Any) -> list[Any]:
     ]
 
 
-def resolve_devices(devices: Sequence[Any]) -> tuple[Any, ...]:
-    resolved = tuple(map(backend().resolve_device, devices))
+def resolve_devices(devices: Sequence[Device]) -> tuple[Size, ...]:
+    resolved = tuple(map(backend().devices.resolve, devices))
     if None in resolved:
         raise ValueError(
             f"There is no device {devices[resolved.index(None)]!r}. "
-            f"The devices are {backend().list_devices(None)}."
+            f"The devices are {backend().devices.list_devices(None)}."
         )
     if len(set(resolved)) < len(resolved):
         raise ValueError(f"A mesh can hold each device only once, but got {list(devices)}.")
-    if len({backend().device_name(device).partition(":")[0] for device in resolved}) > 1:
+    if len({backend().devices.name_of(device).partition(":")[0] for device in resolved}) > 1:
         raise ValueError(f"A mesh's devices must be of one type, but are {list(devices)}.")
     if resolved:
         join_runtimes_processes(resolved)
     return resolved
 
 
-def as_mesh(mesh: Any) -> DeviceMesh:
+def as_mesh(mesh: keras.distribution.DeviceMesh) -> DeviceMesh:
     """Accepts Keras's own meshes too."""
     if isinstance(mesh, DeviceMesh):
         return mesh
@@ -110,15 +126,15 @@ def as_mesh(mesh: Any) -> DeviceMesh:
     raise TypeError(f"Expected a DeviceMesh, but got {mesh!r}.")
 
 
-def public_mesh(grid: Mesh) -> DeviceMesh:
+def public_mesh(mesh: Mesh) -> DeviceMesh:
     """The user's own object for this mesh, if there is one."""
-    known = _public_meshes.get(grid)
-    return DeviceMesh(grid.shape, grid.axis_names, grid.devices) if known is None else known
+    known = _public_meshes.get(mesh)
+    return DeviceMesh(mesh.shape, mesh.axis_names, mesh.devices) if known is None else known
 
 
 def check_same_mesh(first: DeviceMesh, second: DeviceMesh, subject: str) -> None:
-    if first.grid != second.grid:
+    if first.abstract_mesh != second.abstract_mesh:
         described = (
-            f"{mesh.grid} over {mesh.devices.ravel().tolist()}" for mesh in (first, second)
+            f"{mesh.abstract_mesh} over {mesh.devices.ravel().tolist()}" for mesh in (first, second)
         )
         raise ValueError(f"{subject} differ: {' and '.join(described)}. Use one mesh for both.")

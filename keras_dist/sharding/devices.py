@@ -1,13 +1,13 @@
 """Finding and making devices."""
 
 import operator
-from typing import Any
 
-from keras_dist.backends import backend, backend_name
+from keras_dist.backends import backend
 from keras_dist.cluster.startup import join_if_launched
 from keras_dist.core.chips import parse_gpu_topology
 from keras_dist.core.export import export
 from keras_dist.core.tpus import parse_topology
+from keras_dist.core.types import Device
 
 _MOST_GPUS = 2**16
 
@@ -18,16 +18,18 @@ def use_virtual_devices(n: int) -> None:
 
     Call it before anything is computed and before devices are listed.
 
+    Args:
+        n: How many.
+
     ```python
-    keras_dist.use_virtual_devices(4)
-    keras_dist.list_devices("cpu")  # ['cpu:0', 'cpu:1', 'cpu:2', 'cpu:3']
+    keras_dist.use_virtual_devices(8)
     ```
     """
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"The number of virtual devices must be an integer, but is {n!r}.")
     if n < 1:
         raise ValueError(f"The number of virtual devices must be at least 1, but is {n}.")
-    if not backend().use_virtual_devices(operator.index(n)):
+    if not backend().devices.use_virtual_devices(operator.index(n)):
         raise TooLateError(
             f"use_virtual_devices({n}) came too late: the backend has already started, with "
             f"{len(list_devices('cpu'))} CPU device(s). Call it first, before any tensor, model or "
@@ -48,17 +50,21 @@ def list_devices(device_type: str | None = None) -> list[str]:
 
     Returns:
         An empty list if there is no device of that type.
+
+    ```python
+    keras_dist.list_devices("cpu")  # ['cpu:0', 'cpu:1', ...]
+    ```
     """
     join_if_launched()
     if device_type is None:
-        return backend().list_devices(None)
+        return backend().devices.list_devices(None)
     if not isinstance(device_type, str) or device_type.lower() not in ("cpu", "gpu", "tpu"):
         raise ValueError(f"device_type must be 'cpu', 'gpu' or 'tpu', but is {device_type!r}.")
-    return backend().list_devices(device_type.lower())
+    return backend().devices.list_devices(device_type.lower())
 
 
 @export
-def tpu_devices(topology: str, num_slices: int = 1) -> list[Any]:
+def tpu_devices(topology: str, num_slices: int = 1) -> list[Device]:
     """Real TPU devices for a mesh, on a machine with no TPU. They compile, but cannot run.
 
     It needs the JAX backend and the `tpu` extra.
@@ -73,14 +79,12 @@ def tpu_devices(topology: str, num_slices: int = 1) -> list[Any]:
     ```
     """
     parsed = parse_topology(topology)
-    _check_compile_only("num_slices", num_slices)
-    from keras_dist.backends.jax.tpus import compile_only_devices  # noqa: PLC0415
-
-    return compile_only_devices(parsed, num_slices)
+    _check_count("num_slices", num_slices)
+    return backend().devices.compile_only_tpus(parsed, num_slices)
 
 
 @export
-def gpu_devices(topology: str, num_nodes: int = 1) -> list[Any]:
+def gpu_devices(topology: str, num_nodes: int = 1) -> list[Device]:
     """NVIDIA GPUs for a mesh, on a machine that needs none. They compile, but cannot run.
 
     It needs the JAX backend and the `cuda` extra.
@@ -95,16 +99,12 @@ def gpu_devices(topology: str, num_nodes: int = 1) -> list[Any]:
     ```
     """
     chip, per_node = parse_gpu_topology(topology)
-    _check_compile_only("num_nodes", num_nodes)
+    _check_count("num_nodes", num_nodes)
     if per_node * num_nodes > _MOST_GPUS:
         raise ValueError(f"{num_nodes} nodes of {topology!r} are more than {_MOST_GPUS} GPUs.")
-    from keras_dist.backends.jax.gpus import compile_only_devices  # noqa: PLC0415
-
-    return compile_only_devices(chip, per_node, num_nodes)
+    return backend().devices.compile_only_gpus(chip, per_node, num_nodes)
 
 
-def _check_compile_only(argument: str, count: object) -> None:
+def _check_count(argument: str, count: object) -> None:
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise ValueError(f"{argument} must be a positive integer, but is {count!r}.")
-    if backend_name() != "jax":
-        raise ValueError("Compile-only devices need JAX. Set KERAS_BACKEND=jax.")

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 from keras_dist.backends import backend
 from keras_dist.cluster.topology import platform_of_device, slices_of
-from keras_dist.sharding.device_mesh import DeviceMesh, flat_devices, resolve_devices
+from keras_dist.core.errors import report
 from keras_dist.core.export import export
 from keras_dist.core.mesh import fill_sizes, parse_axis_names, parse_sizes
-from keras_dist.core.errors import report
+from keras_dist.core.types import Device
+from keras_dist.sharding.device_mesh import DeviceMesh, flat_devices, resolve_devices
 
 
 @export
@@ -29,6 +27,10 @@ class HybridMesh(DeviceMesh):
         dcn_mesh_shape: Each axis's size across slices. One may be -1.
         axis_names: A name for each axis, from the least network traffic to the most.
         devices: By default, all of them.
+
+    ```python
+    mesh = keras_dist.HybridMesh((1, -1), (-1, 1), ("data", "fsdp"))
+    ```
     """
 
     def __init__(
@@ -36,7 +38,7 @@ class HybridMesh(DeviceMesh):
         ici_mesh_shape: Sequence[int],
         dcn_mesh_shape: Sequence[int],
         axis_names: Sequence[str],
-        devices: Any = None,
+        devices: Iterable[Device] | None = None,
     ):
         ici = parse_sizes(ici_mesh_shape, "The sizes inside a slice (ICI)")
         dcn = parse_sizes(dcn_mesh_shape, "The sizes across slices (DCN)")
@@ -53,11 +55,8 @@ class HybridMesh(DeviceMesh):
             slices = by_process if is_finer and _fits(ici, dcn, by_process) else slices
         self.ici_mesh_shape, self.dcn_mesh_shape = _fill(ici, dcn, names, slices)
 
-        blocks = np.empty(len(slices), object)
-        for index, members in enumerate(slices):
-            blocks[index] = backend().order_for_network(self.ici_mesh_shape, members)
-        grid = np.block(blocks.reshape(self.dcn_mesh_shape).tolist())
-        super().__init__(grid.shape, names, [as_given[device] for device in grid.flat])
+        arranged = backend().devices.arrange(self.ici_mesh_shape, self.dcn_mesh_shape, slices)
+        super().__init__(arranged.shape, names, [as_given[device] for device in arranged.flat])
         if "tensor" in names and self.dcn_mesh_shape[names.index("tensor")] > 1:
             warn_of_tensor_axis_across_slices("tensor")
 
@@ -70,7 +69,7 @@ class HybridMesh(DeviceMesh):
         dcn_data_parallelism: int = -1,
         dcn_fsdp_parallelism: int = 1,
         dcn_tensor_parallelism: int = 1,
-        devices: Any = None,
+        devices: Iterable[Device] | None = None,
     ) -> HybridMesh:
         """A mesh with the axes `("data", "fsdp", "tensor")`. One size in each group may be -1.
 
@@ -96,27 +95,27 @@ def warn_of_tensor_axis_across_slices(axis: str, *, strict: bool = False) -> Non
     )
 
 
-def _groups(devices: Sequence[Any], labels: Sequence[int]) -> list[list[Any]]:
+def _groups(devices: Sequence[Device], labels: Sequence[int]) -> list[list[Device]]:
     members = defaultdict(list)
     for device, label in zip(devices, labels, strict=True):
         members[label].append(device)
     return [members[label] for label in sorted(members)]
 
 
-def _slices(devices: Sequence[Any], labels: Sequence[int]) -> list[list[Any]]:
+def _slices(devices: Sequence[Device], labels: Sequence[int]) -> list[list[Device]]:
     slices = _groups(devices, labels)
     if len(set(sizes := list(map(len, slices)))) != 1:
         raise ValueError(f"Every slice must bring equally many devices, but they bring {sizes}.")
     return slices
 
 
-def _fits(ici: tuple[int, ...], dcn: tuple[int, ...], slices: list[list[Any]]) -> bool:
+def _fits(ici: tuple[int, ...], dcn: tuple[int, ...], slices: list[list[Device]]) -> bool:
     are_alike = len(set(map(len, slices))) == 1
     return are_alike and bool(fill_sizes(ici, len(slices[0])) and fill_sizes(dcn, len(slices)))
 
 
 def _fill(
-    ici: tuple[int, ...], dcn: tuple[int, ...], names: Sequence[str], slices: list[list[Any]]
+    ici: tuple[int, ...], dcn: tuple[int, ...], names: Sequence[str], slices: list[list[Device]]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     per_slice = len(slices[0])
     filled_ici, filled_dcn = fill_sizes(ici, per_slice), fill_sizes(dcn, len(slices))

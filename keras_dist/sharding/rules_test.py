@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_dist.specs import rules
+from keras_dist.sharding import rules
 
 
 @given(st.text(min_size=1))

@@ -1,1 +1,1 @@
-"""Looking at a sharded model."""
+"""The summary, dry runs, callbacks and the command line."""

@@ -1,13 +1,14 @@
 """What to try when a dry run does not fit, starting with the largest part of its peak."""
 
 import math
-from typing import Any
+
+import keras
 
 from keras_dist import compat
-from keras_dist.model.policy import Subject
-from keras_dist.model.sizes import variable_bytes
 from keras_dist.core.chips import GPUS, is_cpu
-from keras_dist.core.errors import format_bytes
+from keras_dist.core.formatting import format_bytes
+from keras_dist.model.policy import VariableInfo
+from keras_dist.model.sizes import variable_bytes
 from keras_dist.tools.report import Report
 
 _SHARE_WORTH_ADVICE = 0.2
@@ -15,13 +16,13 @@ _MOST_OF_A_GPU = 0.93
 """NCCL, cuDNN and the code need the rest."""
 
 
-def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> list[str]:
+def advice_for(report: Report, infos: list[VariableInfo], layers: list[keras.Layer]) -> list[str]:
     # A sharded weight and its gradient are whole for a moment, whatever the batch is.
-    sharded = [s for s in subjects if s.record.role == "weight" and _is_sharded(s)]
+    sharded = [s for s in infos if s.record.role == "weight" and _is_sharded(s)]
     largest = max(sharded, key=lambda s: variable_bytes(s.variable), default=None)
     gathered = min(2 * variable_bytes(largest.variable), report.temporary_bytes) if largest else 0
     parts = [
-        (report.weight_bytes + report.optimizer_bytes, _on_state(report, subjects)),
+        (report.weight_bytes + report.optimizer_bytes, _on_state(report, infos)),
         (report.temporary_bytes - gathered, _on_temporaries(layers)),
     ]
     if largest:
@@ -40,13 +41,13 @@ def advice_for(report: Report, subjects: list[Subject], layers: list[Any]) -> li
     return [*advice, f"Use more chips: about {more} for the same global batch."]
 
 
-def _is_sharded(subject: Subject) -> bool:
-    return subject.record.choice is not None and any(subject.record.choice.spec)
+def _is_sharded(info: VariableInfo) -> bool:
+    return info.record.decision is not None and any(info.record.decision.spec)
 
 
-def _on_state(report: Report, subjects: list[Subject]) -> list[str]:
+def _on_state(report: Report, infos: list[VariableInfo]) -> list[str]:
     held = report.weight_bytes + report.optimizer_bytes
-    least = sum(variable_bytes(s.variable) for s in subjects) // len(report.mesh.devices)
+    least = sum(variable_bytes(s.variable) for s in infos) // len(report.mesh.devices)
     advice = []
     if held > 1.5 * least:
         advice.append(
@@ -58,7 +59,7 @@ def _on_state(report: Report, subjects: list[Subject]) -> list[str]:
     return [*advice, "Store the weights in fewer bits: as bfloat16, or quantized under LoRA."]
 
 
-def _on_temporaries(layers: list[Any]) -> list[str]:
+def _on_temporaries(layers: list[keras.Layer]) -> list[str]:
     advice = ["Make the batch smaller, and keep its effect with gradient_accumulation_steps."]
     if not any(map(compat.was_made_under_remat, layers)):
         advice.append("Recompute activations: build the model under keras.RematScope.")

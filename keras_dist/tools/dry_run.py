@@ -1,6 +1,5 @@
 """Compiling the step that `fit` would run, with no weights allocated."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,21 +7,22 @@ import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.backends import backend, backend_name
-from keras_dist.layout import dry
+from keras_dist.backends import backend
+from keras_dist.backends.scopes import dry_run_hook, is_stand_in, using
+from keras_dist.backends.step_protocol import CompiledStep, LoweredStep
 from keras_dist.cluster.topology import hardware_of, platform_of, slices_along, slices_of
-from keras_dist.model.inventory import inventory
-from keras_dist.model.placing import remembered_policy
-from keras_dist.model.policy import Policy, Subject, using
-from keras_dist.core.progress import progress, showing_progress
-from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import variable_bytes
-from keras_dist.specs import hlo
 from keras_dist.core.chips import CHIPS, GPUS, is_cpu
+from keras_dist.core.errors import NoRoomError
 from keras_dist.core.export import export
 from keras_dist.core.hardware import Hardware
-from keras_dist.core.errors import NoRoomError, memory_shortage
+from keras_dist.core.progress import progress, shows_progress
 from keras_dist.core.spec import used_axes
+from keras_dist.core.types import Nested, Tensor
+from keras_dist.model.inventory import inventory
+from keras_dist.model.policy import Policy, VariableInfo
+from keras_dist.model.preparation import remembered_policy
+from keras_dist.model.records import layer_record
+from keras_dist.model.sizes import variable_bytes
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
 
@@ -33,12 +33,12 @@ class _Compiled(BaseException):
 
 @export
 def dry_run(
-    build_model: Callable[[], Any],
-    x: Any,
-    y: Any = None,
-    sample_weight: Any = None,
+    build_model: Callable[[], keras.Model],
+    x: Tensor,
+    y: Tensor = None,
+    sample_weight: Nested = None,
     *,
-    distribution: Any,
+    distribution: compat.Distribution,
     verbose: bool = True,
 ) -> Report:
     """Compiles the train step that `fit` would run, and reports its memory and its traffic.
@@ -57,16 +57,17 @@ def dry_run(
         A report with `.fits`, `.peak_bytes`, `.flops`, `.collectives`, `.compiled` and `.plan`.
 
     ```python
-    mesh = keras_dist.HybridMesh.from_parallelism(devices=keras_dist.tpu_devices("v5e-8"))
+    def build_model():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16, name="d1")])
+        model.compile("adam", "mse")
+        return model
+
+    mesh = keras_dist.HybridMesh.from_parallelism(devices=keras_dist.gpu_devices("h100-8"))
     fsdp = keras_dist.FullyShardedDataParallel(mesh, batch_dim_name="fsdp")
-    report = keras_dist.dry_run(build_model, x, y, distribution=fsdp)
+    report = keras_dist.dry_run(build_model, np.ones((8, 8)), np.ones((8, 16)), distribution=fsdp)
     ```
     """
-    if backend_name() != "jax":
-        raise ValueError(
-            "dry_run needs JAX, whose compiler it asks. Run it with KERAS_BACKEND=jax; the same "
-            "model and distribution then train on either backend."
-        )
+    backend().trainer.check_can_lower()
     if isinstance(build_model, keras.layers.Layer) or not callable(build_model):
         raise TypeError(
             "build_model must be a function that makes and compiles the model, so that no weights "
@@ -81,35 +82,32 @@ def dry_run(
 
 
 def run_dry(
-    build_model: Callable[[], Any],
-    batch_for: Callable[[Any], Any],
+    build_model: Callable[[], keras.Model],
+    batch_for: Callable[[keras.Model], Nested],
     distribution: Policy,
-    shows_progress: bool,
+    verbose: bool,
 ) -> Report:
     found: dict[str, Any] = {}
     model = None
 
-    def compile_step(traced: Any) -> NoReturn:
+    def compile_step(lowered: LoweredStep) -> NoReturn:
         if model is None:
             raise ValueError("build_model must only build: in a dry run, steps cannot be run.")
-        found["traced"] = traced
-        with progress(f"Compiling for {len(distribution.grid.devices)} devices"):
-            found["compiled"] = traced.lower().compile()
+        found["lowered"], mesh = lowered, distribution.abstract_mesh
+        with progress(f"Compiling for {len(mesh.devices)} devices"):
+            found["compiled"] = lowered.compile(mesh, slices_of(mesh.devices))
         raise _Compiled
 
     # The real model, built next, must get the names and seeds that it would have had.
-    with compat.names_and_seeds_restored(), using(distribution), showing_progress(shows_progress):
-        token = dry.compile_instead.set(compile_step)
-        try:
+    with compat.names_and_seeds_restored(), using(distribution), shows_progress.set(verbose):
+        with dry_run_hook.set(compile_step):
             with progress("Building the model"):
                 model = _checked(build_model(), distribution)
             shortage = _first_step(model, *_as_arrays(batch_for(model)))
-        finally:
-            dry.compile_instead.reset(token)
         return _report(model, distribution, shortage, **found)
 
 
-def _checked(model: Any, distribution: Policy) -> Any:
+def _checked(model: keras.Model, distribution: Policy) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise TypeError(f"build_model must return a Keras model, but returned {model!r}.")
     if getattr(model, "optimizer", None) is None:
@@ -117,7 +115,7 @@ def _checked(model: Any, distribution: Policy) -> Any:
     if model.run_eagerly or not model.jit_compile:
         cause = compat.why_not_jitted(model)
         raise ValueError(f"The model {model.name!r} has no compiled step: {cause}")
-    older = [s.key for s in inventory(model) if not dry.is_stand_in(s.variable)]
+    older = [s.key for s in inventory(model) if not is_stand_in(s.variable)]
     unbuilt = (layer for layer in compat.all_layers(model) if not layer.built)
     older += [layer.name for layer in unbuilt if not layer_record(layer).is_dry]
     if older:
@@ -133,8 +131,8 @@ def _checked(model: Any, distribution: Policy) -> Any:
     return model
 
 
-def _as_arrays(data: Any) -> Any:
-    def filled(x: Any) -> Any:
+def _as_arrays(data: Nested) -> Any:
+    def filled(x: Tensor) -> Tensor:
         is_description = isinstance(x, keras.KerasTensor) or not hasattr(x, "__array__")
         if not is_description or not hasattr(x, "shape"):
             return x
@@ -145,11 +143,13 @@ def _as_arrays(data: Any) -> Any:
     return keras.tree.map_structure(filled, data)
 
 
-def _steps_compiled(model: Any) -> int:
-    return model.steps_per_execution if compat.stacks_batches(model) else 1
+def _steps_compiled(model: keras.Model) -> int:
+    return model.steps_per_execution if backend().trainer.stacks_batches(model) else 1
 
 
-def _first_step(model: Any, x: Any, y: Any, sample_weight: Any) -> NoRoomError | None:
+def _first_step(
+    model: keras.Model, x: Tensor, y: Tensor, sample_weight: Nested
+) -> NoRoomError | None:
     first = keras.tree.flatten(x)[0]
     rows = len(x) if isinstance(first, str) and isinstance(x, list | tuple) else None
     rows = first.shape[0] if len(getattr(first, "shape", ())) else rows
@@ -164,33 +164,32 @@ def _first_step(model: Any, x: Any, y: Any, sample_weight: Any) -> NoRoomError |
     except NoRoomError as error:
         return error
     except RuntimeError as error:
-        if shortage := memory_shortage(error):
+        if shortage := backend().trainer.memory_shortage(error):
             return shortage
         raise
     raise ValueError(f"The `fit` of {model.name!r} ran no compiled step. Give it one whole batch.")
 
 
-def _held(subject: Subject) -> int:
-    placement = backend().placement_of(backend().stored_value(subject.variable))
+def _held(info: VariableInfo) -> int:
+    placement = backend().arrays.placement_of(compat.stored_value(info.variable))
     shards = placement.mesh.count(used_axes(placement.spec)) if placement else 1
-    return variable_bytes(subject.variable) // shards
+    return variable_bytes(info.variable) // shards
 
 
 def _report(
-    model: Any, policy: Any, shortage: NoRoomError | None, traced: Any = None, compiled: Any = None
+    model: keras.Model,
+    policy: Any,
+    shortage: NoRoomError | None,
+    lowered: LoweredStep | None = None,
+    compiled: CompiledStep | None = None,
 ) -> Report:
-    from keras_dist.backends.jax.flops import has_name, model_flops  # noqa: PLC0415
-    from keras_dist.backends.jax.kernels.local_attention import CUDNN_STAND_IN  # noqa: PLC0415
 
-    mesh, subjects = policy.grid, inventory(model)
+    mesh, infos = policy.abstract_mesh, inventory(model)
     devices = hardware_of(mesh.devices)
     hardware = getattr(policy, "hardware", None) or devices
     memory = min(getattr(policy, "memory_limit", hardware.memory), hardware.memory)
-    if shortage is None:
-        stats = compiled.memory_analysis()
-        peak = stats.argument_size_in_bytes + stats.output_size_in_bytes
-        peak += stats.temp_size_in_bytes - stats.alias_size_in_bytes
-    else:
+    peak = compiled.peak_bytes if compiled else 0
+    if shortage is not None:
         peak, memory = shortage.needed, shortage.available
     report = Report(
         model.name,
@@ -200,10 +199,11 @@ def _report(
         fits=shortage is None and peak <= memory,
         peak_bytes=peak,
         memory_bytes=memory,
-        weight_bytes=sum(_held(s) for s in subjects if s.record.role == "weight"),
-        optimizer_bytes=sum(_held(s) for s in subjects if s.record.role == "slot"),
-        model_flops=model_flops(traced.jaxpr.jaxpr) / _steps_compiled(model) if traced else 0,
-        compiled=compiled,
+        weight_bytes=sum(_held(s) for s in infos if s.record.role == "weight"),
+        optimizer_bytes=sum(_held(s) for s in infos if s.record.role == "slot"),
+        model_flops=lowered.model_flops if lowered else 0,
+        notes=lowered.notes if lowered else [],
+        compiled=compiled and compiled.executable,
         plan=layer_record(model).plan,
         compiled_for=devices.name,
         platform=platform_of(mesh),
@@ -211,14 +211,9 @@ def _report(
     )
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
-        _add_costs(report, _steps_compiled(model))
-    if traced and has_name(traced.jaxpr.jaxpr, CUDNN_STAND_IN):
-        report.notes.append(
-            "cuDNN cannot compile without a GPU, so a blockwise path of about its memory stands in "
-            "for its attention kernel."
-        )
+        _add_costs(report, compiled)
     if not report.fits:
-        report.advice = advice_for(report, subjects, compat.all_layers(model))
+        report.advice = advice_for(report, infos, compat.all_layers(model))
     return report
 
 
@@ -235,25 +230,17 @@ def _memory_source(policy: Any, hardware: Hardware, devices: Hardware) -> str:
     return source + asked
 
 
-def _add_costs(report: Report, steps: int) -> None:
-    mesh, chip, program = report.mesh, report.hardware, hlo.Program(report.compiled.as_text())
-    costs = report.compiled.cost_analysis() or {
-        "flops": program.product_flops() / steps,
-        "bytes accessed": 2 * report.peak_bytes,  # Each byte is at least written and read.
-    }
+def _add_costs(report: Report, compiled: CompiledStep) -> None:
+    mesh, chip = report.mesh, report.hardware
     # The compiler counts a loop's body once, and a kernel not at all.
-    report.flops = max(costs.get("flops", 0), report.flops)
-    report.collectives = [
-        dataclasses.replace(each, count=-(-each.count // steps), bytes=each.bytes // steps)
-        for each in program.collectives(mesh, slices_of(mesh.devices))
-    ]
+    report.flops, report.collectives = max(compiled.flops, report.flops), compiled.collectives
     network = 0.0
     for each in report.collectives:
         across = slices_along(mesh, each.axes) if each.crosses_slices else 1
         inside = mesh.count(each.axes) // slices_along(mesh, each.axes)
         once = chip.gather_seconds(each.bytes / each.count, inside, across)
         network += once * each.count * (2 if each.kind == "all-reduce" else 1)
-    moving = costs.get("bytes accessed", 0) / chip.memory_bandwidth
+    moving = compiled.bytes_accessed / chip.memory_bandwidth
     if chip.name in CHIPS or chip.name != report.compiled_for:
         report.step_seconds = max(report.flops / chip.flops, moving, network)
     elif not is_cpu(chip):

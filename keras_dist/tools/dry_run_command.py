@@ -108,7 +108,7 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
     def build_as_asked() -> Any:
         return _changed(build(), arguments.optimizer, arguments.lora)
 
-    return run_dry(build_as_asked, batch_for, distribution, shows_progress=True)
+    return run_dry(build_as_asked, batch_for, distribution, verbose=True)
 
 
 def _changed(model: Any, optimizer: str | None, rank: int | None) -> Any:
@@ -156,7 +156,8 @@ def _builder(name: str) -> Callable[[], Any]:
 
     def build() -> Any:
         sys.path.insert(0, str(Path(file).resolve().parent))
-        from keras_dist.model.policy import active_policy, using  # noqa: PLC0415
+        from keras_dist.backends.scopes import using  # noqa: PLC0415
+        from keras_dist.model.policy import active_policy  # noqa: PLC0415
 
         with using(active_policy()):  # A distribution that the file sets at its top does not count.
             names = runpy.run_path(file)

@@ -12,8 +12,9 @@ import threading
 import time
 from typing import IO, Any
 
-from keras_dist.specs import job
 from keras_dist.backends.machine import visible_gpus
+from keras_dist.cluster.job_settings import parse_timeout
+from keras_dist.core import job
 from keras_dist.tools.arguments import positive
 
 SUMMARY = "Run a script in several processes on this machine."
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not command or not os.path.exists(command[0]):
         arguments.parser.error(f"there is no script {command[0]!r}" if command else "name a script")
     try:
-        timeout = job.parse_timeout()
+        timeout = parse_timeout()
         gpus = _gpu_settings(arguments.num_processes, bool(arguments.virtual_devices))
     except ValueError as error:
         arguments.parser.error(str(error))
@@ -94,7 +95,7 @@ def _free_addresses(count: int) -> list[str]:
         return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]
 
 
-def _relay(source: Any, target: IO[bytes], index: int, lock: Any) -> None:
+def _relay(source: Any, target: IO[bytes], index: int, lock: threading.Lock) -> None:
     """A progress bar's passing states, which end in a carriage return, go only to a terminal."""
     rest = b""
     while chunk := source.read1() or b"\n" * bool(rest):
@@ -106,7 +107,9 @@ def _relay(source: Any, target: IO[bytes], index: int, lock: Any) -> None:
             target.flush()
 
 
-def _supervise(processes: list[Any], received: list[int], timeout: float) -> int:
+def _supervise(
+    processes: list[subprocess.Popen[bytes]], received: list[int], timeout: float
+) -> int:
     while not received:
         statuses = [process.poll() for process in processes]
         if failed := [(index, status) for index, status in enumerate(statuses) if status]:
@@ -126,7 +129,9 @@ def _supervise(processes: list[Any], received: list[int], timeout: float) -> int
     return 128 + received[0]
 
 
-def _wait(processes: list[Any], seconds: float, received: list[int] | None = None) -> None:
+def _wait(
+    processes: list[subprocess.Popen[bytes]], seconds: float, received: list[int] | None = None
+) -> None:
     """A second signal ends the wait."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and len(received or ()) < 2:
@@ -135,7 +140,7 @@ def _wait(processes: list[Any], seconds: float, received: list[int] | None = Non
         time.sleep(0.05)
 
 
-def _signal(processes: list[Any], number: int) -> None:
+def _signal(processes: list[subprocess.Popen[bytes]], number: int) -> None:
     for process in processes:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             # Workers that load data should outlive a step that their parent still has to finish.

@@ -3,7 +3,7 @@
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from keras_dist.core.errors import printable
+from keras_dist.core.formatting import printable
 
 _WIDE_ENOUGH = 10_000
 

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from keras_dist.core.collectives import CollectiveUse
+from keras_dist.core.formatting import format_bytes, format_seconds, text_table
 from keras_dist.core.hardware import Hardware
-from keras_dist.backends.jax.hlo import Collective
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.errors import format_bytes, format_seconds, text_table
 from keras_dist.core.spec import to_public
 
 _ON_CPUS = (
@@ -35,7 +35,7 @@ class Report:
     """By the compiler's count. If it refused the step, a device's share of `model_flops`."""
     model_flops: float = 0
     """The model's products and convolutions, forward and backward, on all devices together."""
-    collectives: list[Collective] = field(default_factory=list)
+    collectives: list[CollectiveUse] = field(default_factory=list)
     step_seconds: float | None = None
     """A roofline estimate. None for CPUs, whose figures are not known."""
     compiled: Any = None

@@ -9,7 +9,7 @@ from keras_dist import compat
 
 
 def sample_batch(
-    model: Any,
+    model: keras.Model,
     shape: tuple[int, ...],
     label_shape: tuple[int, ...] | None,
     dtype: str | None,

@@ -2,22 +2,24 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
 
+import keras
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
+from keras_dist.core.export import export
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.mesh import Placement
+from keras_dist.core.spec import replicated, to_public, used_axes
 from keras_dist.distributions.base import REPLICATED
-from keras_dist.layout import placing
+from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, is_built, with_future_slots
-from keras_dist.model.policy import Policy, Subject, active_policy
+from keras_dist.model.policy import Policy, VariableInfo, active_policy
 from keras_dist.model.sizes import variable_bytes
 from keras_dist.sharding.tensor_layout import placement_of
-from keras_dist.core.export import export
-from keras_dist.core.mesh import Placement
-from keras_dist.core.errors import format_bytes
-from keras_dist.core.spec import to_public, used_axes, whole
 from keras_dist.tools.printing import plain, show
 
 _LARGEST_SHOWN = 5
@@ -43,7 +45,7 @@ class _Row:
 
 
 @export
-def summary(model: Any, *, expand: bool = False) -> None:
+def summary(model: keras.Model, *, expand: bool = False) -> None:
     """Prints each weight's layout, the rule that chose it, and its bytes per device.
 
     Slots that the optimizer has yet to make are counted, and not allocated. A model that is not
@@ -53,48 +55,56 @@ def summary(model: Any, *, expand: bool = False) -> None:
         model: A built model or layer.
         expand: Whether every variable gets a row. By default slots are folded into their weight's
             row, and weights that differ only by a number in their keys share one.
+
+    ```python
+    with keras_dist.DataParallel().scope():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16, name="d1")])
+    keras_dist.summary(model)
+    ```
     """
     check_is_layer(model)
     if not is_built(model):
         raise ValueError(
             f"The model {model.name!r} has no weights yet. Build it, or call it on a batch, first."
         )
-    own = placing.remembered_policy(model)
+    own = preparation.remembered_policy(model)
     policy = own or active_policy()
     if own is not None:
-        placing.settle(model, own)
-    with with_future_slots(model) as subjects:
+        preparation.finalize_layouts(model, own)
+    with with_future_slots(model) as infos:
         if policy is not None:
-            placing.decide(subjects, policy)
-        rows = [_row(subject, policy, is_planned=own is None) for subject in subjects]
-    where = "not distributed" if policy is None else f"{type(policy).__name__} on {policy.grid}"
+            placing.decide(infos, policy)
+        rows = [_row(info, policy, is_planned=own is None) for info in infos]
+    where = (
+        "not distributed"
+        if policy is None
+        else f"{type(policy).__name__} on {policy.abstract_mesh}"
+    )
     when = ", from its first step" if policy and not own else ""
     shown = rows if expand else _folded(rows)
     title = plain(f"{model.name}: {where}{when}", "bold")
     show(title, _table(shown), *_totals(rows), *_largest_replicated(shown))
 
 
-def _row(subject: Subject, policy: Policy | None, *, is_planned: bool) -> _Row:
-    choice, placement = subject.choice, placement_of(subject.variable)
-    if policy and choice and (is_planned or placement is None):
-        placement = Placement(policy.grid, choice.spec)
-    spec = placement.spec if placement else whole(len(subject.shape))
-    reason = choice.reason if choice else ""
-    if choice and choice.asked:
-        reason += f" (uneven: asked {to_public(choice.asked)})"
-    group = "Weights" if subject.record.role in ("weight", "foreign") else "Optimizer"
-    total = variable_bytes(subject.variable)
+def _row(info: VariableInfo, policy: Policy | None, *, is_planned: bool) -> _Row:
+    decision, placement = info.decision, placement_of(info.variable)
+    if policy and decision and (is_planned or placement is None):
+        placement = Placement(policy.abstract_mesh, decision.spec)
+    spec = placement.spec if placement else replicated(len(info.shape))
+    reason = decision.reason if decision else ""
+    if decision and decision.asked:
+        reason += f" (uneven: asked {to_public(decision.asked)})"
+    group = "Weights" if info.record.role in ("weight", "foreign") else "Optimizer"
+    total = variable_bytes(info.variable)
     return _Row(
-        subject.key,
-        "Metrics"
-        if subject.record.role == "state" and subject.key.startswith("metrics/")
-        else group,
-        subject.shape,
+        info.key,
+        "Metrics" if info.record.role == "state" and info.key.startswith("metrics/") else group,
+        info.shape,
         str(to_public(spec)),
         reason,
         total,
         total // placement.mesh.count(used_axes(spec)) if placement else total,
-        subject.weight.key if subject.weight else None,
+        info.weight.key if info.weight else None,
     )
 
 
@@ -102,7 +112,7 @@ def _folded(rows: list[_Row]) -> list[_Row]:
     slots = defaultdict(list)
     for row in rows:
         slots[row.weight].append(row)
-    alike: dict[Any, list[_Row]] = defaultdict(list)
+    alike: dict[Hashable, list[_Row]] = defaultdict(list)
     for row in slots[None]:
         # Counters, seeds and metrics are in the totals, and say nothing of the sharding.
         is_small_state = row.group != "Weights" and not row.shape
@@ -177,7 +187,7 @@ def _table(rows: list[_Row]) -> Table:
     return table
 
 
-def _totals(rows: list[_Row]) -> list[Any]:
+def _totals(rows: list[_Row]) -> list[Text]:
     lines = []
     for group in ("Weights", "Optimizer"):
         total = sum(row.total for row in rows if row.group == group)
@@ -187,10 +197,10 @@ def _totals(rows: list[_Row]) -> list[Any]:
     return list(map(plain, lines))
 
 
-def _largest_replicated(rows: list[_Row]) -> list[Any]:
-    whole = [r for r in rows if r.per_device == r.total and r.group != "Metrics" and r.shape]
+def _largest_replicated(rows: list[_Row]) -> list[Text]:
+    largest = [r for r in rows if r.per_device == r.total and r.group != "Metrics" and r.shape]
     least = _SMALL_SHARE * sum(row.per_device for row in rows)
-    whole = [row for row in whole if row.total >= least]
-    whole.sort(key=lambda row: -row.total)
-    lines = [f"  {row.key}  {format_bytes(row.total)}" for row in whole[:_LARGEST_SHOWN]]
-    return list(map(plain, ["Largest variables left whole:", *lines] if lines else []))
+    largest = [row for row in largest if row.total >= least]
+    largest.sort(key=lambda row: -row.total)
+    lines = [f"  {row.key}  {format_bytes(row.total)}" for row in largest[:_LARGEST_SHOWN]]
+    return list(map(plain, ["Largest replicated variables:", *lines] if lines else []))

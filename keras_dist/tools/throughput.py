@@ -4,20 +4,23 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend, backend_name, cluster
-from keras_dist.backends.batches import elements_of, peek, rows_of, shapes_of
+from keras_dist.backends import backend
+from keras_dist.backends.batches import elements_of, rows_of, shapes_of
+from keras_dist.backends.ownership import spans_processes
+from keras_dist.cluster import meetings
 from keras_dist.cluster.topology import hardware_of
-from keras_dist.sharding.device_mesh import as_mesh, flat_devices, resolve_devices
-from keras_dist.model.records import policy_of
 from keras_dist.core.chips import CHIPS
 from keras_dist.core.export import export_in
 from keras_dist.core.hardware import check_rate
+from keras_dist.core.types import Function, Nested
+from keras_dist.model.policy import policy_of
+from keras_dist.sharding.device_mesh import as_mesh, flat_devices, resolve_devices
+from keras_dist.training.step import Step
 
 _MOST_TRACES = 4
 
@@ -31,14 +34,18 @@ class _Work(NamedTuple):
         return _Work(*(a + b for a, b in zip(self, other, strict=True)))
 
 
-def _devices_without_policy(model: Any) -> Any:
-    if getattr(model, "_distribute_strategy", None):
+def _devices_without_policy(model: keras.Model) -> Any:
+    if compat.has_tf_strategy(model):
         raise ValueError(
             "Throughput cannot count the batches of a tf.distribute strategy. Use one of "
             "keras_dist's distributions."
         )
     mesh = getattr(keras.distribution.distribution(), "device_mesh", None)
-    return resolve_devices(flat_devices(None)[:1]) if mesh is None else as_mesh(mesh).grid.devices
+    return (
+        resolve_devices(flat_devices(None)[:1])
+        if mesh is None
+        else as_mesh(mesh).abstract_mesh.devices
+    )
 
 
 @export_in("callbacks")
@@ -54,7 +61,10 @@ class Throughput(keras.callbacks.Callback):
             For a device that is not in it, `mfu` is left out, with a warning.
 
     ```python
-    model.fit(x, y, callbacks=[keras_dist.callbacks.Throughput()])
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16, name="d1")])
+    model.compile("adam", "mse")
+    throughput = keras_dist.callbacks.Throughput(peak_flops=1e12)
+    model.fit(np.ones((64, 8)), np.ones((64, 16)), callbacks=[throughput])
     ```
     """
 
@@ -67,9 +77,9 @@ class Throughput(keras.callbacks.Callback):
         self.peak_flops = peak_flops
         self._lock = threading.Lock()
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         model, policy = self.model, policy_of(self.model)
-        devices = policy.grid.devices if policy else _devices_without_policy(model)
+        devices = policy.abstract_mesh.devices if policy else _devices_without_policy(model)
         chip = hardware_of(devices)
         peak = self.peak_flops or (chip.flops if chip.name in CHIPS else 0)
         if not peak:
@@ -87,13 +97,13 @@ class Throughput(keras.callbacks.Callback):
         self._function = getattr(model.train_function, "unobserved", model.train_function)
         model.train_function = self._observed(model, self._function)
 
-    def _observed(self, model: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            batches, iterator = peek(model, arguments[-1])
-            results = function(*arguments[:-1], iterator)
+    def _observed(self, model: keras.Model, function: Function) -> Function:
+        def run(*arguments: Nested) -> Any:
+            inputs = backend().trainer.take_inputs(model, "train", arguments)
+            results, batches = function(*inputs.arguments()), inputs.batches
             work = _Work(sum(map(rows_of, batches)), sum(self._flops(model, b) for b in batches))
             # A shorter stack of batches needs a program of its own.
-            stacked = len(batches) if compat.stacks_batches(model) else 1
+            stacked = len(batches) if backend().trainer.stacks_batches(model) else 1
             programs = {(stacked, shapes_of(batch)) for batch in batches}
             self._pending.append((work, not programs <= self._programs))
             self._programs |= programs
@@ -102,19 +112,21 @@ class Throughput(keras.callbacks.Callback):
         vars(run)["unobserved"] = function
         return run
 
-    def _flops(self, model: Any, batch: Any) -> float:
+    def _flops(self, model: keras.Model, batch: Nested) -> float:
         shapes, elements = shapes_of(batch), max(elements_of(batch), 1)
         if shapes not in self._counted:
-            # TensorFlow needs no new trace for each shape, so counting each would slow it down.
-            if backend_name() == "tensorflow" and len(self._counted) >= _MOST_TRACES:
+            # Where the step needs no trace for each shape, counting each would slow it down.
+            if not backend().traits.traces_each_shape and len(self._counted) >= _MOST_TRACES:
                 size, flops = min(self._counted.values(), key=lambda x: abs(x[0] - elements))
                 return flops * elements / size
             self._counted[shapes] = elements, self._peak and self._count(model, batch)
         return self._counted[shapes][1]
 
-    def _count(self, model: Any, batch: Any) -> float:
+    def _count(self, model: keras.Model, batch: Nested) -> float:
         try:
-            return backend().train_flops(model, batch)
+            if isinstance(self._function, Step):
+                return self._function.flops(batch)
+            return backend().tracer.train_flops(model, batch)
         except Exception as error:  # noqa: BLE001
             warnings.warn(
                 f"Throughput cannot trace the step of {model.name!r} to count its FLOPs, so it "
@@ -124,11 +136,11 @@ class Throughput(keras.callbacks.Callback):
             self._peak = 0
             return 0
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._steady, self._compiling = _Work(), _Work()
         self._last = time.perf_counter()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         with self._lock:
             # The logs are numbers by now, so the step has ended.
             now = time.perf_counter()
@@ -140,22 +152,22 @@ class Throughput(keras.callbacks.Callback):
                 self._steady = self._steady.plus(work)
             self._log(logs)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         policy = policy_of(self.model)
-        if policy and cluster.spans_processes(policy.grid):  # Logs must be equal everywhere.
+        if policy and spans_processes(policy.abstract_mesh):  # Logs must be equal everywhere.
             own = self._steady, self._compiling
             label = "the Throughput callback, which every process must list"
-            first = cluster.exchange(label, own, cluster.long_timeout())[0]
+            first = meetings.exchange(label, own, meetings.long_timeout())[0]
             self._steady, self._compiling = (_Work(*work) for work in first)
         self._log(logs)
 
-    def _log(self, logs: Any) -> None:
+    def _log(self, logs: dict[str, float] | None) -> None:
         work = self._steady if self._steady.seconds else self._compiling
         if logs is not None and work.seconds:
             logs["examples_per_second"] = work.examples / work.seconds
             if self._peak:
                 logs["mfu"] = work.flops / work.seconds / self._peak
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         if hasattr(self.model.train_function, "unobserved"):
             self.model.train_function = self._function

@@ -2,23 +2,27 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend, cluster
-from keras_dist.compat.patching import Hooks, wrapped
-from keras_dist.hooks import adapters
-from keras_dist.cluster.calls import calling
-from keras_dist.training.layer_calls import exporting
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import spans_processes
+from keras_dist.backends.scopes import using
+from keras_dist.checkpoint import lora
+from keras_dist.checkpoint.staging import check_destination
+from keras_dist.cluster import calls, meetings
+from keras_dist.cluster.calls import Call
 from keras_dist.cluster.global_batch import check_same_batch, joined
-from keras_dist.layout import placing
-from keras_dist.model.inventory import lone_subject
-from keras_dist.model.policy import active_policy, using
-from keras_dist.model.records import policy_of
-from keras_dist.specs import signals
+from keras_dist.core import signals
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model import placing, preparation
+from keras_dist.model.agreement import check_new_weights, check_same_call
+from keras_dist.model.inventory import info_of
+from keras_dist.model.policy import Policy, active_policy, policy_of
+from keras_dist.training.layer_calls import exporting
 
 STEPPING_METHODS = (
     "fit",
@@ -29,38 +33,32 @@ STEPPING_METHODS = (
     "predict_on_batch",
 )
 
-_wrapped_generators: set[type] = set()
+
+_MUST_AGREE = "epochs initial_epoch steps steps_per_epoch validation_freq max_length".split()
 
 
-def register(hooks: Hooks) -> None:
-    for name in STEPPING_METHODS:
-        hooks.wrap(compat.trainer_class(), name, _under_own_distribution)
-    for name in ("save", "save_weights", "load_weights"):
-        hooks.wrap(keras.Model, name, _with_current_slots)
-    hooks.wrap(compat.trainer_class(), "_symbolic_build", _uninterrupted_build)
-    hooks.wrap(keras.Model, "export", _for_export)
-    hooks.wrap(compat.export_archive_class(), "write_out", _for_export)
-    hooks.wrap(compat.trainer_class(), "__init__", _model_init)
-
-
-def _under_own_distribution(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
-    placing.sync(model)
-    policy = placing.prepare(model)
+def under_own_distribution(
+    original: Function, model: keras.Model, *args: object, **kw: object
+) -> Nested:
+    preparation.sync(model)
+    policy = preparation.prepare(model)
     if policy is None:
         return original(model, *args, **kw)
-    with using(policy), calling(original, model, policy, args, kw):
-        if cluster.spans_processes(policy.grid) and original.__name__.endswith("_on_batch"):
+    with using(policy), _calling(original, model, policy, args, kw):
+        if spans_processes(policy.abstract_mesh) and original.__name__.endswith("_on_batch"):
             args, kw = _with_global_batch(original, model, policy, args, kw)
         if original.__name__ == "train_on_batch":
-            adapters.warn_of_dead_adapters(model.trainable_variables)
+            lora.warn_of_dead_adapters(model.trainable_variables)
         try:
             with compat.scopes_restored():
                 return original(model, *args, **kw)
         finally:
-            placing.sync(model)
+            preparation.sync(model)
 
 
-def _uninterrupted_build(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+def uninterrupted_build(
+    original: Function, model: keras.Model, *args: object, **kw: object
+) -> Nested:
     """A half-built optimizer would make its slots a second time."""
     optimizer = getattr(model, "optimizer", None)
     makes_slots = policy_of(model) and optimizer is not None and not optimizer.built
@@ -68,7 +66,13 @@ def _uninterrupted_build(original: Callable[..., Any], model: Any, *args: Any, *
         return original(model, *args, **kw)
 
 
-def _with_global_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: Any) -> Any:
+def _with_global_batch(
+    method: Any,
+    model: keras.Model,
+    policy: Any,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Any:
     bound = inspect.signature(method).bind(model, *args, **kwargs)
     parts = {
         name: bound.arguments[name]
@@ -78,57 +82,73 @@ def _with_global_batch(method: Any, model: Any, policy: Any, args: Any, kwargs: 
     if policy.auto_shard_dataset:
         check_same_batch([x for x in keras.tree.flatten(parts) if not _is_on_mesh(x)])
     else:
-        bound.arguments.update(joined(parts, policy))
+        bound.arguments.update(joined(parts, policy.roles))
     return bound.args[1:], bound.kwargs
 
 
-def _is_on_mesh(x: Any) -> bool:
-    placement = backend().placement_of(x) if backend().is_tensor(x) else None
-    return placement is not None and cluster.spans_processes(placement.mesh)
+def _is_on_mesh(x: Tensor) -> bool:
+    placement = backend().arrays.placement_of(x) if backend().arrays.is_tensor(x) else None
+    return placement is not None and spans_processes(placement.mesh)
 
 
-def _with_current_slots(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
-    placing.rebuild_stale_optimizer(model)
+def with_current_slots(
+    original: Function, model: keras.Model, *args: object, **kw: object
+) -> Nested:
+    preparation.drop_stale_slots(model)
     return original(model, *args, **kw)
 
 
-def _for_export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    token = exporting.set(True)
-    try:
-        with using(None if active_policy() else keras.distribution.distribution()):
-            return original(*args, **kwargs)
-    finally:
-        exporting.reset(token)
+def for_export(original: Function, *args: object, **kwargs: object) -> Nested:
+    with exporting.set(True), using(None if active_policy() else keras.distribution.distribution()):
+        return original(*args, **kwargs)
 
 
-def _model_init(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    _wrap_generate(type(model))
-    original(model, *args, **kwargs)
-
-
-def wrap_known_generators(base: Any = keras.Model) -> None:
-    for subclass in base.__subclasses__():
-        _wrap_generate(subclass)
-        wrap_known_generators(subclass)
-
-
-def _wrap_generate(model_class: type) -> None:
-    """KerasHub's generating tasks are known by their methods, so that it need not be imported."""
-    for owner in model_class.__mro__:
-        if owner not in _wrapped_generators and {"generate", "make_generate_function"} <= set(
-            vars(owner)
-        ):
-            _wrapped_generators.add(owner)
-            owner.generate = wrapped(vars(owner)["generate"], _generate)  # type: ignore[attr-defined]
-
-
-def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    policy = placing.prepare(model)
+def generate(original: Function, model: keras.Model, *args: object, **kwargs: object) -> Nested:
+    policy = preparation.prepare(model)
     if policy is not None:
-        seeds = [lone_subject(v) for v in getattr(getattr(model, "sampler", None), "variables", ())]
+        seeds = [info_of(v) for v in getattr(getattr(model, "sampler", None), "variables", ())]
         if any(seed.record.policy is not policy for seed in seeds):
             for seed in seeds:
-                seed.record.role, seed.choice = "state", None
+                seed.record.role, seed.decision = "state", None
             placing.place_all(seeds, policy)
             model.generate_function = None
-    return _under_own_distribution(original, model, *args, **kwargs)
+    return under_own_distribution(original, model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _calling(
+    method: Function,
+    model: keras.Model,
+    policy: Policy,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Iterator[None]:
+    is_shared = spans_processes(policy.abstract_mesh)
+    if calls.current.get() is not None and not is_shared:
+        yield
+        return
+    given = inspect.signature(method).bind_partial(model, *args, **kwargs).arguments
+    callbacks = keras.tree.flatten(
+        getattr(given.get("callbacks"), "callbacks", given.get("callbacks"))
+    )
+    is_resumable = any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks)
+    for callback in callbacks:
+        check_destination(callback)
+    call = Call(model, is_shared, is_resumable)
+    with calls.current.set(call), call.cleanup:
+        if is_shared:
+            options = {name: given[name] for name in _MUST_AGREE if name in given}
+            check_same_call(model, method.__name__, options)
+            call.cleanup.enter_context(meetings.joint_call())
+        yield
+        if is_shared:
+            meetings.exchange(f"the end of {method.__name__}()", patience=meetings.long_timeout())
+            check_new_weights(model)
+
+
+def begin_training(
+    original: Function, callbacks: keras.callbacks.CallbackList, *args: object, **kwargs: object
+) -> None:
+    original(callbacks, *args, **kwargs)
+    if call := calls.current.get():  # By now a backup has been restored.
+        lora.warn_of_dead_adapters(call.model.trainable_variables)

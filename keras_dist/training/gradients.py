@@ -1,97 +1,94 @@
-"""Tying slots to their weights, and laying out gradients."""
+"""Optimizers: linking slots to their weights, and laying out gradients."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.compat.patching import Hooks
-from keras_dist.hooks import adapters
+from keras_dist.backends.scopes import using
+from keras_dist.checkpoint import lora
+from keras_dist.core import signals
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model import optimizers, placing
 from keras_dist.model.allocation import next_slot
-from keras_dist.layout import optimizers, placing
-from keras_dist.model.inventory import lone_subject, name_as_slot
-from keras_dist.model.policy import using
-from keras_dist.model.records import Tie, policy_of
+from keras_dist.model.inventory import info_of, name_as_slot
+from keras_dist.model.policy import policy_of
+from keras_dist.model.records import SlotLink
 from keras_dist.sharding.tensor_layout import constrain
-from keras_dist.specs import signals
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(compat.BaseOptimizer, "add_variable_from_reference", _add_slot)
-    hooks.wrap(compat.BaseOptimizer, "exclude_from_weight_decay", _before_build_only)
-    hooks.wrap(keras.optimizers.Adafactor, "build", _build_factored)
-    for owner in (compat.BaseOptimizer, keras.optimizers.LossScaleOptimizer):
-        hooks.wrap(owner, "apply", _apply)
-    hooks.wrap(compat.BaseOptimizer, "finalize_variable_values", _finalize)
-
-
-def _add_slot(
-    original: Callable[..., Any],
-    optimizer: Any,
-    reference_variable: Any,
+def add_slot(
+    original: Function,
+    optimizer: keras.Optimizer,
+    reference_variable: keras.Variable,
     name: str | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    tie = Tie(reference_variable, name or "var", tuple(range(len(reference_variable.shape))))
-    token = next_slot.set((optimizer, tie))
-    try:
+    *args: object,
+    **kwargs: object,
+) -> Nested:
+    link = SlotLink(reference_variable, name or "var", tuple(range(len(reference_variable.shape))))
+    with next_slot.set((optimizer, link)):
         return original(optimizer, reference_variable, name, *args, **kwargs)
-    finally:
-        next_slot.reset(token)
 
 
-def _build_factored(original: Callable[..., None], optimizer: Any, var_list: Any) -> None:
+def build_factored(
+    original: Function, optimizer: keras.Optimizer, var_list: Sequence[keras.Variable]
+) -> None:
     """Adafactor makes its row and column slots with no word of their weight."""
     policy = next(filter(None, map(policy_of, var_list)), None)
     if policy is None:
         return original(optimizer, var_list)
     with using(policy):
         original(optimizer, var_list)
-    untied = [
-        subject for subject in map(lone_subject, optimizer.variables) if not subject.record.tie
-    ]
-    optimizers.tie_slots(optimizer)
-    subjects = []
-    for subject in untied:
-        tie = subject.record.tie
-        if tie and policy_of(tie.weight):
-            name_as_slot(subject, optimizer, tie)
-            subject.choice = None
-            subjects.append(subject)
-    return placing.place_all(subjects, policy)
+    unlinked = [info for info in map(info_of, optimizer.variables) if not info.record.link]
+    optimizers.link_slots(optimizer)
+    infos = []
+    for info in unlinked:
+        link = info.record.link
+        if link and policy_of(link.weight):
+            name_as_slot(info, optimizer, link)
+            info.decision = None
+            infos.append(info)
+    return placing.place_all(infos, policy)
 
 
-def _before_build_only(original: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
+def before_build_only(
+    original: Function, optimizer: keras.Optimizer, *args: object, **kw: object
+) -> Nested:
     optimizers.unbuild(optimizer)
     return original(optimizer, *args, **kw)
 
 
-def _apply(
-    original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
-) -> Any:
+def apply_gradients(
+    original: Function, optimizer: keras.Optimizer, grads: Nested, trainable_variables: Any = None
+) -> Nested:
     if trainable_variables is not None:
         trainable_variables = list(trainable_variables)
         optimizers.unbuild(optimizer, unless_for=trainable_variables)
     weights = trainable_variables or compat.optimized_weights(optimizer)
     if len(weights) != len(grads) or not any(map(policy_of, weights)):
         return original(optimizer, grads, trainable_variables)
-    adapters.warn_of_dead_adapters(weights)
+    lora.warn_of_dead_adapters(weights)
     grads = list(map(_laid_out, grads, weights))
     with signals.held():  # Outside a compiled step, the weights change one by one.
         return original(optimizer, grads, trainable_variables)
 
 
-def _finalize(original: Callable[..., None], optimizer: Any, var_list: Any) -> None:
+def finalize_values(
+    original: Function, optimizer: keras.Optimizer, var_list: Sequence[keras.Variable]
+) -> None:
     with signals.held() if any(map(policy_of, var_list)) else contextlib.nullcontext():
         original(optimizer, var_list)
 
 
-def _laid_out(gradient: Any, weight: Any) -> Any:
+def _laid_out(gradient: Tensor, weight: keras.Variable) -> Any:
     """Sparse gradients stay sparse: densifying them would change what Adam computes."""
     policy = policy_of(weight)
-    spec = policy.gradient_spec(weight) if policy and backend().is_tensor(gradient) else None
-    return gradient if policy is None or spec is None else constrain(gradient, policy.grid, spec)
+    spec = policy.gradient_spec(weight) if policy and backend().arrays.is_tensor(gradient) else None
+    return (
+        gradient
+        if policy is None or spec is None
+        else constrain(gradient, policy.abstract_mesh, spec)
+    )

@@ -1,55 +1,42 @@
 """Layers remember their distribution, and have their inputs and outputs laid out."""
 
-import contextvars
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import keras
 
 from keras_dist import compat
-from keras_dist.backends import backend, cluster
-from keras_dist.compat.patching import Hooks
-from keras_dist.sharding.batch_layout import lay_out_batch
-from keras_dist.layout import placing
-from keras_dist.layout.dry import is_dry_run
-from keras_dist.model.policy import Policy, active_policy, using
-from keras_dist.model.records import layer_record, policy_of
-from keras_dist.sharding.tensor_layout import distribute_tensor
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import spans_processes
+from keras_dist.backends.scopes import is_dry_run, using
+from keras_dist.cluster import meetings
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model import preparation
+from keras_dist.model.policy import Policy, active_policy, policy_of
+from keras_dist.model.records import layer_record
 from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.sharding.batch_layout import lay_out_batch
 
-exporting: contextvars.ContextVar[bool] = contextvars.ContextVar("exporting", default=False)
+exporting = Scoped(False)
 """What is traced for export must run without the mesh."""
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(keras.layers.Layer, "__init__", _init)
-    hooks.wrap(keras.layers.Layer, "__call__", _call)
-    hooks.wrap(keras.layers.Layer, "stateless_call", _stateless_call)
-    hooks.wrap(compat.Operation, "__call__", _operation_call)
-    # Keras's own step for output rules takes only a single tensor, so it must not see ours.
-    stock = getattr(compat.layer_module, compat.name_in(compat.layer_module, "distribution_lib"))
-    hooks.set(compat.layer_module, "distribution_lib", _without_our_distributions(stock))
-    backend_module = compat.backend_distribution_module()
-    if not hasattr(backend_module, "distribute_tensor"):
-        hooks.set(backend_module, "distribute_tensor", distribute_tensor)
-
-
-def _without_our_distributions(stock: Any) -> Any:
+def without_our_distributions(stock: Any) -> Any:
     def distribution() -> Any:
         return None if active_policy() else stock.distribution()
 
     return SimpleNamespace(**{**vars(stock), "distribution": distribution})
 
 
-def _init(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+def init_layer(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> None:
     original(layer, *args, **kwargs)
     if policy := active_policy():
         record = layer_record(layer)
         record.policy, record.is_dry = policy, is_dry_run()
 
 
-def _call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def call_layer(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
     policy = policy_of(layer)
     if not layer.built and (policy := policy or active_policy()):
         record = layer_record(layer)
@@ -71,11 +58,11 @@ def _call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -
         return original(layer, *args, **kwargs)
 
 
-def _is_symbolic(x: Any) -> bool:
+def _is_symbolic(x: Tensor) -> bool:
     return isinstance(x, keras.KerasTensor)
 
 
-def _dry_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _dry_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
     """Calling a model on a batch is a way to build it. In a dry run that computes nothing."""
     if any(map(_is_symbolic, keras.tree.flatten((args, kwargs)))):
         return original(layer, *args, **kwargs)
@@ -86,36 +73,49 @@ def _dry_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: An
 
 
 def _outermost_call(
-    original: Callable[..., Any], model: Any, policy: Policy, batch: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Function,
+    model: keras.Model,
+    policy: Policy,
+    batch: Nested,
+    *args: object,
+    **kwargs: object,
+) -> Nested:
     leaves = keras.tree.flatten(batch)
     is_step = not compat.in_stateless_scope() and not any(map(_is_symbolic, leaves))
-    if is_step and not layer_record(model).reported and not any(map(backend().is_traced, leaves)):
-        policy = placing.prepare(model) or policy
     if (
         is_step
-        and cluster.spans_processes(policy.grid)
-        and not any(map(backend().is_traced, leaves))
+        and not layer_record(model).reported
+        and not any(map(backend().arrays.is_traced, leaves))
     ):
-        cluster.exchange("a call of the model")
+        policy = preparation.prepare(model) or policy
+    if (
+        is_step
+        and spans_processes(policy.abstract_mesh)
+        and not any(map(backend().arrays.is_traced, leaves))
+    ):
+        meetings.exchange("a call of the model")
     with using(policy):
-        outputs = original(model, lay_out_batch(batch, policy), *args, **kwargs)
+        outputs = original(model, lay_out_batch(batch, policy.roles), *args, **kwargs)
     if is_step:
-        placing.review(model, policy)
+        preparation.review(model, policy)
     return outputs
 
 
-def _operation_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def lay_out_outputs(
+    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+) -> Nested:
     """This runs inside the layer's name scope, and before Keras sets the outputs' masks."""
     policy = policy_of(layer)
     if policy is None or exporting.get() or on_shard():
         return original(layer, *args, **kwargs)
     path = compat.current_path()
-    backend().label_ops(path)
+    backend().tracer.label_ops(path)
     return policy.lay_out_outputs(layer, path, (args, kwargs), original(layer, *args, **kwargs))
 
 
-def _stateless_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def stateless_call(
+    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+) -> Nested:
     """JAX's trainer calls the model this way, which bypasses `__call__`."""
     policy = policy_of(layer)
     if policy is None or exporting.get():

@@ -1,6 +1,20 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
-from keras_dist.backends.jax.arrays import JaxBackend
-from keras_dist.backends.protocol import Backend
+from keras_dist.backends.jax import arrays, devices, tracer, trainer
+from keras_dist.backends.jax.kernels import attention
+from keras_dist.backends.jax.manual import JaxManual
+from keras_dist.backends.jax.patches import PATCHES
+from keras_dist.backends.jax.processes import PROCESSES
+from keras_dist.backends.protocol import Backend, Traits
 
-BACKEND: Backend = JaxBackend()
+_TRAITS = Traits(
+    reads_tf_data=False,
+    makes_slots_in_step=False,
+    traces_each_shape=True,
+    argmax_takes_nan=True,
+    argmax_signs_zero_on=("cpu",),
+    has_orbax_shards=True,
+)
+BACKEND = Backend(
+    devices, arrays, JaxManual(), PROCESSES, trainer, tracer, attention, _TRAITS, PATCHES
+)

@@ -1,176 +1,114 @@
-"""The backend protocol on JAX."""
+"""Tensors and variables on JAX."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import keras
 import numpy as np
-from jax.experimental import mesh_utils
+from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_dist.backends.jax import gpus, shardings, stand_ins
-from keras_dist.backends.jax.create import create
-from keras_dist.backends.jax.flops import model_flops
-from keras_dist.backends.jax.manual import JaxManual
-from keras_dist.backends.jax.processes import JaxProcesses, gather_on_conversion, to_host
-from keras_dist.backends.jax.tracer import trace_step
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.jax import shardings
+from keras_dist.backends.jax.create import create_sharded
+from keras_dist.backends.jax.kernels.cudnn import Shape
+from keras_dist.backends.ownership import is_spread
+from keras_dist.backends.scopes import is_stand_in
+from keras_dist.core.errors import ProcessError
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import OpenSpec, close, whole
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.spec import OpenSpec, close, replicated
+from keras_dist.core.types import Function, Nested, Tensor
+
+native_mesh = shardings.jax_mesh
+placement_of = shardings.placement_of
 
 
-@functools.cache
-def _devices_by_name(platform: str | None) -> dict[str, Any]:
-    try:
-        return {f"{device.platform}:{device.id}": device for device in jax.devices(platform)}
-    except RuntimeError:
-        if platform is None:
-            raise
-        return {}
+def native_layout(placement: Placement) -> Tensor:
+    return shardings.sharding(placement.mesh, placement.spec)
 
 
-class JaxBackend:
-    manual = JaxManual()
-    processes = JaxProcesses()
-
-    def use_virtual_devices(self, count: int) -> bool:
-        try:
-            jax.config.update("jax_num_cpu_devices", count)
-        except RuntimeError:
-            return jax.local_device_count("cpu") == count
-        return True
-
-    def list_devices(self, device_type: str | None) -> list[str]:
-        return list(_devices_by_name(device_type))
-
-    def resolve_device(self, device: Any) -> Hashable | None:
-        if isinstance(device, jax.Device):
-            return device
-        platform, _, index = str(device).lower().partition(":")
-        return _devices_by_name(platform).get(f"{platform}:{index or 0}")
-
-    def device_name(self, device: Any) -> str:
-        return f"{device.platform}:{device.id}"
-
-    def describe_device(self, device: Any) -> tuple[str, int | None]:
-        own = shardings.can_run(device) and device.process_index == jax.process_index()
-        return device.device_kind, ((own and device.memory_stats()) or {}).get("bytes_limit")
-
-    def gpu_memory_share(self) -> float:
-        return gpus.memory_share()
-
-    def slice_of(self, device: Any) -> int | None:
-        if device.platform == "gpu" and not shardings.can_run(device):
-            return device.process_index  # Each stands for a node, and all claim the first slice.
-        # XLA gives GPUs of one node, or of one NVLink domain, the same index.
-        return None if device.platform == "cpu" else getattr(device, "slice_index", None)
-
-    def order_for_network(self, shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
-        if devices[0].platform != "tpu":
-            return np.array(devices).reshape(shape)
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-        return np.apply_along_axis(_as_path, -1, grid)
-
-    def native_mesh(self, mesh: Mesh) -> Any:
-        return shardings.jax_mesh(mesh)
-
-    def native_layout(self, placement: Placement) -> Any:
-        return shardings.sharding(placement.mesh, placement.spec)
-
-    def is_tensor(self, x: Any) -> bool:
-        return isinstance(x, jax.Array)
-
-    def is_traced(self, x: Any) -> bool:
-        return isinstance(x, jax.core.Tracer)
-
-    def read(self, x: Any) -> Any:
-        return x if self.is_tensor(x) else x.todense()
-
-    def placement_of(self, x: Any) -> Placement | None:
-        return shardings.placement_of(x)
-
-    def host_array(self, value: Any, dtype: str | None) -> np.ndarray:
-        array = np.asarray(value)
-        return array.astype(jax.dtypes.canonicalize_dtype(dtype or array.dtype), copy=False)
-
-    def to_host(self, x: Any) -> np.ndarray:
-        return to_host(x)
-
-    def samples(self, variable: Any, mesh: Mesh) -> dict[int, np.ndarray]:
-        def start_of(data: Any) -> np.ndarray:
-            is_view = next(iter(data.devices())).platform == "cpu"
-            return np.asarray((np.asarray(data) if is_view else data).ravel()[:64])
-
-        shards = variable._value.addressable_shards
-        with jax.core.eval_context():
-            return {mesh.devices.index(shard.device): start_of(shard.data) for shard in shards}
-
-    def place(self, value: Any, placement: Placement) -> Any:
-        target = self.native_layout(placement)
-        shardings.check_can_run(placement.mesh)
-        if not target.is_fully_addressable:
-            gather_on_conversion()
-        if isinstance(value, jax.Array):
-            if value.is_fully_addressable and target.is_fully_addressable:
-                return jax.device_put(value, target)
-            now = self.placement_of(value)
-            if now and now.mesh.devices == placement.mesh.devices:
-                return jax.device_put(value, target)
-            value = to_host(value)  # JAX cannot move an array between any two sets of processes.
-        return shardings.from_host(self.host_array(value, None), target)
-
-    def constrain(self, x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
-        if not self.is_traced(x):
-            if not shardings.can_run(mesh.devices[0]):
-                return x  # A constant in a dry run.
-            now = self.placement_of(x)
-            closed = close(spec, now.spec if now and now.mesh == mesh else whole(x.ndim))
-            return self.place(x, Placement(mesh, mesh.fit(x.shape, closed)))
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            return x  # Inside the user's own `shard_map`, tensors are single shards.
-        if not is_staged(x):
-            # Under `grad` or `vmap` with no `jit`, arrays exist, so their shards must be even.
-            spec = mesh.fit(x.shape, close(spec, whole(x.ndim)))
-        elif not shardings.uneven_shards_allowed():
-            fitted = mesh.fit(x.shape, close(spec, whole(x.ndim)))
-            spec = tuple(axes and kept for axes, kept in zip(spec, fitted, strict=True))
-        return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))
-
-    def create(self, make: Callable[[], Any], placement: Placement) -> Any:
-        shardings.check_can_run(placement.mesh)
-        with jax.core.eval_context():
-            if not placement.mesh.splits(placement.spec):
-                return self.place(make(), placement)
-            if self.processes.count() > 1:
-                gather_on_conversion()
-            return create(make, self.native_layout(placement))
-
-    def stand_in(self, variable: Any, placement: Placement) -> Any:
-        stand_ins.adopt(variable)
-        dtype = jax.dtypes.canonicalize_dtype(variable.dtype)
-        return jax.ShapeDtypeStruct(variable.shape, dtype, sharding=self.native_layout(placement))
-
-    def store(self, variable: Any, value: Any) -> None:
-        variable._value = value
-
-    def stored_value(self, variable: Any) -> Any:
-        return variable._value
-
-    def train_flops(self, model: Any, batch: Any) -> float:
-        return model_flops(trace_step(model, "train", batch).jaxpr)
-
-    def label_ops(self, layer_path: str) -> None:
-        """JAX's partitioner takes every op, so there is nothing to report."""
+def is_tensor(x: Tensor) -> bool:
+    return isinstance(x, jax.Array)
 
 
-def _as_path(group: np.ndarray) -> np.ndarray:
-    """JAX picks adjacent chips for the last axis, but may list a block of them row by row."""
-    coords = np.array([device.coords for device in group])
-    if (np.abs(np.diff(coords, axis=0)).sum(axis=1) <= 1).all():
-        return group
-    coords -= coords.min(axis=0)
-    # Every other row runs backwards.
-    turns = np.cumsum(coords, axis=1) - coords
-    return group[np.lexsort(np.where(turns % 2, -coords, coords).T[::-1])]
+def is_traced(x: Tensor) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def read(x: Tensor) -> Tensor:
+    return x if is_tensor(x) else x.todense()
+
+
+def host_array(value: Tensor, dtype: str | None) -> np.ndarray:
+    array = np.asarray(value)
+    return array.astype(jax.dtypes.canonicalize_dtype(dtype or array.dtype), copy=False)
+
+
+def samples(variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
+    def start_of(data: Nested) -> np.ndarray:
+        is_view = next(iter(data.devices())).platform == "cpu"
+        return np.asarray((np.asarray(data) if is_view else data).ravel()[:64])
+
+    shards = compat.stored_value(variable).addressable_shards
+    with jax.core.eval_context():
+        return {mesh.devices.index(shard.device): start_of(shard.data) for shard in shards}
+
+
+def place(value: Tensor, placement: Placement) -> Tensor:
+    target = native_layout(placement)
+    shardings.check_can_run(placement.mesh)
+    if isinstance(value, jax.Array):
+        if value.is_fully_addressable and target.is_fully_addressable:
+            return jax.device_put(value, target)
+        now = placement_of(value)
+        if now and now.mesh.devices == placement.mesh.devices:
+            return jax.device_put(value, target)
+        value = to_host(value)  # JAX cannot move an array between any two sets of processes.
+    return shardings.from_host(host_array(value, None), target)
+
+
+def constrain(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
+    if not is_traced(x):
+        if not shardings.can_run(mesh.devices[0]):
+            return x  # A constant in a dry run.
+        now = placement_of(x)
+        closed = close(spec, now.spec if now and now.mesh == mesh else replicated(x.ndim))
+        return place(x, Placement(mesh, mesh.fit(x.shape, closed)))
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return x  # Inside the user's own `shard_map`, tensors are single shards.
+    if not is_staged(x):
+        # Under `grad` or `vmap` with no `jit`, arrays exist, so their shards must be even.
+        spec = mesh.fit(x.shape, close(spec, replicated(x.ndim)))
+    elif not shardings.allow_uneven_shards.get():
+        fitted = mesh.fit(x.shape, close(spec, replicated(x.ndim)))
+        spec = tuple(axes and kept for axes, kept in zip(spec, fitted, strict=True))
+    return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))
+
+
+def create(make: Callable[[], Tensor], placement: Placement) -> Tensor:
+    shardings.check_can_run(placement.mesh)
+    with jax.core.eval_context():
+        if not placement.mesh.splits(placement.spec):
+            return place(make(), placement)
+        return create_sharded(make, native_layout(placement))
+
+
+def described(shape: Shape, dtype: np.dtype, like: Tensor) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=like.sharding)
+
+
+def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
+    if not is_stand_in(variable):  # Only it changes its class, so real variables pay nothing.
+        variable.__class__ = compat.without_storage(variable.__class__, _description)
+    dtype = jax.dtypes.canonicalize_dtype(variable.dtype)
+    return jax.ShapeDtypeStruct(variable.shape, dtype, sharding=native_layout(placement))
+
+
+def store(variable: keras.Variable, value: Tensor) -> None:
+    compat.VariableView(variable).storage = value
 
 
 def is_staged(tracer: Any) -> bool:
@@ -179,3 +117,49 @@ def is_staged(tracer: Any) -> bool:
     while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+describing_stand_ins = Scoped(False)
+"""Meanwhile a stand-in's value is its `ShapeDtypeStruct`. Otherwise it is zeros."""
+
+
+def _description(variable: keras.Variable) -> Tensor | None:
+    return compat.stored_value(variable) if describing_stand_ins.get() else None
+
+
+def to_host(x: Tensor) -> np.ndarray:
+    # JAX keeps a host copy with every array that it converts, so a temporary one is converted.
+    if not x.is_fully_addressable and is_spread(placement_of(x)):
+        with backend().processes.around_gather(f"a gather of an array of shape {x.shape}"):
+            x = _replicator(NamedSharding(x.sharding.mesh, PartitionSpec()))(x)
+            return np.array(x.addressable_data(0))
+    shards = {repr(shard.index): shard for shard in x.addressable_shards}.values()
+    if sum(shard.data.size for shard in shards) < x.size:
+        raise ProcessError(
+            f"Other processes hold parts of this array of shape {x.shape}, and cannot be asked for "
+            "them. Call keras_dist.initialize() first, in every process."
+        )
+    result = np.empty(x.shape, x.dtype)
+    for shard in shards:
+        is_view = shard.device.platform == "cpu"
+        result[shard.index] = shard.data if is_view else jax.device_put(shard.data, may_alias=False)
+    return result
+
+
+@functools.cache
+def _replicator(target: NamedSharding) -> Tensor:
+    return jax.jit(lambda x: x, out_shardings=target)
+
+
+def convert_to_numpy(
+    original: Function, x: Tensor, dtype: str | None = None, *args: object, **kwargs: object
+) -> np.ndarray:
+    if x.is_fully_addressable or x.is_fully_replicated or not hasattr(x.sharding, "mesh"):
+        return original(x, dtype, *args, **kwargs)
+    return np.asarray(to_host(x), dtype)
+
+
+def pickle(original: Function, x: Tensor) -> object:
+    if x.is_fully_addressable or not hasattr(x.sharding, "mesh"):
+        return original(x)
+    return jax.numpy.asarray, (np.asarray(x),)

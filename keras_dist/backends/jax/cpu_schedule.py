@@ -11,31 +11,38 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import keras
 from jax.extend import core
+
+from keras_dist.backends.jax.flops import Equation
+from keras_dist.core.types import Function, Nested, Tensor
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # That pass merges all gradients into one reduction, for which it holds them whole.
 CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
 
 
-class Split(NamedTuple):
+class BatchSplit(NamedTuple):
     """Where the batch's axes cut a tensor."""
 
     dim: int
     shards: int
 
 
-Tie = Callable[[Any, Split], Any]
-_Recipe = Callable[[Tie], Any]
+Delay = Callable[[Any, BatchSplit], Any]
+_Recipe = Callable[[Delay], Any]
 """Computes a value again from weights, each passed through the given function first."""
 
 
 def just_in_time(
-    step: Callable[..., Any], splits: Sequence[Split | None], batch_shards: int, has_rules: bool
-) -> Callable[..., Any]:
+    step: Function,
+    splits: Sequence[BatchSplit | None],
+    batch_shards: int,
+    has_rules: bool,
+) -> Function:
     """`splits` describes the first leaves of the step's state, which are the weights."""
 
-    def run(state: Any, data: Any) -> Any:
+    def run(state: Nested, data: Nested) -> Tensor:
         rows = [x.shape[0] for x in jax.tree.leaves(data) if jnp.ndim(x)]
         uneven = {count for count in rows if count % batch_shards}
         if not any(splits) and not uneven:
@@ -48,12 +55,12 @@ def just_in_time(
 
 
 def _evaluate(
-    closed: Any,
-    leaves: list[Any],
-    splits: Sequence[Split | None],
+    closed: core.ClosedJaxpr,
+    leaves: list[Tensor],
+    splits: Sequence[BatchSplit | None],
     uneven: set[int],
     has_rules: bool,
-) -> list[Any]:
+) -> list[Tensor]:
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *leaves], strict=True))
     recipes = {
@@ -68,18 +75,20 @@ def _evaluate(
         others = [values[var] for var in operands if var not in recipes]
         args = [values[var] for var in operands]
         if equation.primitive.name in _PRODUCTS and others and len(others) < len(operands):
-            tie = _after(others[0], has_rules)
-            args = [recipes[var](tie) if var in recipes else values[var] for var in operands]
+            delay = _after(others[0], has_rules)
+            args = [recipes[var](delay) if var in recipes else values[var] for var in operands]
         elif len(others) == 2 and _sums_over_rows(equation, uneven):
             early, late = sorted(range(2), key=lambda side: made_at.get(operands[side], -1))
-            args[early] = _after(args[late], has_rules)(args[early], Split(0, len(args[early])))
+            args[early] = _after(args[late], has_rules)(
+                args[early], BatchSplit(0, len(args[early]))
+            )
         elif operands and not others and not equation.effects and len(equation.outvars) == 1:
             recipes[equation.outvars[0]] = _derived(alone, [recipes[var] for var in operands])
         values.update(zip(equation.outvars, jax.core.eval_jaxpr(alone, [], *args), strict=True))
     return [values[var] if isinstance(var, core.Var) else var.val for var in jaxpr.outvars]
 
 
-def _sums_over_rows(equation: Any, rows: set[int]) -> bool:
+def _sums_over_rows(equation: Equation, rows: set[int]) -> bool:
     if equation.primitive.name not in _PRODUCTS:
         return False
     numbers = equation.params["dimension_numbers"]
@@ -88,16 +97,16 @@ def _sums_over_rows(equation: Any, rows: set[int]) -> bool:
     return all(0 in dims for dims in summed) and equation.invars[0].aval.shape[0] in rows
 
 
-def _weight(value: Any, split: Split | None) -> _Recipe:
-    return lambda tie: value if split is None else tie(value, split)
+def _weight(value: Tensor, split: BatchSplit | None) -> _Recipe:
+    return lambda delay: value if split is None else delay(value, split)
 
 
-def _derived(jaxpr: Any, sources: list[_Recipe]) -> _Recipe:
-    return lambda tie: jax.core.eval_jaxpr(jaxpr, [], *(source(tie) for source in sources))[0]
+def _derived(jaxpr: core.Jaxpr, sources: list[_Recipe]) -> _Recipe:
+    return lambda delay: jax.core.eval_jaxpr(jaxpr, [], *(source(delay) for source in sources))[0]
 
 
-def _after(activation: Any, has_rules: bool) -> Tie:
-    def tie(weight: Any, split: Split) -> Any:
+def _after(activation: Tensor, has_rules: bool) -> Delay:
+    def delay(weight: keras.Variable, split: BatchSplit) -> Tensor:
         if not activation.ndim or not activation.size:
             return weight
         # One number from each device's own rows, so that waiting for it moves little data.
@@ -111,4 +120,4 @@ def _after(activation: Any, has_rules: bool) -> Tie:
         zeros = jnp.repeat(zeros, weight.shape[split.dim] // split.shards)
         return weight + jax.lax.broadcast_in_dim(zeros, weight.shape, (split.dim,))
 
-    return tie
+    return delay

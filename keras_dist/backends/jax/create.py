@@ -12,18 +12,20 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist import compat
+from keras_dist.backends.jax.flops import Jaxpr
 from keras_dist.backends.jax.shardings import from_host
+from keras_dist.core.types import Size, Tensor
 
 _HLO_ARRAY = re.compile(r"\b(?:pred|[a-z]+\d\w*)\[(\d[\d,]*)\]")
-# Keys and bounds are this small, and are no sign that a tiny variable is held whole.
+# Keys and bounds are this small, and are no sign that a tiny variable is not sharded.
 _SCALAR_LIKE = 16
 
 
-class _WouldBeWholeError(Exception):
+class _NotShardableError(Exception):
     """Some device would hold an array as large as the variable."""
 
 
-def create(make: Callable[[], Any], target: NamedSharding) -> jax.Array:
+def create_sharded(make: Callable[[], Tensor], target: NamedSharding) -> jax.Array:
     try:
         host = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
@@ -36,7 +38,7 @@ def create(make: Callable[[], Any], target: NamedSharding) -> jax.Array:
     constants = [np.asarray(constant) for constant in closed.consts]
     try:
         value, *states = _run_sharded(closed.jaxpr, constants, target)
-    except _WouldBeWholeError:
+    except _NotShardableError:
         with jax.default_device(host):
             on_host, *states = jax.core.eval_jaxpr(closed.jaxpr, constants)
         value = from_host(np.asarray(on_host), target)
@@ -45,11 +47,11 @@ def create(make: Callable[[], Any], target: NamedSharding) -> jax.Array:
     return jax.device_put(value, target)
 
 
-def _trace(make: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
+def _trace(make: Callable[[], Tensor]) -> tuple[Any, list[Any]] | None:
     # It catches the updates of seed generators, which would otherwise keep a tracer.
     scope = compat.RecordingScope()
 
-    def value_and_states() -> list[Any]:
+    def value_and_states() -> list[Tensor]:
         with scope:
             return [make(), *map(scope.get_current_value, scope.updated.values())]
 
@@ -60,11 +62,11 @@ def _trace(make: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
         return None
 
 
-def _run_sharded(jaxpr: Any, constants: list[np.ndarray], target: NamedSharding) -> list[Any]:
+def _run_sharded(jaxpr: Jaxpr, constants: list[np.ndarray], target: NamedSharding) -> list[Tensor]:
     """Runs one equation at a time, as eager JAX does. Fusing them would round differently."""
     shape = jaxpr.outvars[0].aval.shape
-    if any(_is_whole(constant.size, shape) for constant in constants):
-        raise _WouldBeWholeError
+    if any(_is_full_size(constant.size, shape) for constant in constants):
+        raise _NotShardableError
     values = dict(zip(jaxpr.constvars, constants, strict=True))
     last_use = {
         var: index
@@ -95,7 +97,7 @@ def _run_sharded(jaxpr: Any, constants: list[np.ndarray], target: NamedSharding)
 def _compile(
     primitive: Any,
     params: tuple[tuple[str, Any], ...],
-    operands: tuple[Any, ...],
+    operands: tuple[Size, ...],
     result_shapes: tuple[tuple[int, ...], ...],
     shape: tuple[int, ...],
     target: NamedSharding,
@@ -103,25 +105,25 @@ def _compile(
     def sharding_for(own_shape: tuple[int, ...]) -> NamedSharding:
         return target if own_shape == shape else NamedSharding(target.mesh, PartitionSpec())
 
-    def step(*args: Any) -> list[Any]:
+    def step(*args: object) -> list[Tensor]:
         results = primitive.bind(*args, **dict(params))
         return list(results) if primitive.multiple_results else [results]
 
     if any(isinstance(value, core.Jaxpr) for _, value in params) and primitive.name != "jit":
-        raise _WouldBeWholeError  # Such primitives are not bound from their parameters alone.
+        raise _NotShardableError  # Such primitives are not bound from their parameters alone.
     jitted = jax.jit(
         step,
         in_shardings=tuple(sharding_for(operand.shape) for operand in operands),
         out_shardings=[sharding_for(result) for result in result_shapes],
     )
-    if any(_is_whole(math.prod(own), shape) for own in result_shapes):
+    if any(_is_full_size(math.prod(own), shape) for own in result_shapes):
         abstract = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in operands)
         text = jitted.lower(*abstract).compile().as_text() or ""
         for dims in set(_HLO_ARRAY.findall(text)):
-            if _is_whole(math.prod(map(int, dims.split(","))), shape):
-                raise _WouldBeWholeError
+            if _is_full_size(math.prod(map(int, dims.split(","))), shape):
+                raise _NotShardableError
     return jitted
 
 
-def _is_whole(size: int, shape: tuple[int, ...]) -> bool:
+def _is_full_size(size: int, shape: tuple[int, ...]) -> bool:
     return size >= max(math.prod(shape), _SCALAR_LIKE)

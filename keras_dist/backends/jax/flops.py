@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax.extend import core
 
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+"""JAX's own types hide that the values of ordinary ops have shapes."""
 
-def inner_jaxprs(equation: Any) -> Iterator[Any]:
+
+def inner_jaxprs(equation: Equation) -> Iterator[Any]:
     for value in equation.params.values():
         for item in value if isinstance(value, tuple | list) else (value,):
             if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
                 yield getattr(item, "jaxpr", item)
 
 
-def has_name(jaxpr: Any, name: str) -> bool:
+def has_name(jaxpr: Jaxpr, name: str) -> bool:
     """Whether the program marks some tensor with this `checkpoint_name`."""
     return any(
         equation.params.get("name") == name
@@ -23,12 +27,12 @@ def has_name(jaxpr: Any, name: str) -> bool:
     )
 
 
-def manual_specs(equation: Any) -> list[Any]:
+def manual_specs(equation: Equation) -> list[Any]:
     """The `PartitionSpec`s of a `shard_map`'s operands and then of its results."""
     return [*equation.params["in_specs"], *equation.params["out_specs"]]
 
 
-def model_flops(jaxpr: Any) -> float:
+def model_flops(jaxpr: Jaxpr) -> float:
     """On all devices together. A loop whose length depends on data counts once."""
     return sum(
         flops_of(equation)
@@ -37,7 +41,7 @@ def model_flops(jaxpr: Any) -> float:
     )
 
 
-def flops_of(equation: Any) -> float:
+def flops_of(equation: Equation) -> float:
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
         summed = (equation.invars[0].aval.shape[dim] for dim in params["dimension_numbers"][0][0])
@@ -60,7 +64,7 @@ def flops_of(equation: Any) -> float:
     return sum(inner) * (params["length"] if name == "scan" else 1)
 
 
-def _kernel_flops(equation: Any) -> float:
+def _kernel_flops(equation: Equation) -> float:
     """Each of Splash's three kernels stands for two of attention's six products."""
     if "splash" in str(equation.params.get("name") or equation.source_info.name_stack):
         floats = (var.aval for var in equation.invars if var.aval.dtype.kind not in "iub")

@@ -1,50 +1,27 @@
 """Reading a jaxpr into the planner's graph, with its calls, loops and branches."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax.flops import flops_of, inner_jaxprs, manual_specs
-from keras_dist.backends.jax.tracer import state_variables, trace_step
-from keras_dist.core.graph import Graph, Op, Rule, Value, Variable, add_variables, same_dims
 from keras_dist.backends.jax.op_rules import rule_of
+from keras_dist.core.graph import Graph, Op, Site, Value
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, OpenSpec, pad, parse_axes
+from keras_dist.core.op_rules import Rule, same_dims
+from keras_dist.core.spec import OpenSpec, parse_axes
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call")
 _CALLS += ("custom_vjp_call", "custom_vjp_call_jaxpr")  # type: ignore[assignment]
-_MARK = "keras_dist output "
+OUTPUT_MARK = "keras_dist output "
 _UNKNOWN_TRIPS = 8
 
 
-def mark_output(x: Any, key: str) -> Any:
-    return checkpoint_name(x, _MARK + key)
-
-
-def read_step(
-    model: Any, kind: str, batch: Any, variables: dict[int, Variable], mesh: Mesh, data_axes: Axes
-) -> tuple[Graph, Any]:
-    """The graph, and what another trace must have in common with this one to share its plan."""
-    jaxpr = trace_step(model, kind, batch).jaxpr
-    graph = Graph()
-    by_key = add_variables(graph, list(variables.values()))
-    state = [by_key[variables[id(v)].key] for group in state_variables(model, kind) for v in group]
-    data = []
-    for value in map(_value_like, jaxpr.invars[len(state) :]):
-        rank = len(value.shape)
-        data.append(graph.add_batch(value, mesh.fit(value.shape, pad((data_axes,), rank)[:rank])))
-    results = _Reader(graph, mesh).read(jaxpr, state + data, (), 1)
-    if kind != "predict":
-        pairs = zip(results[len(results) - len(state) :], state, strict=True)
-        graph.returns += [(new, old, 1) for new, old in pairs if new is not old]
-    return graph, outline(jaxpr)
-
-
-def outline(jaxpr: Any) -> Any:
+def outline(jaxpr: core.Jaxpr) -> Any:
     return [
         (
             equation.primitive.name,
@@ -61,7 +38,7 @@ def _shape(var: Any) -> tuple[int, ...]:
     return tuple(getattr(var.aval, "shape", ()))
 
 
-def _value_like(var: Any) -> Value:
+def value_like(var: Any) -> Value:
     return Value(_shape(var), getattr(getattr(var.aval, "dtype", None), "itemsize", 0))
 
 
@@ -70,26 +47,26 @@ def _spec(entries: Any, rank: int) -> Any:
     return spec + ((),) * (rank - len(spec))
 
 
-def _transpose_result(product: Op, equation: Any, site: Any) -> list[Value]:
+def _transpose_result(product: Op, equation: core.JaxprEqn, site: Site) -> list[Value]:
     """XLA does both at once, unless a constraint comes between them."""
     if product.rule is not None:
         dims = tuple(product.rule.outputs[0][dim] for dim in equation.params["permutation"])
-        product.rule = product.rule._replace(outputs=(dims,))
-    product.outputs, product.result_site = [_value_like(equation.outvars[0])], site
+        product.rule = dataclasses.replace(product.rule, outputs=(dims,))
+    product.outputs, product.result_site = [value_like(equation.outvars[0])], site
     return product.outputs
 
 
-class _Reader:
+class GraphReader:
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self._graph, self._mesh = graph, mesh
 
     def read(
-        self, jaxpr: Any, args: Sequence[Value], path: tuple[int, ...], runs: int
+        self, jaxpr: core.Jaxpr, args: Sequence[Value], path: tuple[int, ...], runs: int
     ) -> list[Value]:
         values = dict(zip(jaxpr.invars[len(jaxpr.invars) - len(args) :], args, strict=True))
 
         def find(var: Any) -> Value:
-            return (not isinstance(var, core.Literal) and values.get(var)) or _value_like(var)
+            return (not isinstance(var, core.Literal) and values.get(var)) or value_like(var)
 
         operands = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
         uses, products = Counter(map(id, operands)), dict[int, Op]()
@@ -104,9 +81,11 @@ class _Reader:
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(find, jaxpr.outvars))
 
-    def _equation(self, equation: Any, inputs: list[Value], site: Any, runs: int) -> list[Value]:
+    def _equation(
+        self, equation: core.JaxprEqn, inputs: list[Value], site: Site, runs: int
+    ) -> list[Value]:
         name, params = equation.primitive.name, equation.params
-        outputs = list(map(_value_like, equation.outvars))
+        outputs = list(map(value_like, equation.outvars))
         inner = list(inner_jaxprs(equation))
         if name in _CALLS and len(inner[0].invars) == len(inputs):
             return self.read(inner[0], inputs, (*site, 0), runs)
@@ -140,8 +119,8 @@ class _Reader:
         elif name == "conv_general_dilated":
             for value, order in zip(inputs + outputs, params["dimension_numbers"], strict=True):
                 self._graph.tiled[value.shape] = order[0], order[1]
-        elif name == "name" and params["name"].startswith(_MARK):
-            self._graph.outputs.append((params["name"].removeprefix(_MARK), outputs[0]))
+        elif name == "name" and params["name"].startswith(OUTPUT_MARK):
+            self._graph.outputs.append((params["name"].removeprefix(OUTPUT_MARK), outputs[0]))
         return self._graph.add(op)
 
     def _pin(self, op: Op, spec: OpenSpec) -> None:
@@ -152,7 +131,13 @@ class _Reader:
             op.fixed = (self._mesh.fit(op.outputs[0].shape, spec),) * 2  # type: ignore[arg-type]
 
     def _scan(
-        self, body: Any, inputs: list[Value], outputs: list[Value], site: Any, runs: int, trips: int
+        self,
+        body: core.Jaxpr,
+        inputs: list[Value],
+        outputs: list[Value],
+        site: Site,
+        runs: int,
+        trips: int,
     ) -> list[Value]:
         """What is cut or stacked has one dimension more outside the loop than inside."""
         carried = sum(x.shape == _shape(v) for x, v in zip(outputs, body.outvars, strict=True))
@@ -172,11 +157,11 @@ class _Reader:
 
     def _loop(
         self,
-        body: Any,
+        body: core.Jaxpr,
         fixed: list[Value],
         state: list[Value],
         slices: list[Value],
-        site: Any,
+        site: Site,
         runs: int,
     ) -> list[Value]:
         state = [self._graph.add_choice("loop", value).outputs[0] for value in state]

@@ -4,11 +4,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 
@@ -19,18 +19,6 @@ _CALLEE = re.compile(r"\b(calls|body|to_apply|\w+_computations?)=(\{[^}]*\}|%?[\
 _NAME = re.compile(r"%[\w.-]+")
 _CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=|ensions":)[{[]([^]}]*)')
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-
-
-@dataclass(frozen=True)
-class Collective:
-    """All of a step's collectives of one kind over the same mesh axes."""
-
-    kind: str
-    axes: Axes
-    crosses_slices: bool
-    count: int
-    bytes: int
-    """The sum of their sizes on one device, each at its larger end."""
 
 
 class _Instruction(NamedTuple):
@@ -103,7 +91,7 @@ class Program:
             sizes[overlaps] += _bytes_of(instruction) * scale * instruction.runs
         return sizes[True] / (sizes.total() or 1)
 
-    def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[Collective]:
+    def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[CollectiveUse]:
         """`slices` has the slice of each of the mesh's devices."""
         instructions = list(self._walk(self._entry))
         # A program for several TPU slices numbers the devices of one, and reaches the others
@@ -129,7 +117,7 @@ class Program:
             key = (kind, _axes_within(mesh, groups), crosses)
             counts[key] += instruction.runs
             sizes[key] += nbytes * instruction.runs
-        return [Collective(*key, counts[key], nbytes) for key, nbytes in sizes.most_common()]
+        return [CollectiveUse(*key, counts[key], nbytes) for key, nbytes in sizes.most_common()]
 
 
 def _distinct(instructions: Sequence[_Instruction]) -> Iterator[_Instruction]:

@@ -1,6 +1,7 @@
 import pytest
 
-from keras_dist.backends.jax.hlo import Collective, Program
+from keras_dist.backends.jax.hlo import Program
+from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.mesh import Mesh
 
 MESH = Mesh((2, 2), ("a", "b"), (0, 1, 2, 3))
@@ -31,8 +32,8 @@ def test_loops_multiply_and_repeats_in_fusions_do_not(groups):
     program = Program(TEXT.replace("GROUPS", groups))
     assert program.cycles() == 35
     assert program.collectives(MESH, [0, 0, 1, 1]) == [
-        Collective("all-gather", ("a",), True, 5, 80),
-        Collective("all-reduce", ("b",), False, 1, 16),
+        CollectiveUse("all-gather", ("a",), True, 5, 80),
+        CollectiveUse("all-reduce", ("b",), False, 1, 16),
     ]
 
 

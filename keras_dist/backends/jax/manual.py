@@ -12,25 +12,29 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from keras_dist.backends.jax import extremes, shardings
+from keras_dist.backends.jax import shardings
+from keras_dist.backends.jax.kernels import extremes
 from keras_dist.backends.protocol import Shard
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec, used_axes
+from keras_dist.core.types import Nested, Tensor
 
 
 def _stacked(mesh: Mesh, varying: frozenset[str]) -> PartitionSpec:
     return PartitionSpec(tuple(name for name in mesh.axis_names if name in varying))
 
 
-def _map(function: Any, mesh: Mesh, inputs: Any, outputs: Any, checked: bool = True) -> Any:
+def _map(
+    function: Any, mesh: Mesh, inputs: Nested, outputs: Nested, checked: bool = True
+) -> Tensor:
     native = shardings.jax_mesh(mesh)
     return jax.jit(
         jax.shard_map(function, mesh=native, in_specs=inputs, out_specs=outputs, check_vma=checked)
     )
 
 
-def _varying(x: Any) -> frozenset[str]:
+def _varying(x: Tensor) -> frozenset[str]:
     kind: Any = jax.typeof(x)
     return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
 
@@ -40,27 +44,27 @@ class JaxManual:
         self._exchanged: set[str] | None = None
         """While JAX does not follow what varies, the axes that collectives have used."""
 
-    def enter(self, x: Any, mesh: Mesh, spec: Spec) -> Shard:
+    def enter(self, x: Tensor, mesh: Mesh, spec: Spec) -> Shard:
         varying = frozenset(used_axes(spec))
         stack = _map(lambda x: x[None], mesh, PartitionSpec(*spec), _stacked(mesh, varying))
         return Shard(stack(x), varying, mesh.shard_shape(x.shape, spec), x.dtype)
 
-    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Any:
+    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Tensor:
         unstack = _map(lambda x: x[0], mesh, _stacked(mesh, shard.varying), PartitionSpec(*spec))
         return unstack(shard.value)
 
     def run(
         self,
-        function: Callable[[list[Any], list[Any]], list[Any]],
+        function: Callable[[list[Tensor], list[Tensor]], list[Tensor]],
         mesh: Mesh,
         shards: Sequence[Shard],
-        shared: Sequence[Any],
+        shared: Sequence[Tensor],
     ) -> list[Shard]:
         specs = [_stacked(mesh, shard.varying) for shard in shards], PartitionSpec()
         arguments = [shard.value for shard in shards], list(shared)
         varying: list[frozenset[str]] = []
 
-        def body(stacks: list[Any], whole: list[Any]) -> list[Any]:
+        def body(stacks: list[Tensor], whole: list[Tensor]) -> list[Tensor]:
             return [jnp.asarray(x)[None] for x in function([x[0] for x in stacks], whole)]
 
         def probe(*given: Any) -> None:
@@ -86,42 +90,50 @@ class JaxManual:
             self._exchanged = None
         return [Shard(x, own, x.shape[1:], x.dtype) for x, own in zip(stacks, varying, strict=True)]
 
-    def exchange(self, x: Any, mesh: Mesh, how: Exchange) -> Any:
-        axes, lax = how.axes, jax.lax
+    def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
+        axes, lax = collective.axes, jax.lax
         if self._exchanged is not None:
             self._exchanged.update(axes)
-        if how.kind == "axis_index":
+        if collective.kind == "axis_index":
             return lax.axis_index(axes)
         if self._exchanged is None and (equal := tuple(n for n in axes if n not in _varying(x))):
             x = lax.pcast(x, equal, to="varying")
-        if how.kind == "all_gather":
+        if collective.kind == "all_gather":
             to = "invarying" if self._exchanged is None else "varying"
-            return lax.all_gather(x, axes, axis=how.concat_dim, tiled=True, to=to)
-        if how.kind == "reduce_scatter":
-            return lax.psum_scatter(x, axes, scatter_dimension=how.split_dim, tiled=True)
-        if how.kind == "all_to_all":
-            return lax.all_to_all(x, axes, how.split_dim, how.concat_dim, tiled=True)
-        if how.kind == "permute":
-            how = _in_mesh_order(mesh, how)
-            return lax.ppermute(x, how.axes, how.pairs)
-        return lax.psum(x, axes) if how.reduction == "sum" else _extreme(x, axes, how.reduction)
+            return lax.all_gather(x, axes, axis=collective.concat_dim, tiled=True, to=to)
+        if collective.kind == "reduce_scatter":
+            return lax.psum_scatter(x, axes, scatter_dimension=collective.split_dim, tiled=True)
+        if collective.kind == "all_to_all":
+            return lax.all_to_all(x, axes, collective.split_dim, collective.concat_dim, tiled=True)
+        if collective.kind == "permute":
+            collective = _in_mesh_order(mesh, collective)
+            return lax.ppermute(x, collective.axes, collective.pairs)
+        return (
+            lax.psum(x, axes)
+            if collective.reduction == "sum"
+            else _extreme(x, axes, collective.reduction)
+        )
 
 
-def _in_mesh_order(mesh: Mesh, how: Exchange) -> Exchange:
+def _in_mesh_order(mesh: Mesh, collective: Exchange) -> Exchange:
     """JAX counts a permutation's devices in the mesh's order, whatever order the axes are in."""
-    axes = tuple(name for name in mesh.axis_names if name in how.axes)
-    index = [mesh.shard_index(mesh.holder(0, how.axes, i), axes) for i in range(mesh.count(axes))]
-    return replace(how, axes=axes, pairs=tuple((index[a], index[b]) for a, b in how.pairs))
+    axes = tuple(name for name in mesh.axis_names if name in collective.axes)
+    index = [
+        mesh.shard_index(mesh.holder(0, collective.axes, i), axes) for i in range(mesh.count(axes))
+    ]
+    return replace(
+        collective, axes=axes, pairs=tuple((index[a], index[b]) for a, b in collective.pairs)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _extreme(x: Any, axes: Axes, reduction: str) -> Any:
+def _extreme(x: Tensor, axes: Axes, reduction: str) -> Tensor:
     reduce = jax.lax.pmax if reduction == "max" else jax.lax.pmin
     return extremes.keeping_nan(lambda x: reduce(x, axes), reduction, x)
 
 
 @_extreme.defjvp
-def _extreme_jvp(axes: Axes, reduction: str, primals: Any, tangents: Any) -> Any:
+def _extreme_jvp(axes: Axes, reduction: str, primals: Nested, tangents: Nested) -> Tensor:
     """Devices that tie share the gradient, as the elements of one tensor do."""
     result = _extreme(primals[0], axes, reduction)
     wins = (primals[0] == result).astype(result.dtype)

@@ -1,20 +1,23 @@
 """How each of JAX's primitives may be split."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from keras_dist.core.graph import Dims, Kind, Rule, reshape_rule
+from keras_dist.core.graph import Kind
+from keras_dist.core.op_rules import Dims, Rule, reshape_rule
 
+Params: TypeAlias = Mapping[str, Any]
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
-_Maker: TypeAlias = Callable[[dict[str, Any], Shapes, Shapes], Rule]
+_Maker: TypeAlias = Callable[[Params, Shapes, Shapes], Rule]
 _RULES: dict[str, tuple[Kind, _Maker]] = {}
 
 
-def rule_of(name: str, params: Any, inputs: Shapes, outputs: Shapes) -> tuple[Kind, Rule | None]:
+def rule_of(name: str, params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Kind, Rule | None]:
     if name not in _RULES:
         return "opaque", None
     kind, make = _RULES[name]
-    return kind, make(params, inputs, outputs)
+    return kind, make({**params, "primitive": name}, inputs, outputs)
 
 
 def _rule_for(kind: Kind, names: str) -> Callable[[_Maker], _Maker]:
@@ -25,18 +28,20 @@ def _rule_for(kind: Kind, names: str) -> Callable[[_Maker], _Maker]:
     return register
 
 
-def _like(shape: Sequence[int], full: Sequence[int], whole: Any = ()) -> Dims:
+def _like(shape: Sequence[int], full: Sequence[int], unsharded: Sequence[int] = ()) -> Dims:
     """The dimensions that a tensor has in full share the factors of `full`."""
     if len(shape) != len(full):
         return (None,) * len(shape)
-    return tuple(d if size == full[d] and d not in whole else None for d, size in enumerate(shape))
+    return tuple(
+        d if size == full[d] and d not in unsharded else None for d, size in enumerate(shape)
+    )
 
 
-def _along(inputs: Shapes, outputs: Shapes, *whole: int) -> Rule:
+def _along(inputs: Shapes, outputs: Shapes, *unsharded: int) -> Rule:
     """For an op that works along some dimensions, and for each place in the others by itself."""
     full = outputs[0]
     taken, given = (
-        tuple(_like(shape, full, whole) for shape in side) for side in (inputs, outputs)
+        tuple(_like(shape, full, unsharded) for shape in side) for side in (inputs, outputs)
     )
     return Rule(taken, given)
 
@@ -52,17 +57,19 @@ def _along(inputs: Shapes, outputs: Shapes, *whole: int) -> Rule:
     one_minus_square sign sin sinh sqrt square tan tanh xor zeta iota empty empty2
     random_bits random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32""",
 )
-def _elementwise(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _elementwise(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     return _along(inputs, outputs)
 
 
 @_rule_for("fused", "add add_any sub")
-def _sum(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
-    return _along(inputs, outputs)._replace(linear=all(shape == outputs[0] for shape in inputs))
+def _sum(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
+    return dataclasses.replace(
+        _along(inputs, outputs), linear=all(shape == outputs[0] for shape in inputs)
+    )
 
 
 @_rule_for("fused", "slice dynamic_slice dynamic_update_slice pad concatenate split tile")
-def _resizing(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _resizing(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     full = outputs[0]
     shapes = [shape for shape in (*inputs, *outputs) if len(shape) == len(full)]
     changed = [dim for dim in range(len(full)) if any(s[dim] != full[dim] for s in shapes)]
@@ -72,13 +79,13 @@ def _resizing(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
 
 @_rule_for("fused", "rev")
 @_rule_for("reduction", "cumsum cumprod cummax cummin cumlogsumexp sort top_k")
-def _along_named(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _along_named(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     one = params.get("axis", params.get("dimension", -1)) % max(len(outputs[0]), 1)
     return _along(inputs, outputs, *params.get("dimensions", (one,)))
 
 
 @_rule_for("reduction", "fft")
-def _fft(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _fft(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     rank = len(outputs[0])
     return _along(inputs, outputs, *range(rank - len(params["fft_lengths"]), rank))
 
@@ -88,13 +95,13 @@ def _fft(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
     "reduce_window_sum reduce_window_max reduce_window_min select_and_scatter_add "
     "select_and_gather_add",
 )
-def _windowed(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _windowed(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     sizes = zip(params["window_dimensions"], params["window_strides"], strict=True)
     return _along(inputs, outputs, *(dim for dim, pair in enumerate(sizes) if pair != (1, 1)))
 
 
 @_rule_for("fused", "stack unstack")
-def _stacking(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _stacking(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     rank = max(len(inputs[0]), len(outputs[0]))
     each = tuple(range(rank - 1))
     dims = {rank - 1: each, rank: (*each[: params["axis"]], None, *each[params["axis"] :])}
@@ -103,20 +110,22 @@ def _stacking(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
 
 
 @_rule_for("view", "reshape squeeze expand_dims")
-def _reshape(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _reshape(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     """JAX's reshape may transpose first."""
     order = list(("new_sizes" in params and params["dimensions"]) or range(len(inputs[0])))
     rule = reshape_rule([inputs[0][dim] for dim in order], outputs[0])
-    return rule._replace(inputs=(tuple(rule.inputs[0][order.index(d)] for d in sorted(order)),))
+    return dataclasses.replace(
+        rule, inputs=(tuple(rule.inputs[0][order.index(d)] for d in sorted(order)),)
+    )
 
 
 @_rule_for("view", "transpose")
-def _transpose(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _transpose(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     return Rule((tuple(range(len(inputs[0]))),), (tuple(params["permutation"]),))
 
 
 @_rule_for("view", "broadcast_in_dim")
-def _broadcast(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _broadcast(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     pairs = zip(params["broadcast_dimensions"], inputs[0], strict=True)
     kept = tuple(dim if size == outputs[0][dim] else None for dim, size in pairs)
     return Rule((kept,), (tuple(range(len(outputs[0]))),))
@@ -126,13 +135,15 @@ def _broadcast(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
     "reduction",
     "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor argmax argmin",
 )
-def _reduce(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _reduce(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     dims = tuple(range(len(inputs[0])))
-    return Rule((dims,), (tuple(dim for dim in dims if dim not in params["axes"]),), reduces=True)
+    return Rule(
+        (dims,), (tuple(dim for dim in dims if dim not in params["axes"]),), params["primitive"]
+    )
 
 
 @_rule_for("product", "dot_general")
-def _dot(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _dot(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     summed, shared = params["dimension_numbers"]
     sides, own = [], []
     for side, shape in enumerate(inputs):
@@ -141,12 +152,12 @@ def _dot(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
         sides.append(tuple(names.get(dim, f"own{side}.{dim}") for dim in range(len(shape))))
         own += [name for name in sides[-1] if name.startswith("own")]
     result = (*(f"shared{i}" for i in range(len(shared[0]))), *own)
-    return Rule(tuple(sides), (result,), reduces=True)
+    return Rule(tuple(sides), (result,), "add")
 
 
 @_rule_for("product", "conv_general_dilated")
-def _convolution(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
-    """Spatial dimensions stay whole, and so do channels in groups."""
+def _convolution(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
+    """Spatial dimensions are replicated, and so are channels in groups."""
     by_feature, by_batch = params["feature_group_count"] > 1, params["batch_group_count"] > 1
     rows = None if by_batch else "rows"
     summed = None if by_feature else "summed"
@@ -158,7 +169,7 @@ def _convolution(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
 
     left, right, result = params["dimension_numbers"]
     operands = dims(left, rows, summed), dims(right, made, summed)
-    return Rule(operands, (dims(result, rows, made),), reduces=True)
+    return Rule(operands, (dims(result, rows, made),), "add")
 
 
 def _indexed(
@@ -189,16 +200,16 @@ def _indexed(
 
 
 @_rule_for("product", "gather")
-def _gather(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _gather(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     window, dropped, looked_up, *pairs = params["dimension_numbers"]
     paired = dict(zip(*pairs, strict=True))
     table, indices, rows = _indexed(
         inputs[0], inputs[1], outputs[0], window, dropped, looked_up, paired
     )
-    return Rule((table, indices), (rows,), reduces=True)
+    return Rule((table, indices), (rows,), "add")
 
 
-def _scatter(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
+def _scatter(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     window, dropped, looked_up, *pairs = params["dimension_numbers"]
     paired = dict(zip(*pairs, strict=True))
     dims = _indexed(inputs[0], inputs[1], inputs[2], window, dropped, looked_up, paired)
@@ -209,5 +220,5 @@ _rule_for("reduction", "scatter scatter-mul scatter-min scatter-max")(_scatter)
 
 
 @_rule_for("product", "scatter-add scatter_add scatter-sub")
-def _scatter_add(params: Any, inputs: Shapes, outputs: Shapes) -> Rule:
-    return _scatter(params, inputs, outputs)._replace(reduces=True)
+def _scatter_add(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
+    return dataclasses.replace(_scatter(params, inputs, outputs), reducer="add")

@@ -1,7 +1,7 @@
 """Making XLA follow a plan, by sharding constraints on single ops of the traced step."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -9,18 +9,18 @@ from jax.extend import core
 
 from keras_dist.backends.jax import shardings
 from keras_dist.backends.jax.graph_reader import outline
-from keras_dist.planner.plan import Constraints, marking_outputs
+from keras_dist.backends.scopes import marking_outputs
+from keras_dist.core.graph import Constraints
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec
+from keras_dist.core.types import Function, Nested, Tensor
 
 
-def following(
-    step: Callable[..., Any], mesh: Mesh, plan_for: Callable[[Any, Any], Mapping[Any, Constraints]]
-) -> Callable[..., Any]:
-    """`plan_for` gives the constraints for a trace, from its outline and its batch."""
-
-    def run(state: Any, data: Any) -> Any:
-        with marking_outputs():
+def apply_plan(
+    step: Function, mesh: Mesh, plan_for: Callable[[Any, Any], Mapping[Hashable, Constraints]]
+) -> Function:
+    def run(state: Nested, data: Nested) -> Nested:
+        with marking_outputs.set(True):
             closed, shapes = jax.make_jaxpr(lambda *a: step(*a), return_shape=True)(state, data)
         constrained = _with_constraints(closed, mesh, plan_for(outline(closed.jaxpr), data))
         results = core.jaxpr_as_fun(constrained)(*jax.tree.leaves((state, data)))
@@ -29,7 +29,9 @@ def following(
     return run
 
 
-def _with_constraints(closed: Any, mesh: Mesh, constraints: Mapping[Any, Constraints]) -> Any:
+def _with_constraints(
+    closed: core.ClosedJaxpr, mesh: Mesh, constraints: Mapping[Hashable, Constraints]
+) -> Any:
     inside = {site[:length] for site in constraints for length in range(0, len(site), 2)}
 
     def rewritten(program: Any, path: tuple[int, ...]) -> Any:
@@ -49,10 +51,12 @@ def _with_constraints(closed: Any, mesh: Mesh, constraints: Mapping[Any, Constra
     return rewritten(closed, ())
 
 
-def _with_bodies(equation: Any, site: tuple[int, ...], change: Callable[[Any, Any], Any]) -> Any:
+def _with_bodies(
+    equation: core.JaxprEqn, site: tuple[int, ...], change: Callable[[Any, Any], Any]
+) -> Any:
     count = 0
 
-    def changed(value: Any) -> Any:
+    def changed(value: Tensor) -> Any:
         nonlocal count
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
             count += 1
@@ -64,7 +68,7 @@ def _with_bodies(equation: Any, site: tuple[int, ...], change: Callable[[Any, An
     return equation.replace(params=params) if count else equation
 
 
-def _constrained(equation: Any, mesh: Mesh, constraints: Constraints) -> list[Any]:
+def _constrained(equation: core.JaxprEqn, mesh: Mesh, constraints: Constraints) -> list[Any]:
     inputs, outputs = list(equation.invars), list(equation.outvars)
     before, after = [], []
     for index, spec in constraints.inputs:

@@ -1,21 +1,22 @@
 """Several processes, with `jax.distributed`."""
 
-import functools
+import contextlib
 import math
 import os
 import signal
 import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import array, cloud_tpu_init, clusters, distributed, xla_bridge
-from jax._src.lib import _jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
 
-from keras_dist.backends import cluster
-from keras_dist.backends.jax.shardings import can_run, placement_of
-from keras_dist.cluster.job_settings import START_FACTOR, Job, check_complete
+from keras_dist.backends.jax.shardings import can_run
+from keras_dist.compat import patching
+from keras_dist.core.errors import ProcessError
+from keras_dist.core.job import START_FACTOR, Job, check_complete
+from keras_dist.core.types import Device, Function
 
 _PREFIX = "keras_dist/"
 
@@ -55,6 +56,9 @@ def _check_is_early() -> None:
 
 
 class JaxProcesses:
+    around_gather: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext
+    is_loopback = False
+
     def start(self, job: Job) -> None:
         if jax.distributed.is_initialized():
             return
@@ -69,9 +73,8 @@ class JaxProcesses:
             return
         if not (xla_bridge.backends_are_initialized() and jax.default_backend() == "tpu"):
             _check_is_early()  # A TPU's runtime finds the other hosts without the store.
-        if job.is_loopback:  # Otherwise CPUs would talk over the host's outer interface.
-            make = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-            _jax.make_gloo_tcp_collectives = make
+        self.is_loopback = job.is_loopback
+        patching.install()
         on_termination = signal.getsignal(signal.SIGTERM)
         distributed.global_state.initialize(
             job.addresses[0] if job.addresses else None,
@@ -86,7 +89,7 @@ class JaxProcesses:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination or signal.SIG_DFL)  # JAX would swallow it.
 
-    def are_unjoined(self, device: Any) -> bool:
+    def are_unjoined(self, device: Device) -> bool:
         return distributed.global_state.client is None and can_run(device)
 
     def stop(self) -> None:
@@ -98,13 +101,13 @@ class JaxProcesses:
     def index(self) -> int:
         return jax.process_index() if self.count() > 1 else 0
 
-    def owner_of(self, device: Any) -> int:
+    def owner_of(self, device: Device) -> int:
         return device.process_index
 
     @property
     def _client(self) -> Any:
         if distributed.global_state.client is None:
-            raise cluster.ProcessError("jax.distributed has been shut down.")
+            raise ProcessError("jax.distributed has been shut down.")
         return distributed.global_state.client
 
     def put(self, key: str, text: str) -> None:
@@ -116,7 +119,7 @@ class JaxProcesses:
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" in str(error):
                 return None
-            raise cluster.ProcessError(f"The first process cannot be reached: {error}") from None
+            raise ProcessError(f"The first process cannot be reached: {error}") from None
 
     def delete(self, key: str) -> None:
         self._client.key_value_delete(_PREFIX + key)
@@ -125,45 +128,8 @@ class JaxProcesses:
         return None  # JAX itself ends a process whose peer's heartbeat has stopped.
 
 
-def to_host(x: Any) -> np.ndarray:
-    """JAX keeps a host copy with every array that it converts, so a temporary one is converted."""
-    if not x.is_fully_addressable and cluster.is_spread(placement_of(x)):
-        cluster.exchange(f"a gather of an array of shape {x.shape}")
-        with cluster.joint_call():
-            x = _replicator(NamedSharding(x.sharding.mesh, PartitionSpec()))(x)
-            return np.array(x.addressable_data(0))
-    shards = {repr(shard.index): shard for shard in x.addressable_shards}.values()
-    if sum(shard.data.size for shard in shards) < x.size:
-        raise cluster.ProcessError(
-            f"Other processes hold parts of this array of shape {x.shape}, and cannot be asked for "
-            "them. Call keras_dist.initialize() first, in every process."
-        )
-    result = np.empty(x.shape, x.dtype)
-    for shard in shards:
-        is_view = shard.device.platform == "cpu"
-        result[shard.index] = shard.data if is_view else jax.device_put(shard.data, may_alias=False)
-    return result
+PROCESSES = JaxProcesses()
 
 
-@functools.cache
-def _replicator(target: NamedSharding) -> Any:
-    return jax.jit(lambda x: x, out_shardings=target)
-
-
-@functools.cache
-def gather_on_conversion() -> None:
-    """Keras, KerasHub and users convert results with NumPy, which JAX refuses across processes."""
-    original, reduce = array.ArrayImpl.__array__, array.ArrayImpl.__reduce__
-
-    def convert(x: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if x.is_fully_addressable or x.is_fully_replicated or not hasattr(x.sharding, "mesh"):
-            return original(x, dtype, *args, **kwargs)
-        return np.asarray(to_host(x), dtype)
-
-    def pickle(x: Any) -> Any:
-        if x.is_fully_addressable or not hasattr(x.sharding, "mesh"):
-            return reduce(x)
-        return jax.numpy.asarray, (np.asarray(x),)
-
-    array.ArrayImpl.__array__ = convert  # type: ignore[assignment]
-    array.ArrayImpl.__reduce__ = pickle  # type: ignore[method-assign]
+def gloo_on_loopback(original: Function, *args: object, **kwargs: object) -> object:
+    return original(*args, **{"hostname": "127.0.0.1", **kwargs})

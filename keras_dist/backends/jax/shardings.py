@@ -1,43 +1,29 @@
 """Translation between our placements and JAX's shardings."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_dist.backends.jax import extremes
+from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, pad, parse_spec, to_public
+from keras_dist.core.types import Device, Tensor
 
-_results_are_pinned = contextvars.ContextVar("results_are_pinned", default=False)
+allow_uneven_shards = Scoped(False)
+"""For tracing a function that gives each of its results a layout that divides it.
 
-
-@contextlib.contextmanager
-def allowing_uneven_shards() -> Iterator[None]:
-    """For tracing a function that gives each of its results a layout that divides it.
-
-    Any other result may inherit uneven shards. XLA then splits it over a part of an axis, which JAX
-    cannot name, and refuses.
-    """
-    token = _results_are_pinned.set(True)
-    try:
-        yield
-    finally:
-        _results_are_pinned.reset(token)
-
-
-def uneven_shards_allowed() -> bool:
-    return _results_are_pinned.get()
+Any other result may inherit uneven shards. XLA then splits it over a part of an axis, which JAX
+cannot name, and refuses.
+"""
 
 
 @functools.cache
 def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
-    extremes.install()
+    patching.ensure_installed()
     return jax.sharding.Mesh(np.array(mesh.devices).reshape(mesh.shape), mesh.axis_names)
 
 
@@ -49,7 +35,7 @@ def sharding(mesh: Mesh, spec: OpenSpec) -> NamedSharding:
     return NamedSharding(jax_mesh(mesh), PartitionSpec(*entries))
 
 
-def placement_of(x: Any) -> Placement | None:
+def placement_of(x: Tensor) -> Placement | None:
     found = getattr(x, "sharding", None)
     return _placement(found, x.ndim) if isinstance(found, NamedSharding) else None
 
@@ -62,7 +48,7 @@ def _placement(found: Any, rank: int) -> Placement:
 
 
 @functools.cache
-def can_run(device: Any) -> bool:
+def can_run(device: Device) -> bool:
     """False for a device that can only be compiled for."""
     try:
         return device in jax.devices(device.platform)

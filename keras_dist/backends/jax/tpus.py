@@ -1,4 +1,4 @@
-"""TPU devices that can be compiled for, on a machine with no TPU."""
+"""TPUs under JAX: devices that only compile, and the compiler's options."""
 
 import importlib.util
 import os
@@ -10,9 +10,13 @@ from jax.experimental import topologies
 
 from keras_dist.backends.machine import NO_TPU
 from keras_dist.core.tpus import Topology
+from keras_dist.core.types import Device
+
+_WEIGHTS_OF_A_DEEP_MODEL = 64
+_NEVER_MIB = 2**20
 
 
-def compile_only_devices(topology: Topology, num_slices: int) -> list[Any]:
+def compile_only_devices(topology: Topology, slices: int) -> list[Device]:
     if importlib.util.find_spec("libtpu") is None:
         raise ImportError("TPU devices need the TPU compiler. Install keras-dist's `tpu` extra.")
     attached_chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
@@ -24,7 +28,7 @@ def compile_only_devices(topology: Topology, num_slices: int) -> list[Any]:
     elif topology.sizes == (1, 1):
         options = {"chips_per_host_bounds": (1, 1, 1)}
     name = f"{topology.chip}:{'x'.join(map(str, topology.sizes))}"
-    return list(topologies.get_topology_desc(name, "tpu", num_slices=num_slices, **options).devices)
+    return list(topologies.get_topology_desc(name, "tpu", num_slices=slices, **options).devices)
 
 
 def _keep_libtpu_local(topology: Topology) -> None:
@@ -37,3 +41,18 @@ def _keep_libtpu_local(topology: Topology) -> None:
     has_gpu_plugin = importlib.util.find_spec("jax_plugins") is not None
     if not jax.config.jax_platforms and not has_gpu_plugin:  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", "cpu")
+
+
+def compiler_options(weight_count: int, memory_limit: int | None) -> dict[str, Any]:
+    # Else a large product may become a loop over a weight's shards. Such loops keep much more
+    # alive, and round their partial sums to bfloat16.
+    defaults: dict[str, Any] = {"xla_jf_spmd_threshold_for_windowed_einsum_mib": _NEVER_MIB}
+    if weight_count >= _WEIGHTS_OF_A_DEEP_MODEL:
+        # Like layers call one copy of their code, which halves the compiler's time and host memory.
+        defaults["xla_tpu_enable_deduplicated_calls"] = "ENABLED"
+    users_own = os.environ.get("LIBTPU_INIT_ARGS", "")
+    options = {name: value for name, value in defaults.items() if name not in users_own}
+    if memory_limit:
+        # The compiler's own count of the peak is about 1% lower than the one that it reports.
+        options["xla_tpu_max_hbm_size_mib"] = int(0.98 * memory_limit / 2**20) or 1
+    return options

@@ -1,38 +1,77 @@
 """Reading a model's step as a program, without running it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import jax
+import keras
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
 
-from keras_dist.backends.jax import shardings
+from keras_dist import compat
+from keras_dist.backends.jax import plan_constraints, shardings
+from keras_dist.backends.jax.flops import model_flops
+from keras_dist.backends.jax.graph_reader import OUTPUT_MARK, GraphReader, outline, value_like
+from keras_dist.backends.jax.trainer_state import state_variables
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.graph import Graph, Variable, add_variables
+from keras_dist.core.types import Nested, StepKind, Tensor
 
 
-def state_variables(model: Any, kind: str) -> tuple[list[Any], ...]:
-    """The variables behind the state that Keras gives a train, test or predict step."""
-    weights = (model.trainable_variables, model.non_trainable_variables)
-    if kind == "predict":
-        return weights
-    optimizer = (model.optimizer.variables,) if kind == "train" else ()
-    return (*weights, *optimizer, model.metrics_variables)
-
-
-def trace_step(
-    model: Any, kind: str, batch: Any, step: Callable[[Any, Any], Any] | None = None
-) -> Any:
+def trace_step(model: keras.Model, kind: StepKind, batch: Nested) -> core.ClosedJaxpr:
     """A closed jaxpr, whose inputs are the leaves of the state and then those of the batch."""
 
     variables = state_variables(model, kind)
-    placements = (shardings.placement_of(v._value) for group in variables for v in group)
+    placements = (
+        shardings.placement_of(compat.stored_value(v)) for group in variables for v in group
+    )
     placement = next(filter(None, placements), None)
     # A tensor's type names its mesh, and JAX traces further ops where one with none meets it.
     on_mesh = placement and shardings.sharding(placement.mesh, ())
 
-    def abstract(x: Any) -> Any:
+    def abstract(x: Tensor) -> Tensor:
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)
         return jax.ShapeDtypeStruct(x.shape, dtype, sharding=on_mesh)
 
     state = tuple(list(map(abstract, group)) for group in variables)
-    step = step or getattr(model, f"{kind}_step")
+    step = getattr(model, f"{kind}_step")
     # A new function, because JAX would answer from an earlier trace of the same one.
     return jax.make_jaxpr(lambda *arguments: step(*arguments))(state, jax.tree.map(abstract, batch))
+
+
+def train_flops(model: keras.Model, batch: Nested) -> float:
+    return model_flops(trace_step(model, "train", batch).jaxpr)
+
+
+def read_step(
+    model: keras.Model,
+    kind: StepKind,
+    batch: Nested,
+    variables: Sequence[Variable],
+    roles: AxisRoles,
+) -> tuple[Graph, object]:
+    jaxpr, graph = trace_step(model, kind, batch).jaxpr, Graph()
+    values = add_variables(graph, variables)
+    by_id = {id(variable.source): values[variable.key] for variable in variables}
+    state = [by_id[id(variable)] for group in state_variables(model, kind) for variable in group]
+    inputs = map(value_like, jaxpr.invars[len(state) :])
+    data = [graph.add_batch(value, roles.batch_placement(value.shape).spec) for value in inputs]
+    results = GraphReader(graph, roles.mesh).read(jaxpr, state + data, (), 1)
+    if kind != "predict":
+        pairs = zip(results[len(results) - len(state) :], state, strict=True)
+        graph.returns += [(new, old, 1) for new, old in pairs if new is not old]
+    return graph, outline(jaxpr)
+
+
+def mark_output(x: Tensor, key: str) -> Tensor:
+    return checkpoint_name(x, OUTPUT_MARK + key)
+
+
+apply_plan = plan_constraints.apply_plan
+
+
+def runs_op_by_op(model: keras.Model) -> bool:
+    return not model.jit_compile
+
+
+def label_ops(layer_path: str) -> None:
+    """JAX's partitioner takes every op, so there is nothing to report."""

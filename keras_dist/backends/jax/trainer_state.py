@@ -1,16 +1,18 @@
 """The state that JAX's trainer holds apart from the variables, through signals and threads."""
 
 import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import keras
+
 from keras_dist import compat
-from keras_dist.backends import backend
-from keras_dist.backends.jax import stand_ins
-from keras_dist.compat.patching import Hooks
-from keras_dist.model.records import policy_of
-from keras_dist.specs import signals
+from keras_dist.backends.jax.arrays import describing_stand_ins
+from keras_dist.backends.scopes import is_distributed
+from keras_dist.backends.step_protocol import State
+from keras_dist.core import signals
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Function, Nested, StepKind, Tensor
 
 _GROUPS = (
     "trainable_variables",
@@ -19,94 +21,82 @@ _GROUPS = (
     "metrics_variables",
 )
 
-_private: contextvars.ContextVar[tuple[Any, dict[str, Any]] | None] = contextvars.ContextVar(
-    "private", default=None
-)
+_private: Scoped[tuple[keras.Model, dict[str, object]] | None] = Scoped(None)
 """The model that this thread predicts with, and that call's own state."""
 
 
-def register(hooks: Hooks) -> None:
-    trainer = compat.trainer_class()
-    hooks.wrap(trainer, "_get_jax_state", _get_state)
-    hooks.wrap(trainer, compat.name_in(trainer, "state_sync", "jax_state_sync"), _sync)
-    for name in ("_jax_state", "_jax_state_synced"):
-        hooks.set(trainer, name, _PerCall(name))
-    for name in ("predict", "predict_on_batch"):
-        hooks.wrap(trainer, name, _with_private_state)
-
-
-class _PerCall:
+class PerCall:
     """An ordinary attribute, except that each of several threads that predict has its own."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def _holder(self, model: Any) -> dict[str, Any]:
+    def _holder(self, model: keras.Model) -> dict[str, Any]:
         private = _private.get()
         return private[1] if private and private[0] is model else vars(model)
 
-    def __get__(self, model: Any, _: Any = None) -> Any:
+    def __get__(self, model: keras.Model, _: object = None) -> Any:
         if model is None or self._name not in self._holder(model):
             raise AttributeError(self._name)
         return self._holder(model)[self._name]
 
-    def __set__(self, model: Any, value: Any) -> None:
+    def __set__(self, model: keras.Model, value: Tensor) -> None:
         self._holder(model)[self._name] = value
 
-    def __delete__(self, model: Any) -> None:
+    def __delete__(self, model: keras.Model) -> None:
         self._holder(model).pop(self._name, None)
 
 
-def set_state(model: Any, state: Any, *, is_synced: bool | None = None) -> None:
+def set_state(model: keras.Model, state: Nested, *, is_synced: bool | None = None) -> None:
     """Bypasses Keras's tracking of attributes, which would copy the lists."""
     named = state and dict(zip(_GROUPS, state, strict=False))
-    object.__setattr__(model, "_jax_state", named)
+    object.__setattr__(model, compat.JAX_STATE, named)
     if is_synced is not None:
-        object.__setattr__(model, "_jax_state_synced", is_synced)
+        object.__setattr__(model, compat.JAX_STATE_IS_SYNCED, is_synced)
 
 
-def _with_private_state(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
-    with _private_state(model) if policy_of(model) else contextlib.nullcontext():
+def with_private_state(
+    original: Function, model: keras.Model, *args: object, **kw: object
+) -> Nested:
+    own = {compat.JAX_STATE: None, compat.JAX_STATE_IS_SYNCED: True}
+    with _private.set((model, dict(own))) if is_distributed(model) else contextlib.nullcontext():
         return original(model, *args, **kw)
 
 
-@contextlib.contextmanager
-def _private_state(model: Any) -> Iterator[None]:
-    token = _private.set((model, {"_jax_state": None, "_jax_state_synced": True}))
-    try:
-        yield
-    finally:
-        _private.reset(token)
-
-
-def _get_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def get_state(original: Function, model: keras.Model, *args: object, **kwargs: object) -> Nested:
     """The variables keep their arrays, so that a first step that fails loses nothing."""
-    if policy_of(model):
+    if is_distributed(model):
         set_state(model, None)
         kwargs["purge_model_variables"] = False
-    with stand_ins.described():
+    with describing_stand_ins.set(True):
         return original(model, *args, **kwargs)
 
 
-def _sync(original: Callable[..., None], model: Any) -> None:
-    is_due = policy_of(model) and not getattr(model, "_jax_state_synced", True)
+def sync_uninterrupted(original: Function, model: keras.Model) -> None:
+    is_due = is_distributed(model) and not getattr(model, compat.JAX_STATE_IS_SYNCED, True)
     with signals.held() if is_due else contextlib.nullcontext():
         original(model)
 
 
-def remembering_state(step: Callable[..., Any], model: Any) -> Callable[..., Any]:
-    """A train step consumes its state, so the new one must be findable whatever happens next."""
-
-    def run(state: Any, data: Any) -> Any:
-        if _is_traced(state):
-            return step(state, data)
-        with signals.held():
-            logs, state = step(state, data)
-            set_state(model, state)
-        return logs, state
-
-    return run
+def state_variables(model: keras.Model, kind: StepKind) -> tuple[list[keras.Variable], ...]:
+    """The variables behind the state that Keras gives a train, test or predict step."""
+    weights = (model.trainable_variables, model.non_trainable_variables)
+    if kind == "predict":
+        return weights
+    optimizer = (model.optimizer.variables,) if kind == "train" else ()
+    return (*weights, *optimizer, model.metrics_variables)
 
 
-def _is_traced(state: Any) -> bool:
-    return any(group and backend().is_traced(group[0]) for group in state)
+@contextlib.contextmanager
+def moving_variables(model: keras.Model, kind: StepKind, state: State) -> Iterator[None]:
+    # In the middle of a call, the variables lag behind the state that the steps pass on.
+    was_synced = getattr(model, compat.JAX_STATE_IS_SYNCED)
+    model.jax_state_sync()
+    set_state(model, None, is_synced=was_synced)
+    for values in state:
+        values.clear()  # Keras's lists would keep every old array alive.
+    try:
+        yield
+    finally:
+        for values, variables in zip(state, state_variables(model, kind), strict=True):
+            values[:] = map(compat.stored_value, variables)

@@ -1,6 +1,27 @@
 """Sharding with DTensor: its meshes, tensors and variables, and a partitioner of our own."""
 
-from keras_dist.backends.protocol import Backend
-from keras_dist.backends.tensorflow.arrays import TensorFlowBackend
+from keras_dist.backends.protocol import Backend, Traits
+from keras_dist.backends.tensorflow import arrays, devices, tracer, trainer
+from keras_dist.backends.tensorflow.manual import TensorFlowManual
+from keras_dist.backends.tensorflow.patches import PATCHES
+from keras_dist.backends.tensorflow.processes import TensorFlowProcesses
 
-BACKEND: Backend = TensorFlowBackend()
+_TRAITS = Traits(
+    reads_tf_data=True,
+    makes_slots_in_step=True,
+    traces_each_shape=False,
+    argmax_takes_nan=False,
+    argmax_signs_zero_on=("cpu", "gpu", "tpu"),
+    has_orbax_shards=False,
+)
+BACKEND = Backend(
+    devices,
+    arrays,
+    TensorFlowManual(),
+    TensorFlowProcesses(),
+    trainer,
+    tracer,
+    None,
+    _TRAITS,
+    PATCHES,
+)

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import warnings
+from typing import NoReturn
 
 import tensorflow as tf
 from tensorflow.dtensor.python import accelerator_util
@@ -12,8 +13,9 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 
-from keras_dist.specs import machine
+from keras_dist.backends import machine
 from keras_dist.core.errors import users_stacklevel
+from keras_dist.core.mesh import stack_slices
 
 _SINGLE_TASK = "/job:localhost/replica:0/task:0/"
 
@@ -149,3 +151,27 @@ def resolve(device: object) -> str | None:
         index = str(int(task[1]) * _per_process(kind) + int(index))
     short = f"{kind}:{index or 0}"
     return short if short in list_devices(kind) else None
+
+
+def name_of(device: str) -> str:
+    return device
+
+
+def describe(device: str) -> tuple[str, int | None]:
+    return kind_of(device), memory_limit("GPU") if device.startswith("gpu") else None
+
+
+def gpu_memory_share() -> float:
+    return 0.94  # TensorFlow leaves about 6% to the driver and its libraries.
+
+
+def slice_of(device: str) -> None:
+    """TensorFlow does not say."""
+
+
+def _needs_jax(*args: object, **kwargs: object) -> NoReturn:
+    raise ValueError("Compile-only devices need JAX. Set KERAS_BACKEND=jax.")
+
+
+arrange = stack_slices
+compile_only_gpus = compile_only_tpus = _needs_jax

@@ -6,14 +6,11 @@ A call that involves none of our tensors goes on untouched.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorflow.dtensor.python import api as dtensor_api
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core, execute, record
-from tensorflow.python.eager.polymorphic_function import atomic_function, concrete_function
+from tensorflow.python.eager import context, core, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
@@ -21,13 +18,14 @@ from keras_dist.backends.tensorflow import execution, tensors, variables
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.containers import ACCESSES
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE
-from keras_dist.backends.tensorflow.spmd.rules import RULES
+from keras_dist.backends.tensorflow.spmd.rules.rule import RULES
+from keras_dist.core.types import Function, Nested, Tensor
 
 _PARTITIONED = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot"}
 _PARTITIONED |= {"EnsureShape", "Shape", "ShapeN", "Size", "Rank", "Relayout", "RelayoutLike"}
 
 
-def _any_ours(values: Sequence[Any]) -> bool:
+def _any_ours(values: Sequence[Tensor]) -> bool:
     for value in values:
         if isinstance(value, resource_variable_ops.BaseResourceVariable):
             value = value.handle
@@ -39,15 +37,15 @@ def _any_ours(values: Sequence[Any]) -> bool:
     return False
 
 
-def _is_foreign(value: Any) -> bool:
+def _is_foreign(value: Tensor) -> bool:
     """A DTensor on another mesh, or a leaked symbolic tensor, which TensorFlow then reports."""
     if type(value) is not ops.EagerTensor:
         return True
     return tensors.shards_of(value) is None and "CUSTOM" in value.device
 
 
-def _fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*args: Any) -> Any:
+def fast_path(original: Function) -> Function:
+    def wrapper(*args: object) -> Any:
         if _any_ours(args):
             # The generated op then converts its arguments in Python, and calls `execute`.
             raise core._FallbackException
@@ -56,9 +54,9 @@ def _fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _execute(original: Callable[..., Any]) -> Callable[..., Any]:
+def execute(original: Function) -> Function:
     def wrapper(
-        op_name: Any, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None
+        op_name: Any, num_outputs: int, inputs: Nested, attrs: Any, ctx: Any, name: Any = None
     ) -> Any:
         op_type = op_name.decode() if isinstance(op_name, bytes) else op_name
         if not inputs or not _any_ours(inputs) or opdefs.op_def(op_type) is None:
@@ -72,14 +70,14 @@ def _execute(original: Callable[..., Any]) -> Callable[..., Any]:
             settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
             return execution.run_op(op_type, inputs, settings)
         execution.report_eager_gathers(op_type, inputs)
-        plain = [tensors.to_plain(value) for value in inputs]
+        plain = [execution.to_plain(value) for value in inputs]
         return original(op_name, num_outputs, plain, attrs, ctx, name)
 
     return wrapper
 
 
-def _call_flat(original: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(self: Any, *args: Any) -> Any:
+def call_flat(original: Function) -> Function:
+    def wrapper(self: Any, *args: object) -> Any:
         if not context.executing_eagerly() or not _any_ours(args):
             return original(self, *args)
         with record.stop_recording():
@@ -88,7 +86,7 @@ def _call_flat(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _call_traced(original: Callable[..., Any]) -> Callable[..., Any]:
+def call_traced(original: Function) -> Function:
     """A function that was traced before its model moved would go on using the old weights."""
 
     def wrapper(self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
@@ -98,15 +96,15 @@ def _call_traced(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _numpy(original: Callable[..., Any]) -> Callable[..., Any]:
+def numpy(original: Function) -> Function:
     def wrapper(self: Any) -> Any:
         shards = tensors.shards_of(self)
-        return original(self) if shards is None else tensors.to_host(self, shards)
+        return original(self) if shards is None else execution.to_host(self, shards)
 
     return wrapper
 
 
-def _device_scope(original: Callable[..., Any]) -> Callable[..., Any]:
+def device_scope(original: Function) -> Function:
     """Gradient functions place their ops beside an input, which would hand them to DTensor."""
 
     def wrapper(self: Any, name: Any) -> Any:
@@ -117,23 +115,3 @@ def _device_scope(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, name)
 
     return wrapper
-
-
-@functools.cache
-def install() -> None:
-    wrappers = (
-        (pywrap_tfe, "TFE_Py_FastPathExecute", _fast_path),
-        (execute, "execute", _execute),
-        (atomic_function.AtomicFunction, "call_flat", _call_flat),
-        (concrete_function.ConcreteFunction, "_call_flat", _call_traced),
-        (ops._EagerTensorBase, "_numpy", _numpy),
-        (context.Context, "device", _device_scope),
-    )
-    missing = [name for owner, name, _ in wrappers if not hasattr(owner, name)]
-    if missing:
-        raise ImportError(
-            f"keras-dist needs TensorFlow's internals {missing}, which this version lacks. "
-            "It supports TensorFlow 2.22: pip install 'tensorflow>=2.22,<2.23'."
-        )
-    for owner, name, wrap in wrappers:
-        setattr(owner, name, wrap(getattr(owner, name)))

@@ -1,28 +1,34 @@
 """Running a function or a single op on DTensors, through the partitioner."""
 
-import contextlib
 import json
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import cachetools
+import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 
 from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.tensorflow import meshes, reports, tensors
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.builder import Builder
 from keras_dist.backends.tensorflow.spmd.emitter import Gather
 from keras_dist.backends.tensorflow.spmd.inference import constant, is_foldable
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, Value
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, VARIANT, Value
 from keras_dist.backends.tensorflow.spmd.program import Operand, Program
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
+from keras_dist.backends.tensorflow.spmd.variable_ops import SHARDED_CAPTURE
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import OpenSpec
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.spec import OpenSpec, replicated
+from keras_dist.core.types import Tensor
 
 _IS_CONST = "_keras_dist_is_const"
 # An op's arguments with these names say what to do, so a program is made for their values.
@@ -39,41 +45,27 @@ class Programs:
     """The programs used most recently."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
         self._lock = threading.RLock()
-        self.by_key: OrderedDict[Hashable, Program] = OrderedDict()
+        self.by_key: cachetools.LRUCache[Hashable, Program] = cachetools.LRUCache(limit)
 
     def get(self, key: Hashable, make: Callable[[], Program]) -> Program:
         with self._lock:
-            program = self.by_key.pop(key, None) or make()
-            self.by_key[key] = program
-            if len(self.by_key) > self._limit:
-                self.by_key.popitem(last=False)
-            return program
+            return self.by_key.get(key) or self.by_key.setdefault(key, make())
 
 
 _op_programs = Programs(limit=4096)
 _function_programs: weakref.WeakKeyDictionary[Any, Programs] = weakref.WeakKeyDictionary()
 """By traced graph, so that they go when their model does."""
 
-_observers: list[list[Program]] = []
-
-
-@contextlib.contextmanager
-def observing() -> Iterator[list[Program]]:
-    """Collects the programs that are partitioned meanwhile, to inspect what they gather."""
-    _observers.append([])
-    try:
-        yield _observers[-1]
-    finally:
-        _observers.pop()
+observed: Scoped[list[Program] | None] = Scoped(None)
+"""Collects the programs that are partitioned meanwhile, to inspect what they gather."""
 
 
 class Call:
     """The arguments of one call, taken apart."""
 
     def __init__(
-        self, args: Sequence[Any], mesh: Mesh | None = None, const: Sequence[bool] = ()
+        self, args: Sequence[Tensor], mesh: Mesh | None = None, const: Sequence[bool] = ()
     ) -> None:
         found = [tensors.shards_of(arg) for arg in args]
         self.mesh = mesh or _common_mesh(found)
@@ -87,7 +79,7 @@ class Call:
                 self._arguments.append(shards.operand)
                 keys.append(shards.key)
                 continue
-            plain = tensors.to_plain(arg)
+            plain = to_plain(arg)
             info = tensors.describe(plain)
             if is_const and is_foldable(info):
                 info = constant(plain.numpy(), info.dtype)
@@ -101,11 +93,11 @@ class Call:
             source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader(find)
         )
         reports.report_gathers(program.gathers, layer)
-        for observed in _observers:
-            observed.append(program)
+        if (programs := observed.get()) is not None:
+            programs.append(program)
         return program
 
-    def run(self, program: Program) -> list[Any]:
+    def run(self, program: Program) -> list[Tensor]:
         flat = iter(program(self.flat))
         results = []
         for operand in program.results:
@@ -168,7 +160,7 @@ def partition_function(function: Any, call: Call) -> Program:
     return call.partition(find(tf.compat.as_str(function.name)), find)
 
 
-def run_function(function: Any, args: Sequence[Any]) -> list[Any]:
+def run_function(function: Any, args: Sequence[Tensor]) -> list[Tensor]:
     call = Call(args)
     graph = function._cached_graph
     programs = _op_programs if graph is None else _function_programs.setdefault(graph, Programs(32))
@@ -177,8 +169,8 @@ def run_function(function: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def run_op(
-    op_type: str, args: Sequence[Any], settings: dict[str, Any], mesh: Mesh | None = None
-) -> list[Any]:
+    op_type: str, args: Sequence[Tensor], settings: dict[str, Any], mesh: Mesh | None = None
+) -> list[Tensor]:
     """Runs an eager op. `settings` are its attributes, as Python values."""
     constraint = settings.pop(CONSTRAINT_ATTR, None)
     attrs = opdefs.complete_attrs(op_type, opdefs.attr_values(op_type, settings))
@@ -202,12 +194,12 @@ def run_op(
     )
 
 
-def relayout(x: Any, mesh: Mesh, spec: OpenSpec) -> Any:
+def relayout(x: tf.Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
     settings = {"T": x.dtype.as_datatype_enum, CONSTRAINT_ATTR: json.dumps(spec).encode()}
     return run_op("Identity", [x], settings, mesh)[0]
 
 
-def report_eager_gathers(op_type: str, args: Sequence[Any]) -> None:
+def report_eager_gathers(op_type: str, args: Sequence[Tensor]) -> None:
     """For an op without a rule. Outside layers, such ops are how users save and inspect."""
     layer = compat.current_path()
     gathers = []
@@ -217,3 +209,44 @@ def report_eager_gathers(op_type: str, args: Sequence[Any]) -> None:
             value = Value(shards.operand.info)
             gathers.append(Gather("", op_type, value.dims, value.nbytes, False, True, True))
     reports.report_gathers(gathers, layer)
+
+
+def _check_is_global(shards: tensors.Shards) -> None:
+    if shards.operand.info.varying:
+        raise ValueError(
+            "A tensor in a manual region differs between devices, and has no one value."
+        )
+
+
+def to_host(tensor: tf.Tensor, shards: tensors.Shards) -> Any:
+    _check_is_global(shards)
+    mesh, spec = shards.placement.mesh, shards.placement.spec
+    if not mesh.splits(spec):
+        return shards.parts[0]._numpy()
+    shape = tensor._shape_tuple()
+    if is_spread(shards.placement):
+        label = f"a gather of an array of shape {shape}"
+        with backend().processes.around_gather(label), context.eager_mode():
+            return relayout(tensor, mesh, replicated(len(shape)))._numpy()
+    result = np.empty(shape, tensor.dtype.as_numpy_dtype)
+    boxes = (mesh.box(index, shape, spec) for index in meshes.own_devices(mesh))
+    pairs = zip(boxes, shards.parts, strict=True)
+    for box, part in {repr(box): (box, part) for box, part in pairs}.values():
+        result[box] = part._numpy()
+    return result
+
+
+def to_plain(tensor: tf.Tensor) -> Any:
+    """An ordinary tensor with the same value, cut off from any gradient tape."""
+    shards = tensors.shards_of(tensor) if isinstance(tensor, ops.EagerTensor) else None
+    if shards is None:
+        return tensor
+    _check_is_global(shards)
+    if shards.operand.info.dtype == VARIANT and any(shards.operand.spec):
+        raise ValueError("This op cannot take a list of sharded tensors. Stack the list first.")
+    if not shards.placement.mesh.splits(shards.placement.spec):
+        return shards.parts[0]
+    if shards.operand.info.dtype == RESOURCE:
+        raise ValueError(SHARDED_CAPTURE)
+    with tf.device("/device:CPU:0"):
+        return tf.constant(to_host(tensor, shards))

@@ -4,71 +4,33 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from keras_dist.backends import backend
 from keras_dist.backends.tensorflow.flops import flops_of, trips_of
 from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
-from keras_dist.backends.tensorflow.tracer import trace_step
-from keras_dist.model.optimizers import optimizers_of
-from keras_dist.core.graph import (
-    Graph,
-    Kind,
-    Op,
-    Rule,
-    Value,
-    Variable,
-    add_variables,
-    same_dims,
-)
+from keras_dist.core.graph import Graph, Kind, Op, Value
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, pad, whole
+from keras_dist.core.op_rules import same_dims
+from keras_dist.core.spec import replicated
 
 _VIEWS = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "BroadcastTo", "Fill", "EnsureShape")
 _LOOKUPS = ("GatherV2", "UnsortedSegmentSum")
 
 
-def mark_output(x: Any, key: str) -> Any:
-    marked = tf.raw_ops.Identity(input=x)
-    note = json.dumps({"output": key}).encode()
-    marked.op._set_attr(ir.CONSTRAINT_ATTR, tf.compat.v1.AttrValue(s=note))
-    return marked
-
-
-def read_step(
-    model: Any, kind: str, batch: Any, variables: dict[int, Variable], mesh: Mesh, data_axes: Axes
-) -> tuple[Graph, Any]:
-    block, params = trace_step(model, kind, batch)
-    graph = Graph()
-    by_key = add_variables(graph, list(variables.values()))
-    reader = _Reader(graph, mesh)
-    holders = (model, *optimizers_of(model).values())
-    for variable in (variable for holder in holders for variable in holder.variables):
-        param = params.get(id(backend().stored_value(variable).handle))
-        if param is not None and id(variable) in variables:
-            reader.values[param] = by_key[variables[id(variable)].key]
-    for param in block.params[: sum(hasattr(x, "__array__") for x in keras.tree.flatten(batch))]:
-        spec = mesh.fit(param.dims, pad((data_axes,), param.rank)[: param.rank])
-        reader.values[param] = graph.add_batch(_value_like(param), spec)
-    reader.read(block, 1)
-    return graph, None
-
-
-def _value_like(value: ir.Value) -> Value:
+def value_like(value: ir.Value) -> Value:
     itemsize = 0 if value.info.dtype in ir.OPAQUE else tf.as_dtype(value.info.dtype).size
     return Value(tuple(size or 1 for size in value.dims), itemsize)
 
 
-class _Reader:
+class GraphReader:
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self._graph, self._mesh = graph, mesh
         self.values: dict[ir.Value, Value] = {}
         """A variable's handle stands for its contents."""
 
     def _find(self, values: Sequence[ir.Value]) -> list[Value]:
-        return [self.values.get(value) or _value_like(value) for value in values]
+        return [self.values.get(value) or value_like(value) for value in values]
 
     def read(self, block: ir.Block, runs: int) -> list[Value]:
         for op in block.ops:
@@ -77,7 +39,7 @@ class _Reader:
 
     def _op(self, op: ir.Op, runs: int) -> list[Value]:
         graph, inputs = self._graph, self._find(op.inputs)
-        outputs = list(map(_value_like, op.outputs))
+        outputs = list(map(value_like, op.outputs))
         if op.blocks:
             return self._control_flow(op, inputs, runs)
         if op.type == "ReadVariableOp" and op.inputs[0] in self.values:
@@ -98,13 +60,10 @@ class _Reader:
             return [graph.add_source("list", [value]).outputs[0] for value in outputs]
         if op.type == ir.CONSTRAINT:
             return self._constraint(json.loads(op.attrs["spec"]), inputs, outputs, runs)
-        found = rule_of(op)
+        rule, flops = rule_of(op), flops_of(op)
         kind: Kind = "opaque"
-        rule, flops = None, flops_of(op)
-        if found is not None:
-            taken, given = (tuple(map(tuple, side)) for side in (found.inputs, found.outputs))
-            rule = Rule(taken, given, bool(found.reducer), found.linear)
-            kind = "view" if op.type in _VIEWS else "reduction" if found.reducer else "fused"
+        if rule is not None:
+            kind = "view" if op.type in _VIEWS else "reduction" if rule.reducer else "fused"
             kind = "product" if flops or op.type in _LOOKUPS else kind
         return graph.add(Op(op.type, kind, rule, inputs, outputs, flops, runs))
 
@@ -120,7 +79,9 @@ class _Reader:
         elif asked is not None and None in asked:
             op.pin = tuple(None if axes is None else tuple(axes) for axes in asked)
         elif asked is not None:
-            op.fixed = (self._mesh.fit(shape, tuple(map(tuple, asked)) or whole(len(shape))),) * 2
+            op.fixed = (
+                self._mesh.fit(shape, tuple(map(tuple, asked)) or replicated(len(shape))),
+            ) * 2
         return self._graph.add(op)
 
     def _control_flow(self, op: ir.Op, inputs: list[Value], runs: int) -> list[Value]:
@@ -129,7 +90,7 @@ class _Reader:
         for block in op.blocks[is_loop:]:
             self.values.update(zip(block.params, inputs[not is_loop :], strict=True))
             results = self.read(block, runs * trips_of(op) if is_loop else runs)
-        pairs = zip(results, map(_value_like, op.outputs), op.outputs, strict=True)
+        pairs = zip(results, map(value_like, op.outputs), op.outputs, strict=True)
         return [
             result if result.shape == own.shape or output.info.dtype == ir.RESOURCE else own
             for result, own, output in pairs

@@ -15,24 +15,26 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dist.backends.protocol import Shard
-from keras_dist.backends.tensorflow import dispatch, execution, tensors
+from keras_dist.backends.tensorflow import execution, tensors
 from keras_dist.backends.tensorflow.spmd import manual_ops
+from keras_dist.compat import patching
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import Spec, used_axes, whole
+from keras_dist.core.spec import Spec, replicated, used_axes
+from keras_dist.core.types import Function, Tensor
 
 _NOTE = "_keras_dist_varying"
 
 
 @functools.cache
-def _anchor(mesh: Mesh) -> Any:
+def _anchor(mesh: Mesh) -> Tensor:
     """An input that brings a `tf.function` to the partitioner, even if no other is on the mesh."""
-    dispatch.install()
+    patching.ensure_installed()
     with tf.init_scope():
         return tensors.from_host(np.zeros((), np.float32), Placement(mesh, ()))
 
 
-def _marked(x: Any, mesh: Mesh, *anchors: Any, **order: Any) -> Any:
+def _marked(x: tf.Tensor, mesh: Mesh, *anchors: Any, **order: Any) -> Tensor:
     x = tf.convert_to_tensor(x)
     token = manual_ops.PREFIX + json.dumps({**order, "sizes": mesh.sizes})
     before = dataclasses.replace(tensors.describe_traced(x), varying=_varying(x))
@@ -46,7 +48,7 @@ def _marked(x: Any, mesh: Mesh, *anchors: Any, **order: Any) -> Any:
     return result
 
 
-def _varying(x: Any) -> frozenset[str]:
+def _varying(x: tf.Tensor) -> frozenset[str]:
     if not tf.is_symbolic_tensor(x):
         shards = tensors.shards_of(x)
         return shards.operand.info.varying if shards else frozenset()
@@ -62,14 +64,14 @@ def _varying(x: Any) -> frozenset[str]:
     return getattr(x.op, _NOTE)
 
 
-def _with_gradient(x: Any, forward: Callable[[Any], Any], backward: Callable[..., Any]) -> Any:
+def _with_gradient(x: tf.Tensor, forward: Callable[[Any], Any], backward: Function) -> Tensor:
     if not (x.dtype.is_floating or x.dtype.is_complex):
         return forward(x)
 
     results = []
 
     @tf.custom_gradient
-    def apply(x: Any) -> Any:
+    def apply(x: tf.Tensor) -> Tensor:
         results.append(forward(x))
         return results[0], lambda gradient: backward(tf.convert_to_tensor(gradient), x, results[0])
 
@@ -83,24 +85,24 @@ def _unused_axes(mesh: Mesh, spec: Spec) -> tuple[str, ...]:
     return tuple(n for n, size in mesh.sizes.items() if size > 1 and n not in used_axes(spec))
 
 
-def _shard(x: Any) -> Shard:
+def _shard(x: tf.Tensor) -> Shard:
     x = tf.convert_to_tensor(x)
     return Shard(x, _varying(x), tuple(x.shape), x.dtype)
 
 
 class TensorFlowManual:
-    def enter(self, x: Any, mesh: Mesh, spec: Spec) -> Shard:
-        def backward(gradient: Any, *_: Any) -> Any:
+    def enter(self, x: tf.Tensor, mesh: Mesh, spec: Spec) -> Shard:
+        def backward(gradient: tf.Tensor, *_: object) -> Tensor:
             total = self.exchange(gradient, mesh, Exchange("all_reduce", _unused_axes(mesh, spec)))
             return self.leave(_shard(total), mesh, spec)
 
-        def forward(x: Any) -> Any:
+        def forward(x: tf.Tensor) -> Tensor:
             return _marked(x, mesh, _anchor(mesh), enter=spec)
 
         return _shard(_with_gradient(tf.convert_to_tensor(x), forward, backward))
 
-    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Any:
-        def backward(gradient: Any, _: Any, result: Any) -> Any:
+    def leave(self, shard: Shard, mesh: Mesh, spec: Spec) -> Tensor:
+        def backward(gradient: tf.Tensor, _: object, result: tf.Tensor) -> Tensor:
             copies = mesh.count(_unused_axes(mesh, spec))
             return _marked(tf.ensure_shape(gradient, result.shape), mesh, enter=spec) / copies
 
@@ -108,28 +110,31 @@ class TensorFlowManual:
 
     def run(
         self,
-        function: Callable[[list[Any], list[Any]], list[Any]],
+        function: Callable[[list[Tensor], list[Tensor]], list[Tensor]],
         mesh: Mesh,
         shards: Sequence[Shard],
-        shared: Sequence[Any],
+        shared: Sequence[Tensor],
     ) -> list[Shard]:
         copies = [
-            self.enter(x, mesh, whole(len(x.shape))).value if x.dtype.is_floating else x
+            self.enter(x, mesh, replicated(len(x.shape))).value if x.dtype.is_floating else x
             for x in shared
         ]
         return list(map(_shard, function([shard.value for shard in shards], copies)))
 
-    def exchange(self, x: Any, mesh: Mesh, how: Exchange) -> Any:
-        def forward(x: Any) -> Any:
-            return _marked(x, mesh, exchange=dataclasses.asdict(how))
+    def exchange(self, x: tf.Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
+        def forward(x: tf.Tensor) -> Tensor:
+            return _marked(x, mesh, exchange=dataclasses.asdict(collective))
 
-        def backward(gradient: Any, x: Any, result: Any) -> Any:
-            if how.reduction == "sum":
-                return self.exchange(gradient, mesh, how.transposed())
+        def backward(gradient: tf.Tensor, x: tf.Tensor, result: tf.Tensor) -> Tensor:
+            if collective.reduction == "sum":
+                return self.exchange(gradient, mesh, collective.transposed())
             # Devices that tie share the gradient, as the elements of one tensor do.
-            wins, total = tf.cast(tf.equal(x, result), x.dtype), Exchange("all_reduce", how.axes)
+            wins, total = (
+                tf.cast(tf.equal(x, result), x.dtype),
+                Exchange("all_reduce", collective.axes),
+            )
             return wins * self.exchange(gradient, mesh, total) / self.exchange(wins, mesh, total)
 
-        if how.kind == "axis_index":
+        if collective.kind == "axis_index":
             return forward(tf.constant(0))
         return _with_gradient(tf.convert_to_tensor(x), forward, backward)

@@ -12,6 +12,7 @@ from tensorflow.experimental import dtensor
 from keras_dist.backends.tensorflow import devices
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import Axes, used_axes
+from keras_dist.core.types import LayoutLike
 
 _serial_numbers = itertools.count()
 _ours: dict[str, tuple[Mesh, dict[str, Axes]]] = {}
@@ -82,7 +83,7 @@ def dtensor_layout(placement: Placement) -> tuple[Any, list[int]]:
     return dtensor.Layout(entries, native), order
 
 
-def placement_of_layout(layout: Any) -> tuple[Placement, list[int]] | None:
+def placement_of_layout(layout: LayoutLike) -> tuple[Placement, list[int]] | None:
     """The reverse of `dtensor_layout`. None for a layout on a mesh that is not ours."""
     if layout.mesh.name not in _ours:
         return None

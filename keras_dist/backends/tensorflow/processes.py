@@ -6,21 +6,25 @@ import math
 import os
 import socket
 import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import tensorflow as tf
 from tensorflow.dtensor.python import accelerator_util
 from tensorflow.experimental import dtensor
 from tensorflow.python.eager import context
 
-from keras_dist.backends import cluster
 from keras_dist.backends.tensorflow import devices
-from keras_dist.cluster.job_settings import START_FACTOR, Job, check_complete
+from keras_dist.core.errors import ProcessError
+from keras_dist.core.job import START_FACTOR, Job, check_complete
+from keras_dist.core.types import Device
 
 _PREFIX = "keras_dist/"
 
 
 class TensorFlowProcesses:
+    around_gather: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext
+
     def start(self, job: Job) -> None:
         if self.count() == 1 and job.local_device_ids:
             devices.take_gpus(job.local_device_ids)
@@ -46,7 +50,7 @@ class TensorFlowProcesses:
         )
         dtensor.initialize_accelerator_system(enable_coordination_service=True)
 
-    def are_unjoined(self, device: Any) -> bool:
+    def are_unjoined(self, device: Device) -> bool:
         return False
 
     def stop(self) -> None:
@@ -62,24 +66,24 @@ class TensorFlowProcesses:
     def index(self) -> int:
         return dtensor.client_id() if self.count() > 1 else 0
 
-    def owner_of(self, device: Any) -> int:
+    def owner_of(self, device: Device) -> int:
         return devices.locate(device)[0]
 
     def put(self, key: str, text: str) -> None:
         try:
             context.context().set_config_key_value(_PREFIX + key, text)
         except tf.errors.UnavailableError as error:
-            raise cluster.ProcessError(f"The first process cannot be reached: {error}") from None
+            raise ProcessError(f"The first process cannot be reached: {error}") from None
 
     def get(self, key: str, seconds: float) -> str | None:
         try:
             return context.context().get_config_key_value(_PREFIX + key, math.ceil(seconds * 1e3))
         except tf.errors.DeadlineExceededError:
             if fault := self.fault():
-                raise cluster.ProcessError(f"This process cannot go on, because {fault}") from None
+                raise ProcessError(f"This process cannot go on, because {fault}") from None
             return None
         except tf.errors.OpError as error:
-            raise cluster.ProcessError(f"The first process cannot be reached: {error}") from None
+            raise ProcessError(f"The first process cannot be reached: {error}") from None
 
     def delete(self, key: str) -> None:
         context.context().delete_config_key_value(_PREFIX + key)
@@ -116,9 +120,7 @@ def _introduce(job: Job) -> list[str]:
                 print(json.dumps(addresses), file=peer, flush=True)
             return addresses
     except OSError as error:
-        raise cluster.ProcessError(
-            f"The processes did not meet at {job.addresses[0]}: {error}"
-        ) from None
+        raise ProcessError(f"The processes did not meet at {job.addresses[0]}: {error}") from None
 
 
 def _report(host: str, port: int, process: int, deadline: float) -> list[str]:

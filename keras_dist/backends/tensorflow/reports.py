@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.emitter import Gather
-from keras_dist.core.errors import bullet_list, format_bytes, report
+from keras_dist.core.errors import report
+from keras_dist.core.formatting import bullet_list, format_bytes
 
 LARGE_BYTES = 2**20
 NO_LAYER = "(outside any layer)"
@@ -44,6 +45,6 @@ def report_gathers(gathers: Iterable[Gather], layer: str = "") -> None:
     report(
         "These ops cannot run on the shards that they are given, so their inputs are gathered "
         f"first. The numbers are right, but it costs time and memory:{bullet_list(lines)}"
-        "To avoid it, leave whole the dimension along which the op works.",
+        "To avoid it, do not shard the dimension along which the op works.",
         strict=getattr(keras.distribution.distribution(), "strict", False),
     )

@@ -1,15 +1,24 @@
 """Reading a model's step as a program, without running it."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_dist.backends.tensorflow import execution, tensors
-from keras_dist.backends.tensorflow.spmd.ir import Block, Value
+from keras_dist import compat
+from keras_dist.backends.tensorflow import execution, reports, tensors
+from keras_dist.backends.tensorflow.flops import model_flops
+from keras_dist.backends.tensorflow.graph_reader import GraphReader, value_like
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, Block, Value
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.graph import Graph, Variable, add_variables
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.types import Function, Nested, StepKind, Tensor
 
 
-def trace_step(model: Any, kind: str, batch: Any) -> tuple[Block, dict[int, Value]]:
+def trace_step(model: keras.Model, kind: StepKind, batch: Nested) -> tuple[Block, dict[int, Value]]:
     """The batch's tensors are the first parameters. The map gives others by their handle's id."""
     step = getattr(model, f"{kind}_step")
     leaves = keras.tree.flatten(batch)
@@ -32,3 +41,45 @@ def trace_step(model: Any, kind: str, batch: Any) -> tuple[Block, dict[int, Valu
     block = execution.reader(find).read(source, infos)
     block.prune()
     return block, dict(zip(map(id, arguments), block.params, strict=True))
+
+
+def train_flops(model: keras.Model, batch: Nested) -> float:
+    return model_flops(trace_step(model, "train", batch)[0])
+
+
+def read_step(
+    model: keras.Model,
+    kind: StepKind,
+    batch: Nested,
+    variables: Sequence[Variable],
+    roles: AxisRoles,
+) -> tuple[Graph, object]:
+    (block, params), graph = trace_step(model, kind, batch), Graph()
+    values, reader = add_variables(graph, variables), GraphReader(graph, roles.mesh)
+    for variable in variables:
+        if param := params.get(id(compat.stored_value(variable.source).handle)):
+            reader.values[param] = values[variable.key]
+    for param in block.params[: sum(hasattr(x, "__array__") for x in keras.tree.flatten(batch))]:
+        spec = roles.batch_placement(param.dims).spec
+        reader.values[param] = graph.add_batch(value_like(param), spec)
+    reader.read(block, 1)
+    return graph, None
+
+
+def mark_output(x: tf.Tensor, key: str) -> Tensor:
+    marked = tf.raw_ops.Identity(input=x)
+    note = json.dumps({"output": key}).encode()
+    marked.op._set_attr(CONSTRAINT_ATTR, tf.compat.v1.AttrValue(s=note))
+    return marked
+
+
+def apply_plan(step: Function, mesh: Mesh, plan_for: object) -> Function:
+    """The partitioner follows a plan from the layouts of variables and layers' outputs alone."""
+    return step
+
+
+def runs_op_by_op(model: keras.Model) -> bool:
+    return False
+
+
+label_ops = reports.label_ops

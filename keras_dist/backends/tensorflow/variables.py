@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 from tensorflow.python.eager import context, record
@@ -11,9 +12,11 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.trackable import base as trackable
 
+from keras_dist import compat
 from keras_dist.backends.tensorflow import devices, meshes, tensors
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Info
 from keras_dist.backends.tensorflow.spmd.program import Operand
+from keras_dist.core.types import Tensor
 
 _ANNOUNCEMENT = "_keras_dist_announcement"
 _OWNER = "_keras_dist_moved"
@@ -55,7 +58,7 @@ class MeshVariable(dtensor.DVariable):
         return devices.host()
 
 
-def _variable_holding(shard: Any, device: str) -> Any:
+def _variable_holding(shard: tf.Tensor, device: str) -> Any:
     with tf.device(device):
         handle = tf.raw_ops.VarHandleOp(
             dtype=shard.dtype, shape=shard.shape, shared_name=context.anonymous_name()
@@ -73,8 +76,8 @@ def _announce_new_variable(graph: Any) -> None:
         setattr(graph, _ANNOUNCEMENT, tf.Variable(0, trainable=False))
 
 
-def store(variable: Any, value: Any) -> None:
-    old = vars(variable).get("_value")
+def store(variable: keras.Variable, value: tf.Tensor) -> None:
+    old = compat.stored_value(variable)
     # Optimizers find a weight's slots by this id, so it outlasts a move.
     unique_id = f"{variable.name}_{ops.uid()}" if old is None else old._unique_id
     shards: Any = tensors.shards_of(value)
@@ -84,22 +87,23 @@ def store(variable: Any, value: Any) -> None:
         # Weight decay's exclusions match this name, so it is the one that `tf.Variable` gives.
         scoped = f"{tf.get_current_name_scope()}/{variable.name}".lstrip("/")
         name = scoped if old is None else old.name.rpartition(":")[0]
-        variable._value = MeshVariable(
+        compat.VariableView(variable).storage = MeshVariable(
             shards=shards, name=name, unique_id=unique_id, trainable=variable.trainable
         )
     if old is not None:
         setattr(old.handle, _OWNER, weakref.ref(variable))
 
 
-def current_captures(graph: Any, captured: Sequence[Any]) -> Sequence[Any]:
+def current_captures(graph: Any, captured: Sequence[Tensor]) -> Sequence[Any]:
     """A traced function's captures, with the present handle of each variable that has moved."""
     owners = [getattr(handle, _OWNER, type(None))() for handle in captured]
     if all(owner is None for owner in owners):
         return captured
-    moved = {owner._value._unique_id: owner._value for owner in owners if owner is not None}
+    current = [None if owner is None else compat.stored_value(owner) for owner in owners]
+    moved = {value._unique_id: value for value in current if value is not None}
     # A gradient tape watches these.
     alive = (reference() for reference in graph._weak_variables)
     kept = [v for v in alive if v is not None and getattr(v, "_unique_id", None) not in moved]
     graph.variables = [*kept, *moved.values()]
-    pairs = zip(captured, owners, strict=True)
-    return [handle if owner is None else owner._value.handle for handle, owner in pairs]
+    pairs = zip(captured, current, strict=True)
+    return [handle if value is None else value.handle for handle, value in pairs]

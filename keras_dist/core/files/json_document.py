@@ -4,10 +4,13 @@ import json
 import re
 from collections.abc import Collection
 
+from keras_dist.core.types import Json
+
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 16
+_TOO_DEEP = f"nesting is limited to {MAX_DEPTH} levels."
 
-_TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[\[\]{}]|"', re.DOTALL)
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"(\s*:)?', re.DOTALL)
 
 
 class Document:
@@ -22,46 +25,34 @@ class Document:
             self._text = re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
         except UnicodeDecodeError as error:
             raise self.error(f"byte {error.start} is not UTF-8 or UTF-16 text.") from None
-        repeated = self._find_keys()
+        self._key_starts = (match.start() for match in _STRING.finditer(self._text) if match[1])
         try:
-            self.root = json.loads(self._text)
+            parsed = json.loads(self._text, object_pairs_hook=tuple)
         except json.JSONDecodeError as error:
             raise self._error_at(error.pos, f"this is not JSON: {error.msg}.") from None
         except ValueError as error:
             raise self.error(f"this is not JSON: {error}.") from None
-        if repeated is not None:
-            raise self._error_at(repeated[1], f"the key {repeated[0]!r} is repeated.")
+        except RecursionError:
+            raise self.error(_TOO_DEEP) from None
+        self.root = self._checked(parsed, ())
         if not isinstance(self.root, dict):
             raise self._error_at(0, "the file must hold one JSON object, in { and }.")
 
-    def _find_keys(self) -> tuple[str, int] | None:
-        """Notes where each key is, and returns the first that its object has twice."""
-        path: list[str] = []
-        seen: list[set[str]] = []
-        repeated = None
-        for token in _TOKEN.finditer(self._text):
-            if token[0] in ("[", "{"):
-                path.append("")
-                seen.append(set())
-                if len(path) > MAX_DEPTH:
-                    raise self._error_at(
-                        token.start(), f"nesting is limited to {MAX_DEPTH} levels."
-                    )
-            elif token[0] == '"' or not path:
-                break  # The parser says what is wrong.
-            elif token[0] in ("]", "}"):
-                path.pop()
-                seen.pop()
-            elif token[2]:
-                try:
-                    path[-1] = json.loads(token[1])
-                except ValueError:
-                    break
-                if path[-1] in seen[-1]:
-                    repeated = repeated or (path[-1], token.start())
-                seen[-1].add(path[-1])
-                self._places[tuple(path)] = token.start()
-        return repeated
+    def _checked(self, value: Json, path: tuple[str, ...]) -> Json:
+        """Turns pairs into dicts. It meets the keys in the text's order, and notes their places."""
+        if not isinstance(value, tuple | list):
+            return value
+        if len(path) >= MAX_DEPTH:
+            raise self.error(_TOO_DEEP, *filter(None, path))
+        if isinstance(value, list):
+            return [self._checked(item, (*path, "")) for item in value]
+        members = {}
+        for key, item in value:
+            self._places[(*path, key)] = next(self._key_starts)
+            if key in members:
+                raise self.error(f"the key {key!r} is repeated.", *path, key)
+            members[key] = self._checked(item, (*path, key))
+        return members
 
     def _error_at(self, position: int, cause: str) -> ValueError:
         line = self._text.count("\n", 0, position) + 1

@@ -1,1 +1,1 @@
-"""Work on one device's shard: manual regions, their collectives, and attention."""
+"""Manual regions, in which the user works on one device's shard, and their collectives."""

@@ -3,26 +3,34 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
-from keras_dist.layout.dry import is_dry_run
-from keras_dist.model.records import variable_record
-from keras_dist.manual import interception
-from keras_dist.parallel.manual.local_tensors import LocalTensor, Region, mark, on_shard, open_region, region_of
-from keras_dist.parallel.manual.local_ops import as_tensor, is_symbolic, with_known_shape
+from keras_dist.backends.scopes import is_dry_run
+from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import Spec, pad, parse_spec, to_public, used_axes
+from keras_dist.core.types import Function, Json, LayoutLike, Nested, Shape, Size, Tensor
+from keras_dist.model.records import variable_record
+from keras_dist.parallel.manual.local_ops import as_tensor, is_symbolic, with_known_shape
+from keras_dist.parallel.manual.local_tensors import (
+    LocalTensor,
+    Region,
+    mark,
+    on_shard,
+    open_region,
+    region_of,
+)
+from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 
 serializable = keras.saving.register_keras_serializable("keras_dist")
 
 
-def _fitted(spec: Spec, mesh: Mesh, shape: Sequence[Any]) -> Spec:
+def _fitted(spec: Spec, mesh: Mesh, shape: Sequence[Size]) -> Spec:
     mesh.check_axes(used_axes(spec), f"The spec {to_public(spec)}")
     if len(spec) > len(shape):
         raise ValueError(
@@ -32,7 +40,7 @@ def _fitted(spec: Spec, mesh: Mesh, shape: Sequence[Any]) -> Spec:
     return mesh.without_unit_axes(pad(spec, len(shape)))
 
 
-def _local_shape(shape: Sequence[Any], spec: Spec, mesh: Mesh) -> tuple[Any, ...]:
+def _local_shape(shape: Sequence[Size], spec: Spec, mesh: Mesh) -> Shape:
     counts = list(map(mesh.count, _fitted(spec, mesh, shape)))
     for dim, (size, count) in enumerate(zip(shape, counts, strict=True)):
         if size and size % count:
@@ -48,36 +56,36 @@ def _local_shape(shape: Sequence[Any], spec: Spec, mesh: Mesh) -> tuple[Any, ...
     return tuple(size and size // count for size, count in zip(shape, counts, strict=True))
 
 
-def mesh_for(saved: dict[str, Any] | None, own: Mesh | None) -> Mesh:
+def mesh_for(saved: dict[str, Json] | None, own: Mesh | None) -> Mesh:
     """A mesh that was given, or else the current distribution's, or else one like that saved."""
     current = getattr(keras.distribution.distribution(), "device_mesh", None)
     if own is not None:
         return own
     if current is not None and (not saved or set(saved["names"]) <= set(current.axis_names)):
-        return as_mesh(current).grid
+        return as_mesh(current).abstract_mesh
     if saved is None:
         raise ValueError("A manual region needs a mesh. Set a distribution, or pass mesh=.")
-    devices = backend().list_devices(None)[: math.prod(saved["shape"])]
-    return DeviceMesh(saved["shape"], saved["names"], devices).grid
+    devices = backend().devices.list_devices(None)[: math.prod(saved["shape"])]
+    return DeviceMesh(saved["shape"], saved["names"], devices).abstract_mesh
 
 
-def enter(x: Any, spec: Spec, mesh: Mesh) -> LocalTensor:
+def enter(x: Tensor, spec: Spec, mesh: Mesh) -> LocalTensor:
     if on_shard() or region_of(x):
         raise ValueError("This tensor is already inside a manual region, and regions do not nest.")
-    interception.install()
+    patching.ensure_installed()
     region, source = open_region(mesh), x
     if isinstance(x, keras.Variable) or keras.ops.is_tensor(x):
         x = with_known_shape(as_tensor(x), region)
     else:
-        x = backend().host_array(x, None)
+        x = backend().arrays.host_array(x, None)
     _local_shape(x.shape, spec, mesh)
     fitted = _fitted(spec, mesh, x.shape)
-    if backend().is_tensor(x):
-        x = backend().constrain(x, mesh, fitted)
+    if backend().arrays.is_tensor(x):
+        x = backend().arrays.constrain(x, mesh, fitted)
     elif not is_dry_run():
-        x = backend().place(x, Placement(mesh, fitted))
+        x = backend().arrays.place(x, Placement(mesh, fitted))
     local = LocalTensor(backend().manual.enter(x, mesh, fitted), region)
-    if not backend().is_traced(x) and not compat.open_scope_owners():
+    if not backend().arrays.is_traced(x) and not compat.open_scope_owners():
         local.as_symbolic = functools.cache(lambda into: EnterHeld(spec, held=source)(into.anchor))
     return local
 
@@ -86,16 +94,18 @@ def enter(x: Any, spec: Spec, mesh: Mesh) -> LocalTensor:
 class Enter(compat.Operation):
     is_end_of_region = True
 
-    def __init__(self, spec: Any, mesh: dict[str, Any] | None = None, name: str | None = None):
+    def __init__(
+        self, spec: LayoutLike, mesh: dict[str, Json] | None = None, name: str | None = None
+    ):
         super().__init__(name=name)
-        interception.install()
+        patching.ensure_installed()
         self.spec, self.saved_mesh = parse_spec(spec), mesh
         self.given_mesh: Mesh | None = None
 
-    def call(self, x: Any) -> Any:
+    def call(self, x: Tensor) -> Tensor:
         return enter(x, self.spec, mesh_for(self.saved_mesh, self.given_mesh))
 
-    def compute_output_spec(self, x: Any) -> Any:
+    def compute_output_spec(self, x: Tensor) -> Tensor:
         mesh = mesh_for(self.saved_mesh, self.given_mesh)
         if region_of(x):
             return enter(x, self.spec, mesh)
@@ -104,7 +114,7 @@ class Enter(compat.Operation):
         region.anchor = keras.KerasTensor(_local_shape(x.shape, self.spec, mesh), x.dtype)
         return mark(region.anchor, region)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Json]:
         return {"name": self.name, "spec": self.spec, "mesh": self.saved_mesh}
 
 
@@ -114,7 +124,7 @@ class EnterHeld(keras.layers.Layer):
 
     is_end_of_region = True
 
-    def __init__(self, spec: Any, held: Any, **kwargs: Any):
+    def __init__(self, spec: LayoutLike, held: Any, **kwargs: object):
         super().__init__(autocast=False, **kwargs)
         self.spec, self.supports_masking = parse_spec(spec), True
         if isinstance(held, dict) and "layer" in held:
@@ -125,25 +135,27 @@ class EnterHeld(keras.layers.Layer):
         self.held = held if is_variable else keras.ops.convert_to_numpy(held)
         self.built = True
 
-    def call_in_region(self, stock_call: Callable[..., Any], anchor: Any) -> Any:
+    def call_in_region(self, stock_call: Function, anchor: Tensor) -> Tensor:
         region: Any = region_of(anchor)
         if is_symbolic(anchor):
             return mark(stock_call(anchor), region)
         return enter(self.held, self.spec, region.mesh)
 
-    def call(self, anchor: Any) -> Any:
+    def call(self, anchor: Tensor) -> Tensor:
         return self.call_in_region(self.compute_output_spec, anchor)
 
-    def compute_output_spec(self, anchor: Any) -> Any:
+    def compute_output_spec(self, anchor: Tensor) -> Tensor:
         region: Any = region_of(anchor)
         shape = _local_shape(self.held.shape, self.spec, region.mesh)
-        dtype = self.held.dtype if self.weights else backend().host_array(self.held, None).dtype
+        dtype = (
+            self.held.dtype if self.weights else backend().arrays.host_array(self.held, None).dtype
+        )
         return keras.KerasTensor(shape, dtype)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: Nested, previous_mask: Any) -> None:
         return None
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Json]:
         held = self.held
         if isinstance(held, keras.Variable):
             record = variable_record(held)
@@ -157,7 +169,7 @@ class EnterHeld(keras.layers.Layer):
         return {"name": self.name, "spec": self.spec, "held": serialized}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: dict[str, Json]) -> Self:
         return cls(**{**config, "held": keras.saving.deserialize_keras_object(config["held"])})
 
 
@@ -175,17 +187,17 @@ def _static_size(size: Any) -> int | None:
 class Leave(compat.Operation):
     is_end_of_region = True
 
-    def __init__(self, spec: Any, full_shape: Any, name: str | None = None):
+    def __init__(self, spec: LayoutLike, full_shape: Any, name: str | None = None):
         super().__init__(name=name)
         if not hasattr(full_shape, "__iter__"):
             raise TypeError(f"full_shape must be a tuple of sizes, but is {full_shape!r}.")
         self.spec = parse_spec(spec)
         self.full_shape = tuple(_static_size(full_shape[i]) for i in range(len(full_shape)))
 
-    def symbolic_call(self, y: Any) -> Any:
+    def symbolic_call(self, y: Tensor) -> Tensor:
         return self.call(y) if isinstance(y, LocalTensor) else super().symbolic_call(y)
 
-    def _checked(self, y: Any) -> tuple[Region, Spec, tuple[Any, ...]]:
+    def _checked(self, y: Tensor) -> tuple[Region, Spec, Shape]:
         region = region_of(y)
         if region is None or on_shard():
             raise ValueError(
@@ -205,11 +217,11 @@ class Leave(compat.Operation):
             )
         return region, spec, shape
 
-    def compute_output_spec(self, y: Any) -> Any:
+    def compute_output_spec(self, y: Tensor) -> Tensor:
         sizes = zip(self._checked(y)[2], self.full_shape, strict=True)
         return keras.KerasTensor([given if own is None else own for own, given in sizes], y.dtype)
 
-    def call(self, y: Any) -> Any:
+    def call(self, y: Tensor) -> Tensor:
         region, spec, shape = self._checked(y)
         if differing := sorted(y.shard.varying - set(used_axes(spec))):
             raise ValueError(
@@ -226,5 +238,5 @@ class Leave(compat.Operation):
         ]
         return keras.ops.zeros(sizes, y.dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Json]:
         return {"name": self.name, "spec": self.spec, "full_shape": self.full_shape}

@@ -7,40 +7,33 @@ from typing import Any
 import keras
 
 from keras_dist import compat
-from keras_dist.compat.patching import Hooks
-from keras_dist.parallel.manual.local_tensors import LEAK_REMEDY, Region, current_region, on_shard, region_of
-from keras_dist.parallel.manual.local_ops import apply, exchange_on_shard
 from keras_dist.core.collectives import Exchange
+from keras_dist.core.types import Function, Nested
+from keras_dist.parallel.manual.local_ops import apply, exchange_on_shard
+from keras_dist.parallel.manual.local_tensors import (
+    LEAK_REMEDY,
+    Region,
+    current_region,
+    on_shard,
+    region_of,
+)
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul lt le gt ge and or xor".split()
 _LARGE_PRIME = 15485863
 
 
-@functools.cache
-def install() -> None:
-    hooks = Hooks()
-    hooks.wrap(compat.Operation, "symbolic_call", _symbolic_call)
-    hooks.wrap(keras.layers.Layer, "__call__", _layer_call)
-    hooks.wrap(keras.layers.Layer, "stateless_call", _stateless_call)
-    hooks.wrap(compat.backend_module, "compute_output_spec", _compute_output_spec)
-    hooks.wrap(compat.Function, "__init__", _function_init)
-    hooks.wrap(keras.random.SeedGenerator, "next", _next_seed)
-    for name in _OPERATORS:
-        hooks.wrap(keras.Variable, f"__{name}__", _variable_operator)
-    hooks.apply()
-
-
-def _any_local(structure: Any) -> bool:
+def _any_local(structure: Nested) -> bool:
     return Region.ever_opened and any(map(region_of, keras.tree.flatten(structure)))
 
 
-def _symbolic_call(original: Callable[..., Any], operation: Any, *args: Any, **kwargs: Any) -> Any:
+def symbolic_call(
+    original: Function, operation: compat.Operation, *args: object, **kwargs: object
+) -> Nested:
     if hasattr(operation, "is_end_of_region") or not _any_local((args, kwargs)):
         return original(operation, *args, **kwargs)
     return apply(operation, functools.partial(original, operation), operation.call, (args, kwargs))
 
 
-def _layer_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
     if not _any_local((args, kwargs)):
         return _keeping_locals_in(layer.name, lambda: original(layer, *args, **kwargs))
     call = functools.partial(original, layer)
@@ -60,18 +53,20 @@ def _keeping_locals_in(name: str, call: Callable[[], Any]) -> Any:
     return outputs
 
 
-def _check_none_local(name: str, outputs: Any) -> None:
+def _check_none_local(name: str, outputs: Nested) -> None:
     if not on_shard() and _any_local(outputs):
         raise ValueError(
             f"{name!r} returns a tensor that is local to a manual region. {LEAK_REMEDY}"
         )
 
 
-def _stateless_call(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+def stateless_call(
+    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+) -> Nested:
     return _keeping_locals_in(layer.name, lambda: original(layer, *args, **kwargs))
 
 
-def _compute_output_spec(original: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any) -> Any:
+def compute_output_spec(original: Function, fn: Any, *args: object, **kwargs: object) -> Nested:
     name = getattr(getattr(fn, "__self__", fn), "name", "The function")
     return original(
         lambda *given, **named: _keeping_locals_in(name, lambda: fn(*given, **named)),
@@ -80,14 +75,19 @@ def _compute_output_spec(original: Callable[..., Any], fn: Any, *args: Any, **kw
     )
 
 
-def _function_init(
-    original: Callable[..., None], model: Any, inputs: Any, outputs: Any, *args: Any, **kwargs: Any
+def function_init(
+    original: Function,
+    model: keras.Model,
+    inputs: Nested,
+    outputs: Nested,
+    *args: object,
+    **kwargs: object,
 ) -> None:
-    _check_none_local(kwargs.get("name") or "The model", outputs)
+    _check_none_local(str(kwargs.get("name") or "The model"), outputs)
     original(model, inputs, outputs, *args, **kwargs)
 
 
-def _next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
+def next_seed(original: Function, generator: Any, *args: object, **kwargs: object) -> Nested:
     """Devices with different data draw different numbers, and those with equal data equal ones."""
     seed, state = original(generator, *args, **kwargs), on_shard()
     if state is None or not state.varying:
@@ -96,5 +96,5 @@ def _next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwarg
     return seed + keras.ops.cast(keras.ops.stack([index * _LARGE_PRIME, index * 0]), seed.dtype)
 
 
-def _variable_operator(original: Callable[..., Any], variable: Any, other: Any) -> Any:
+def variable_operator(original: Function, variable: keras.Variable, other: Any) -> Nested:
     return NotImplemented if region_of(other) else original(variable, other)

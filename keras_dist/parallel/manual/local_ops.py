@@ -2,13 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
+from keras_dist.core.collectives import Exchange
+from keras_dist.core.errors import UnknownSizeError
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import replicated
+from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.parallel.manual.local_tensors import (
     LocalTensor,
     OnShard,
@@ -18,22 +23,19 @@ from keras_dist.parallel.manual.local_tensors import (
     region_of,
     running,
 )
-from keras_dist.core.collectives import Exchange
-from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import whole
 
 
-def is_symbolic(x: Any) -> bool:
+def is_symbolic(x: Tensor) -> bool:
     return isinstance(x, keras.KerasTensor) and not isinstance(x, LocalTensor)
 
 
-def as_tensor(x: Any) -> Any:
-    return backend().read(x.value if isinstance(x, keras.Variable) else x)
+def as_tensor(x: Tensor) -> Tensor:
+    return backend().arrays.read(x.value if isinstance(x, keras.Variable) else x)
 
 
 def apply(
-    operation: Any, symbolic: Callable[..., Any], concrete: Callable[..., Any], arguments: Any
-) -> Any:
+    operation: compat.Operation, symbolic: Function, concrete: Function, arguments: Nested
+) -> Tensor:
     """Calls one of the two functions with `arguments`, of which some are local."""
     leaves = keras.tree.flatten(arguments)
     regions = [region for region in map(region_of, leaves) if region]
@@ -53,12 +55,12 @@ def apply(
     return outputs
 
 
-def _replaced(structure: Any, by_id: dict[int, Any]) -> Any:
+def _replaced(structure: Nested, by_id: dict[int, Tensor]) -> Tensor:
     leaves = [by_id.get(id(x), x) for x in keras.tree.flatten(structure)]
     return keras.tree.pack_sequence_as(structure, leaves)
 
 
-def _record(symbolic: Callable[..., Any], arguments: Any, regions: list[Region]) -> Any:
+def _record(symbolic: Function, arguments: Nested, regions: list[Region]) -> Tensor:
     """Adds a node to the Functional model that is being built."""
     region = next((region for region in regions if region.anchor is not None), None)
     made = [x for x in keras.tree.flatten(arguments) if isinstance(x, LocalTensor)]
@@ -68,7 +70,7 @@ def _record(symbolic: Callable[..., Any], arguments: Any, regions: list[Region])
             "the symbolic tensor through keras_dist.enable_manual_sharding too."
         )
     args, kwargs = _replaced(arguments, {id(x): x.as_symbolic(region) for x in made})  # type: ignore[misc]
-    with running(OnShard(region.mesh, only_shapes=True)):
+    with running.set(OnShard(region.mesh, only_shapes=True)):
         outputs = symbolic(*args, **kwargs)
     for x in filter(is_symbolic, keras.tree.flatten(outputs)):
         mark(x, region)
@@ -76,8 +78,8 @@ def _record(symbolic: Callable[..., Any], arguments: Any, regions: list[Region])
 
 
 def _execute(
-    operation: Any, concrete: Callable[..., Any], arguments: Any, regions: list[Region]
-) -> Any:
+    operation: compat.Operation, concrete: Function, arguments: Nested, regions: list[Region]
+) -> Tensor:
     region, leaves = regions[0], keras.tree.flatten(arguments)
     is_layer = isinstance(operation, keras.layers.Layer)
     if is_layer and not all(layer.built for layer in compat.all_layers(operation)):
@@ -92,20 +94,20 @@ def _execute(
     ):  # A loop's body may use any tensor of the region.
         own += [x for each in regions for x in each.members.values()]
     own = list({id(x): x for x in own}.values())
-    given = [x for x in leaves if backend().is_tensor(x) or isinstance(x, keras.Variable)]
+    given = [x for x in leaves if backend().arrays.is_tensor(x) or isinstance(x, keras.Variable)]
     variables = operation.variables if is_layer else []
     shared = [with_known_shape(as_tensor(x), region) for x in given]
-    shared += [backend().read(compat.uncast_value(variable)) for variable in variables]
+    shared += [backend().arrays.read(compat.uncast_value(variable)) for variable in variables]
     call = _Call(concrete, arguments, variables)
 
-    def on_device(shards: list[Any], copies: list[Any]) -> list[Any]:
+    def on_device(shards: list[Tensor], copies: list[Tensor]) -> list[Tensor]:
         tensors = dict(zip(map(id, own + given), shards + copies, strict=False))
         for key, mask in masks.items():
             compat.set_keras_mask(tensors[key], tensors[id(mask)])
         # JAX would reuse its first trace of a loop's body, with the tensors of that trace in it.
         vars(operation).update({name: _anew(body) for name, body in bodies.items()})
         fresh = {id(body): _anew(body) for body in filter(inspect.isroutine, leaves)}
-        with running(OnShard(region.mesh, varying, tensors)):
+        with running.set(OnShard(region.mesh, varying, tensors)):
             return call.run(tensors | fresh, copies[len(given) :])
 
     try:
@@ -115,35 +117,37 @@ def _execute(
     return call.finish([LocalTensor(shard, region) for shard in shards], operation, region.mesh)
 
 
-def _bodies(operation: Any) -> dict[str, Any]:
+def _bodies(operation: compat.Operation) -> dict[str, Any]:
     """The functions that a loop's op was made with."""
     held = vars(operation).items()
     return {name: x for name, x in held if name != "call" and inspect.isroutine(x)}
 
 
-def _anew(function: Callable[..., Any]) -> Callable[..., Any]:
+def _anew(function: Function) -> Function:
     return lambda *args: function(*args)
 
 
-def _build(concrete: Callable[..., Any], arguments: Any, region: Region) -> None:
+def _build(concrete: Function, arguments: Nested, region: Region) -> None:
     """Variables cannot be made on a shard, so a layer is first called for its shapes alone."""
     own = [x for x in keras.tree.flatten(arguments) if isinstance(x, LocalTensor)]
 
-    def call(*tensors: Any) -> None:
+    def call(*tensors: Tensor) -> None:
         args, kwargs = _replaced(arguments, dict(zip(map(id, own), tensors, strict=True)))
         concrete(*args, **kwargs)
 
-    with running(OnShard(region.mesh, only_shapes=True)):
+    with running.set(OnShard(region.mesh, only_shapes=True)):
         compat.compute_output_spec(call, *(keras.KerasTensor(x.shape, x.dtype) for x in own))
 
 
 class _Call:
     """Turns all that a call does into a flat list of tensors, and that list back into effects."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Any, variables: list[Any]) -> None:
+    def __init__(
+        self, function: Function, arguments: Nested, variables: list[keras.Variable]
+    ) -> None:
         self._function, self._arguments, self._variables = function, arguments, variables
 
-    def run(self, tensors: dict[int, Any], values: Sequence[Any]) -> list[Any]:
+    def run(self, tensors: dict[int, Tensor], values: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = _replaced(self._arguments, tensors)
         with compat.inner_stateless_scope(self._variables, values) as scope:
             self._outputs = _replaced(self._function(*args, **kwargs), tensors)
@@ -153,12 +157,14 @@ class _Call:
         effects = [*map(scope.get_current_value, self._updated), *scope.losses]
         return [*self._results, *map(compat.get_keras_mask, self._masked), *map(_agreed, effects)]
 
-    def finish(self, flat: list[LocalTensor], operation: Any, mesh: Mesh) -> Any:
+    def finish(self, flat: list[LocalTensor], operation: compat.Operation, mesh: Mesh) -> Tensor:
         remaining = iter(flat)
         by_id = {id(x): next(remaining) for x in self._results}
         for x in self._masked:
             compat.set_keras_mask(by_id[id(x)], next(remaining))
-        effects = (backend().manual.leave(_first(x, mesh), mesh, whole(x.ndim)) for x in remaining)
+        effects = (
+            backend().manual.leave(_first(x, mesh), mesh, replicated(x.ndim)) for x in remaining
+        )
         for variable in self._updated:
             variable.assign(next(effects))
         for loss in effects:
@@ -166,7 +172,7 @@ class _Call:
         return _replaced(self._outputs, by_id)
 
 
-def _agreed(x: Any) -> Any:
+def _agreed(x: Tensor) -> Tensor:
     """There is one moving average and one loss for all devices: the mean of theirs."""
     state = on_shard()
     if state is None or not keras.backend.is_float_dtype(x.dtype):
@@ -175,49 +181,56 @@ def _agreed(x: Any) -> Any:
     return exchange_on_shard(x, Exchange("all_reduce", axes, "mean"))
 
 
-def _first(x: LocalTensor, mesh: Mesh) -> Any:
+def _first(x: LocalTensor, mesh: Mesh) -> Tensor:
     """A counter is the same on all devices, even where the backend cannot tell."""
     if not x.shard.varying:
         return x.shard
-    how = Exchange("all_reduce", tuple(sorted(x.shard.varying)), "min")
+    collective = Exchange("all_reduce", tuple(sorted(x.shard.varying)), "min")
     manual = backend().manual
-    return manual.run(lambda own, _: [manual.exchange(own[0], mesh, how)], mesh, [x.shard], [])[0]
+    return manual.run(
+        lambda own, _: [manual.exchange(own[0], mesh, collective)], mesh, [x.shard], []
+    )[0]
 
 
-def exchange_on_shard(x: Any, how: Exchange) -> Any:
+def exchange_on_shard(x: Tensor, collective: Exchange) -> Tensor:
     state: Any = on_shard()
     mesh, ops = state.mesh, keras.ops
-    how = how.checked(mesh, () if x is None else tuple(x.shape))
-    count = mesh.count(how.axes)
+    collective = collective.checked(mesh, () if x is None else tuple(x.shape))
+    count = mesh.count(collective.axes)
     if state.only_shapes or count == 1:
-        return _of_equal_shards(x, how, count)
-    (axes,) = mesh.without_unit_axes((how.axes,))
-    reduction = "sum" if how.reduction == "mean" else how.reduction
-    real = Exchange(how.kind, axes, reduction, how.split_dim, how.concat_dim, how.pairs)
+        return _of_equal_shards(x, collective, count)
+    (axes,) = mesh.without_unit_axes((collective.axes,))
+    reduction = "sum" if collective.reduction == "mean" else collective.reduction
+    real = Exchange(
+        collective.kind,
+        axes,
+        reduction,
+        collective.split_dim,
+        collective.concat_dim,
+        collective.pairs,
+    )
     result = backend().manual.exchange(x, mesh, real)
-    return ops.divide(result, count) if how.reduction == "mean" else result
+    return ops.divide(result, count) if collective.reduction == "mean" else result
 
 
-def _of_equal_shards(x: Any, how: Exchange, count: int) -> Any:
+def _of_equal_shards(x: Tensor, collective: Exchange, count: int) -> Tensor:
     """The right result for a group of one device, and the right shape for any."""
     ops = keras.ops
-    if how.kind == "axis_index":
+    if collective.kind == "axis_index":
         return ops.zeros((), "int32")
-    if how.split_dim is not None:
-        x = x[(slice(None),) * how.split_dim + (slice(ops.shape(x)[how.split_dim] // count),)]
-    if how.concat_dim is not None:
-        x = ops.concatenate([x] * count, how.concat_dim)
-    if how.kind == "permute" and not how.pairs:
+    if collective.split_dim is not None:
+        x = x[
+            (slice(None),) * collective.split_dim
+            + (slice(ops.shape(x)[collective.split_dim] // count),)
+        ]
+    if collective.concat_dim is not None:
+        x = ops.concatenate([x] * count, collective.concat_dim)
+    if collective.kind == "permute" and not collective.pairs:
         return ops.zeros_like(x)
-    return ops.divide(x, 1) if how.reduction == "mean" else x
+    return ops.divide(x, 1) if collective.reduction == "mean" else x
 
 
-class UnknownSizeError(ValueError):
-    raised = 0
-    """How often. Keras re-wraps errors, so a trainer cannot know one by its type."""
-
-
-def with_known_shape(x: Any, region: Region) -> Any:
+def with_known_shape(x: Tensor, region: Region) -> Tensor:
     unknown = [dim for dim, size in enumerate(x.shape) if not isinstance(size, int)]
     if not unknown:
         return x

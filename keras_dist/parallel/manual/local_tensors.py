@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,6 +13,8 @@ import keras
 
 from keras_dist.backends.protocol import Shard
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Tensor
 
 _MARK = "_keras_dist_region"
 LEAK_REMEDY = "Pass it through keras_dist.disable_manual_sharding(y, spec, full_shape) first."
@@ -83,7 +84,7 @@ class LocalTensor(keras.KerasTensor):
         mark(self, region)
         region.members[id(self)] = self
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError(
             f"This tensor of shape {self.shape} is local to a manual region: each device has its "
             f"own, and only keras.ops, layers and keras_dist.collectives take it. {LEAK_REMEDY}"
@@ -95,12 +96,12 @@ class LocalTensor(keras.KerasTensor):
         return f"<local tensor of a manual region: shape={self.shape}, dtype={self.dtype}>"
 
 
-def mark(tensor: Any, region: Region) -> Any:
-    vars(tensor)[_MARK] = region
+def mark(tensor: Tensor, region: Region) -> Tensor:
+    tensor.__dict__[_MARK] = region
     return tensor
 
 
-def region_of(x: Any) -> Region | None:
+def region_of(x: Tensor) -> Region | None:
     """Of a local tensor, or of a Functional model's symbolic one."""
     return vars(x).get(_MARK) if isinstance(x, keras.KerasTensor) else None
 
@@ -117,14 +118,5 @@ class OnShard:
     only_shapes: bool = False
 
 
-_on_shard: contextvars.ContextVar[OnShard | None] = contextvars.ContextVar("shard", default=None)
-on_shard = _on_shard.get
-
-
-@contextlib.contextmanager
-def running(state: OnShard) -> Iterator[None]:
-    token = _on_shard.set(state)
-    try:
-        yield
-    finally:
-        _on_shard.reset(token)
+running: Scoped[OnShard | None] = Scoped(None)
+on_shard = running.get

@@ -4,16 +4,19 @@ from typing import Any
 
 import keras
 
+from keras_dist.core.export import export
+from keras_dist.core.types import LayoutLike, Tensor
+from keras_dist.parallel.manual.boundaries import Enter, Leave, enter, mesh_for
+from keras_dist.parallel.manual.local_ops import is_symbolic
+from keras_dist.parallel.manual.local_tensors import region_of
 from keras_dist.sharding.device_mesh import as_mesh, check_same_mesh, public_mesh
 from keras_dist.sharding.tensor_layout import as_layout
-from keras_dist.parallel.manual.boundaries import Enter, Leave, enter, mesh_for
-from keras_dist.parallel.manual.local_tensors import region_of
-from keras_dist.parallel.manual.local_ops import is_symbolic
-from keras_dist.core.export import export
 
 
 @export
-def enable_manual_sharding(x: Any, spec: Any, *, mesh: Any = None) -> Any:
+def enable_manual_sharding(
+    x: Tensor, spec: LayoutLike, *, mesh: keras.distribution.DeviceMesh = None
+) -> Tensor:
     """Returns one device's shard of `x`, with the shard's shape.
 
     Whatever `keras.ops` and layers compute from it is local too, and devices exchange nothing but
@@ -25,14 +28,14 @@ def enable_manual_sharding(x: Any, spec: Any, *, mesh: Any = None) -> Any:
         mesh: By default, the current distribution's.
 
     ```python
-    local = keras_dist.enable_manual_sharding(x, ("batch", "model"))
-    total = keras_dist.collectives.all_reduce(keras.ops.sum(local, 1), "model")
-    y = keras_dist.disable_manual_sharding(total, ("batch",), (None,))
+    mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
+    local = keras_dist.enable_manual_sharding(np.ones((8, 8)), ("batch", None), mesh=mesh)
+    local.shape  # (4, 8)
     ```
     """
     layout = as_layout(spec)
     mesh = layout.device_mesh if mesh is None else mesh
-    given = None if mesh is None else as_mesh(mesh).grid
+    given = None if mesh is None else as_mesh(mesh).abstract_mesh
     if not isinstance(x, keras.KerasTensor):
         if not hasattr(x, "shape") and not isinstance(x, list | tuple | int | float):
             raise TypeError(f"Expected a tensor, a variable or an array, but got {x!r}.")
@@ -43,7 +46,9 @@ def enable_manual_sharding(x: Any, spec: Any, *, mesh: Any = None) -> Any:
 
 
 @export
-def disable_manual_sharding(x: Any, spec: Any, full_shape: Any, *, mesh: Any = None) -> Any:
+def disable_manual_sharding(
+    x: Tensor, spec: LayoutLike, full_shape: Any, *, mesh: keras.distribution.DeviceMesh = None
+) -> Tensor:
     """Joins the devices' local tensors into a global one, which is partitioned as usual again.
 
     Args:
@@ -52,6 +57,12 @@ def disable_manual_sharding(x: Any, spec: Any, full_shape: Any, *, mesh: Any = N
             tensors must be equal.
         full_shape: The result's shape, as a check. None stands for any size.
         mesh: If given, it must be the region's.
+
+    ```python
+    mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
+    local = keras_dist.enable_manual_sharding(np.ones((8, 8)), ("batch", None), mesh=mesh)
+    doubled = keras_dist.disable_manual_sharding(local * 2, ("batch", None), (8, 8))
+    ```
     """
     region = region_of(x)
     if mesh is not None and region is not None:

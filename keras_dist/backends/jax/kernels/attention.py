@@ -2,13 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from keras_dist.backends.jax.shardings import jax_mesh
+from keras_dist.backends.jax import gpus
 from keras_dist.backends.jax.kernels.local_attention import (
     Options,
     blockwise,
@@ -16,29 +17,26 @@ from keras_dist.backends.jax.kernels.local_attention import (
     plain,
     suits_cudnn,
 )
+from keras_dist.backends.jax.shardings import jax_mesh
+from keras_dist.backends.protocol import AttentionOptions
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
+from keras_dist.core.types import Device, Tensor
 
 LONG_SCORES = 1024 * 1024
-"""From this many scores for each head, they are not held."""
+"""From this many scores for each head, attention is computed without keeping them."""
 
 
 def is_long(rows: Any, columns: Any) -> bool:
     return isinstance(rows, int) and isinstance(columns, int) and rows * columns >= LONG_SCORES
 
 
-def attend(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any,
-    mask: Any,
-    scale: Any,
-    how: Options,
-    mesh: Mesh,
-    axes: tuple[Axes, Axes],
-) -> Any:
-    """`axes` are those for the batch and those for the heads."""
+def dot_product_attention(
+    operands: Sequence[Tensor], options: AttentionOptions, mesh: Mesh, axes: tuple[Axes, Axes]
+) -> Tensor:
+    query, key, value, bias, mask, scale = operands
+    device: Device = mesh.devices[0]
+    options = Options(**vars(options), platform=device.platform, gpu=gpus.with_cudnn(device))
     _check(query, key, value)
     dtype = jnp.result_type(query, key, value)
     query, key, value = (x.astype(dtype) for x in (query, key, value))
@@ -47,48 +45,48 @@ def attend(
     bias, mask = _for_scores(bias, "bias", dtype, full), _for_scores(mask, "mask", bool, full)
     scale = 1 / math.sqrt(width) if scale is None else scale
     is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    by_cudnn = suits_cudnn(query, key, value, bias, how, is_manual)
+    by_cudnn = suits_cudnn(query, key, value, bias, options, is_manual)
     if not is_long(rows, key.shape[1]) and not by_cudnn:
-        return plain(query, key, value, bias, mask, scale, how)
+        return plain(query, key, value, bias, mask, scale, options)
     if is_manual:
         # A kernel cannot say along which axes its results differ, as a manual region requires.
-        return blockwise(query, key, value, bias, mask, scale, how)
+        return blockwise(query, key, value, bias, mask, scale, options)
     if isinstance(scale, jax.Array):
         query, scale = (query * scale).astype(dtype), 1.0
-    return _per_shard(query, key, value, bias, mask, float(scale), how, mesh, axes)
+    return _per_shard(query, key, value, bias, mask, float(scale), options, mesh, axes)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
 def _per_shard(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any,
-    mask: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: Tensor,
     scale: float,
-    how: Options,
+    options: Options,
     mesh: Mesh,
     axes: tuple[Axes, Axes],
-) -> Any:
+) -> Tensor:
     (batch, _, heads, _), (batch_axes, head_axes) = query.shape, axes
     # Where key-value heads are fewer than shards, each shard gets a copy of the one it needs.
     copies = math.lcm(key.shape[2], mesh.count(head_axes)) // key.shape[2]
     key, value = (jnp.repeat(x, copies, 2) if copies > 1 else x for x in (key, value))
 
-    def padded(x: Any) -> Any:
+    def padded(x: Tensor) -> Tensor:
         """Examples do not see each other, so extra ones change nothing."""
         extra = -batch % mesh.count(batch_axes)
         is_shared = x is None or len(x) != batch
         return x if is_shared or not extra else jnp.pad(x, [(0, extra), *[(0, 0)] * 3])
 
-    def like_scores(x: Any) -> Any:
+    def like_scores(x: Tensor) -> Tensor:
         by_example = x is not None and len(x) == batch
         by_head = x is not None and x.shape[1] == heads
         return PartitionSpec(batch_axes if by_example else None, head_axes if by_head else None)
 
     spec = PartitionSpec(batch_axes, None, head_axes)
     sharded = jax.shard_map(
-        functools.partial(long_attention, scale=scale, how=how),
+        functools.partial(long_attention, scale=scale, options=options),
         mesh=jax_mesh(mesh),
         in_specs=(spec, spec, spec, like_scores(bias), like_scores(mask)),
         out_specs=spec,
@@ -97,7 +95,7 @@ def _per_shard(
     return sharded(*map(padded, (query, key, value, bias, mask)))[:batch]
 
 
-def _check(query: Any, key: Any, value: Any) -> None:
+def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
     if (
         not query.ndim == key.ndim == value.ndim == 4
         or key.shape[:3] != value.shape[:3]
@@ -111,7 +109,7 @@ def _check(query: Any, key: Any, value: Any) -> None:
         )
 
 
-def _for_scores(x: Any, name: str, dtype: Any, full: tuple[int, ...]) -> Any:
+def _for_scores(x: Tensor, name: str, dtype: Any, full: tuple[int, ...]) -> Tensor:
     if x is None:
         return None
     x = jnp.asarray(x).astype(dtype)

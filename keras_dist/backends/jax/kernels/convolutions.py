@@ -6,38 +6,39 @@ axis are then counted too, and the gradient is silently a multiple of the right 
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
-from keras_dist.backends import backend
+from keras_dist import compat
+from keras_dist.backends.jax import arrays
 from keras_dist.backends.jax.arrays import is_staged
-from keras_dist.compat.patching import Hooks
-from keras_dist.model.policy import active_policy
-from keras_dist.sharding.tensor_layout import constrain
+from keras_dist.backends.scopes import active_roles
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, whole
+from keras_dist.core.spec import Axes, replicated
+from keras_dist.core.types import Function, Tensor
 
 
-def register(hooks: Hooks) -> None:
-    if jax.__version_info__ < (0, 12, 1):
-        hooks.wrap(jax.lax, "conv_general_dilated", _convolve)
-        hooks.wrap(jax.lax, "conv_transpose", _convolve)
-        hooks.wrap(jax.numpy, "correlate", _correlate)
+def has_fault() -> bool:
+    return jax.__version_info__ < (0, 12, 1)
 
 
-def _mesh_with_replicas(*operands: Any) -> Mesh | None:
-    policy = active_policy()
-    if policy is None or sum(size > 1 for size in policy.grid.shape) < 2:
+def _mesh_with_replicas(*operands: Tensor) -> Mesh | None:
+    roles = active_roles()
+    if roles is None or sum(size > 1 for size in roles.mesh.shape) < 2:
         return None
-    on_mesh = (backend().is_traced(x) or backend().placement_of(x) for x in operands)
-    return policy.grid if all(map(backend().is_tensor, operands)) and any(on_mesh) else None
+    if not all(map(arrays.is_tensor, operands)) or compat.in_symbolic_scope():
+        return None
+    return (
+        roles.mesh if any(arrays.is_traced(x) or arrays.placement_of(x) for x in operands) else None
+    )
 
 
-def _convolve(original: Callable[..., Any], lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> Any:
-    mesh, policy = _mesh_with_replicas(lhs, rhs), active_policy()
-    if mesh is None or policy is None:
+def convolve(
+    original: Function, lhs: Tensor, rhs: Tensor, *args: object, **kwargs: object
+) -> Tensor:
+    mesh, roles = _mesh_with_replicas(lhs, rhs), active_roles()
+    if mesh is None or roles is None:
         return original(lhs, rhs, *args, **kwargs)
     given = inspect.signature(original).bind(lhs, rhs, *args, **kwargs).arguments
     if given.get("dimension_numbers") is None:
@@ -47,24 +48,23 @@ def _convolve(original: Callable[..., Any], lhs: Any, rhs: Any, *args: Any, **kw
     channels: Axes | None = None
     if given.get("feature_group_count", 1) > 1:
         # With the batch over every axis, there are no replicas to count twice.
-        first = policy.batch_spec(1)[0]
-        batch, channels = (*first, *(name for name in mesh.axis_names if name not in first)), ()
+        batch, channels = roles.batch + roles.outside_batch, ()
         rows = lhs.shape[numbers.lhs_spec[0]]
         if not isinstance(rows, int) or (rows % mesh.count(batch) and not is_staged(lhs)):
             batch = ()
-        rhs = constrain(rhs, mesh, whole(rhs.ndim))
+        rhs = arrays.constrain(rhs, mesh, replicated(rhs.ndim))
 
-    def lay_out(x: Any, dims: Sequence[int]) -> Any:
+    def lay_out(x: Tensor, dims: Sequence[int]) -> Tensor:
         by_dim = {dims[0]: batch, dims[1]: channels}
-        return constrain(x, mesh, tuple(by_dim.get(dim, ()) for dim in range(x.ndim)))
+        return arrays.constrain(x, mesh, tuple(by_dim.get(dim, ()) for dim in range(x.ndim)))
 
     result = original(lay_out(lhs, numbers.lhs_spec), rhs, *args, **kwargs)
     return lay_out(result, numbers.out_spec)
 
 
-def _correlate(original: Callable[..., Any], a: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+def correlate(original: Function, a: Tensor, v: Tensor, *args: object, **kwargs: object) -> Tensor:
     mesh = _mesh_with_replicas(a, v)
     if mesh is None:
         return original(a, v, *args, **kwargs)
-    a, v = (constrain(x, mesh, whole(x.ndim)) for x in (a, v))
-    return constrain(original(a, v, *args, **kwargs), mesh, whole(1))
+    a, v = (arrays.constrain(x, mesh, replicated(x.ndim)) for x in (a, v))
+    return arrays.constrain(original(a, v, *args, **kwargs), mesh, replicated(1))

@@ -1,28 +1,21 @@
 """Cross-entropy over many classes, without a one-hot tensor as large as the logits."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from keras_dist import compat
-from keras_dist.compat.patching import Hooks
-from keras_dist.model.policy import active_policy
+from keras_dist.backends.scopes import active_roles
+from keras_dist.core.types import Function, Nested, Tensor
 
 MANY_CLASSES = 4096
 
 
-def register(hooks: Hooks) -> None:
-    hooks.wrap(compat.backend_nn_module(), "sparse_categorical_crossentropy", _sparse_crossentropy)
-
-
-def _sparse_crossentropy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def sparse_crossentropy(original: Function, *args: object, **kwargs: object) -> Tensor:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     target, logits = given["target"], given["output"]
     if (
-        active_policy() is None
+        active_roles() is None
         or not given.get("from_logits")
         or not isinstance(logits, jax.core.Tracer)
         or given.get("axis", -1) not in (-1, logits.ndim - 1)
@@ -34,12 +27,12 @@ def _sparse_crossentropy(original: Callable[..., Any], *args: Any, **kwargs: Any
     return _crossentropy(logits, jnp.asarray(target, "int32"))
 
 
-def _classes(logits: Any) -> Any:
+def _classes(logits: Tensor) -> Tensor:
     return jax.lax.broadcasted_iota("int32", logits.shape, logits.ndim - 1)
 
 
-def _parts(logits: Any, target: Any) -> tuple[Any, Any, Any]:
-    """As in Keras, a target that is no class has no loss."""
+def _loss_terms(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's loss, its log-probabilities, and whether its target is a valid class."""
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     log_total = jnp.log(jnp.exp(shifted).sum(-1))
     picked = jnp.where(_classes(logits) == target[..., None], shifted, 0).sum(-1)
@@ -48,14 +41,14 @@ def _parts(logits: Any, target: Any) -> tuple[Any, Any, Any]:
 
 
 @jax.custom_jvp
-def _crossentropy(logits: Any, target: Any) -> Any:
-    return _parts(logits, target)[0]
+def _crossentropy(logits: Tensor, target: Tensor) -> Tensor:
+    return _loss_terms(logits, target)[0]
 
 
 @_crossentropy.defjvp
-def _crossentropy_jvp(primals: Any, tangents: Any) -> Any:
+def _crossentropy_jvp(primals: Nested, tangents: Nested) -> Tensor:
     logits, target = primals
-    loss, log_probabilities, is_class = _parts(logits, target)
+    loss, log_probabilities, is_class = _loss_terms(logits, target)
     # Not the comparison above, which the compiler would store in order to use it twice.
     one_hot = _classes(logits) - target[..., None] == 0
     slopes = jnp.exp(log_probabilities) - one_hot.astype(logits.dtype)

@@ -5,16 +5,16 @@ heads, width). A bias or mask has four dimensions that broadcast to (batch, head
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from keras_dist.backends.jax.gpus import Gpu
-from keras_dist.specs import cudnn
+from keras_dist.backends.jax.kernels import cudnn
+from keras_dist.backends.protocol import AttentionOptions
+from keras_dist.core.types import Function, Size, Tensor
 
 BLOCK_ROWS = 128
 _LANES = 128
@@ -25,19 +25,23 @@ CUDNN_STAND_IN = "stand-in for cuDNN"
 
 
 @dataclass(frozen=True)
-class Options:
-    is_causal: bool
-    soft_cap: float | None
-    platform: str
-    use_kernels: bool = True
+class Options(AttentionOptions):
+    platform: str = "cpu"
     interpret: bool = False
     """Runs the TPU's kernel on any device, slowly, to check its numbers."""
     gpu: Gpu | None = None
 
 
 def plain(
-    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, how: Options, start: Any = 0
-) -> Any:
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: Tensor,
+    scale: Tensor,
+    options: Options,
+    start: Tensor = 0,
+) -> Tensor:
     """`start` is the position of the first query."""
     batch, rows, heads, width = query.shape
     columns, groups = key.shape[1:3]
@@ -47,9 +51,9 @@ def plain(
     scores = scores.reshape(batch, heads, rows, columns) * jnp.asarray(scale, dtype)
     if bias is not None:
         scores += bias
-    if how.soft_cap is not None:
-        scores = jnp.tanh(scores / how.soft_cap) * how.soft_cap
-    mask = _with_causality(mask, rows, columns, start) if how.is_causal else mask
+    if options.soft_cap is not None:
+        scores = jnp.tanh(scores / options.soft_cap) * options.soft_cap
+    mask = _with_causality(mask, rows, columns, start) if options.is_causal else mask
     if mask is not None:
         # A finite number, so that a row with no key to see averages them all.
         scores = jnp.where(mask, scores, -0.7 * float(jnp.finfo(dtype).max))
@@ -58,14 +62,20 @@ def plain(
     return jnp.einsum("bkgts,bskh->btkgh", weights, value).reshape(batch, rows, heads, -1)
 
 
-def _with_causality(mask: Any, rows: int, columns: int, start: Any = 0) -> Any:
+def _with_causality(mask: Tensor, rows: int, columns: int, start: Tensor = 0) -> Tensor:
     earlier = (start + jnp.arange(rows)[:, None] >= jnp.arange(columns))[None, None]
     return earlier if mask is None else mask & earlier
 
 
 def blockwise(
-    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, how: Options
-) -> Any:
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: Tensor,
+    scale: Tensor,
+    options: Options,
+) -> Tensor:
     """A few rows of scores at a time, which the backward pass computes again."""
     rows = query.shape[1]
     size = min(BLOCK_ROWS, rows)
@@ -73,13 +83,13 @@ def blockwise(
     wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (key, value)]
 
     @functools.partial(jax.checkpoint, static_argnums=1)
-    def block(start: Any, count: int) -> Any:
-        def cut(x: Any, dim: int) -> Any:
+    def block(start: Tensor, count: int) -> Tensor:
+        def cut(x: Tensor, dim: int) -> Tensor:
             is_shared = x is None or x.shape[dim] != rows
             return x if is_shared else jax.lax.dynamic_slice_in_dim(x, start, count, dim)
 
         keys, values = (x.astype(key.dtype) for x in wide)
-        return plain(cut(query, 1), keys, values, cut(bias, 2), cut(mask, 2), scale, how, start)
+        return plain(cut(query, 1), keys, values, cut(bias, 2), cut(mask, 2), scale, options, start)
 
     full, rest = divmod(rows, size)
     blocks = jax.lax.map(lambda start: block(start, size), jnp.arange(full) * size)
@@ -88,76 +98,95 @@ def blockwise(
 
 
 def long_attention(
-    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, how: Options
-) -> Any:
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: Tensor,
+    scale: Tensor,
+    options: Options,
+) -> Tensor:
     """By a kernel if one applies, and otherwise blockwise."""
-    if how.use_kernels and bias is None and query.shape[-1] == value.shape[-1]:
+    if options.use_kernels and bias is None and query.shape[-1] == value.shape[-1]:
         lengths_fit = not query.shape[1] % _LANES and not key.shape[1] % _LANES
-        if how.platform == "tpu" and lengths_fit and query.dtype in (jnp.bfloat16, jnp.float32):
-            return _by_kernel(_splash, query, key, value, mask, scale, how)
-    if suits_cudnn(query, key, value, bias, how):
-        kernel = _cudnn if how.gpu and how.gpu.can_run else _like_cudnn
-        return _by_kernel(kernel, query, key, value, mask, scale, how)
-    return blockwise(query, key, value, bias, mask, scale, how)
+        if options.platform == "tpu" and lengths_fit and query.dtype in (jnp.bfloat16, jnp.float32):
+            return _by_kernel(_splash, query, key, value, mask, scale, options)
+    if suits_cudnn(query, key, value, bias, options):
+        kernel = _cudnn if options.gpu and options.gpu.can_run else _like_cudnn
+        return _by_kernel(kernel, query, key, value, mask, scale, options)
+    return blockwise(query, key, value, bias, mask, scale, options)
 
 
 def suits_cudnn(
-    query: Any, key: Any, value: Any, bias: Any, how: Options, is_manual: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    options: Options,
+    is_manual: bool = False,
 ) -> bool:
     """Splitting the batch and the heads does not change the answer."""
-    if how.gpu is None or not how.use_kernels:
+    if options.gpu is None or not options.use_kernels:
         return False
     case = cudnn.Case(
         query.shape,
         key.shape,
         value.shape,
         query.dtype.name,
-        how.gpu.capability,
-        how.gpu.cudnn_version,
-        changes_scores=bias is not None or how.soft_cap is not None,
+        options.gpu.capability,
+        options.gpu.cudnn_version,
+        changes_scores=bias is not None or options.soft_cap is not None,
         is_in_manual_region=is_manual,
     )
     return cudnn.accepts(case)
 
 
 def _by_kernel(
-    kernel: Callable[..., Any],
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
-    scale: Any,
-    how: Options,
-) -> Any:
+    kernel: Function,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: Tensor,
+    options: Options,
+) -> Tensor:
     """Kernels differ on a row that may see no key, so they never meet one."""
     if mask is None:
-        return kernel(query, key, value, None, scale, how)
+        return kernel(query, key, value, None, scale, options)
     (_, rows, heads, _), columns = query.shape, key.shape[1]
-    mask = _with_causality(mask, rows, columns) if how.is_causal else mask
+    mask = _with_causality(mask, rows, columns) if options.is_causal else mask
     mask = jnp.broadcast_to(mask, (*mask.shape[:2], rows, columns))
-    is_blind = ~mask.any(-1, keepdims=True)
-    result = kernel(query, key, value, mask | (is_blind & (jnp.arange(columns) == 0)), scale, how)
+    is_fully_masked = ~mask.any(-1, keepdims=True)
+    result = kernel(
+        query, key, value, mask | (is_fully_masked & (jnp.arange(columns) == 0)), scale, options
+    )
     average = jnp.repeat(value.mean(1, keepdims=True), heads // value.shape[2], 2)
-    return jnp.where(is_blind.swapaxes(1, 2), average, result)
+    return jnp.where(is_fully_masked.swapaxes(1, 2), average, result)
 
 
-def _cudnn(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:
+def _cudnn(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Tensor, options: Options
+) -> Tensor:
     if isinstance(scale, jax.Array):
         query, scale = (query * scale).astype(query.dtype), 1.0
-    is_causal = how.is_causal and mask is None
+    is_causal = options.is_causal and mask is None
     return jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=scale, is_causal=is_causal, implementation="cudnn"
     )
 
 
-def _like_cudnn(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:
+def _like_cudnn(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Tensor, options: Options
+) -> Tensor:
     """cuDNN holds no scores either, but it holds the mask in the queries' dtype."""
     hidden = jnp.finfo(query.dtype).min
     bias = None if mask is None else jnp.where(mask, 0, hidden).astype(query.dtype)
-    return checkpoint_name(blockwise(query, key, value, bias, None, scale, how), CUDNN_STAND_IN)
+    return checkpoint_name(blockwise(query, key, value, bias, None, scale, options), CUDNN_STAND_IN)
 
 
-def _splash(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Options) -> Any:
+def _splash(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Tensor, options: Options
+) -> Tensor:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # noqa: PLC0415
 
     (_, rows, heads, width), columns = query.shape, key.shape[1]
@@ -167,14 +196,14 @@ def _splash(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Option
     make = functools.partial(
         splash.make_splash_mha_single_device,
         block_sizes=splash.BlockSizes(tall, wide, wide, tall, wide, wide, tall, wide),
-        attn_logits_soft_cap=how.soft_cap,
-        interpret=how.interpret,
+        attn_logits_soft_cap=options.soft_cap,
+        interpret=options.interpret,
     )
     padding = [(0, 0)] * 3 + [(0, -width % _LANES)]
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
     operands = [jnp.pad(x.swapaxes(1, 2), padding) for x in (scaled, key, value)]
 
-    def masked(own_mask: Any) -> Any:
+    def masked(own_mask: Tensor) -> Tensor:
         kernel = make(own_mask)
         for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
             # JAX 0.12 turns this flag into an array on the way.
@@ -182,12 +211,12 @@ def _splash(query: Any, key: Any, value: Any, mask: Any, scale: Any, how: Option
         return kernel
 
     if mask is None:
-        pattern = (splash.CausalMask if how.is_causal else splash.FullMask)((rows, columns))
+        pattern = (splash.CausalMask if options.is_causal else splash.FullMask)((rows, columns))
         result = jax.vmap(make(splash.MultiHeadMask([pattern] * heads)))(*operands)
     else:
         # The kernel wants 32 bits for each entry of a mask, so one example's exists at a time.
         @jax.checkpoint
-        def example(arguments: tuple[Any, ...]) -> Any:
+        def example(arguments: tuple[Size, ...]) -> Tensor:
             index, *own = arguments
             return masked(mask[index if len(mask) > 1 else 0])(*own)
 

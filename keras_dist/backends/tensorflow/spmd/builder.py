@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorflow.core.framework import attr_value_pb2, function_pb2
 
 from keras_dist.backends.tensorflow import devices
 from keras_dist.backends.tensorflow.spmd import opdefs
+from keras_dist.backends.tensorflow.spmd.ir import Attrs
 
 TRUE = attr_value_pb2.AttrValue(b=True)
 
@@ -46,7 +47,7 @@ class Builder:
         self.name = self.function.signature.name = f"keras_dist_{next(_serial_numbers)}"
         self.label = "op"
         """Starts the names of new nodes, so that errors and profiles show the layer."""
-        self._constants: dict[Any, Ref] = {}
+        self._constants: dict[Hashable, Ref] = {}
         self._task = devices.own_task()
         self._numbers = itertools.count()
         self._left_out: set[str] = set()
@@ -75,7 +76,7 @@ class Builder:
         self,
         op_type: str,
         inputs: Sequence[Ref],
-        attrs: Mapping[str, Any],
+        attrs: Attrs,
         device: str,
         after: Iterable[str] = (),
         name: str = "",
@@ -125,7 +126,7 @@ class Builder:
         self,
         op_type: str,
         inputs: Sequence[Ref],
-        attrs: Mapping[str, Any],
+        attrs: Attrs,
         device: str,
         after: Iterable[str] = (),
     ) -> tuple[str, list[Ref]]:

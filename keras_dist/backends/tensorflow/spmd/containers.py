@@ -3,12 +3,12 @@
 Each device has a container of its own, which holds that device's shards.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras_dist.backends.tensorflow.spmd.inference import constant
-from keras_dist.backends.tensorflow.spmd.ir import UNKNOWN, VARIANT, Info, Shape
+from keras_dist.backends.tensorflow.spmd.ir import UNKNOWN, VARIANT, Attrs, Info, Shape
 
 
 class Access(NamedTuple):
@@ -47,9 +47,7 @@ def access_of(op_type: str, inputs: Sequence[Info], output_count: int) -> Access
     return ACCESSES.get(op_type)
 
 
-def refine(
-    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info], results: list[Info]
-) -> list[Info]:
+def refine(op_type: str, attrs: Attrs, inputs: Sequence[Info], results: list[Info]) -> list[Info]:
     """Adds what is known of the elements to the results that shape inference gave."""
     if op_type == "TensorListElementShape":
         element = inputs[0].content
@@ -75,9 +73,7 @@ def refine(
     ]
 
 
-def _updated(
-    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info], access: Access, old: Info
-) -> Info:
+def _updated(op_type: str, attrs: Attrs, inputs: Sequence[Info], access: Access, old: Info) -> Info:
     content, length = old.content, old.length
     if access.writes is not None:
         element = inputs[access.writes]

@@ -1,6 +1,6 @@
 """Writing a planned program as one function that has a copy of each op for every device."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -12,9 +12,11 @@ from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, dtyp
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.rule import Site, unchanged
-from keras_dist.backends.tensorflow.spmd.splits import axes_of
 from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span, own_box, pieces_of
+from keras_dist.core.op_rules import axes_of
+from keras_dist.core.resharding import gathered_dims
 from keras_dist.core.spec import Spec, used_axes
+from keras_dist.core.types import Size
 
 Refs: TypeAlias = list[Ref]
 """A value on each device. All entries are the same one for a value that exists only once."""
@@ -29,11 +31,11 @@ class Gather:
 
     node: str
     op_type: str
-    shape: tuple[Any, ...]
+    shape: tuple[Size, ...]
     nbytes: int
     """What one device receives."""
     from_variables: bool
-    whole: bool
+    replicated: bool
     forced: bool
     """The op cannot run on that split at all, as opposed to its inputs disagreeing."""
 
@@ -55,7 +57,7 @@ class Emitter:
         self._own = [index for index, name in enumerate(devices) if self.builder.is_own(name)]
         self._loops = 0
         self._collector = Collector(self.builder, devices)
-        self._resharded: dict[Any, Refs] = {}
+        self._resharded: dict[Hashable, Refs] = {}
         self._nodes: dict[Op, dict[int | None, list[str]]] = {}
         """What was written for an op, by device. None is for what runs once."""
 
@@ -199,7 +201,7 @@ class Emitter:
 
     def _note_gather(self, op: Op, index: int, window: Sequence[Span] | None) -> bool:
         value, kept = op.inputs[index], used_axes(op.wanted[index])
-        lost = [dim for dim, axes in enumerate(value.spec) if any(n not in kept for n in axes)]
+        lost = gathered_dims(value.spec, op.wanted[index])
         if not lost or value.info.const is not None:
             return False
         rule = self._plan.rules.get(op)
@@ -227,7 +229,7 @@ class Emitter:
             refs = [on.const(value.info.const) for on in self._writers]
             if not any(spec) and not window:
                 return refs
-            value = Value(value.info, spec=value.whole)
+            value = Value(value.info, spec=value.replicated)
             self.refs[value] = refs
         if keep_partial and value.partial:
             terms = replace(value, partial=())

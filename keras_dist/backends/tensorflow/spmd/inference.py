@@ -4,15 +4,24 @@ Rules need real sizes and axes, but traced graphs compute many of them with ops.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import cachetools
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
 from keras_dist.backends.tensorflow.spmd import opdefs
-from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, UNKNOWN, VARIANT, Info, shape_tuple
+from keras_dist.backends.tensorflow.spmd.ir import (
+    OPAQUE,
+    UNKNOWN,
+    VARIANT,
+    Attrs,
+    Info,
+    shape_tuple,
+)
 
 MAX_CONST_SIZE = 64
 
@@ -30,27 +39,20 @@ def is_foldable(info: Info) -> bool:
     return small and info.dtype not in OPAQUE and not tf.as_dtype(info.dtype).is_quantized
 
 
+def _question(_: object, op_type: str, attrs: Attrs, inputs: Sequence[Info], xla: bool) -> Hashable:
+    return op_type, opdefs.frozen(attrs), tuple(info.key for info in inputs), xla
+
+
 class Inference:
     """Asks TensorFlow's own shape functions and kernels, once for each distinct question."""
 
-    _known: dict[Any, list[Info]] = {}  # noqa: RUF012
-
     def __init__(self) -> None:
         self._scratch: tf.Graph | None = None
-        self._stand_ins: dict[Any, Any] = {}
+        self._stand_ins: dict[Hashable, Any] = {}
 
+    @cachetools.cached(cachetools.LRUCache(_MAX_REMEMBERED), _question, threading.Lock())
     def results(
-        self, op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info], *, xla: bool
-    ) -> list[Info]:
-        key = (op_type, opdefs.frozen(attrs), tuple(info.key for info in inputs), xla)
-        if key not in self._known:
-            if len(self._known) > _MAX_REMEMBERED:
-                self._known.clear()
-            self._known[key] = self._infer(op_type, attrs, inputs, xla)
-        return self._known[key]
-
-    def _infer(
-        self, op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info], xla: bool
+        self, op_type: str, attrs: Attrs, inputs: Sequence[Info], *, xla: bool
     ) -> list[Info]:
         definition = opdefs.op_def(op_type)
         dtypes = [dtype for _, _, dtype in opdefs.flat_args(definition.output_arg, attrs)]
@@ -76,9 +78,7 @@ class Inference:
             return _evaluate(op_type, attrs, inputs, dtypes) or results
         return results
 
-    def _shapes(
-        self, op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info]
-    ) -> list[Any] | None:
+    def _shapes(self, op_type: str, attrs: Attrs, inputs: Sequence[Info]) -> list[Any] | None:
         if opdefs.takes_functions(op_type):
             return None
         self._scratch = self._scratch or tf.Graph()
@@ -102,7 +102,7 @@ class Inference:
 
 
 def _evaluate(
-    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Info], dtypes: list[int]
+    op_type: str, attrs: Attrs, inputs: Sequence[Info], dtypes: list[int]
 ) -> list[Info] | None:
     if opdefs.takes_functions(op_type):
         return None

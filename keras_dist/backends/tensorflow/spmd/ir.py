@@ -10,8 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from keras_dist.core.spec import Axes, Spec, whole
+from keras_dist.core.spec import Axes, Spec, replicated
+from keras_dist.core.types import Size
 
+Attrs: TypeAlias = Mapping[str, Any]
+"""An op's `AttrValue`s, by name."""
 Shape: TypeAlias = tuple[int | None, ...] | None
 
 RESOURCE: int = tf.resource.as_datatype_enum
@@ -43,7 +46,7 @@ class Info:
     """In a manual region, the axes along which the devices' tensors can differ."""
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Size, ...]:
         const = None if self.const is None else self.const.tobytes()
         content = self.content and self.content.key
         rest = (self.length, self.home, self.absent, tuple(sorted(self.varying)))
@@ -105,7 +108,7 @@ class Value:
     uses: int = 0
 
     @property
-    def dims(self) -> tuple[Any, ...]:
+    def dims(self) -> tuple[Size, ...]:
         """The shape, with no entries if the rank is unknown."""
         return self.info.shape or ()
 
@@ -114,8 +117,8 @@ class Value:
         return len(self.dims)
 
     @property
-    def whole(self) -> Spec:
-        return whole(self.rank)
+    def replicated(self) -> Spec:
+        return replicated(self.rank)
 
     @property
     def nbytes(self) -> int:
@@ -127,7 +130,7 @@ class Value:
 class Op:
     type: str
     name: str
-    attrs: Mapping[str, Any]
+    attrs: Attrs
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     after: list[Op] = field(default_factory=list)

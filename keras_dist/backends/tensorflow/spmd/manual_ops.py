@@ -15,6 +15,7 @@ from keras_dist.backends.tensorflow.spmd.transfers import Collector, Pieces, Spa
 from keras_dist.core.collectives import Exchange, exchange_from
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec, used_axes
+from keras_dist.core.types import Size
 
 CARRIER = "PyFuncStateless"
 PREFIX = "keras_dist manual region: "
@@ -36,9 +37,9 @@ def result_info(token: str, operand: Info) -> Info:
     order, shape = _order(token), operand.shape
     mesh = Mesh(tuple(order["sizes"].values()), tuple(order["sizes"]), ())
     if "exchange" in order:
-        how = exchange_from(order["exchange"])
-        shape = None if shape is None else how.result_shape(mesh, shape)
-        return Info(operand.dtype, shape, varying=how.result_varies(operand.varying))
+        collective = exchange_from(order["exchange"])
+        shape = None if shape is None else collective.result_shape(mesh, shape)
+        return Info(operand.dtype, shape, varying=collective.result_varies(operand.varying))
     spec = order["enter" if "enter" in order else "leave"]
     pairs = zip(shape or [None] * len(spec), map(mesh.count, spec), strict=True)
     if "enter" in order:
@@ -60,54 +61,60 @@ def write(
     refs = [on.fetch(ref) for on, ref in zip(writers, refs, strict=True)]
     if "exchange" not in order:
         return refs
-    how = exchange_from(order["exchange"])
-    count = mesh.count(how.axes)
-    indices = [mesh.shard_index(device, how.axes) for device in range(len(writers))]
-    if how.kind == "axis_index":
+    collective = exchange_from(order["exchange"])
+    count = mesh.count(collective.axes)
+    indices = [mesh.shard_index(device, collective.axes) for device in range(len(writers))]
+    if collective.kind == "axis_index":
         return [
             on.op("Identity", on.const(np.array(i, np.int32)))
             for on, i in zip(writers, indices, strict=True)
         ]
-    if how.kind == "all_reduce" and not operand.info.varying & set(how.axes):
-        factor = count if how.reduction == "sum" else 1
+    if collective.kind == "all_reduce" and not operand.info.varying & set(collective.axes):
+        factor = count if collective.reduction == "sum" else 1
         return [on.op("Mul", x, on.like(x, factor)) for on, x in zip(writers, refs, strict=True)]
-    if how.kind == "permute":
-        sources = {to: source for source, to in how.pairs}
+    if collective.kind == "permute":
+        sources = {to: source for source, to in collective.pairs}
         return [
             on.fetch(
-                collector.bring(refs[mesh.holder(d, how.axes, sources[i])], on.device, operand.dims)
+                collector.bring(
+                    refs[mesh.holder(d, collective.axes, sources[i])], on.device, operand.dims
+                )
             )
             if i in sources
             else on.op("ZerosLike", refs[d])
             for d, (on, i) in enumerate(zip(writers, indices, strict=True))
         ]
-    return _collected(how, operand.dims, refs, mesh, writers, collector)
+    return _collected(collective, operand.dims, refs, mesh, writers, collector)
 
 
 def _collected(
-    how: Exchange,
-    shape: tuple[Any, ...],
+    collective: Exchange,
+    shape: tuple[Size, ...],
     refs: list[Ref],
     mesh: Mesh,
     writers: Sequence[Writer],
     collector: Collector,
 ) -> list[Ref]:
-    count, devices = mesh.count(how.axes), range(len(writers))
-    groups = [[refs[mesh.holder(d, how.axes, i)] for i in range(count)] for d in devices]
+    count, devices = mesh.count(collective.axes), range(len(writers))
+    groups = [[refs[mesh.holder(d, collective.axes, i)] for i in range(count)] for d in devices]
     boxes: list[list[Span]] = [[None] * len(shape) for _ in devices]
-    if how.split_dim is not None:
-        cuts = even_cuts(shape[how.split_dim], count)
+    if collective.split_dim is not None:
+        cuts = even_cuts(shape[collective.split_dim], count)
         for device in devices:
-            index = mesh.shard_index(device, how.axes)
-            boxes[device][how.split_dim] = (cuts[index], cuts[index + 1])
+            index = mesh.shard_index(device, collective.axes)
+            boxes[device][collective.split_dim] = (cuts[index], cuts[index + 1])
 
     def from_each(members: slice) -> list[Ref]:
         """Several members' parts are reduced."""
         uncut = [[0, size] for size in shape]
-        pieces = Pieces(uncut, lambda device, _: groups[device][members], _REDUCERS[how.reduction])
+        pieces = Pieces(
+            uncut, lambda device, _: groups[device][members], _REDUCERS[collective.reduction]
+        )
         return collector.collect(pieces, boxes)
 
-    if how.concat_dim is None:
+    if collective.concat_dim is None:
         return from_each(slice(None))
     parts = zip(*(from_each(slice(index, index + 1)) for index in range(count)), strict=True)
-    return [on.concat(list(own), how.concat_dim) for on, own in zip(writers, parts, strict=True)]
+    return [
+        on.concat(list(own), collective.concat_dim) for on, own in zip(writers, parts, strict=True)
+    ]

@@ -1,10 +1,12 @@
 """What TensorFlow's op registry says about an op's attributes and results."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from tensorflow.python.framework import op_def_library, op_def_registry
+
+from keras_dist.backends.tensorflow.spmd.ir import Attrs
 
 
 @functools.cache
@@ -28,18 +30,18 @@ def takes_functions(op_type: str) -> bool:
     return any("func" in kind for kind in _attr_types(op_type).values())
 
 
-def complete_attrs(op_type: str, attrs: Mapping[str, Any]) -> dict[str, Any]:
+def complete_attrs(op_type: str, attrs: Attrs) -> dict[str, Any]:
     """The op's own attributes with defaults filled in, less notes on placement and shapes."""
     own = _attr_types(op_type)
     return _defaults(op_type) | {name: attrs[name] for name in attrs if name in own}
 
 
-def frozen(attrs: Mapping[str, Any]) -> tuple[tuple[str, bytes], ...]:
+def frozen(attrs: Attrs) -> tuple[tuple[str, bytes], ...]:
     """Attributes as part of a dictionary's key."""
     return tuple(sorted((name, value.SerializeToString()) for name, value in attrs.items()))
 
 
-def attr_values(op_type: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def attr_values(op_type: str, values: Attrs) -> dict[str, Any]:
     """Python values as `AttrValue`s. None stands for the default."""
     kinds = _attr_types(op_type)
     return {
@@ -56,7 +58,7 @@ def _attr_value(kind: str, name: str, value: Any) -> Any:
     return op_def_library.value_to_attr_value(value, kind, name)
 
 
-def flat_args(args: Any, attrs: Mapping[str, Any]) -> list[tuple[str, int, int]]:
+def flat_args(args: Iterable[Any], attrs: Attrs) -> list[tuple[str, int, int]]:
     """The argument name, place in that argument and dtype of each input or output."""
     flat = []
     for arg in args:

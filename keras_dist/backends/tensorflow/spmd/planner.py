@@ -24,15 +24,12 @@ from keras_dist.backends.tensorflow.spmd.ir import (
     join_shapes,
 )
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
-from keras_dist.backends.tensorflow.spmd.rules.rule import Rule, Split, spec_under
-from keras_dist.backends.tensorflow.spmd.splits import (
-    Splitter,
-    axes_of,
-    common_prefix,
-    partial_axes,
-)
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule
+from keras_dist.backends.tensorflow.spmd.splits import Splitter
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, close, used_axes, whole
+from keras_dist.core.op_rules import Split, axes_of, partial_axes, spec_under
+from keras_dist.core.resharding import common_prefix
+from keras_dist.core.spec import Spec, close, replicated, used_axes
 
 
 @dataclass(eq=False)
@@ -52,7 +49,7 @@ class Cell:
         return shape
 
     def spec_for(self, rank: int) -> Spec:
-        return self.spec if any(self.spec) else whole(rank)
+        return self.spec if any(self.spec) else replicated(rank)
 
     def admit(self, mesh: Mesh, spec: Spec) -> bool:
         """Takes on the splits of `spec` that add to its own. It only grows, so planning ends."""
@@ -77,7 +74,7 @@ class Plan:
         `static_only` leaves tensors of unknown size whole, as those cannot go between processes.
         """
         self.mesh, self._static_only = mesh, static_only
-        self.rules: dict[Op, Rule] = {}
+        self.rules: dict[Op, LoweredRule] = {}
         self.splits: dict[Op, Split] = {}
         self.passed_terms: dict[Op, int] = {}
         """How many of an op's first inputs it takes as partial sums."""
@@ -89,7 +86,7 @@ class Plan:
         for op in block.walk():
             self._classify(op)
             if op.type == CONSTRAINT and op.outputs[0].rank:
-                batch_axes += self._constrained(op, op.inputs[0].whole)[0]
+                batch_axes += self._constrained(op, op.inputs[0].replicated)[0]
         self._splitter = Splitter(mesh, tuple(batch_axes))
         for value, spec in elements.items():
             self._fix(self.cell(value), spec)
@@ -161,14 +158,14 @@ class Plan:
 
     def _forward(self, block: Block) -> None:
         for value in block.results:
-            value.spec = value.spec or value.whole
+            value.spec = value.spec or value.replicated
         for op in block.ops:
             for value in op.inputs:
-                value.spec = value.spec or value.whole
-            op.wanted = [value.whole for value in op.inputs]
+                value.spec = value.spec or value.replicated
+            op.wanted = [value.replicated for value in op.inputs]
             variable = [value.from_variables for value in op.inputs if value.info.const is None]
             for value in op.outputs:
-                value.spec, value.partial = value.whole, ()
+                value.spec, value.partial = value.replicated, ()
                 value.from_variables = op.type == "ReadVariableOp" or all(variable or [False])
             if op in self.rules:
                 self._apply(op, self._splitter.choose(op, self.rules[op]))
@@ -178,7 +175,7 @@ class Plan:
                 self._control_flow(op)
             elif op.type == manual_ops.MANUAL:
                 op.wanted[0] = manual_ops.end_spec(op, "enter") or op.wanted[0]
-                op.outputs[0].spec = manual_ops.end_spec(op, "leave") or op.outputs[0].whole
+                op.outputs[0].spec = manual_ops.end_spec(op, "leave") or op.outputs[0].replicated
             elif op.is_local:
                 _check_stays_local(op)
             elif op.type == CONSTRAINT:
@@ -228,7 +225,7 @@ class Plan:
         cell = self.container_cell(op)
         if access.writes is not None:
             self._grew |= cell.admit(self.mesh, element.spec[access.stacked :])
-        spec = whole(access.stacked) + cell.spec if any(cell.spec) else element.whole
+        spec = replicated(access.stacked) + cell.spec if any(cell.spec) else element.replicated
         if access.writes is not None:
             op.wanted[access.writes] = spec
         else:
@@ -249,11 +246,11 @@ class Plan:
             spec = argument.spec
             if is_loop and argument.info.dtype not in OPAQUE:
                 spec = self._agree(op.outputs[index], [argument])
-            op.wanted[first + index] = spec if any(spec) else argument.whole
+            op.wanted[first + index] = spec if any(spec) else argument.replicated
             for block in op.blocks:
                 param = block.params[index]
                 unchanged = not is_loop or op.blocks[1].results[index] is op.blocks[1].params[index]
-                param.spec = spec if any(spec) else param.whole
+                param.spec = spec if any(spec) else param.replicated
                 param.from_variables = argument.from_variables and unchanged
         for block in op.blocks:
             self._forward(block)
@@ -263,7 +260,7 @@ class Plan:
         for block in op.blocks:
             is_condition = is_loop and block is op.blocks[0]
             block.wanted = [
-                output.spec if any(output.spec) and not is_condition else result.whole
+                output.spec if any(output.spec) and not is_condition else result.replicated
                 for output, result in zip(op.outputs, block.results, strict=False)
             ]
 
@@ -290,7 +287,7 @@ class Plan:
                     op.wanted = [spec_under(new, dims) for dims in rule.inputs]
                     result.spec = spec_under(new, rule.outputs[0])
             for value, spec in zip(op.inputs, op.wanted, strict=True):
-                wishes[value].append(spec if len(spec) == value.rank else value.whole)
+                wishes[value].append(spec if len(spec) == value.rank else value.replicated)
             for inner in op.blocks:
                 self.refine(inner)
 

@@ -16,6 +16,7 @@ from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.backends.tensorflow.spmd.write_order import order_writes
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec, pad
+from keras_dist.core.types import Tensor
 
 
 class Operand(NamedTuple):
@@ -43,7 +44,7 @@ class Program:
         self.gathers: list[Gather] = []
         computed = [value for op in block.walk() for value in op.outputs]
         self.layouts = {(value.dims, value.spec) for value in computed}
-        self.largest_whole = max((v.nbytes for v in computed if not any(v.spec)), default=0)
+        self.largest_replicated = max((v.nbytes for v in computed if not any(v.spec)), default=0)
         """The bytes of the largest tensor that is computed in one piece."""
         self.sharded_op_types = {op.type for op, split in plan.splits.items() if split}
 
@@ -77,7 +78,7 @@ class Program:
         names = [function.signature.name for function in library]
         weakref.finalize(self, _unregister, names).atexit = False
 
-    def __call__(self, tensors: list[Any]) -> list[Any]:
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """Takes and returns all the shards of each operand in turn."""
         ctx = context.context()
         options = tuple(x for pair in ctx.function_call_options.as_attrs().items() for x in pair)

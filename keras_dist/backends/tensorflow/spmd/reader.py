@@ -3,7 +3,9 @@
 Calls are inlined, shape arithmetic is folded, and branches that cannot be taken are dropped.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import graphlib
+import heapq
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from keras_dist.backends.tensorflow.spmd.ir import (
     CONSTRAINT_ATTR,
     OPAQUE,
     RESOURCE,
+    Attrs,
     Block,
     Info,
     Op,
@@ -23,6 +26,7 @@ from keras_dist.backends.tensorflow.spmd.ir import (
     shape_tuple,
 )
 from keras_dist.backends.tensorflow.spmd.variable_ops import rewrite_variable_op
+from keras_dist.core.types import Nested
 
 _PASS_THROUGH = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "NoOp"}
 
@@ -55,7 +59,7 @@ class Reader:
         self._find = find
         self._spec_of_relayout = spec_of_relayout
         self._inference = Inference()
-        self._shared: dict[Any, Read] = {}
+        self._shared: dict[Hashable, Read] = {}
 
     def read(
         self, source: Source, params: Sequence[Info], prefix: str = "", *, xla: bool = False
@@ -71,7 +75,7 @@ class Reader:
         names = (arg.name for arg in function.signature.input_arg)
         values = dict(zip(names, args, strict=True))
         done: dict[str, list[Op]] = {}
-        for node in _in_order(function):
+        for node in _in_order(function.node_def):
             inputs = [values[name] for name in node.input if name[0] != "^"]
             waits = [op for name in node.input if name[0] == "^" for op in done.get(name[1:], ())]
             definition = opdefs.op_def(node.op)
@@ -89,14 +93,14 @@ class Reader:
         results = [values[function.ret[arg.name]] for arg in function.signature.output_arg]
         return Read(results, effects or after)
 
-    def _output_names(self, node: Any) -> list[tuple[str, int]]:
+    def _output_names(self, node: Nested) -> list[tuple[str, int]]:
         definition = opdefs.op_def(node.op)
         if definition is None:
             return [(arg.name, 0) for arg in self._find(node.op).definition.signature.output_arg]
         attrs = opdefs.complete_attrs(node.op, node.attr)
         return [(name, index) for name, index, _ in opdefs.flat_args(definition.output_arg, attrs)]
 
-    def _node(self, node: Any, inputs: list[Value], after: list[Op], frame: _Frame) -> Read:
+    def _node(self, node: Nested, inputs: list[Value], after: list[Op], frame: _Frame) -> Read:
         name = frame.prefix + node.name
         inner = replace(frame, prefix=f"{name}/")
         if opdefs.op_def(node.op) is None:
@@ -125,7 +129,7 @@ class Reader:
             return Read(inputs, after + producers)
         return self._plain(op, frame.block)
 
-    def _constraint_of(self, node: Any) -> bytes | None:
+    def _constraint_of(self, node: Nested) -> bytes | None:
         if CONSTRAINT_ATTR in node.attr:
             return node.attr[CONSTRAINT_ATTR].s
         if node.op in ("Relayout", "CopyToMesh") and "layout" in node.attr:
@@ -133,7 +137,7 @@ class Reader:
         return b"null" if node.op == "RelayoutLike" else None
 
     def _plain(self, op: Op, block: Block) -> Read:
-        def add(op_type: str, inputs: list[Value], attrs: Mapping[str, Any]) -> list[Value]:
+        def add(op_type: str, inputs: list[Value], attrs: Attrs) -> list[Value]:
             attrs = opdefs.complete_attrs(op_type, attrs)
             step = Op(op_type, op.name, attrs, inputs, after=list(waits), xla=op.xla)
             read = self._primitive(step, block)
@@ -215,7 +219,7 @@ def _append(op: Op, results: Sequence[Info], block: Block) -> Read:
     return Read(op.outputs, [op])
 
 
-def _literal(tensor: Any) -> Info:
+def _literal(tensor: tf.Tensor) -> Info:
     info = Info(tensor.dtype, shape_tuple(tensor.tensor_shape))
     return constant(tf.make_ndarray(tensor), info.dtype) if is_foldable(info) else info
 
@@ -239,16 +243,16 @@ def _add_traced_shapes(graph: tf.Graph, name: str, values: list[Value]) -> None:
             value.info = replace(value.info, shape=merged)
 
 
-def _in_order(function: Any) -> Iterator[Any]:
-    """The nodes, each after its inputs. Building gradients leaves them in another order."""
-    waiting = {node.name: node for node in function.node_def}
-    for root in function.node_def:
-        stack = [root] if waiting.pop(root.name, None) is not None else []
-        while stack:
-            node = stack[-1]
-            sources = (name.lstrip("^").partition(":")[0] for name in node.input)
-            source = next((name for name in sources if name in waiting), None)
-            if source is None:
-                yield stack.pop()
-            else:
-                stack.append(waiting.pop(source))
+def _in_order(nodes: Sequence[tf.compat.v1.NodeDef]) -> Iterator[tf.compat.v1.NodeDef]:
+    """Each after its inputs, and otherwise as written. Building gradients leaves another order."""
+    index = {node.name: position for position, node in enumerate(nodes)}
+    order, ready = graphlib.TopologicalSorter[int](), list[int]()
+    for position, node in enumerate(nodes):
+        sources = (name.lstrip("^").partition(":")[0] for name in node.input)
+        order.add(position, *(index[name] for name in sources if name in index))
+    order.prepare()
+    while order.is_active():
+        for position in order.get_ready():
+            heapq.heappush(ready, position)
+        order.done(position := heapq.heappop(ready))
+        yield nodes[position]

@@ -1,20 +1,13 @@
 """Choosing how to split one op, given its rule and how its inputs arrive."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
-from keras_dist.backends.tensorflow.spmd.rules.rule import Dims, Factor, Rule, Split, spec_under
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.op_rules import Dims, Factor, Split, axes_of, partial_axes, spec_under
+from keras_dist.core.resharding import share_received
 from keras_dist.core.spec import Axes, Spec, used_axes
-
-
-def axes_of(split: Split) -> Axes:
-    return tuple(name for axes in split.values() for name in axes)
-
-
-def partial_axes(split: Split, dims: Dims) -> Axes:
-    return tuple(name for factor, axes in split.items() if factor not in dims for name in axes)
 
 
 class Splitter:
@@ -22,7 +15,7 @@ class Splitter:
         self._mesh = mesh
         self._batch_axes = batch_axes
 
-    def choose(self, op: Op, rule: Rule) -> Split:
+    def choose(self, op: Op, rule: LoweredRule) -> Split:
         """Lets each sharded input lead in turn, and takes the outcome that moves least data."""
         sharded = [
             (dims, value)
@@ -42,7 +35,9 @@ class Splitter:
             return options[0]
         return min(options, key=lambda option: self._cost(op, rule, option))
 
-    def extend(self, rule: Rule, split: Split, dims: Dims, spec: Spec, taken: Axes = ()) -> Split:
+    def extend(
+        self, rule: LoweredRule, split: Split, dims: Dims, spec: Spec, taken: Axes = ()
+    ) -> Split:
         """Adds as much of `spec` as is compatible with what is already decided."""
         for factor, axes in zip(dims, spec, strict=True):
             present = split.get(factor, ())
@@ -55,14 +50,14 @@ class Splitter:
                 split = longer
         return split
 
-    def _append(self, rule: Rule, split: Split, factor: Factor, name: str) -> Split | None:
+    def _append(self, rule: LoweredRule, split: Split, factor: Factor, name: str) -> Split | None:
         axes = (*split.get(factor, ()), name)
         if name in axes_of(split) or rule.sizes[factor] % self._mesh.count(axes):
             return None
         return {**split, factor: axes}
 
     def _with_moved_axes(
-        self, rule: Rule, split: Split, dims: Dims, value: Value
+        self, rule: LoweredRule, split: Split, dims: Dims, value: Value
     ) -> Iterator[Split]:
         """An axis that cannot stay on its dimension may move to another instead of gathering."""
         if value.from_variables or rule.window:
@@ -75,12 +70,13 @@ class Splitter:
         if moved != split:
             yield moved
 
-    def _cost(self, op: Op, rule: Rule, split: Split) -> tuple[int, float]:
+    def _cost(self, op: Op, rule: LoweredRule, split: Split) -> tuple[int, float]:
         """First how often the batch would leave its axes, then the bytes that a device gets."""
         displaced, moved = 0, 0.0
         for dims, value in zip(rule.inputs, op.inputs, strict=True):
             wanted = spec_under(split, dims)
-            moved += self._bytes_received(value, wanted)
+            lacking = share_received(self._mesh, value.spec, wanted)
+            moved += self._shard_bytes(value, wanted) * lacking
             if not value.from_variables:
                 displaced += sum(
                     name in self._batch_axes and factor is not None and name not in axes
@@ -94,18 +90,3 @@ class Splitter:
 
     def _shard_bytes(self, value: Value, spec: Spec) -> float:
         return value.nbytes / self._mesh.count(used_axes(spec))
-
-    def _bytes_received(self, value: Value, wanted: Spec) -> float:
-        already_held = math.prod(
-            1 / self._mesh.count(now[len(common_prefix([now, axes])) :])
-            for now, axes in zip(value.spec, wanted, strict=True)
-        )
-        return self._shard_bytes(value, wanted) * (1 - already_held)
-
-
-def common_prefix(options: Sequence[Axes]) -> Axes:
-    shared = options[0]
-    for axes in options[1:]:
-        while axes[: len(shared)] != shared:
-            shared = shared[:-1]
-    return shared

@@ -6,9 +6,9 @@ that overlap the box, combines those that are partial results, and joins them.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Size, TypeAlias
 
 import numpy as np
 
@@ -24,18 +24,18 @@ Span: TypeAlias = tuple[int, int] | None
 
 @dataclass(frozen=True)
 class Pieces:
-    cuts: Sequence[Sequence[Any]]
+    cuts: Sequence[Sequence[Size]]
     """For each dimension, where the pieces start, and then its size (None if unknown)."""
     holders: Callable[[int, tuple[int, ...]], list[Ref]]
     """For a receiving device and a place in the grid, the piece, or its partial results."""
     reducer: str = "AddN"
 
 
-def even_cuts(size: Any, count: int) -> list[Any]:
+def even_cuts(size: Size, count: int) -> list[Size]:
     return [0, size] if count == 1 else [size * index // count for index in range(count + 1)]
 
 
-def own_box(mesh: Mesh, device: int, shape: Sequence[Any], spec: Spec) -> list[Span]:
+def own_box(mesh: Mesh, device: int, shape: Sequence[Size], spec: Spec) -> list[Span]:
     box: list[Span] = []
     for size, axes in zip(shape, spec, strict=True):
         index, count = mesh.shard_index(device, axes), mesh.count(axes)
@@ -70,7 +70,7 @@ class Collector:
         after: Sequence[Sequence[str]] | None = None,
     ) -> list[Ref]:
         """Gives each device its box. Nothing is sent to one before its `after` nodes have run."""
-        parts: dict[Any, Ref] = {}
+        parts: dict[Hashable, Ref] = {}
         results = {}
         # A sum that several devices need is made on the first of them, so they take turns.
         first = next(self._turns)
@@ -81,7 +81,7 @@ class Collector:
             results[device] = self._join(pieces, boxes[device], device, (), (), parts, waits)
         return [results[device] for device in range(len(self._devices))]
 
-    def bring(self, ref: Ref, device: str, shape: Sequence[Any]) -> Ref:
+    def bring(self, ref: Ref, device: str, shape: Sequence[Size]) -> Ref:
         """`ref` in the process of `device`. It is sent there once, whichever devices need it."""
         if process_of(ref.device) == process_of(device):
             return ref
@@ -96,7 +96,7 @@ class Collector:
         device: int,
         place: tuple[int, ...],
         within: tuple[Span, ...],
-        parts: dict[Any, Ref],
+        parts: dict[Hashable, Ref],
         waits: tuple[str, ...],
     ) -> Ref:
         on = self._builder.on(self._devices[device])
@@ -136,11 +136,11 @@ class Collector:
         return on.op("Slice", piece, *bounds, after=waits)
 
 
-def _length(span: Sequence[Any]) -> int | None:
+def _length(span: Sequence[Size]) -> int | None:
     return None if span[1] is None else span[1] - span[0]
 
 
-def _overlaps(cuts: Sequence[Any], span: Span) -> list[tuple[int, Span]]:
+def _overlaps(cuts: Sequence[Size], span: Span) -> list[tuple[int, Span]]:
     """The pieces that a span touches, each with the span's range inside it."""
     if len(cuts) == 2:
         return [(0, None if span == (0, cuts[1]) else span)]

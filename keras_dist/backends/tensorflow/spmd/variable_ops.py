@@ -1,6 +1,6 @@
 """Ops on variables that lie on the mesh, where each device has a variable of its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -9,9 +9,9 @@ from tensorflow.python.eager import context
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.inference import constant
-from keras_dist.backends.tensorflow.spmd.ir import UNKNOWN, Info, Op, Value
+from keras_dist.backends.tensorflow.spmd.ir import UNKNOWN, Attrs, Info, Op, Value
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, whole
+from keras_dist.core.spec import Spec, replicated
 
 ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 SCATTERS = {f"ResourceScatter{how}" for how in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")}
@@ -29,7 +29,7 @@ SHARDED_CAPTURE = (
     "tf.data pipeline. Leave the variables of the layers that it uses replicated."
 )
 
-AddOp = Callable[[str, list[Value], Mapping[str, Any]], list[Value]]
+AddOp = Callable[[str, list[Value], Attrs], list[Value]]
 
 
 def acts_on_shards(op: Op) -> bool:
@@ -97,11 +97,11 @@ def _has_known_rows(scatter: Op, shape: tuple[int, ...]) -> bool:
 
 def wanted_specs(op: Op) -> list[Spec]:
     home = op.inputs[0].info.home or ()
-    wanted = [value.whole for value in op.inputs]
+    wanted = [value.replicated for value in op.inputs]
     if op.type in ASSIGNMENTS:
         wanted[1] = home
     elif op.type in SCATTERS and op.inputs[2].rank:
-        wanted[2] = whole(op.inputs[2].rank - len(home) + 1) + home[1:]
+        wanted[2] = replicated(op.inputs[2].rank - len(home) + 1) + home[1:]
     return wanted
 
 

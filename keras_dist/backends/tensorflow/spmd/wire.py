@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref, Writer
+from keras_dist.core.types import Size
 
 # Far from the keys that DTensor and tf.distribute count up from zero.
 _instances = itertools.count(2**28)
@@ -21,7 +22,7 @@ _SENDABLE = (tf.float32, tf.float64, tf.float16, tf.int64)
 _SAME_BITS = {tf.bfloat16: tf.float16, tf.uint64: tf.int64, tf.complex64: tf.int64}
 
 
-def send(builder: Builder, ref: Ref, device: str, shape: Sequence[Any]) -> Ref:
+def send(builder: Builder, ref: Ref, device: str, shape: Sequence[Size]) -> Ref:
     if None in shape or builder.is_in_nested_loop:
         what = (
             "of unknown size"

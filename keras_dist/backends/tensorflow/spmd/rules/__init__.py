@@ -14,10 +14,10 @@ from keras_dist.backends.tensorflow.spmd.rules import (  # noqa: F401
     shapes,
     slices,
 )
-from keras_dist.backends.tensorflow.spmd.rules.rule import RULES, Rule
+from keras_dist.backends.tensorflow.spmd.rules.rule import RULES, LoweredRule
 
 
-def rule_of(op: Op) -> Rule | None:
+def rule_of(op: Op) -> LoweredRule | None:
     make = RULES.get(op.type)
     if make is None or any(value.info.shape is None for value in op.inputs + op.outputs):
         return None

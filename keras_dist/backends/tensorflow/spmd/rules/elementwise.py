@@ -1,7 +1,8 @@
 """Ops that act on each element by itself."""
 
 from keras_dist.backends.tensorflow.spmd.ir import Op
-from keras_dist.backends.tensorflow.spmd.rules.rule import Rule, broadcast, rule_for
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, rule_for
+from keras_dist.core.op_rules import broadcast
 
 UNARY = """
     Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e Cast Ceil
@@ -22,30 +23,32 @@ GRADIENTS = """
 
 
 @rule_for(*UNARY, *BINARY, *GRADIENTS, "AddN", "SelectV2", "ClipByValue", "Bucketize")
-def _elementwise(op: Op) -> Rule | None:
+def _elementwise(op: Op) -> LoweredRule | None:
     rank = op.outputs[0].rank
     if any(value.rank > rank for value in op.inputs):
         return None  # Equal and NotEqual may answer with one scalar for shapes that do not fit.
     linear = op.type in ("Add", "AddV2", "AddN", "Sub", "Neg")
-    return Rule([broadcast(value, rank) for value in op.inputs], [range(rank)], linear=linear)
+    return LoweredRule(
+        [broadcast(value.rank, rank) for value in op.inputs], [range(rank)], linear=linear
+    )
 
 
 @rule_for("Select")
-def _select(op: Op) -> Rule:
+def _select(op: Op) -> LoweredRule:
     """Unlike SelectV2, a condition of lower rank lines up with the first dimension."""
-    return Rule([range(value.rank) for value in op.inputs], [range(op.outputs[0].rank)])
+    return LoweredRule([range(value.rank) for value in op.inputs], [range(op.outputs[0].rank)])
 
 
 @rule_for("Bitcast")
-def _bitcast(op: Op) -> Rule:
+def _bitcast(op: Op) -> LoweredRule:
     shared = range(min(op.inputs[0].rank, op.outputs[0].rank))
-    return Rule([shared], [shared])
+    return LoweredRule([shared], [shared])
 
 
 @rule_for("BiasAdd", "BiasAddGrad")
-def _bias(op: Op) -> Rule:
+def _bias(op: Op) -> LoweredRule:
     dims = range(op.inputs[0].rank)
     channel = [dims[1 if op.attrs["data_format"].s == b"NCHW" else -1]]
     if op.type == "BiasAdd":
-        return Rule([dims, channel], [dims])
-    return Rule([dims], [channel], reducer="AddN")
+        return LoweredRule([dims, channel], [dims])
+    return LoweredRule([dims], [channel], reducer="AddN")

@@ -1,15 +1,15 @@
-"""Convolution, pooling and other ops on batches of images. Spatial dimensions stay whole."""
+"""Convolution, pooling and other ops on batches of images. Spatial dimensions are replicated."""
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
 from keras_dist.backends.tensorflow.spmd.rules.rule import (
-    Factor,
-    Rule,
+    LoweredRule,
     Site,
     given_result_shape,
     rule_for,
     unchanged,
 )
+from keras_dist.core.op_rules import Factor
 
 _BATCH = "batch"
 
@@ -35,7 +35,7 @@ _CONVOLUTIONS = {
 
 
 @rule_for(*_CONVOLUTIONS)
-def _convolution(op: Op) -> Rule | None:
+def _convolution(op: Op) -> LoweredRule | None:
     places = _CONVOLUTIONS[op.type]
     values = op.inputs + op.outputs
     image, kernel, convolved = (values[place] for place in places)
@@ -52,7 +52,7 @@ def _convolution(op: Op) -> Rule | None:
     dims[places[2]] = _image(op, convolved, channels[3])
     told_shape = next((index for index in range(len(values)) if index not in places), None)
     lowering = unchanged if told_shape is None else given_result_shape(told_shape)
-    return Rule(dims[:-1], dims[-1:], "AddN", lowering)
+    return LoweredRule(dims[:-1], dims[-1:], "AddN", lowering)
 
 
 # Each op's inputs that are images. These ops treat every channel alike.
@@ -73,7 +73,7 @@ _PER_IMAGE = {
 
 
 @rule_for(*_PER_CHANNEL, *_PER_IMAGE)
-def _per_image(op: Op) -> Rule | None:
+def _per_image(op: Op) -> LoweredRule | None:
     images = (_PER_CHANNEL | _PER_IMAGE)[op.type]
     channels = "channel" if op.type in _PER_CHANNEL else None
     for name in ("ksize", "strides"):
@@ -82,27 +82,27 @@ def _per_image(op: Op) -> Rule | None:
             return None
         channels = channels if sizes[_channel_dim(op)] == 1 else None
     inputs = [_image(op, x, channels) if i in images else [] for i, x in enumerate(op.inputs)]
-    rule = Rule(inputs, [_image(op, op.outputs[0], channels)])
+    rule = LoweredRule(inputs, [_image(op, op.outputs[0], channels)])
     if 0 not in images:
         rule.lowering = given_result_shape(0)
     return rule if 0 in images or op.outputs[0].info.is_static else None
 
 
 @rule_for("ImageProjectiveTransformV3")
-def _projective_transform(op: Op) -> Rule:
+def _projective_transform(op: Op) -> LoweredRule:
     dims = _image(op, op.inputs[0], "channel")
-    return Rule([dims, [_BATCH]], [dims])
+    return LoweredRule([dims, [_BATCH]], [dims])
 
 
 @rule_for("SpaceToBatchND", "BatchToSpaceND")
-def _space_and_batch(op: Op) -> Rule | None:
+def _space_and_batch(op: Op) -> LoweredRule | None:
     """Dilated convolutions use these. They put several copies of the batch one after another."""
     if op.const(1) is None or not (op.inputs[0].info.is_static and op.outputs[0].info.is_static):
         return None
     if 1 in (op.inputs[0].dims[0], op.outputs[0].dims[0]):
         return None
     lowering = _to_batch if op.type == "SpaceToBatchND" else _to_space
-    return Rule([[_BATCH]], [[_BATCH]], lowering=lowering)
+    return LoweredRule([[_BATCH]], [[_BATCH]], lowering=lowering)
 
 
 # In both directions the long batch is a sequence of equal runs: one for each copy and shard.

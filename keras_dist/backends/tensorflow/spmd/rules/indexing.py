@@ -5,13 +5,13 @@ import tensorflow as tf
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import Op
 from keras_dist.backends.tensorflow.spmd.rules.rule import (
-    Factor,
-    Rule,
+    LoweredRule,
     Site,
     each_device,
     given_result_shape,
     rule_for,
 )
+from keras_dist.core.op_rules import Factor
 
 _ROWS = "rows"
 
@@ -42,7 +42,7 @@ def _replace_where(on: Writer, condition: Ref, value: int, tensor: Ref) -> Ref:
 
 
 @rule_for("GatherV2")
-def _gather(op: Op) -> Rule | None:
+def _gather(op: Op) -> LoweredRule | None:
     table, indices, _ = op.inputs
     if op.const(2) is None:
         return None
@@ -53,7 +53,7 @@ def _gather(op: Op) -> Rule | None:
     looked_up = _named("index", indices.rank - batch_dims)
     # Devices look up the rows that they hold and give zeros for the rest, which are then summed.
     summable = batch_dims == 0 and indices.info.is_static and _has_sums(op, indices.info.dtype)
-    return Rule(
+    return LoweredRule(
         [[*before, _ROWS if summable else None, *after], before[:batch_dims] + looked_up],
         [before + looked_up + after],
         "AddN",
@@ -82,11 +82,11 @@ def _gathered(site: Site, device: int) -> list[Ref]:
 
 
 @rule_for("UnsortedSegmentSum")
-def _segment_sum(op: Op) -> Rule:
+def _segment_sum(op: Op) -> LoweredRule:
     data, ids, _ = op.inputs
     items, rest = _named("item", ids.rank), _named("rest", data.rank - ids.rank)
     rows = _ROWS if _has_sums(op, ids.info.dtype) else None
-    return Rule([items + rest, items], [[rows, *rest]], "AddN", _summed_segments)
+    return LoweredRule([items + rest, items], [[rows, *rest]], "AddN", _summed_segments)
 
 
 @each_device
@@ -104,7 +104,7 @@ def _summed_segments(site: Site, device: int) -> list[Ref]:
 
 
 @rule_for("GatherNd", "ScatterNd", "TensorScatterUpdate", "TensorScatterAdd")
-def _by_coordinates(op: Op) -> Rule | None:
+def _by_coordinates(op: Op) -> LoweredRule | None:
     indices = op.inputs[0 if op.type == "ScatterNd" else 1]
     table = op.inputs[0] if op.type == "GatherNd" else op.outputs[0]
     if indices.rank < 2 or indices.dims[-1] is None or not table.info.is_static:
@@ -112,15 +112,15 @@ def _by_coordinates(op: Op) -> Rule | None:
     items, rest = _named("item", indices.rank - 1), _named("rest", table.rank - indices.dims[-1])
     table_dims = [*[None] * indices.dims[-1], *rest]
     if op.type == "GatherNd":
-        return Rule([table_dims, items], [items + rest])
+        return LoweredRule([table_dims, items], [items + rest])
     if op.type == "ScatterNd":
         reducer = "AddN" if _has_sums(op, indices.info.dtype) else None
-        return Rule([items, items + rest], [table_dims], reducer, given_result_shape(2))
-    return Rule([table_dims, (), [*[None] * len(items), *rest]], [table_dims])
+        return LoweredRule([items, items + rest], [table_dims], reducer, given_result_shape(2))
+    return LoweredRule([table_dims, (), [*[None] * len(items), *rest]], [table_dims])
 
 
 @rule_for("OneHot")
-def _one_hot(op: Op) -> Rule:
+def _one_hot(op: Op) -> LoweredRule:
     dims: list[Factor | None] = list(range(op.inputs[0].rank))
     axis = op.attrs["axis"].i % (len(dims) + 1)
-    return Rule([dims], [[*dims[:axis], None, *dims[axis:]]])
+    return LoweredRule([dims], [[*dims[:axis], None, *dims[axis:]]])

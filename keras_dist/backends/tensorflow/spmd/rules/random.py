@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref
 from keras_dist.backends.tensorflow.spmd.ir import Op
-from keras_dist.backends.tensorflow.spmd.rules.rule import Rule, Site, rule_for
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Site, rule_for
 from keras_dist.backends.tensorflow.spmd.transfers import Pieces, even_cuts, own_box
 from keras_dist.core.spec import used_axes
 
@@ -28,13 +28,13 @@ _COUNTER_STEP = {
 
 
 @rule_for(*_COUNTER_STEP)
-def _random(op: Op) -> Rule | None:
+def _random(op: Op) -> LoweredRule | None:
     result = op.outputs[0]
     if op.xla or op.const(3) not in _PHILOX_OR_AUTO or op.inputs[2].dims != (2,):
         return None
     if not result.info.is_static or tf.as_dtype(result.info.dtype) not in _DTYPES_IN_GROUPS:
         return None
-    return Rule([], [range(result.rank)], lowering=_drawn)
+    return LoweredRule([], [range(result.rank)], lowering=_drawn)
 
 
 def _drawn(site: Site) -> list[list[Ref]]:

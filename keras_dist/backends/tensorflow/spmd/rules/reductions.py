@@ -4,13 +4,8 @@ import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref
 from keras_dist.backends.tensorflow.spmd.ir import Op
-from keras_dist.backends.tensorflow.spmd.rules.rule import (
-    Rule,
-    Site,
-    all_but,
-    each_device,
-    rule_for,
-)
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Site, each_device, rule_for
+from keras_dist.core.op_rules import all_but
 
 _REDUCERS = {
     "Sum": "AddN",
@@ -24,14 +19,14 @@ _REDUCERS = {
 
 
 @rule_for(*_REDUCERS)
-def _reduction(op: Op) -> Rule | None:
+def _reduction(op: Op) -> LoweredRule | None:
     if op.const(1) is None:
         return None
     rank = op.inputs[0].rank
     kept = all_but(rank, *op.const(1).flat)
     if not op.attrs["keep_dims"].b:
         kept = [factor for factor in kept if factor is not None]
-    rule = Rule([range(rank)], [kept], _REDUCERS[op.type], linear=op.type == "Sum")
+    rule = LoweredRule([range(rank)], [kept], _REDUCERS[op.type], linear=op.type == "Sum")
     if op.type == "Mean":
         rule.lowering = _mean
         if tf.as_dtype(op.outputs[0].info.dtype).is_integer:
@@ -48,17 +43,17 @@ def _mean(site: Site, device: int) -> list[Ref]:
 
 
 @rule_for("L2Loss")
-def _total(op: Op) -> Rule:
-    return Rule([range(op.inputs[0].rank)], [()], "AddN")
+def _total(op: Op) -> LoweredRule:
+    return LoweredRule([range(op.inputs[0].rank)], [()], "AddN")
 
 
 @rule_for("ArgMax", "ArgMin", "Cumsum", "Cumprod", "CumulativeLogsumexp")
-def _along_an_axis(op: Op) -> Rule | None:
+def _along_an_axis(op: Op) -> LoweredRule | None:
     if op.const(1) is None:
         return None
     dims = all_but(op.inputs[0].rank, *op.const(1).flat)
     kept = dims if op.type.startswith("Cum") else [f for f in dims if f is not None]
-    return Rule([dims], [kept])
+    return LoweredRule([dims], [kept])
 
 
 # For each op: how many inputs are stacks of examples, and how many dimensions an example has.
@@ -79,7 +74,7 @@ PER_EXAMPLE = {
 
 
 @rule_for(*PER_EXAMPLE)
-def _per_example(op: Op) -> Rule | None:
+def _per_example(op: Op) -> LoweredRule | None:
     count, example_rank = PER_EXAMPLE[op.type]
     batch = op.inputs[0].dims[: max(op.inputs[0].rank - example_rank, 0)]
     if op.type == "MatrixDiagV3" and (op.const(1) is None or len(set(op.const(1).flat)) > 1):
@@ -90,4 +85,4 @@ def _per_example(op: Op) -> Rule | None:
         return None
     dims = range(len(batch))
     # Decompositions return an empty vector in place of a result that was not asked for.
-    return Rule([dims] * count, [() if value.dims == (0,) else dims for value in op.outputs])
+    return LoweredRule([dims] * count, [() if value.dims == (0,) else dims for value in op.outputs])

@@ -1,9 +1,9 @@
-"""How an op may be split, written like an einsum: dimensions that split together share a factor."""
+"""The rules of TensorFlow's ops, each with the lowering that writes the op for shards."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -11,13 +11,7 @@ from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, Op, Value
 from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, Spec
-
-Factor: TypeAlias = Hashable
-Dims: TypeAlias = Sequence[Factor | None]
-"""A factor for each dimension. None, or a missing entry, keeps the dimension whole."""
-Split: TypeAlias = Mapping[Factor, Axes]
-"""The mesh axes that a plan puts on each factor."""
+from keras_dist.core.op_rules import Dims, Factor, Rule, Split
 
 
 @dataclass(frozen=True)
@@ -71,21 +65,16 @@ def given_result_shape(position: int) -> Lowering:
 
 
 @dataclass
-class Rule:
-    inputs: Sequence[Dims]
-    """Inputs beyond these are whole."""
-    outputs: Sequence[Dims]
-    reducer: str | None = None
-    """The op that combines partial results, which come of splitting a factor that they lack."""
+class LoweredRule(Rule):
+    """A rule, and how to write the op for shards. What its dimensions leave out is replicated."""
+
     lowering: Lowering = unchanged
-    linear: bool = False
-    """Whether partial sums may pass through it."""
     window: Sequence[Span] | None = None
     """The only part of the first input that is needed."""
     sizes: dict[Factor, int] = field(default_factory=dict)
     """For each factor that can be split, the size that its number of shards must divide."""
 
-    def bind(self, op: Op) -> Rule:
+    def bind(self, op: Op) -> LoweredRule:
         """Completes the rule with the op's shapes."""
         self.inputs = _padded(self.inputs, op.inputs)
         self.outputs = _padded(self.outputs, op.outputs)
@@ -112,16 +101,12 @@ class Rule:
         return tuple(f if f in self.sizes and size != 1 else None for f, size in pairs)
 
 
-def spec_under(split: Split, dims: Dims) -> Spec:
-    return tuple(split.get(factor, ()) for factor in dims)
-
-
 def _padded(given: Sequence[Dims], values: Sequence[Value]) -> list[Dims]:
     rows = [*given, *[()] * (len(values) - len(given))]
     return [(*dims, *[None] * (v.rank - len(dims))) for dims, v in zip(rows, values, strict=True)]
 
 
-RuleMaker: TypeAlias = Callable[[Op], Rule | None]
+RuleMaker: TypeAlias = Callable[[Op], LoweredRule | None]
 RULES: dict[str, RuleMaker] = {}
 
 
@@ -133,14 +118,3 @@ def rule_for(*op_types: str) -> Callable[[RuleMaker], RuleMaker]:
         return make
 
     return register
-
-
-def all_but(rank: int, *kept_whole: int) -> list[Factor | None]:
-    """Each dimension is its own factor, except those given, which may count from the end."""
-    excluded = {int(dim) % rank for dim in kept_whole} if rank else set()
-    return [None if dim in excluded else dim for dim in range(rank)]
-
-
-def broadcast(value: Value, rank: int) -> list[Factor | None]:
-    """The factors of an input that is broadcast to `rank` dimensions."""
-    return list(range(rank - value.rank, rank))

@@ -10,7 +10,8 @@ from tensorflow.compiler.tf2xla.python import xla
 import keras_dist as kd
 from keras_dist.backends.tensorflow import execution
 from keras_dist.backends.tensorflow.spmd.opdefs import op_def
-from keras_dist.backends.tensorflow.spmd.rules import RULES, elementwise
+from keras_dist.backends.tensorflow.spmd.rules import elementwise
+from keras_dist.backends.tensorflow.spmd.rules.rule import RULES
 
 R = tf.raw_ops
 RNG = np.random.default_rng(0)

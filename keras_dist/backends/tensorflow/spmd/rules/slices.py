@@ -3,14 +3,10 @@
 from typing import NamedTuple
 
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
-from keras_dist.backends.tensorflow.spmd.rules.rule import (
-    Factor,
-    Rule,
-    given_result_shape,
-    rule_for,
-)
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, given_result_shape, rule_for
 from keras_dist.backends.tensorflow.spmd.rules.shapes import reshaped
 from keras_dist.backends.tensorflow.spmd.transfers import Span
+from keras_dist.core.op_rules import Factor
 
 
 def _taken_whole(tensor: Value, part: Value) -> list[Factor | None]:
@@ -19,13 +15,13 @@ def _taken_whole(tensor: Value, part: Value) -> list[Factor | None]:
 
 
 @rule_for("Slice", "XlaDynamicSlice")
-def _slice(op: Op) -> Rule | None:
+def _slice(op: Op) -> LoweredRule | None:
     tensor, part = op.inputs[0], op.outputs[0]
     if not part.info.is_static or 0 in part.dims:
         return None
     dims = _taken_whole(tensor, part)
     if op.type == "XlaDynamicSlice" or op.const(1) is None or not tensor.info.is_static:
-        return Rule([dims], [dims], lowering=given_result_shape(2))
+        return LoweredRule([dims], [dims], lowering=given_result_shape(2))
     window = [
         (int(start), int(start) + size) for start, size in zip(op.const(1), part.dims, strict=True)
     ]
@@ -33,13 +29,13 @@ def _slice(op: Op) -> Rule | None:
         start < 0 or stop > size for (start, stop), size in zip(window, tensor.dims, strict=True)
     ):
         return None
-    return Rule([dims], [dims], lowering=reshaped, window=window)
+    return LoweredRule([dims], [dims], lowering=reshaped, window=window)
 
 
 @rule_for("XlaDynamicUpdateSlice")
-def _update_slice(op: Op) -> Rule:
+def _update_slice(op: Op) -> LoweredRule:
     dims = _taken_whole(op.inputs[0], op.inputs[1])
-    return Rule([dims, dims], [dims])
+    return LoweredRule([dims, dims], [dims])
 
 
 class _Strided(NamedTuple):
@@ -97,19 +93,21 @@ def _parse_strided(op: Op, tensor: Value) -> _Strided | None:
 
 
 @rule_for("StridedSlice")
-def _strided_slice(op: Op) -> Rule | None:
+def _strided_slice(op: Op) -> LoweredRule | None:
     parsed = _parse_strided(op, op.inputs[0])
     if parsed is None:
         return None
     if parsed.window is None or not op.outputs[0].info.is_static:
         # Bounds beyond a shard's end are clamped, so they still take all of it.
-        return Rule([parsed.tensor], [parsed.part])
-    return Rule([parsed.tensor], [parsed.part], lowering=reshaped, window=parsed.window)
+        return LoweredRule([parsed.tensor], [parsed.part])
+    return LoweredRule([parsed.tensor], [parsed.part], lowering=reshaped, window=parsed.window)
 
 
 @rule_for("StridedSliceGrad")
-def _strided_slice_grad(op: Op) -> Rule | None:
+def _strided_slice_grad(op: Op) -> LoweredRule | None:
     parsed = _parse_strided(op, op.outputs[0])
     if parsed is None or not op.outputs[0].info.is_static:
         return None
-    return Rule([(), (), (), (), parsed.part], [parsed.tensor], lowering=given_result_shape(0))
+    return LoweredRule(
+        [(), (), (), (), parsed.part], [parsed.tensor], lowering=given_result_shape(0)
+    )

@@ -1,0 +1,1 @@
+"""Ops that need an implementation of their own on a mesh."""

@@ -1,0 +1,141 @@
+"""A step on JAX: jitted with its layouts, and with state that survives an error."""
+
+import functools
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from keras_dist import compat
+from keras_dist.backends.jax import arrays, cpu_schedule
+from keras_dist.backends.jax.compiler import JaxLoweredStep, train_step_options
+from keras_dist.backends.jax.cpu_schedule import BatchSplit
+from keras_dist.backends.jax.shardings import allow_uneven_shards
+from keras_dist.backends.jax.trainer_state import set_state, state_variables
+from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
+from keras_dist.core import signals
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.derived_specs import spread
+from keras_dist.core.spec import replicated
+from keras_dist.core.types import Device, Function, Nested, Tensor
+
+_SCAN = "multi_step_scan"
+
+
+class JaxRunner:
+    def __init__(self, model: keras.Model, settings: StepSettings, is_stacked: bool) -> None:
+        self._model, self._settings, self._is_stacked = model, settings, is_stacked
+        self._splits = _batch_splits(model, settings.roles)
+        self._jitted: dict[str, Any] = {}
+        is_compiled, predicts = (
+            model.jit_compile and not model.run_eagerly,
+            settings.kind == "predict",
+        )
+        step = self._predict_step if predicts else getattr(model, f"{settings.kind}_step")
+        device: Device = settings.roles.mesh.devices[0]
+        # Under a plan, a weight on the batch's axes need not be gathered at all.
+        if is_compiled and device.platform == "cpu" and not settings.follows_plan:
+            shards = settings.roles.batch_shards
+            step = cpu_schedule.just_in_time(step, self._splits, shards, settings.has_rules)
+        step = settings.transform(step)
+        if is_compiled:
+            step = self._jit(step, f"{settings.kind}_step", is_outermost=not is_stacked)
+        if is_compiled and is_stacked:
+            jit_scan = functools.partial(self._jit, name=_SCAN, is_outermost=True)
+            count, concatenate = model.steps_per_execution, jax.jit if predicts else None
+            self._loop = compat.stacked_step_loop(step, jit_scan, count, concatenate)
+        elif is_compiled and not compat.IS_KERAS_3_15:  # Its loop would jit the step again.
+            self._loop = lambda state, batches: step(state, next(batches))
+        else:
+            self._loop = compat.ModelView(model).step_loop(step, concatenate_outputs=predicts)
+
+    def __call__(self, inputs: StepInputs) -> Nested:
+        return self._loop(*inputs.arguments())
+
+    def lower(self, inputs: StepInputs) -> JaxLoweredStep:
+        if not self._jitted:
+            cause = compat.why_not_jitted(self._model)
+            raise ValueError(f"The model {self._model.name!r} has no compiled step: {cause}")
+        state, batches = inputs.arguments()
+        first = next(batches)
+        if self._is_stacked and not compat.is_short_stack(first):
+            return JaxLoweredStep(self._jitted[_SCAN].trace(state, first), len(inputs.batches))
+        step = self._jitted[f"{self._settings.kind}_step"]
+        return JaxLoweredStep(step.trace(state, inputs.batches[0]), 1)
+
+    def _predict_step(self, state: State, data: Nested) -> Nested:
+        outputs, non_trainable = self._model.predict_step(state, data)
+        return outputs, (state[0], non_trainable)
+
+    def _jit(self, function: Function, name: str, is_outermost: bool) -> Function:
+        def step(state: State, data: Nested) -> Nested:
+            # A batch that does not divide arrives replicated. In here its shards may be uneven.
+            with signals.allowed(), allow_uneven_shards.set(True):
+                results, state = function(state, data)
+            return jax.tree.map(self._with_even_shards, results), state
+
+        def changes(state: State, data: Nested) -> Nested:
+            outputs, new_state = step(state, data)
+            pairs = zip(jax.tree.leaves(state), jax.tree.leaves(new_state), strict=True)
+            return outputs, [None if new is old else new for old, new in pairs]
+
+        step.__name__ = changes.__name__ = name
+        model, groups = self._model, state_variables(self._model, self._settings.kind)
+        layouts = tuple([compat.stored_value(v).sharding for v in group] for group in groups)
+        if self._settings.kind != "train":  # It neither consumes nor copies the weights.
+            self._jitted[name] = jax.jit(changes, out_shardings=(None, jax.tree.leaves(layouts)))
+            return functools.partial(self._run_borrowing_state, self._jitted[name])
+        # Only the outermost jitted function may have options.
+        options = train_step_options(model, self._settings, any(self._splits))
+        self._jitted[name] = jax.jit(
+            step,
+            donate_argnums=0,
+            out_shardings=(None, layouts),
+            compiler_options=options if is_outermost else None,
+        )
+        return functools.partial(self._run_consuming_state, self._jitted[name])
+
+    def _run_consuming_state(self, jitted: Function, state: State, data: Nested) -> Nested:
+        """The old state is gone afterwards, so the new must be findable whatever happens next."""
+        if any(group and arrays.is_traced(group[0]) for group in state):
+            return jitted(state, data)
+        with signals.held():
+            logs, state = jitted(state, data)
+            set_state(self._model, state)
+        return logs, state
+
+    def _run_borrowing_state(self, jitted: Function, state: State, data: Nested) -> Nested:
+        def place(x: Tensor) -> Tensor:  # Keras 3.15's `predict_on_batch` passes NumPy's arrays.
+            is_numbers = isinstance(x, np.ndarray) and x.ndim and x.dtype.kind not in "OSU"
+            return (
+                arrays.place(x, self._settings.roles.batch_placement(x.shape)) if is_numbers else x
+            )
+
+        outputs, changed = jitted(state, jax.tree.map(place, data))
+        leaves, structure = jax.tree.flatten(state)
+        merged = (old if new is None else new for old, new in zip(leaves, changed, strict=True))
+        return outputs, jax.tree.unflatten(structure, merged)
+
+    def _with_even_shards(self, result: Tensor) -> Tensor:
+        """Logs are replicated. Predictions go by rows, and take other axes where they divide."""
+        if not arrays.is_traced(result) or not result.ndim:
+            return result
+        roles, spec = self._settings.roles, replicated(result.ndim)
+        if self._settings.kind == "predict":
+            by_rows = roles.batch_placement(result.shape).spec
+            spec = spread(roles.mesh, result.shape, by_rows, roles.mesh.axis_names)
+        return arrays.constrain(result, roles.mesh, spec)
+
+
+def _batch_splits(model: keras.Model, roles: AxisRoles) -> list[BatchSplit | None]:
+    """For each weight of the step's state, where it must be all-gathered to meet the batch."""
+
+    def split_of(weight: keras.Variable) -> BatchSplit | None:
+        placement = arrays.placement_of(compat.stored_value(weight))
+        for dim, axes in enumerate(placement.spec if placement else ()):
+            if (count := roles.mesh.count(set(roles.batch).intersection(axes))) > 1:
+                return BatchSplit(dim, count)
+        return None
+
+    return list(map(split_of, model.trainable_variables + model.non_trainable_variables))

@@ -1,0 +1,130 @@
+"""What a backend does with a model's step: it traces it, compiles it and runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import keras
+
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.collectives import CollectiveUse
+from keras_dist.core.errors import NoRoomError
+from keras_dist.core.graph import Constraints, Graph, Site, Variable
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform
+
+State: TypeAlias = tuple[list[Tensor], ...]
+"""The values of the variables, for a trainer whose steps take them as arguments."""
+
+
+class StepInputs(NamedTuple):
+    """What one call of a step function takes."""
+
+    batches: list[Nested]
+    """Each step's batch, or at least its shapes."""
+    arguments: Callable[[], tuple[Any, ...]]
+    """Makes the call's arguments, as often as is needed."""
+    state: State = ()
+
+
+class StepSettings(NamedTuple):
+    kind: StepKind
+    roles: AxisRoles
+    transform: Transform
+    memory_limit: int | None
+    """Bytes per device that a compiler should keep to, if fewer than the chip has."""
+    follows_plan: bool
+    has_rules: bool
+
+
+class CompiledStep(NamedTuple):
+    """The compiler's figures for one step on one device."""
+
+    executable: object
+    peak_bytes: int
+    flops: float
+    bytes_accessed: float
+    collectives: list[CollectiveUse]
+
+
+class LoweredStep(Protocol):
+    model_flops: float
+    notes: list[str]
+    """Where its program differs from a real run's."""
+
+    def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
+        """`slices` has the slice of each of the mesh's devices."""
+
+
+class Runner(Protocol):
+    """A step for the layouts that the variables had when it was made."""
+
+    def __call__(self, inputs: StepInputs) -> Nested: ...
+
+    def lower(self, inputs: StepInputs) -> LoweredStep: ...
+
+
+class Trainer(Protocol):
+    def take_inputs(
+        self, model: keras.Model, kind: StepKind, arguments: Sequence[Any]
+    ) -> StepInputs:
+        """Reads the batches of one execution from the arguments of Keras's step function."""
+
+    def runner(
+        self, model: keras.Model, settings: StepSettings, stock: Callable[[], Function]
+    ) -> Runner:
+        """`stock` makes Keras's own step function."""
+
+    def sync(self, model: keras.Model) -> None:
+        """Writes back whatever the trainer holds apart from the variables."""
+
+    def moving_variables(
+        self, model: keras.Model, kind: StepKind, state: State
+    ) -> AbstractContextManager[None]:
+        """Meanwhile the variables may move. Afterwards `state` has their new values."""
+
+    def stacks_batches(self, model: keras.Model) -> bool:
+        """Whether the batches of one execution come as a single stack."""
+
+    def reads_ahead(self, platform: str) -> bool:
+        """Whether Keras takes a batch before the last one's step has run."""
+
+    def memory_shortage(self, error: BaseException) -> NoRoomError | None:
+        """The figures, if the error is a compiler's refusal of a program that is too large."""
+
+    def check_can_lower(self) -> None:
+        """Raises `ValueError` if the backend has no dry runs."""
+
+
+class Tracer(Protocol):
+    def trace_step(self, model: keras.Model, kind: StepKind, batch: Nested) -> object:
+        """The backend's own program of the step, which is not run."""
+
+    def train_flops(self, model: keras.Model, batch: Nested) -> float:
+        """Of the products and convolutions in one train step, on all devices together."""
+
+    def read_step(
+        self,
+        model: keras.Model,
+        kind: StepKind,
+        batch: Nested,
+        variables: Sequence[Variable],
+        roles: AxisRoles,
+    ) -> tuple[Graph, object]:
+        """The graph, and its outline: what another trace must equal to share its plan."""
+
+    def mark_output(self, x: Tensor, key: str) -> Tensor:
+        """Gives a traced tensor the name under which `read_step` lists it."""
+
+    def apply_plan(
+        self,
+        step: Function,
+        mesh: Mesh,
+        plan_for: Callable[[object, Nested], Mapping[Site, Constraints]],
+    ) -> Function:
+        """Holds single ops to the constraints that `plan_for` gives for an outline and a batch."""
+
+    def runs_op_by_op(self, model: keras.Model) -> bool: ...
+
+    def label_ops(self, layer_path: str) -> None:
+        """Notes which layer is being traced, so that messages about its ops can name it."""

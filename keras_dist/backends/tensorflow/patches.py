@@ -1,0 +1,23 @@
+"""TensorFlow's rows of the table of patches."""
+
+from keras_dist.backends.tensorflow import dispatch, trainer
+from keras_dist.compat import targets
+from keras_dist.compat.patching import Patch
+
+_PYTHON = "tensorflow.python"
+_ATOMIC = f"{_PYTHON}.eager.polymorphic_function.atomic_function:AtomicFunction"
+_CONCRETE = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction"
+
+_DISPATCH = [
+    (f"{_PYTHON}.pywrap_tfe:TFE_Py_FastPathExecute", dispatch.fast_path, "It skips `execute`."),
+    (f"{_PYTHON}.eager.execute:execute", dispatch.execute, "Eager ops go to our partitioner."),
+    (f"{_ATOMIC}.call_flat", dispatch.call_flat, "So do functions."),
+    (f"{_CONCRETE}._call_flat", dispatch.call_traced, "Captured weights may have moved."),
+    (f"{_PYTHON}.framework.ops:_EagerTensorBase._numpy", dispatch.numpy, "Joins the shards."),
+    (f"{_PYTHON}.eager.context:Context.device", dispatch.device_scope, "DTensor would take over."),
+]
+PATCHES = [
+    *(Patch(*row, action="replace") for row in _DISPATCH),
+    # On the base class, since Keras restores no optimizer for a class with its own `compile`.
+    Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if XLA was asked for."),
+]

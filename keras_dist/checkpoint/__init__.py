@@ -1,0 +1,1 @@
+"""Saving and loading sharded models in Keras's own formats, and backups."""

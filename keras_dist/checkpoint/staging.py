@@ -1,0 +1,102 @@
+"""Writing Keras's files, local or remote, so that the old or the new save always loads."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+
+from keras_dist import compat
+from keras_dist.checkpoint import sharded_weights
+from keras_dist.core.files.atomic_write import flush, move_into_place, staging
+
+_files = compat.files_module
+
+
+@contextlib.contextmanager
+def staged(path: str) -> Iterator[str]:
+    """A local path to write to. What is there afterwards takes the place of `path`."""
+    if path.startswith("hf://"):
+        yield path
+    elif not _files.is_remote_path(path):
+        if not os.path.splitext(path)[1]:
+            os.makedirs(path, exist_ok=True)  # Keras makes the folder of an unzipped model.
+        with staging(path) as target:
+            yield str(target)
+            _publish(target, Path(os.path.realpath(path)))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            parent, _, name = path.rpartition("/")
+            yield os.path.join(folder, name)
+            _upload(Path(folder), parent)
+
+
+def _upload(folder: Path, parent: str) -> None:
+    def publish(file: Path, name: str) -> None:
+        _files.copy(str(file), f"{parent}/{name}.writing")
+        move(f"{parent}/{name}.writing", f"{parent}/{name}")
+
+    if index := sharded_weights.index_to_replace(folder, lambda n: _files.exists(f"{parent}/{n}")):
+        old = _files.listdir(parent)
+        sharded_weights.replace_save(index, old, publish, lambda n: _files.remove(f"{parent}/{n}"))
+        return
+    written = (file for file in folder.rglob("*") if file.is_file())
+    finals = {
+        file: f"{parent}/{file.relative_to(folder).as_posix()}"
+        for file in sorted(written, key=lambda file: file.suffix == ".json")
+    }
+    for file, final in finals.items():
+        _files.makedirs(final.rpartition("/")[0])
+        _files.copy(str(file), f"{final}.writing")
+    for final in finals.values():
+        move(f"{final}.writing", final)
+
+
+def move(source: str, target: str) -> None:
+    if _files.is_remote_path(source):
+        _files.gfile.rename(source, target, overwrite=True)
+    else:
+        os.replace(source, target)
+
+
+def _publish(staged: Path, target: Path) -> None:
+    """Moves `staged`, and whatever was written beside it, to `target` and beside that."""
+    files = sorted(file for file in staged.parent.rglob("*") if file.is_file())
+    for file in files:
+        flush(file)
+
+    def final(name: str) -> Path:
+        return target if name == staged.name else target.with_name(name)
+
+    def publish(file: Path, name: str) -> None:
+        flush(file)
+        move_into_place(file, final(name))
+
+    if index := sharded_weights.index_to_replace(staged.parent, lambda name: final(name).exists()):
+        old = os.listdir(target.parent)
+        sharded_weights.replace_save(index, old, publish, lambda name: final(name).unlink())
+        return
+    for file in sorted(files, key=lambda file: file.suffix == ".json"):  # An index comes last.
+        is_inside = file.is_relative_to(staged)
+        move_into_place(file, target / file.relative_to(staged) if is_inside else final(file.name))
+
+
+def check_destination(callback: keras.callbacks.Callback) -> None:
+    """Otherwise the first save would be the one to find out, hours into the job."""
+    path = None
+    if isinstance(callback, keras.callbacks.BackupAndRestore):
+        path = callback.backup_dir
+    elif isinstance(callback, keras.callbacks.ModelCheckpoint):
+        path = callback.filepath
+    if not _files.is_remote_path(path) or str(path).startswith("hf://"):
+        return
+    try:
+        _files.exists(path)
+    except Exception as error:
+        raise ValueError(
+            f"{type(callback).__name__} cannot use {str(path)!r}. Keras reaches such a path "
+            "through TensorFlow and its plugin for that file system. Install them, or mount the "
+            f"bucket and give a local path. The cause: {error}"
+        ) from error

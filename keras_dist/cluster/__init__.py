@@ -1,0 +1,1 @@
+"""A job of several processes: starting them, agreeing, watching peers, feeding each its rows."""

@@ -1,0 +1,88 @@
+"""Keras's data adapters, and its iterator over epochs."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist.compat.lookup import View, internal, private
+from keras_dist.core.types import Nested
+
+
+class BatchSource(internal("trainers.data_adapters.data_adapter", "DataAdapter")):  # type: ignore[misc]
+    """A data adapter for every backend. It needs `batches()`, and `__iter__` to give tensors."""
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Nested]:
+        if not super_batch:
+            return self.batches()
+        stack = internal("trainers.data_adapters.data_adapter_utils", "super_batch_iterator")
+        return stack(self.batches(), super_batch)
+
+    def get_tf_dataset(self) -> Iterable[Nested]:
+        return self
+
+
+class EpochsView(View):
+    steps_seen, iterator = private("_steps_seen"), private("_current_iterator")
+    num_batches, steps_per_epoch = private("num_batches"), private("steps_per_epoch")
+    steps_per_execution = private("steps_per_execution")
+
+
+DataAdapter: Any = BatchSource.__base__
+
+
+def reads_tf_data(adapter: DataAdapter) -> bool:
+    return type(adapter).__name__ == "TFDatasetAdapter"
+
+
+def is_short_stack(stack: Nested) -> bool:
+    """Whether it is the list of batches that were too few, or too unlike, to be stacked."""
+    return type(stack).__name__ == "PartialBatchList"
+
+
+def arrays_and_their_order(adapter: DataAdapter) -> tuple[Nested, DataAdapter]:
+    """An adapter's NumPy arrays, and an adapter that yields the rows' numbers in its order.
+
+    Both are None for other data.
+    """
+    kind = internal("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
+    leaves = keras.tree.flatten(adapter._inputs) if isinstance(adapter, kind) else [adapter]
+    if not all(
+        x is None or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc") for x in leaves
+    ):
+        return None, None
+    rows = np.arange(adapter._num_samples)
+    order = kind(rows, batch_size=adapter._batch_size, shuffle=adapter._shuffle)
+    return adapter._inputs, order
+
+
+def wait_for_first_batch(adapter: DataAdapter) -> None:
+    """Until the thread that feeds a `PyDataset`'s workers, if there is one, has begun."""
+    enqueuer, deadline = getattr(adapter, "enqueuer", None), time.monotonic() + 30
+    while enqueuer and enqueuer.is_running() and enqueuer.future_queue.empty():
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.002)
+
+
+def drop_stale_batches(adapter: DataAdapter) -> None:
+    """Keras would start a `PyDataset`'s pass with what its workers had read ahead for the last."""
+    enqueuer = getattr(adapter, "enqueuer", None)
+    if enqueuer and adapter.num_batches is not None:
+        enqueuer.ready_queue.queue.clear()
+
+
+@contextlib.contextmanager
+def epochs_earlier(adapter: DataAdapter, count: int) -> Iterator[None]:
+    """Keras 3.16 seeds a shuffle with the number of the epoch in which it begins."""
+    if not count or not hasattr(adapter, "_epoch"):
+        yield
+        return
+    adapter._epoch -= count
+    try:
+        yield
+    finally:
+        adapter._epoch += count

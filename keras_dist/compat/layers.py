@@ -1,0 +1,76 @@
+"""Layers, their graphs and their tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist.compat.lookup import internal
+from keras_dist.core.types import Function, Tensor
+
+Functional: Any = internal("models.functional", "Functional")
+SymbolicFunction: Any = internal("ops.function", "Function")
+Operation: Any = internal("ops.operation", "Operation")
+compute_output_spec: Function = internal("backend", "compute_output_spec")
+get_keras_mask: Callable[[Tensor], Tensor] = internal("backend.common.masking", "get_keras_mask")
+set_keras_mask: Callable[[Tensor, Tensor], None] = internal(
+    "backend.common.masking", "set_keras_mask"
+)
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """A layer's weights, without those of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._layers)
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers()
+
+
+def was_made_under_remat(layer: keras.Layer) -> bool:
+    return layer._remat_mode is not None
+
+
+def first_symbolic_inputs(layer: keras.Layer) -> list[keras.KerasTensor]:
+    """The `KerasTensor`s of the layer's first call in a Functional model."""
+    return list(layer._inbound_nodes[0].input_tensors) if layer._inbound_nodes else []
+
+
+def producer_of(tensor: Tensor) -> tuple[Any, list[keras.KerasTensor]] | None:
+    """The operation that made a `KerasTensor`, and its inputs."""
+    history = getattr(tensor, "_keras_history", None)
+    if history is None:
+        return None
+    node = history.operation._inbound_nodes[history.node_index]
+    return history.operation, list(node.input_tensors)
+
+
+def scope_path(layer: keras.Layer) -> str | None:
+    """The path of the layer's name scope. It is fixed when the layer is first built or called."""
+    parent = layer._parent_path
+    return None if parent is None else f"{parent}/{layer.name}".lstrip("/")
+
+
+def symbolic_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Keras's own function refuses a soft cap unless the process has a TPU."""
+    operands = {name: options.pop(name) for name in ("bias", "mask", "scale")}
+    operation = internal("ops.nn", "DotProductAttention")(**options)
+    return operation.symbolic_call(query, key, value, **operands)
+
+
+def plain_tensor(array: np.ndarray) -> Tensor:
+    return keras.ops.convert_to_tensor(array, array.dtype.name)
+
+
+def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
+    """Gives a copy of a tensor the mask and the logits that Keras has noted on the original."""
+    if (mask := get_keras_mask(x)) is not None:
+        set_keras_mask(result, mask)
+    if hasattr(x, "_keras_logits"):
+        result._keras_logits = x._keras_logits
+    return result

@@ -1,0 +1,99 @@
+"""Keras's name scopes, stateless scopes and seeds."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_dist.compat.lookup import internal, keras_module
+from keras_dist.core.types import Tensor
+
+current_path: Callable[[], str] = internal("backend.common.name_scope", "current_path")
+in_stateless_scope: Callable[[], bool] = internal(
+    "backend.common.stateless_scope", "in_stateless_scope"
+)
+in_symbolic_scope: Callable[[], bool] = internal(
+    "backend.common.symbolic_scope", "in_symbolic_scope"
+)
+global_seed: Callable[[], int | None] = internal("utils.rng_utils", "get_random_seed")
+seed_module = keras_module("random.seed_generator")
+_get = internal("backend.common.global_state", "get_global_attribute")
+_set = internal("backend.common.global_state", "set_global_attribute")
+
+
+def open_scope_owners() -> list[Any]:
+    """The layers, metrics and optimizers whose name scopes are open, outermost first."""
+    stack = _get("name_scope_stack") or ()
+    return [scope.caller for scope in stack if scope.caller is not None]
+
+
+def uninitialized_variables() -> list[keras.Variable]:
+    """The variables that Keras will allocate when the outermost `StatelessScope` ends."""
+    return _get("uninitialized_variables", [], set_to_default=True)
+
+
+def stateless_scope() -> keras.StatelessScope:
+    return _get("stateless_scope")
+
+
+def value_in_stateless_scope(variable: keras.Variable) -> Tensor:
+    scope = stateless_scope()
+    return None if scope is None else scope.get_current_value(variable)
+
+
+class RecordingScope(keras.StatelessScope):
+    """Notes which variables are assigned to, by their ids."""
+
+    def __init__(self) -> None:
+        super().__init__(collect_losses=True, initialize_variables=False)
+        self.updated: dict[int, keras.Variable] = {}
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        self.updated[id(update[0])] = update[0]
+        super().add_update(update)
+
+
+def inner_stateless_scope(
+    variables: Sequence[keras.Variable], values: Sequence[Tensor]
+) -> keras.StatelessScope:
+    """Keras's own would hide the values that an outer scope gives to other variables."""
+    scope = RecordingScope()
+    if outer := stateless_scope():
+        scope.state_mapping.update(outer.state_mapping)
+    scope.state_mapping.update(zip(map(id, variables), values, strict=True))
+    return scope
+
+
+@contextlib.contextmanager
+def names_and_seeds_restored() -> Iterator[None]:
+    counts = _get("object_name_uids")
+    generator = _get("global_seed_generator")
+    seeds = random.getstate(), np.random.get_state()
+    _set("object_name_uids", copy.copy(counts))
+    _set("global_seed_generator", None)
+    try:
+        yield
+    finally:
+        _set("object_name_uids", counts)
+        _set("global_seed_generator", generator)
+        random.setstate(seeds[0])
+        np.random.set_state(seeds[1])
+
+
+@contextlib.contextmanager
+def scopes_restored() -> Iterator[None]:
+    """Ctrl-C can land inside a scope's own `__enter__` or `__exit__`, and leave it open."""
+    names = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
+    scopes = {name: _get(name) for name in names}
+    depth = len(_get("name_scope_stack") or ())
+    try:
+        yield
+    except BaseException:
+        for name, scope in scopes.items():
+            _set(name, scope)
+        del (_get("name_scope_stack") or [])[depth:]
+        raise

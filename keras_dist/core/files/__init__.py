@@ -1,0 +1,1 @@
+"""Reading JSON that people edit, and writing a file atomically."""

@@ -1,0 +1,1 @@
+"""The techniques that change how a step computes, one in each module."""

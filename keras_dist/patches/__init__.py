@@ -1,0 +1,1 @@
+"""The one table of what keras-dist wraps in other packages."""

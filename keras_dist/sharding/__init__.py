@@ -1,0 +1,1 @@
+"""The public meshes, layouts and layout map, and the layout file."""

@@ -1,0 +1,1 @@
+"""The step: batches in, transforms applied in order, compiled."""
