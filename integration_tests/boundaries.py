@@ -17,7 +17,13 @@ BACKENDS = {
 }
 _OF_PYTHON = {"_replace", "_asdict", "_fields", "_getframe", "_exit"}
 # JAX and TensorFlow have private names that Keras has too. These are theirs in a backend's folder.
-_OF_FRAMEWORKS = {"_name", "_shared_name", "_serialize_to_tensors", "_restore_from_tensors"}
+_OF_FRAMEWORKS = {
+    "_name",
+    "_shared_name",
+    "_unique_id",
+    "_serialize_to_tensors",
+    "_restore_from_tensors",
+}
 
 
 @functools.cache
@@ -49,6 +55,7 @@ def faults_in(text, path):
     tree, parts = ast.parse(text), Path(path).parts
     is_backend = parts[0] == "backends" and parts[1] in BACKENDS
     own = set(_own_attributes(tree))
+    own |= {part for x in ast.walk(tree) if isinstance(x, ast.JoinedStr) for part in x.values}
     for node in ast.walk(tree):
         name = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
         name = getattr(node, "module", name)
@@ -58,9 +65,9 @@ def faults_in(text, path):
             )
             if is_private or "keras.src" in name:
                 yield f"{path}:{node.lineno}: {name} is private to Keras, and belongs in compat/."
-        if isinstance(node, ast.Compare | ast.Match) and not is_backend:
-            if BACKENDS & {x.value for x in ast.walk(node) if isinstance(x, ast.Constant)}:
-                yield f"{path}:{node.lineno}: shared code must ask the backend, not test its name."
+        is_branch = isinstance(node, ast.Compare | ast.Match) and not is_backend
+        if is_branch and BACKENDS & {getattr(x, "value", None) for x in ast.walk(node)}:
+            yield f"{path}:{node.lineno}: shared code must ask the backend, not test its name."
 
 
 def import_cycles():

@@ -53,8 +53,8 @@ MUTANTS = [
     Mutant(
         "slots are replicated",
         "distributions/base.py",
-        "spec = self.abstract_mesh.fit(shape, follow(leader.choice.spec, dims))",
-        "spec = whole(len(shape))",
+        "spec = self.abstract_mesh.fit(shape, follow(leader.decision.spec, dims))",
+        "spec = replicated(len(shape))",
         "optimizers_test.py::test_every_optimizer[Adam]",
     ),
     Mutant(
@@ -95,15 +95,15 @@ MUTANTS = [
     ),
     Mutant(
         "a maximum drops NaN",
-        "backends/jax/shardings.py",
-        "extremes.install()",
-        "pass",
+        "backends/jax/patches.py",
+        "extremes.with_rules_for_cpus,",
+        "lambda rules: rules,",
         "plain_python_test.py::test_nan_in_any_shard_gives_one_devices_result",
     ),
     Mutant(
         "attention ignores the soft cap",
         "backends/jax/kernels/local_attention.py",
-        "if how.soft_cap is not None:",
+        "if options.soft_cap is not None:",
         "if False:",
         "jax_attention_test.py::test_op_equals_the_formula",
     ),

@@ -116,10 +116,10 @@ def assert_shards(model, *, replicated=False):
         return
     mesh = distribution.device_mesh
     splits = []
-    for subject in inventory(model):  # `get_variable_map` would first put right what it finds.
-        if subject.record.role == "foreign":
+    for info in inventory(model):  # `get_variable_map` would first put right what it finds.
+        if info.record.role == "foreign":
             continue
-        key, variable, axes = subject.key, subject.variable, subject.record.choice.spec
+        key, variable, axes = info.key, info.variable, info.record.decision.spec
         whole, held = on_host(variable), shards(variable)
         assert len(held) * kd.num_processes() == np.prod(mesh.shape), key
         for device, index in slices_by_device(mesh, whole.shape, axes).items():

@@ -74,3 +74,7 @@ def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
     if hasattr(x, "_keras_logits"):
         result._keras_logits = x._keras_logits
     return result
+
+
+def computes_attention(layer_class: type) -> bool:
+    return hasattr(layer_class, "_compute_attention")

@@ -93,6 +93,6 @@ def optimized_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
-def optimizer_registries(optimizer: keras.Optimizer) -> list[set[int]]:
+def optimizer_registries(optimizer: keras.Optimizer) -> list[Any]:
     """The sets in which an optimizer notes the variables that it has seen."""
     return list(optimizer._tracker.stored_ids.values())

@@ -79,7 +79,7 @@ def dot_product_attention(original: Function, *args: object, **kwargs: object) -
 
 def _is_known(layer: keras.Layer) -> bool:
     return isinstance(layer, _KERAS_LAYERS) or any(
-        owner.__module__.startswith("keras_hub.") and hasattr(owner, "_compute_attention")
+        owner.__module__.startswith("keras_hub.") and compat.computes_attention(owner)
         for owner in type(layer).__mro__
     )
 

@@ -2,20 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-from keras_dist.core.graph import Constraints, Value
+from keras_dist.core.graph import Constraints, Site, Value
 from keras_dist.core.resharding import PARTIAL
 from keras_dist.planner.groups import Group
 from keras_dist.planner.problem import Problem
 
 
-def constraints_of(problem: Problem, choices: Sequence[int]) -> dict[Hashable, Constraints]:
+def constraints_of(problem: Problem, choices: Sequence[int]) -> dict[Site, Constraints]:
     """Around each op that decides, and wherever a layout changes. The compiler does the rest."""
     flows, decode = problem.grouping.flows, problem.enumerator.decode
     held: set[Value] = set()
     gathered_later: set[Group] = set()
-    by_site: defaultdict[Hashable, Constraints] = defaultdict(lambda: Constraints([], []))
+    by_site: defaultdict[Site | None, Constraints] = defaultdict(lambda: Constraints([], []))
 
     def is_real(value: Value) -> bool:
         return flows[value].elements == math.prod(value.shape)

@@ -1,11 +1,10 @@
 """The planner's answer."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from keras_dist.core.formatting import format_bytes, format_seconds, text_table
-from keras_dist.core.graph import Constraints
+from keras_dist.core.graph import Constraints, Site
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec, to_public
@@ -41,7 +40,7 @@ class Plan:
     replicated_ops: dict[str, int]
     """The ops that have no rule, and how often each occurs."""
     decisions: int
-    constraints: dict[Hashable, Constraints] = field(default_factory=dict)
+    constraints: dict[Site, Constraints] = field(default_factory=dict)
     outline: Any = None
     batch_elements: int = 0
     """How many numbers the batch had for which it was made."""

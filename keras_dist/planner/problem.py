@@ -1,7 +1,7 @@
 """A graph's decisions and their costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Problem:
         self._storage = Storage(enumerator, graph.tiled if is_tpu(network.hardware) else {})
         fusion = Fusion(graph, self.grouping, self._storage)
         own = [np.zeros(group.size) for group in self.grouping.decisions]
-        work: Counter[Hashable] = Counter()
+        work: Counter[tuple] = Counter()
         examples = {}
         for op, (group, options) in self.grouping.placed.items():
             moved = self._bytes_touched(op, fusion)
@@ -118,7 +118,7 @@ class Problem:
                 yield value, flow.group, flow.layouts, runs, 0
 
     def _distinct_edges(self, awaited: set[Op]) -> list[tuple[Edge, int]]:
-        counts: Counter[Hashable] = Counter()
+        counts: Counter[tuple] = Counter()
         edges, seen = {}, set()
         for value, group, want, runs, flops in self._uses(awaited):
             flow = self.grouping.flows.get(value)

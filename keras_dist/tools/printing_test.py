@@ -32,7 +32,7 @@ def test_summary(capsys):
     assert "Weights: 432 B per device, of 848 B (51%)" in text
     scalars = 8 if keras.backend.backend() == "jax" else 12
     assert f"Optimizer: {2 * 432 + scalars} B per device, of 1.7 KiB (51%)" in text
-    assert "Largest variables left whole:\n  mlp/d2/bias  16 B" in text
+    assert "Largest replicated variables:\n  mlp/d2/bias  16 B" in text
 
 
 def test_summary_folds_slots_and_like_layers(capsys):

@@ -13,20 +13,19 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import shardings
 from keras_dist.backends.jax.create import create_sharded
-from keras_dist.backends.jax.kernels.cudnn import Shape
 from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.scopes import is_stand_in
 from keras_dist.core.errors import ProcessError
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, close, replicated
-from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.core.types import Function, Nested, Shape, Tensor
 
 native_mesh = shardings.jax_mesh
 placement_of = shardings.placement_of
 
 
-def native_layout(placement: Placement) -> Tensor:
+def native_layout(placement: Placement) -> NamedSharding:
     return shardings.sharding(placement.mesh, placement.spec)
 
 
@@ -147,7 +146,7 @@ def to_host(x: Tensor) -> np.ndarray:
 
 
 @functools.cache
-def _replicator(target: NamedSharding) -> Tensor:
+def _replicator(target: NamedSharding) -> Function:
     return jax.jit(lambda x: x, out_shardings=target)
 
 

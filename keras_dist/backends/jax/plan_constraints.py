@@ -1,7 +1,7 @@
 """Making XLA follow a plan, by sharding constraints on single ops of the traced step."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ from jax.extend import core
 from keras_dist.backends.jax import shardings
 from keras_dist.backends.jax.graph_reader import outline
 from keras_dist.backends.scopes import marking_outputs
-from keras_dist.core.graph import Constraints
+from keras_dist.core.graph import Constraints, Site
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec
-from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.core.types import Function, Nested
 
 
 def apply_plan(
-    step: Function, mesh: Mesh, plan_for: Callable[[Any, Any], Mapping[Hashable, Constraints]]
+    step: Function, mesh: Mesh, plan_for: Callable[[Any, Any], Mapping[Site, Constraints]]
 ) -> Function:
     def run(state: Nested, data: Nested) -> Nested:
         with marking_outputs.set(True):
@@ -30,7 +30,7 @@ def apply_plan(
 
 
 def _with_constraints(
-    closed: core.ClosedJaxpr, mesh: Mesh, constraints: Mapping[Hashable, Constraints]
+    closed: core.ClosedJaxpr, mesh: Mesh, constraints: Mapping[Site, Constraints]
 ) -> Any:
     inside = {site[:length] for site in constraints for length in range(0, len(site), 2)}
 
@@ -56,7 +56,7 @@ def _with_bodies(
 ) -> Any:
     count = 0
 
-    def changed(value: Tensor) -> Any:
+    def changed(value: Any) -> Any:
         nonlocal count
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
             count += 1

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Size, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref, process_of
 from keras_dist.backends.tensorflow.spmd.ir import Value
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec
+from keras_dist.core.types import Size
 
 Span: TypeAlias = tuple[int, int] | None
 """A range of one dimension. None is all of it."""
