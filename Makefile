@@ -12,7 +12,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Tests start many processes, each of which would compile the source of Keras and its backend anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jax test-tensorflow compilers lint mutants sweep benchmarks
+.PHONY: demo test test-jax test-tensorflow compilers lint docs mutants sweep benchmarks
 .NOTPARALLEL:
 
 # The TPU compiler comes with the test set-up. It must not look for a cloud metadata server.
@@ -42,6 +42,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/python -m integration_tests.boundaries
 	$(BIN)/python api_gen.py --check
+
+docs: $(READY)
+	$(INSTALL) -r requirements/docs.txt
+	$(BIN)/mkdocs build --strict
 
 mutants: $(READY)
 	$(BIN)/python -m integration_tests.mutants

@@ -1,4 +1,4 @@
-"""Writes the public namespace, `__init__.pyi` and its submodules, from the source's export marks.
+"""Writes the public namespace and the manual's API reference from the source's export marks.
 
 With `--check`, it changes nothing and fails if one of those files is stale.
 """
@@ -25,18 +25,28 @@ def exports(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def files() -> dict[Path, str]:
-    imports = defaultdict(list)
+    imports, entries = defaultdict(list), {}
     for path in sorted(PACKAGE.rglob("*.py")):
         module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
         for namespace, name in () if module.endswith("_test") else exports(path):
             origin = f"keras_dist.{module}" if namespace else f".{module}"
             imports[namespace].append(f"from {origin} import {name} as {name}\n")
+            entries[namespace, name] = f"keras_dist.{module}.{name}"
     top = imports.pop("") + [f"from . import {name} as {name}\n" for name in sorted(imports)]
     written = {PACKAGE / "__init__.pyi": "".join([HEADER, *top, "\n__version__: str\n"])}
     for namespace, lines in imports.items():
         docstring = f'"""The public {namespace}."""\n\n'
         written[PACKAGE / f"{namespace}.py"] = "".join([HEADER, docstring, *lines])
-    return written
+    return written | {PACKAGE.parent / "docs" / "api.md": reference(entries)}
+
+
+def reference(entries: dict[tuple[str, str], str]) -> str:
+    """MkDocs fills in each entry from its docstring."""
+    parts = [f"<!-- {HEADER.strip('# ').strip()} -->\n\n# API reference\n"]
+    for (namespace, name), path in sorted(entries.items()):
+        public = ".".join(filter(None, ("keras_dist", namespace, name)))
+        parts.append(f"## `{public}`\n\n::: {path}\n")
+    return "\n".join(parts)
 
 
 def main() -> None:

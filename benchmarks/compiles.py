@@ -44,15 +44,15 @@ def stock(name, layout, tensor):
     return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh)
 
 
-def ours(name, tensor=1, holds_scores=False, planned=False, limit=None):
-    """`holds_scores` turns our attention off, whose kernel the compiler's cycles leave out."""
+def ours(name, tensor=1, flash_attention=True, planned=False, limit=None):
+    """The compiler's cycles leave out the flash attention kernel, so it can be turned off."""
     import keras
 
     import keras_dist as kd
     from benchmarks import jobs
     from keras_dist.backends.jax.kernels import attention
 
-    if holds_scores:
+    if not flash_attention:
         attention.LONG_SCORES = float("inf")
     job = jobs.JOBS[name]
     mesh = _mesh(job, tensor)

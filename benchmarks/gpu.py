@@ -45,14 +45,14 @@ def stock(name, tensor):
     return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, start)
 
 
-def ours(name, tensor, holds_scores=False):
-    """With no GPU, stock Keras cannot call cuDNN. `holds_scores` turns our attention off too."""
+def ours(name, tensor, flash_attention=True):
+    """With no GPU, stock Keras cannot call cuDNN. Ours can do without it too."""
     import keras
 
     import keras_dist as kd
     from keras_dist.backends.jax.kernels import attention
 
-    if holds_scores:
+    if not flash_attention:
         attention.LONG_SCORES = float("inf")
         keras.config.disable_flash_attention()
     job, mesh = _job_and_mesh(name, tensor)
@@ -82,7 +82,7 @@ def rows_for(name, tensor):
     yield row("Stock, hand FSDP" if tensor == 1 else "Stock, hand Megatron rules", peer)
     yield row(label, compiled(ours))
     if name == "small":
-        yield row(f"{label}, holding scores", compiled(ours, holds_scores=True))
+        yield row(f"{label}, without flash attention", compiled(ours, flash_attention=False))
 
 
 def main():

@@ -13,7 +13,7 @@ def run(side, name, steps=3, epochs=5, **sizes):
 
     kd.use_virtual_devices(4)
     if side.startswith("ours"):
-        if side == "ours, repeating":
+        if side == "ours, replicated work":
             from keras_dist.backends.tensorflow.spmd import emitter
 
             emitter.shares_memory = lambda devices: False  # As accelerators must.
@@ -29,12 +29,12 @@ def main():
     rounds = measure.rounds_argument(__doc__)
     rows = []
     for name in ("mlp", "transformer", "resnet"):
-        sides = ("mirrored", "ours", "ours, repeating")
+        sides = ("mirrored", "ours", "ours, replicated work")
         figures = list(measure.compare(run, "tensorflow", sides, rounds, name=name).values())
         steps, firsts = ([side[key] for side in figures] for key in ("step", "first"))
         row = [f"{step * 1e3:.0f} ms ({step / steps[0]:.2f})" for step in steps]
         rows.append([name, *row, *(f"{s:.1f} s ({s / firsts[0]:.2f})" for s in firsts[:2])])
-    header = ["Model", "Mirrored", "Ours", "Ours, repeating", "Mirrored's first", "Our first"]
+    header = ["Model", "Mirrored", "Ours", "Replicated work", "Mirrored's first", "Our first"]
     measure.print_table(header, rows)
 
     small = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 1, "epochs": 1}

@@ -23,11 +23,11 @@ def layouts(name):
     rows = {
         "Stock, hand FSDP": compiled(stock, name, layout="hand FSDP", tensor=1),
         "FSDP": compiled(ours, name),
-        "FSDP, holding scores": compiled(ours, name, holds_scores=True),
+        "FSDP, without flash attention": compiled(ours, name, flash_attention=False),
         "Stock, KerasHub's map": compiled(stock, name, layout="KerasHub's map", tensor=2),
         "Stock, hand Megatron": compiled(stock, name, layout="hand Megatron", tensor=2),
         "FSDP + tensor": compiled(ours, name, tensor=2),
-        "FSDP + tensor, holding scores": compiled(ours, name, tensor=2, holds_scores=True),
+        "FSDP + tensor, without flash attention": compiled(ours, name, tensor=2, flash_attention=False),
     }
     if name == "2B":
         rows["FSDP, rematerialized"] = compiled(ours, "2B, rematerialized")

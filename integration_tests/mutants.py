@@ -67,8 +67,8 @@ MUTANTS = [
     Mutant(
         "the last batch is dropped",
         "backends/tensorflow/trainer.py",
-        "[step(b, spec) for b in batches][-1]",
-        "[step(b, spec) for b in batches[:-1] or batches][-1]",
+        "for batch in inputs.batches][-1]",
+        "for batch in inputs.batches[:-1] or inputs.batches][-1]",
         "training_test.py::test_compile_options[options0]",
         "tensorflow",
     ),
