@@ -27,7 +27,9 @@ def layouts(name):
         "Stock, KerasHub's map": compiled(stock, name, layout="KerasHub's map", tensor=2),
         "Stock, hand Megatron": compiled(stock, name, layout="hand Megatron", tensor=2),
         "FSDP + tensor": compiled(ours, name, tensor=2),
-        "FSDP + tensor, without flash attention": compiled(ours, name, tensor=2, flash_attention=False),
+        "FSDP + tensor, without flash attention": compiled(
+            ours, name, tensor=2, flash_attention=False
+        ),
     }
     if name == "2B":
         rows["FSDP, rematerialized"] = compiled(ours, "2B, rematerialized")

@@ -28,7 +28,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from keras_dist.checkpoint import saving
+from keras_dist.checkpoint import staging
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def test_save_in_several_files_that_stops_at_any_rename_is_the_old_or_the_new(
     scheme, tmp_path, monkeypatch
 ):
     old, new, loaded, path = large(), large(), large(), tmp_path / "m.weights.json"
-    owner, name = (saving, "move") if scheme else (os, "replace")
+    owner, name = (staging, "move") if scheme else (os, "replace")
     rename, seen = getattr(owner, name), set()
     for allowed in itertools.count():
         old.save_weights(f"{scheme}{path}", max_shard_size=2**17 / 2**30)

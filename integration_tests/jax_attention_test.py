@@ -123,9 +123,9 @@ def test_layer_holds_no_scores_unless_it_warns(name):
 def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long, monkeypatch):
     taken = []
 
-    def recording(*operands, scale, how):
-        taken.append(how.soft_cap)
-        return long_attention(*operands, scale, how)
+    def recording(*operands, scale, options):
+        taken.append(options.soft_cap)
+        return long_attention(*operands, scale, options)
 
     monkeypatch.setattr(attention, "long_attention", recording)
     x, y = batch(4, 12)

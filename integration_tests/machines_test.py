@@ -85,7 +85,7 @@ def test_bad_gpu_numbers_are_refused(ids):
 
 def test_unknown_chip_is_said_and_a_known_one_has_the_memory_that_it_reports(monkeypatch):
     def planned_for(kind):
-        monkeypatch.setattr(type(backend()), "describe_device", lambda *_: (kind, 30 * 2**30))
+        monkeypatch.setattr(backend().devices, "describe", lambda *_: (kind, 30 * 2**30))
         return kd.AutoParallel(mesh_of(all=2), batch_dim_name="all")
 
     known = planned_for("NVIDIA A100-SXM4-40GB")

@@ -76,7 +76,7 @@ def test_no_device_holds_a_variable_whole_while_it_is_made(name):
     with fsdp().scope(), observed.set(programs := []):
         keras.layers.Layer().add_weight((64, 128), name)
     (program,) = programs
-    assert program.largest_whole <= 16
+    assert program.largest_replicated <= 16
     assert program.results[0].spec == ((), ("fsdp",))
 
 

@@ -10,7 +10,6 @@ from keras_dist.compat.lookup import internal
 from keras_dist.core.types import Function, Tensor
 
 Functional: Any = internal("models.functional", "Functional")
-SymbolicFunction: Any = internal("ops.function", "Function")
 Operation: Any = internal("ops.operation", "Operation")
 compute_output_spec: Function = internal("backend", "compute_output_spec")
 get_keras_mask: Callable[[Tensor], Tensor] = internal("backend.common.masking", "get_keras_mask")

@@ -133,15 +133,15 @@ def _allocate(
 
 
 def run_initializer(original: Function, variable: keras.Variable, initializer: Function) -> None:
-    dtype = compat.VariableView(variable).dtype
+    shape, dtype = compat.VariableView(variable).shape, compat.VariableView(variable).dtype
 
     def compute() -> Any:
-        value = initializer(variable.shape, dtype=dtype)
+        value = initializer(shape, dtype=dtype)
         value = keras.ops.convert_to_tensor(value, dtype)
-        if tuple(value.shape) != tuple(variable.shape):
+        if tuple(value.shape) != tuple(shape):
             raise ValueError(
                 f"The initializer of {variable.path!r} returned shape {tuple(value.shape)}, but "
-                f"the variable has shape {tuple(variable.shape)}."
+                f"the variable has shape {tuple(shape)}."
             )
         return value
 
@@ -171,19 +171,20 @@ def convert_for_variable(
     if not record or not record.policy or record.role == "foreign":
         return original(variable, value, dtype)
     decision, is_shared = record.decision, spans_processes(record.policy.abstract_mesh)
+    shape = compat.VariableView(variable).shape  # None while the first value is converted.
     if not _is_host_data(value):
         value = original(variable, value, dtype)
         is_concrete = backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)
-        if is_shared and is_concrete and decision and tuple(value.shape) == variable.shape:
+        if is_shared and is_concrete and decision and tuple(value.shape) == shape:
             return backend().arrays.place(
                 value, Placement(record.policy.abstract_mesh, decision.spec)
             )
         return value
-    if variable.shape is None or is_dry_run():
+    if shape is None or is_dry_run():
         return backend().arrays.host_array(value, dtype and keras.backend.standardize_dtype(dtype))
     if decision and (any(decision.spec) or is_shared) and not compat.in_stateless_scope():
         array = backend().arrays.host_array(value, dtype)
-        fits = array.shape == tuple(variable.shape)
+        fits = array.shape == shape
         return (
             backend().arrays.place(array, Placement(record.policy.abstract_mesh, decision.spec))
             if fits

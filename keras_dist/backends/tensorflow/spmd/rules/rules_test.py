@@ -456,7 +456,7 @@ def check(name):
     expected = tf.nest.flatten(function(*map(tf.constant, arrays)))
     mesh = kd.DeviceMesh((2, 2), ("a", "b"), kd.list_devices()[:4])
     seen = set()
-    with execution.observing() as programs:
+    with execution.observed.set(programs := []):
         for layout in layouts(arrays):
             args, axes = zip(*map(placed, arrays, layout, itertools.repeat(mesh)), strict=True)
             if axes in seen:
