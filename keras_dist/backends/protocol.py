@@ -15,7 +15,7 @@ from keras_dist.core.tpus import Topology
 from keras_dist.core.types import Device, Shape, Size, Tensor
 
 if TYPE_CHECKING:
-    from keras_dist.backends.step_protocol import Tracer, Trainer
+    from keras_dist.backends.step_protocol import Autodiff, Tracer, Trainer
     from keras_dist.compat.patching import Patch
 
 from collections.abc import Callable, Hashable, Sequence
@@ -198,6 +198,8 @@ class Traits(NamedTuple):
     """The platforms on which Keras's argmax ranks -0 below 0."""
     has_orbax_shards: bool
     """Whether Orbax knows the processes, and reads and writes shard by shard."""
+    knows_peak: bool
+    """Whether a compiler says how much memory a step needs."""
 
 
 class Backend(NamedTuple):
@@ -207,6 +209,7 @@ class Backend(NamedTuple):
     processes: Processes
     trainer: Trainer
     tracer: Tracer
+    autodiff: Autodiff
     attention: Attention | None
     """None leaves attention to Keras's own op."""
     traits: Traits

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import keras
 
@@ -11,7 +11,7 @@ from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.graph import Constraints, Graph, Site, Variable
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform
+from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
 
 State: TypeAlias = tuple[list[Tensor], ...]
 """The values of the variables, for a trainer whose steps take them as arguments."""
@@ -63,6 +63,9 @@ class Runner(Protocol):
 
     def lower(self, inputs: StepInputs) -> LoweredStep: ...
 
+    def peak_bytes(self, inputs: StepInputs) -> int:
+        """On one device: by the compiler, if `Traits.knows_peak`, and otherwise an estimate."""
+
 
 class Trainer(Protocol):
     def take_inputs(
@@ -83,6 +86,11 @@ class Trainer(Protocol):
     ) -> AbstractContextManager[None]:
         """Meanwhile the variables may move. Afterwards `state` has their new values."""
 
+    def optimizer_state(
+        self, model: keras.Model, arguments: Sequence[Nested]
+    ) -> AbstractContextManager[object]:
+        """Inside a train step with these arguments, lets the optimizer's variables be read."""
+
     def stacks_batches(self, model: keras.Model) -> bool:
         """Whether the batches of one execution come as a single stack."""
 
@@ -97,7 +105,9 @@ class Trainer(Protocol):
 
 
 class Tracer(Protocol):
-    def trace_step(self, model: keras.Model, kind: StepKind, batch: Nested) -> object:
+    def trace_step(
+        self, model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
+    ) -> object:
         """The backend's own program of the step, which is not run."""
 
     def train_flops(self, model: keras.Model, batch: Nested) -> float:
@@ -110,6 +120,7 @@ class Tracer(Protocol):
         batch: Nested,
         variables: Sequence[Variable],
         roles: AxisRoles,
+        transform: Transform,
     ) -> tuple[Graph, object]:
         """The graph, and its outline: what another trace must equal to share its plan."""
 
@@ -124,7 +135,54 @@ class Tracer(Protocol):
     ) -> Function:
         """Holds single ops to the constraints that `plan_for` gives for an outline and a batch."""
 
+    def simplify(self, step: Function, makes_loops: bool) -> Function:
+        """Drops what the step computes in vain, and may turn runs of like blocks into loops."""
+
     def runs_op_by_op(self, model: keras.Model) -> bool: ...
 
     def label_ops(self, layer_path: str) -> None:
         """Notes which layer is being traced, so that messages about its ops can name it."""
+
+
+Keep: TypeAlias = Literal["products", "inputs"]
+"""What a rematerialized block keeps for the backward pass, from more memory to less."""
+
+
+class Rematerializer(Protocol):
+    """Lasts for one trace of a step, so that like blocks can share their code."""
+
+    def __call__(
+        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], keep: Keep
+    ) -> list[Tensor] | str:
+        """As `checkpoint`. If the gradients would come out wrong, it gives the cause instead."""
+
+
+class Autodiff(Protocol):
+    """Function transformations that `keras.ops` lacks."""
+
+    @property
+    def KEEPS(self) -> Sequence[Keep]: ...
+
+    @property
+    def CAN_VECTORIZE(self) -> bool:
+        """If not, `vmap` takes only a leading dimension of size one."""
+
+    def gradient(
+        self, function: Callable[..., tuple[Tensor, Nested]], tensors: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Nested]:
+        """The gradients of the function's first result, a scalar, and its second result."""
+
+    def scan(self, body: Function, carry: Nested, stacks: Nested) -> tuple[Nested, Nested]:
+        """As `jax.lax.scan`. One iteration ends before the next begins."""
+
+    def vmap(self, function: Function) -> Function: ...
+
+    def is_elementwise(self, function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
+        """Whether each element of its result depends on that of its argument, and nothing else."""
+
+    def checkpoint(
+        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """`function(*tensors)`, which the backward pass computes again. It may be called twice."""
+
+    def rematerializer(self) -> Rematerializer: ...

@@ -32,6 +32,15 @@ def hardware_of(devices: Sequence[Device]) -> Hardware:
     return rough_figures(kind, memory or _MEMORY_IF_UNREPORTED)
 
 
+def known_memory(devices: Sequence[Device]) -> int | None:
+    """A device's bytes, unless they would be a guess."""
+    hardware = hardware_of(devices)
+    is_known = (
+        hardware.name in CHIPS or is_cpu(hardware) or backend().devices.describe(devices[0])[1]
+    )
+    return hardware.memory if is_known else None
+
+
 def as_usable(chip: Hardware) -> Hardware:
     """A chip of the table, with the memory that the backend takes of it."""
     share = backend().devices.gpu_memory_share() if chip.name in GPUS else 1

@@ -16,6 +16,9 @@ get_keras_mask: Callable[[Tensor], Tensor] = internal("backend.common.masking", 
 set_keras_mask: Callable[[Tensor, Tensor], None] = internal(
     "backend.common.masking", "set_keras_mask"
 )
+_get_note: Function = internal("backend.common.tensor_attributes", "get_tensor_attr")
+_set_note: Function = internal("backend.common.tensor_attributes", "set_tensor_attr")
+_ORIGIN = "_keras_dist_origin"
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
@@ -67,12 +70,23 @@ def plain_tensor(array: np.ndarray) -> Tensor:
 
 
 def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
-    """Gives a copy of a tensor the mask and the logits that Keras has noted on the original."""
+    """Gives a copy of a tensor what Keras and we have noted on the original."""
     if (mask := get_keras_mask(x)) is not None:
         set_keras_mask(result, mask)
     if hasattr(x, "_keras_logits"):
         result._keras_logits = x._keras_logits
+    if (origin := origin_of(x)) is not None:
+        set_origin(result, origin)
     return result
+
+
+def origin_of(x: Tensor) -> Any:
+    """What we have noted of the way in which a traced tensor was computed."""
+    return _get_note(x, _ORIGIN)
+
+
+def set_origin(x: Tensor, origin: object) -> None:
+    _set_note(x, _ORIGIN, origin)
 
 
 def computes_attention(layer_class: type) -> bool:

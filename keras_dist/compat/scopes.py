@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -46,11 +47,16 @@ def value_in_stateless_scope(variable: keras.Variable) -> Tensor:
 
 
 class RecordingScope(keras.StatelessScope):
-    """Notes which variables are assigned to, by their ids."""
+    """Notes which variables are read and which are assigned to, by their ids."""
 
     def __init__(self) -> None:
         super().__init__(collect_losses=True, initialize_variables=False)
+        self.read: dict[int, keras.Variable] = {}
         self.updated: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
+        self.read[id(variable)] = variable
+        return super().get_current_value(variable)
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         self.updated[id(update[0])] = update[0]
@@ -66,6 +72,27 @@ def inner_stateless_scope(
         scope.state_mapping.update(outer.state_mapping)
     scope.state_mapping.update(zip(map(id, variables), values, strict=True))
     return scope
+
+
+def captured_scopes() -> Callable[[], AbstractContextManager[None]]:
+    """Opens again, for code that runs later, the scopes that are open now."""
+    names = ("stateless_scope", "autocast_scope", "distribution")
+    shared = {name: _get(name) for name in names}
+    copied = {name: copy.copy(_get(name)) for name in ("current_call_ctx", "name_scope_stack")}
+
+    @contextlib.contextmanager
+    def reopen() -> Iterator[None]:
+        scopes = shared | {name: copy.copy(scope) for name, scope in copied.items()}
+        outer = {name: _get(name) for name in scopes}
+        try:
+            for name, scope in scopes.items():
+                _set(name, scope)
+            yield
+        finally:
+            for name, scope in outer.items():
+                _set(name, scope)
+
+    return reopen
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer"
 
 OPERATION = "keras.src.ops.operation:Operation"
 FUNCTION_INIT = "keras.src.ops.function:Function.__init__"
+RUN_GRAPH = "keras.src.ops.function:Function._run_through_graph"
 COMPUTE_OUTPUT_SPEC = "keras.src.backend:compute_output_spec"
 LAYERS_DISTRIBUTIONS = "keras.src.layers.layer:distribution_lib"
 DISTRIBUTE_TENSOR = f"{_BACKEND}.distribution_lib:distribute_tensor"

@@ -6,6 +6,7 @@ import keras
 
 from keras_dist.compat.layers import all_layers
 from keras_dist.compat.lookup import View, keras_module, name_in, private
+from keras_dist.compat.losses import given_metrics
 from keras_dist.core.types import Function, Transform
 
 JAX_STATE, JAX_STATE_IS_SYNCED = "_jax_state", "_jax_state_synced"
@@ -28,9 +29,7 @@ def why_not_jitted(model: keras.Model) -> str:
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
     """With those given to `compile`, which Keras lists only after the first step."""
-    compiled = getattr(model, "_compile_metrics", None)
-    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
-    found = [*model.metrics, *keras.tree.flatten(given)]
+    found = [*model.metrics, *given_metrics(model)]
     return [metric for metric in found if isinstance(metric, keras.metrics.Metric)]
 
 

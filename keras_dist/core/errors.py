@@ -57,7 +57,11 @@ class DisagreementError(ProcessError, ValueError):
 
 
 class UnknownSizeError(ValueError):
-    """A manual region is traced with a size left open."""
+    """A manual region or the fused loss is traced with a size left open."""
 
     raised = 0
     """How often. Keras re-wraps errors, so a trainer cannot know one by its type."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        UnknownSizeError.raised += 1

@@ -26,3 +26,7 @@ Transform: TypeAlias = Callable[[Function], Function]
 """Wraps a step function, whose last argument is the batch."""
 
 StepKind: TypeAlias = Literal["train", "test", "predict"]
+
+
+def unchanged(step: Function) -> Function:
+    return step

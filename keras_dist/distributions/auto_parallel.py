@@ -1,5 +1,6 @@
 """A solver picks the layouts."""
 
+import dataclasses
 import re
 import weakref
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from keras_dist.core.derived_specs import follow, spread
 from keras_dist.core.errors import NoRoomError, report
 from keras_dist.core.export import export
 from keras_dist.core.graph import Constraints, Site, Variable
-from keras_dist.core.hardware import check_rate, parse_bytes
+from keras_dist.core.hardware import check_rate
 from keras_dist.core.progress import progress
 from keras_dist.core.spec import Axes, replicated, to_public
 from keras_dist.core.types import Nested, StepKind, Transform
@@ -28,7 +29,7 @@ from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_ax
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, info_of, inventory
-from keras_dist.model.policy import VariableInfo
+from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision, Planned, layer_record
 from keras_dist.model.sizes import item_bytes
 from keras_dist.planner.plan import Plan
@@ -57,6 +58,9 @@ class AutoParallel(BaseDistribution):
         time_limit: The seconds after which the solver gives its best plan so far.
         auto_shard_dataset: As in Keras.
         strict: Whether a `LayoutWarning` is a `ValueError` instead.
+        remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
+            as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
+        fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
 
     ```python
     mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
@@ -65,6 +69,7 @@ class AutoParallel(BaseDistribution):
     """
 
     plans = True
+    memory_limit: int
 
     def __init__(
         self,
@@ -77,6 +82,8 @@ class AutoParallel(BaseDistribution):
         time_limit: float = 120,
         auto_shard_dataset: bool = True,
         strict: bool = False,
+        remat: RematChoice = "auto",
+        fused_loss: bool = True,
     ):
         mesh = as_mesh(device_mesh)
         axes = batch_axes(mesh, batch_dim_name)
@@ -88,7 +95,7 @@ class AutoParallel(BaseDistribution):
             figures = parse_hardware(hardware)
             self.hardware = as_usable(figures) if isinstance(hardware, str) else figures
         limit = self.hardware.memory if memory_limit is None else memory_limit
-        self.memory_limit, self.time_limit = parse_bytes(limit, "memory_limit"), time_limit
+        self.time_limit = time_limit
         self.plan: Plan | None = None
         """The latest."""
         self._slices = {name: slices_along(mesh.abstract_mesh, (name,)) for name in mesh.axis_names}
@@ -101,6 +108,9 @@ class AutoParallel(BaseDistribution):
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
+            remat=remat,
+            memory_limit=limit,
+            fused_loss=fused_loss,
         )
 
     def plan_for(self, model: keras.Model) -> Plan | None:
@@ -135,6 +145,10 @@ class AutoParallel(BaseDistribution):
         for_batch = self.abstract_mesh.dividing_axes(examples, self._order)
         rest = tuple(name for name in self._order if name not in for_batch)
         return for_batch, self.abstract_mesh.dividing_axes(heads, rest)
+
+    def head_roles(self) -> AxisRoles:
+        """A plan is free to shard the projection over the batch's axes."""
+        return dataclasses.replace(self.roles, weights=self.roles.batch)
 
     def default_outputs(
         self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
@@ -174,14 +188,21 @@ class AutoParallel(BaseDistribution):
         return growth >= _GROWTH_WORTH_A_PLAN or may_not_fit  # Attention grows with the square.
 
     def _read_step(
-        self, model: keras.Model, kind: StepKind, batch: Nested, infos: list[VariableInfo]
+        self,
+        model: keras.Model,
+        kind: StepKind,
+        batch: Nested,
+        infos: list[VariableInfo],
+        transform: Transform,
     ) -> Nested:
         """The graph and its outline. None if a step that runs op by op cannot be traced."""
         variables = [self._variable(s, model) for s in infos]
         is_compiled = not backend().tracer.runs_op_by_op(model)
         try:
             with marking_outputs.set(True):
-                step = backend().tracer.read_step(model, kind, batch, variables, self.roles)
+                step = backend().tracer.read_step(
+                    model, kind, batch, variables, self.roles, transform
+                )
         except Exception:
             if is_compiled:
                 raise
@@ -196,7 +217,7 @@ class AutoParallel(BaseDistribution):
         return step
 
     def plan_step(
-        self, model: keras.Model, kind: StepKind, batch: Nested, share: float = 1
+        self, model: keras.Model, kind: StepKind, batch: Nested, share: float, transform: Transform
     ) -> None:
         infos = inventory(model)
         placing.decide(infos, self)
@@ -204,7 +225,7 @@ class AutoParallel(BaseDistribution):
         whole_limit = self._agreed(lambda: self.memory_limit)
         setting = self._setting(int(whole_limit * share))
         with progress(f"Planning the layouts of {model.name!r}", is_first_process()):
-            if (step := self._read_step(model, kind, batch, infos)) is None:
+            if (step := self._read_step(model, kind, batch, infos, transform)) is None:
                 return
             graph, outline = step
             plan = make_plan(graph, setting, kind, self._agreed)
@@ -277,7 +298,9 @@ class AutoParallel(BaseDistribution):
                 layout_map[pattern] = to_public(spec)
         return layout_map
 
-    def plan_transform(self, model: keras.Model, kind: StepKind) -> Transform | None:
+    def plan_transform(
+        self, model: keras.Model, kind: StepKind, inner: Transform
+    ) -> Transform | None:
         plan = self.plan_for(model)
         if plan is None or not kind == plan.kind == "train":
             return None
@@ -287,12 +310,12 @@ class AutoParallel(BaseDistribution):
         def constraints_for(outline: object, batch: Nested) -> Mapping[Site, Constraints]:
             if outline == plan.outline:
                 return plan.constraints
-            return self._plan_other_trace(model, batch, outline, plan.memory_limit)
+            return self._plan_other_trace(model, batch, outline, plan.memory_limit, inner)
 
         return lambda step: backend().tracer.apply_plan(step, self.abstract_mesh, constraints_for)
 
     def _plan_other_trace(
-        self, model: keras.Model, batch: Nested, outline: Any, limit: int
+        self, model: keras.Model, batch: Nested, outline: Any, limit: int, transform: Transform
     ) -> Nested:
         """The constraints for a batch that takes another path. No variable moves."""
         infos = inventory(model)
@@ -302,7 +325,9 @@ class AutoParallel(BaseDistribution):
             for s in infos
         ]
         with marking_outputs.set(True):
-            graph, again = backend().tracer.read_step(model, "train", batch, variables, self.roles)
+            graph, again = backend().tracer.read_step(
+                model, "train", batch, variables, self.roles, transform
+            )
         cause = "its ops change from one trace to the next. Keep Python state out of its layers."
         if again == outline:
             try:

@@ -14,6 +14,7 @@ from keras_dist.cluster.meetings import checksum
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import DimMap, follow, spread
 from keras_dist.core.errors import report
+from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.spec import (
     Axes,
     Spec,
@@ -29,7 +30,7 @@ from keras_dist.distributions import derived_variables
 from keras_dist.distributions.review import Reviewer
 from keras_dist.model.inventory import info_of
 from keras_dist.model.placing import decide
-from keras_dist.model.policy import Policy, VariableInfo, install_patches
+from keras_dist.model.policy import Policy, RematChoice, VariableInfo, install_patches
 from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding import rules
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
@@ -79,7 +80,20 @@ class BaseDistribution(Policy):
         layout_map: keras.distribution.LayoutMap,
         auto_shard_dataset: bool,
         strict: bool,
+        remat: RematChoice,
+        memory_limit: int | str | None,
+        fused_loss: bool,
     ):
+        if not callable(remat) and remat not in ("auto", "full", None):
+            error = ValueError if isinstance(remat, str) else TypeError
+            raise error(
+                f"remat must be 'auto', 'full', None or a function of a layer, but is {remat!r}."
+            )
+        if fused_loss not in (True, False):
+            raise TypeError(f"fused_loss must be True or False, but is {fused_loss!r}.")
+        self.remat, self.fused_loss = remat, bool(fused_loss)
+        if memory_limit is not None:
+            self.memory_limit = parse_bytes(memory_limit, "memory_limit")
         self.roles = roles
         self.strict = bool(strict)
         self.layout_map = layout_map

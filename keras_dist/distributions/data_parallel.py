@@ -10,7 +10,7 @@ from keras_dist.core.export import export
 from keras_dist.core.spec import Spec, replicated
 from keras_dist.core.types import Device
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.model.policy import VariableInfo
+from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 
@@ -27,6 +27,10 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         shard_optimizer: Whether to shard the optimizer's slots over those axes too (ZeRO-1).
         auto_shard_dataset: As in Keras.
         strict: Whether a `LayoutWarning` is a `ValueError` instead.
+        remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
+            as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
+        fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+        memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
     keras.distribution.set_distribution(keras_dist.DataParallel())
@@ -42,6 +46,9 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         shard_optimizer: bool = False,
         auto_shard_dataset: bool = True,
         strict: bool = False,
+        remat: RematChoice = "auto",
+        memory_limit: int | str | None = None,
+        fused_loss: bool = True,
     ):
         if device_mesh is not None and devices is not None:
             raise ValueError("Give DataParallel a device_mesh or devices, not both.")
@@ -60,6 +67,9 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
             layout_map=None,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
+            remat=remat,
+            memory_limit=memory_limit,
+            fused_loss=fused_loss,
         )
         self.warn_of_idle_axes(axes)
 

@@ -17,7 +17,7 @@ from keras_dist.core.types import Nested, Tensor
 from keras_dist.distributions import tensor_parallel
 from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes, named_axes
 from keras_dist.model.inventory import info_of
-from keras_dist.model.policy import VariableInfo
+from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
@@ -49,6 +49,10 @@ class FullyShardedDataParallel(BaseDistribution):
             are the layers that own a weight of rank 2 or more.
         auto_shard_dataset: As in Keras.
         strict: Whether a `LayoutWarning` is a `ValueError` instead.
+        remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
+            as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
+        fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+        memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
     mesh = keras_dist.HybridMesh.from_parallelism(ici_tensor_parallelism=2)
@@ -70,6 +74,9 @@ class FullyShardedDataParallel(BaseDistribution):
         auto_wrap_policy: Callable[[keras.Layer], bool] | None = None,
         auto_shard_dataset: bool = True,
         strict: bool = False,
+        remat: RematChoice = "auto",
+        memory_limit: int | str | None = None,
+        fused_loss: bool = True,
     ):
         mesh = as_mesh(device_mesh)
         by_argument = {
@@ -93,6 +100,9 @@ class FullyShardedDataParallel(BaseDistribution):
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
+            remat=remat,
+            memory_limit=memory_limit,
+            fused_loss=fused_loss,
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
         self.warn_of_idle_axes((*used_axes(tuple(by_argument.values())), *in_rules))

@@ -5,6 +5,7 @@ import keras
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.export import export
 from keras_dist.distributions.base import BaseDistribution, batch_axes
+from keras_dist.model.policy import RematChoice
 from keras_dist.sharding.device_mesh import as_mesh
 
 
@@ -18,6 +19,10 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         batch_dim_name: The mesh axis, or tuple of axes, that splits the batch.
         auto_shard_dataset: As in Keras.
         strict: Whether a `LayoutWarning` is a `ValueError` instead.
+        remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
+            as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
+        fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+        memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
     mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
@@ -35,6 +40,9 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         batch_dim_name: str | tuple[str, ...] | None = None,
         auto_shard_dataset: bool = True,
         strict: bool = False,
+        remat: RematChoice = "auto",
+        memory_limit: int | str | None = None,
+        fused_loss: bool = True,
     ):
         if device_mesh is None:
             device_mesh = getattr(layout_map, "device_mesh", None)
@@ -48,4 +56,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
+            remat=remat,
+            memory_limit=memory_limit,
+            fused_loss=fused_loss,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import keras
 
@@ -15,6 +16,8 @@ from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec
 from keras_dist.core.types import Nested, StepKind, Transform
 from keras_dist.model.records import LayoutDecision, VariableRecord
+
+RematChoice: TypeAlias = Literal["auto", "full"] | Callable[[keras.Layer], bool] | None
 
 
 @dataclass(eq=False)
@@ -42,6 +45,10 @@ class VariableInfo:
 class Policy(compat.Distribution):
     roles: AxisRoles
     strict: bool
+    # These have defaults because a pickle of release 0.1.0 lacks them.
+    remat: RematChoice = "auto"
+    memory_limit: int | None = None
+    fused_loss = True
     plans = False
     """Whether it chooses layouts from the steps."""
 
@@ -58,6 +65,10 @@ class Policy(compat.Distribution):
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The axes that split attention's batch, and those that split its heads."""
         return self.roles.attention_axes(examples, heads)
+
+    def head_roles(self) -> AxisRoles:
+        """The roles by which the fused loss shards an output projection."""
+        return self.roles
 
     def gradient_spec(self, weight: keras.Variable) -> Spec | None:
         """The layout in which the optimizer gets a gradient. None leaves it as it comes."""
@@ -77,17 +88,22 @@ class Policy(compat.Distribution):
         return False
 
     def plan_step(
-        self, model: keras.Model, kind: StepKind, batch: Nested, share: float = 1
+        self, model: keras.Model, kind: StepKind, batch: Nested, share: float, transform: Transform
     ) -> None:
-        """Chooses layouts within that share of the memory limit, and moves the variables."""
+        """Chooses layouts within that share of the memory limit, and moves the variables.
 
-    def plan_transform(self, model: keras.Model, kind: StepKind) -> Transform | None:
+        `transform` is what the step is wrapped in, inside the plan.
+        """
+
+    def plan_transform(
+        self, model: keras.Model, kind: StepKind, inner: Transform
+    ) -> Transform | None:
         """What holds the single ops of a step to their planned layouts, if it has a plan."""
         return None
 
     def compiler_memory_limit(self) -> int | None:
         """Bytes per device that a compiler should keep to, if fewer than the chip has."""
-        return None
+        return self.memory_limit
 
     def review(self, model: keras.Model, infos: Sequence[VariableInfo]) -> None:
         """Reports, before a model's first step, what could not be done as asked."""

@@ -86,6 +86,11 @@ class LayerRecord:
     """Whether it was made in a dry run."""
     warned_of_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
+    warned_of_remat: bool = False
+    remat_choice: str = ""
+    """What its train step rematerializes, and why."""
+    loss_paths: dict[str, str] = field(default_factory=dict)
+    """For each kind of step, whether its latest trace fused the loss, and why."""
     compared: int = -1
     """How many weights it had when the processes last compared their values."""
     plan: Any = None

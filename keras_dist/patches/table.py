@@ -9,8 +9,10 @@ from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 from keras_dist.model import allocation
-from keras_dist.parallel import argmax, attention, remat
+from keras_dist.parallel import argmax, attention
+from keras_dist.parallel.fused_loss import fusion
 from keras_dist.parallel.manual import collectives, interception  # noqa: F401  Models name its ops.
+from keras_dist.parallel.remat import recompute, transform
 from keras_dist.patches import keras_hub
 from keras_dist.sharding.tensor_layout import distribute_tensor
 from keras_dist.training import entry_points, gradients, layer_calls, step
@@ -62,12 +64,20 @@ PATCHES = [
           "Keras's own step for output rules takes only a single tensor.", action="replace"),
     Patch(targets.DISTRIBUTE_TENSOR, lambda _: distribute_tensor,
           "Not every backend of Keras has it.", action="add"),
-    Patch(targets.REMAT, remat.remat, "Keras's loses settings, state updates and losses."),
+    Patch(targets.REMAT, recompute.keras_remat, "Keras's loses settings, state updates and losses."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
     Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards.", _has_attention),
     Patch(f"{targets.OPERATION}.__call__", attention.layer_call,
           "Finds attention layers that bypass the op.", _has_attention),
     Patch(keras_hub.device_probes, attention.answer_probe, "The mesh answers.", _has_attention),
+    # Rematerialization and the fused loss
+    Patch(f"{targets.OPERATION}.__call__", transform.call_block, "Rematerializes a layer."),
+    Patch(targets.RUN_GRAPH, transform.run_graph, "And a stretch of a Functional model."),
+    Patch(f"{targets.OPERATION}.__call__", fusion.note_logits, "Notes where logits come from."),
+    Patch("keras:DTypePolicy.convert_input", fusion.note_cast, "Follows them through a cast."),
+    Patch(f"{_MODEL}.compute_loss", fusion.compute_loss, "Finds the metrics that read them."),
+    Patch("keras:Loss.__call__", fusion.call_loss, "Computes the loss and metrics in tiles."),
+    Patch("keras:metrics.MeanMetricWrapper.update_state", fusion.update_metric, "Uses the result."),
     # Steps
     *backend().patches,
     Patch(_each(_TRAINER, "make_train_function", "make_test_function", "make_predict_function"),

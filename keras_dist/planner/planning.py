@@ -77,7 +77,7 @@ def make_plan(
             f"No plan fits the memory limit of {format_bytes(limit)} per device on the mesh "
             f"{setting.mesh}. The least that would do is {predicted.peak_bytes} bytes "
             f"({format_bytes(predicted.peak_bytes)}). Raise memory_limit, or use a smaller batch, "
-            "keras.RematScope or more devices.",
+            "remat='auto' or more devices.",
             predicted.peak_bytes,
             limit,
         )

@@ -7,7 +7,7 @@ import keras
 from keras_dist import compat
 from keras_dist.core.chips import GPUS, is_cpu
 from keras_dist.core.formatting import format_bytes
-from keras_dist.model.policy import VariableInfo
+from keras_dist.model.policy import Policy, VariableInfo
 from keras_dist.model.sizes import variable_bytes
 from keras_dist.tools.report import Report
 
@@ -16,14 +16,16 @@ _MOST_OF_A_GPU = 0.93
 """NCCL, cuDNN and the code need the rest."""
 
 
-def advice_for(report: Report, infos: list[VariableInfo], layers: list[keras.Layer]) -> list[str]:
+def advice_for(
+    report: Report, infos: list[VariableInfo], layers: list[keras.Layer], policy: Policy
+) -> list[str]:
     # A sharded weight and its gradient are whole for a moment, whatever the batch is.
     sharded = [s for s in infos if s.record.role == "weight" and _is_sharded(s)]
     largest = max(sharded, key=lambda s: variable_bytes(s.variable), default=None)
     gathered = min(2 * variable_bytes(largest.variable), report.temporary_bytes) if largest else 0
     parts = [
         (report.weight_bytes + report.optimizer_bytes, _on_state(report, infos)),
-        (report.temporary_bytes - gathered, _on_temporaries(layers)),
+        (report.temporary_bytes - gathered, _on_temporaries(report, layers, policy)),
     ]
     if largest:
         parts.append((gathered, [f"Gather less of {largest.key!r}: use a larger tensor axis."]))
@@ -59,10 +61,15 @@ def _on_state(report: Report, infos: list[VariableInfo]) -> list[str]:
     return [*advice, "Store the weights in fewer bits: as bfloat16, or quantized under LoRA."]
 
 
-def _on_temporaries(layers: list[keras.Layer]) -> list[str]:
+def _on_temporaries(report: Report, layers: list[keras.Layer], policy: Policy) -> list[str]:
     advice = ["Make the batch smaller, and keep its effect with gradient_accumulation_steps."]
-    if not any(map(compat.was_made_under_remat, layers)):
-        advice.append("Recompute activations: build the model under keras.RematScope.")
+    if report.remat.startswith("nothing") and not any(map(compat.was_made_under_remat, layers)):
+        how = (
+            "remat='auto'"
+            if policy.remat is None
+            else "remat=lambda layer: ..., or keras.RematScope"
+        )
+        advice.append(f"Recompute activations: {how}.")
     if not any(layer.compute_dtype in ("bfloat16", "float16") for layer in layers):
         advice.append("Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').")
     return advice

@@ -16,13 +16,13 @@ from keras_dist.core.errors import NoRoomError
 from keras_dist.core.export import export
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.progress import progress, shows_progress
-from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Nested, Tensor
 from keras_dist.model.inventory import inventory
-from keras_dist.model.policy import Policy, VariableInfo
+from keras_dist.model.policy import Policy
 from keras_dist.model.preparation import remembered_policy
 from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import variable_bytes
+from keras_dist.model.sizes import bytes_per_device
+from keras_dist.parallel.fused_loss import fusion
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
 
@@ -170,12 +170,6 @@ def _first_step(
     raise ValueError(f"The `fit` of {model.name!r} ran no compiled step. Give it one whole batch.")
 
 
-def _held(info: VariableInfo) -> int:
-    placement = backend().arrays.placement_of(compat.stored_value(info.variable))
-    shards = placement.mesh.count(used_axes(placement.spec)) if placement else 1
-    return variable_bytes(info.variable) // shards
-
-
 def _report(
     model: keras.Model,
     policy: Any,
@@ -187,7 +181,7 @@ def _report(
     mesh, infos = policy.abstract_mesh, inventory(model)
     devices = hardware_of(mesh.devices)
     hardware = getattr(policy, "hardware", None) or devices
-    memory = min(getattr(policy, "memory_limit", hardware.memory), hardware.memory)
+    memory = min((policy.memory_limit or hardware.memory), hardware.memory)
     peak = compiled.peak_bytes if compiled else 0
     if shortage is not None:
         peak, memory = shortage.needed, shortage.available
@@ -199,26 +193,28 @@ def _report(
         fits=shortage is None and peak <= memory,
         peak_bytes=peak,
         memory_bytes=memory,
-        weight_bytes=sum(_held(s) for s in infos if s.record.role == "weight"),
-        optimizer_bytes=sum(_held(s) for s in infos if s.record.role == "slot"),
+        weight_bytes=sum(bytes_per_device(s.variable) for s in infos if s.record.role == "weight"),
+        optimizer_bytes=sum(bytes_per_device(s.variable) for s in infos if s.record.role == "slot"),
         model_flops=lowered.model_flops if lowered else 0,
         notes=lowered.notes if lowered else [],
         compiled=compiled and compiled.executable,
         plan=layer_record(model).plan,
         compiled_for=devices.name,
         platform=platform_of(mesh),
+        loss=fusion.describe(model, policy),
+        remat=layer_record(model).remat_choice,
         memory_source=_memory_source(policy, hardware, devices),
     )
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
         _add_costs(report, compiled)
     if not report.fits:
-        report.advice = advice_for(report, infos, compat.all_layers(model))
+        report.advice = advice_for(report, infos, compat.all_layers(model), policy)
     return report
 
 
 def _memory_source(policy: Any, hardware: Hardware, devices: Hardware) -> str:
-    if getattr(policy, "memory_limit", hardware.memory) < hardware.memory:
+    if (policy.memory_limit or hardware.memory) < hardware.memory:
         return "the distribution's memory_limit"
     if hardware == devices and is_cpu(hardware):
         return "this host's memory, divided among its virtual devices"

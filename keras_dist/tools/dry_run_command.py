@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype-policy", help="such as mixed_bfloat16")
     add("--optimizer", help="a Keras optimizer's name, such as adamw, in place of the model's own")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--remat", choices=["auto", "full", "none"], default="auto", help="what is computed again")
+    add("--memory-limit", metavar="SIZE", help="such as 32GiB, if less than the chip has")
     add("--json", action="store_true", help="print the report as JSON")
 
 
@@ -89,12 +91,14 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
     devices = make_devices(arguments.topology, arguments.slices)
     sizes = arguments.data, arguments.fsdp, arguments.tensor
     mesh = keras_dist.HybridMesh.from_parallelism(*sizes, devices=devices)
+    remat = None if arguments.remat == "none" else arguments.remat
+    options: dict[str, Any] = {"remat": remat, "memory_limit": arguments.memory_limit}
     distribution: Any
     if arguments.auto:
-        distribution = keras_dist.AutoParallel(mesh, batch_dim_name=("data", "fsdp"))
+        distribution = keras_dist.AutoParallel(mesh, batch_dim_name=("data", "fsdp"), **options)
     else:
         distribution = keras_dist.FullyShardedDataParallel(
-            mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor"
+            mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor", **options
         )
     if arguments.dtype_policy:
         keras.config.set_dtype_policy(arguments.dtype_policy)

@@ -49,6 +49,10 @@ class Report:
     notes: list[str] = field(default_factory=list)
     """Where the dry run differs from a real one, or lacks a figure."""
     platform: str = ""
+    loss: str = ""
+    """Whether the loss is fused with the output projection, and why."""
+    remat: str = ""
+    """What is rematerialized, and why."""
 
     @property
     def temporary_bytes(self) -> int:
@@ -68,7 +72,7 @@ class Report:
         """The figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
-            memory_source notes""".split()
+            memory_source notes loss remat""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -94,6 +98,8 @@ class Report:
             f"{format_bytes(self.memory_bytes)}: {verdict}",
             text_table([(name, format_bytes(size)) for name, size in parts.items()]),
             f"The limit is {self.memory_source}.",
+            f"Loss: {self.loss}.",
+            f"Rematerialized: {self.remat}.",
             *[_ON_CPUS] * (self.compiled_for == "cpu"),
             *self.notes,
             f"FLOPs per step: {self.flops:.3g} on each chip; the model needs "

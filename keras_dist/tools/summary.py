@@ -18,7 +18,9 @@ from keras_dist.distributions.base import REPLICATED
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, is_built, with_future_slots
 from keras_dist.model.policy import Policy, VariableInfo, active_policy
+from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import variable_bytes
+from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.tools.printing import plain, show
 
@@ -83,7 +85,13 @@ def summary(model: keras.Model, *, expand: bool = False) -> None:
     when = ", from its first step" if policy and not own else ""
     shown = rows if expand else _folded(rows)
     title = plain(f"{model.name}: {where}{when}", "bold")
-    show(title, _table(shown), *_totals(rows), *_largest_replicated(shown))
+    show(
+        title,
+        _table(shown),
+        *_totals(rows),
+        *_step_lines(model, policy),
+        *_largest_replicated(shown),
+    )
 
 
 def _row(info: VariableInfo, policy: Policy | None, *, is_planned: bool) -> _Row:
@@ -194,6 +202,14 @@ def _totals(rows: list[_Row]) -> list[Text]:
         held = sum(row.per_device for row in rows if row.group == group)
         share = f" ({held / total:.0%})" if total else ""
         lines.append(f"{group}: {format_bytes(held)} per device, of {format_bytes(total)}{share}")
+    return list(map(plain, lines))
+
+
+def _step_lines(model: keras.Model, policy: Policy | None) -> list[Text]:
+    if policy is None or not getattr(model, "compiled", False):
+        return []
+    remat = model.train_function and layer_record(model).remat_choice
+    lines = [f"Loss: {fusion.describe(model, policy)}", *[f"Rematerialized: {remat}"] * bool(remat)]
     return list(map(plain, lines))
 
 

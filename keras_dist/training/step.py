@@ -19,8 +19,10 @@ from keras_dist.model.agreement import before_first_step
 from keras_dist.model.inventory import is_built
 from keras_dist.model.policy import Policy, policy_of
 from keras_dist.model.records import layer_record
+from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import placement_of
+from keras_dist.training.memory import MemoryBudget
 
 _PLANS_TRIED = 3
 _MARGIN = 0.97
@@ -38,12 +40,29 @@ class Step:
         """`stock` makes the function that Keras would have made."""
         self.model, self.kind, self.policy, self._stock = model, kind, policy, stock
         self._runner: Runner | None = None
+        self._budget: MemoryBudget | None = None
 
     def transforms(self) -> dict[str, Transform]:
         """What is wrapped around the model's own step, from the outermost to the innermost."""
-        found = {
+        inner = self._inner_transforms()
+        plan = self.policy.plan_transform(self.model, self.kind, _composed(inner))
+        return {
             "batch layout": self._with_batch_layout,
-            "plan": self.policy.plan_transform(self.model, self.kind),
+            **({"plan": plan} if plan else {}),
+            **inner,
+        }
+
+    def _inner_transforms(self) -> dict[str, Transform]:
+        """Those that change which ops the step has, and so must come before its plan."""
+        remat = self._budget and self._budget.transform()
+        fused = fusion.transform(self.model, self.kind, self.policy)
+        # A plan sets the layouts of single ops, which the blocks of a loop would have to share.
+        makes_loops = bool(remat) and not self.policy.plans
+        simplify = functools.partial(backend().tracer.simplify, makes_loops=makes_loops)
+        found = {
+            "simplify": simplify if remat or fused else None,
+            "remat": remat,
+            "fused loss": fused,
         }
         return {name: transform for name, transform in found.items() if transform}
 
@@ -51,8 +70,12 @@ class Step:
         inputs = backend().trainer.take_inputs(self.model, self.kind, arguments)
         with using(self.policy), self._reviewing_new_variables(inputs):
             with layer_record(self.model).lock:
+                is_first = self.kind == "train" and self._budget is None
+                self._budget = MemoryBudget(self.model, self.policy) if is_first else self._budget
                 if self._needs_plan(inputs):
                     return self._plan_and_run(inputs)
+                if self._budget and not self.policy.plans:
+                    self._fit_memory(self._budget, inputs, is_first)
                 runner = self._runner or self._compile()
                 self._follow_other_threads(inputs)
             return self._run(runner, inputs)
@@ -70,9 +93,7 @@ class Step:
         settings = StepSettings(
             self.kind,
             self.policy.roles,
-            lambda step: functools.reduce(
-                lambda f, wrap: wrap(f), reversed(transforms.values()), step
-            ),
+            _composed(transforms),
             self.policy.compiler_memory_limit(),
             follows_plan="plan" in transforms,
             has_rules=bool(self.policy.layout_map),
@@ -106,6 +127,26 @@ class Step:
         if not was_reported or (lacked_slots and model.optimizer.built):
             record.reported = False
             preparation.review(model, self.policy)
+
+    def _fit_memory(self, budget: MemoryBudget, inputs: StepInputs, is_first: bool) -> None:
+        batch, before = max(inputs.batches, key=elements_of), budget.rung
+        if budget.must_check(batch):
+            runners = {before: self._runner}
+
+            def measure() -> int:
+                runner = runners[budget.rung] = runners.get(budget.rung) or self._compile()
+                return runner.peak_bytes(inputs)
+
+            if backend().traits.makes_slots_in_step:
+                _build_slots(self.model, batch)
+            try:
+                budget.fit(measure)
+            except BaseException:
+                self._budget = self._runner = None
+                raise
+            self._runner = runners[budget.rung]
+        if is_first or budget.rung != before:
+            budget.log()
 
     def _needs_plan(self, inputs: StepInputs) -> bool:
         if not self.policy.plans:
@@ -148,7 +189,7 @@ class Step:
                 NoRoomError(
                     f"No plan fits: the compiler needs {refusal.needed} bytes per device for the "
                     f"last that was tried, and has {refusal.available}. Raise memory_limit, or "
-                    "use a smaller batch, keras.RematScope or more devices.",
+                    "use a smaller batch, remat='full' or more devices.",
                     refusal.needed,
                     refusal.available,
                 ),
@@ -159,8 +200,22 @@ class Step:
         model, batch = self.model, max(inputs.batches, key=elements_of)
         if self.kind == "train" and backend().traits.makes_slots_in_step:
             _build_slots(model, batch)  # The plan must count them.
-        with backend().trainer.moving_variables(model, self.kind, inputs.state):
-            self.policy.plan_step(model, self.kind, batch, share)
+
+        def plan() -> None:
+            transform = _composed(self._inner_transforms())
+            with backend().trainer.moving_variables(model, self.kind, inputs.state):
+                self.policy.plan_step(model, self.kind, batch, share, transform)
+
+        if self._budget is None:
+            return plan()
+        self._budget.fit_plan(plan)
+        return self._budget.log()
+
+
+def _composed(transforms: dict[str, Transform]) -> Transform:
+    return lambda step: functools.reduce(
+        lambda f, wrap: wrap(f), reversed(transforms.values()), step
+    )
 
 
 def make_step(original: Function, model: keras.Model, force: bool = False) -> Function | None:

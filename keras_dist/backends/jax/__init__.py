@@ -1,6 +1,6 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
-from keras_dist.backends.jax import arrays, devices, tracer, trainer
+from keras_dist.backends.jax import arrays, autodiff, devices, tracer, trainer
 from keras_dist.backends.jax.kernels import attention
 from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
@@ -14,7 +14,8 @@ _TRAITS = Traits(
     argmax_takes_nan=True,
     argmax_signs_zero_on=("cpu",),
     has_orbax_shards=True,
+    knows_peak=True,
 )
 BACKEND = Backend(
-    devices, arrays, JaxManual(), PROCESSES, trainer, tracer, attention, _TRAITS, PATCHES
+    devices, arrays, JaxManual(), PROCESSES, trainer, tracer, autodiff, attention, _TRAITS, PATCHES
 )

@@ -1,6 +1,7 @@
 """Asking XLA about a step that is not run, and telling it how to compile one."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -29,12 +30,18 @@ class JaxLoweredStep:
                 "stands in for its attention kernel."
             )
 
-    def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
-        executable: Any = self.traced.lower().compile()
-        stats, program = executable.memory_analysis(), hlo.Program(executable.as_text())
+    @functools.cached_property
+    def _executable(self) -> Any:
+        return self.traced.lower().compile()
+
+    def peak_bytes(self) -> int:
+        stats = self._executable.memory_analysis()
         peak = stats.argument_size_in_bytes + stats.output_size_in_bytes
-        peak += stats.temp_size_in_bytes - stats.alias_size_in_bytes
-        steps = self._steps
+        return peak + stats.temp_size_in_bytes - stats.alias_size_in_bytes
+
+    def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
+        executable, peak, steps = self._executable, self.peak_bytes(), self._steps
+        program = hlo.Program(executable.as_text())
         costs = executable.cost_analysis() or {
             "flops": program.product_flops() / steps,
             "bytes accessed": 2 * peak,  # Each byte is at least written and read.

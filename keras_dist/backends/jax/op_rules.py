@@ -20,6 +20,16 @@ def rule_of(name: str, params: Params, inputs: Shapes, outputs: Shapes) -> tuple
     return kind, make({**params, "primitive": name}, inputs, outputs)
 
 
+ELEMENTWISE = """
+    abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
+    cbrt ceil clamp clz complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc
+    exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2
+    logistic lt max min mul ne neg nextafter not or polygamma population_count pow real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    one_minus_square sign sin sinh sqrt square tan tanh xor zeta
+""".split()
+
+
 def _rule_for(kind: Kind, names: str) -> Callable[[_Maker], _Maker]:
     def register(make: _Maker) -> _Maker:
         _RULES.update(dict.fromkeys(names.split(), (kind, make)))
@@ -47,16 +57,9 @@ def _along(inputs: Shapes, outputs: Shapes, *unsharded: int) -> Rule:
 
 
 @_rule_for("view", "name copy copy_p stop_gradient sharding_constraint reshard device_put")
-@_rule_for(
-    "fused",
-    """abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
-    cbrt ceil clamp clz complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc
-    exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2
-    logistic lt max min mul ne neg nextafter not or polygamma population_count pow real
-    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
-    one_minus_square sign sin sinh sqrt square tan tanh xor zeta iota empty empty2
-    random_bits random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32""",
-)
+@_rule_for("fused", " ".join(ELEMENTWISE))
+@_rule_for("fused", "iota empty empty2 random_bits random_fold_in random_seed random_split")
+@_rule_for("fused", "random_unwrap random_wrap threefry2x32")
 def _elementwise(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     return _along(inputs, outputs)
 

@@ -8,8 +8,9 @@ import keras
 import numpy as np
 
 from keras_dist import compat
+from keras_dist.backends.batches import shapes_of
 from keras_dist.backends.jax import arrays, cpu_schedule
-from keras_dist.backends.jax.compiler import JaxLoweredStep, train_step_options
+from keras_dist.backends.jax.compiler import JaxLoweredStep, memory_shortage, train_step_options
 from keras_dist.backends.jax.cpu_schedule import BatchSplit
 from keras_dist.backends.jax.shardings import allow_uneven_shards
 from keras_dist.backends.jax.trainer_state import set_state, state_variables
@@ -28,6 +29,7 @@ class JaxRunner:
         self._model, self._settings, self._is_stacked = model, settings, is_stacked
         self._splits = _batch_splits(model, settings.roles)
         self._jitted: dict[str, Any] = {}
+        self._lowered: dict[str, JaxLoweredStep] = {}
         is_compiled, predicts = (
             model.jit_compile and not model.run_eagerly,
             settings.kind == "predict",
@@ -53,7 +55,21 @@ class JaxRunner:
     def __call__(self, inputs: StepInputs) -> Nested:
         return self._loop(*inputs.arguments())
 
+    def peak_bytes(self, inputs: StepInputs) -> int:
+        try:
+            return self.lower(inputs).peak_bytes()
+        except RuntimeError as error:
+            if shortage := memory_shortage(error):
+                return shortage.needed
+            raise
+
     def lower(self, inputs: StepInputs) -> JaxLoweredStep:
+        shapes = shapes_of(inputs.batches)
+        if shapes not in self._lowered:
+            self._lowered[shapes] = self._trace(inputs)
+        return self._lowered[shapes]
+
+    def _trace(self, inputs: StepInputs) -> JaxLoweredStep:
         if not self._jitted:
             cause = compat.why_not_jitted(self._model)
             raise ValueError(f"The model {self._model.name!r} has no compiled step: {cause}")

@@ -11,13 +11,17 @@ from keras_dist import compat
 from keras_dist.backends.jax import plan_constraints, shardings
 from keras_dist.backends.jax.flops import model_flops
 from keras_dist.backends.jax.graph_reader import OUTPUT_MARK, GraphReader, outline, value_like
+from keras_dist.backends.jax.jaxprs import without_dead_code
+from keras_dist.backends.jax.loops import evaluate_with_loops
 from keras_dist.backends.jax.trainer_state import state_variables
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.graph import Graph, Variable, add_variables
-from keras_dist.core.types import Nested, StepKind, Tensor
+from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
 
 
-def trace_step(model: keras.Model, kind: StepKind, batch: Nested) -> core.ClosedJaxpr:
+def trace_step(
+    model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
+) -> core.ClosedJaxpr:
     """A closed jaxpr, whose inputs are the leaves of the state and then those of the batch."""
 
     variables = state_variables(model, kind)
@@ -33,7 +37,7 @@ def trace_step(model: keras.Model, kind: StepKind, batch: Nested) -> core.Closed
         return jax.ShapeDtypeStruct(x.shape, dtype, sharding=on_mesh)
 
     state = tuple(list(map(abstract, group)) for group in variables)
-    step = getattr(model, f"{kind}_step")
+    step = transform(getattr(model, f"{kind}_step"))
     # A new function, because JAX would answer from an earlier trace of the same one.
     return jax.make_jaxpr(lambda *arguments: step(*arguments))(state, jax.tree.map(abstract, batch))
 
@@ -48,8 +52,9 @@ def read_step(
     batch: Nested,
     variables: Sequence[Variable],
     roles: AxisRoles,
+    transform: Transform,
 ) -> tuple[Graph, object]:
-    jaxpr, graph = trace_step(model, kind, batch).jaxpr, Graph()
+    jaxpr, graph = trace_step(model, kind, batch, transform).jaxpr, Graph()
     values = add_variables(graph, variables)
     by_id = {id(variable.source): values[variable.key] for variable in variables}
     state = [by_id[id(variable)] for group in state_variables(model, kind) for variable in group]
@@ -67,6 +72,20 @@ def mark_output(x: Tensor, key: str) -> Tensor:
 
 
 apply_plan = plan_constraints.apply_plan
+
+
+def simplify(step: Function, makes_loops: bool) -> Function:
+    def run(*arguments: Nested) -> Nested:
+        closed, shapes = jax.make_jaxpr(lambda *a: step(*a), return_shape=True)(*arguments)
+        closed, leaves = without_dead_code(closed), jax.tree.leaves(arguments)
+        results = (
+            evaluate_with_loops(closed, leaves)
+            if makes_loops
+            else core.jaxpr_as_fun(closed)(*leaves)
+        )
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run
 
 
 def runs_op_by_op(model: keras.Model) -> bool:

@@ -37,6 +37,10 @@ def sync(model: keras.Model) -> None:
     model.jax_state_sync()
 
 
+def optimizer_state(model: keras.Model, arguments: Sequence[Nested]) -> keras.StatelessScope:
+    return keras.StatelessScope(list(zip(model.optimizer.variables, arguments[0][2], strict=True)))
+
+
 def stacks_batches(model: keras.Model) -> bool:
     return not compat.IS_KERAS_3_15 and model.steps_per_execution > 1
 

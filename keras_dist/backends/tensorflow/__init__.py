@@ -1,7 +1,7 @@
 """Sharding with DTensor: its meshes, tensors and variables, and a partitioner of our own."""
 
 from keras_dist.backends.protocol import Backend, Traits
-from keras_dist.backends.tensorflow import arrays, devices, tracer, trainer
+from keras_dist.backends.tensorflow import arrays, autodiff, devices, tracer, trainer
 from keras_dist.backends.tensorflow.manual import TensorFlowManual
 from keras_dist.backends.tensorflow.patches import PATCHES
 from keras_dist.backends.tensorflow.processes import TensorFlowProcesses
@@ -13,6 +13,7 @@ _TRAITS = Traits(
     argmax_takes_nan=False,
     argmax_signs_zero_on=("cpu", "gpu", "tpu"),
     has_orbax_shards=False,
+    knows_peak=False,
 )
 BACKEND = Backend(
     devices,
@@ -21,6 +22,7 @@ BACKEND = Backend(
     TensorFlowProcesses(),
     trainer,
     tracer,
+    autodiff,
     None,
     _TRAITS,
     PATCHES,

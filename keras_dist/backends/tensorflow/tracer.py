@@ -15,12 +15,14 @@ from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, Block, Value
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.graph import Graph, Variable, add_variables
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.types import Function, Nested, StepKind, Tensor
+from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
 
 
-def trace_step(model: keras.Model, kind: StepKind, batch: Nested) -> tuple[Block, dict[int, Value]]:
+def trace_step(
+    model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
+) -> tuple[Block, dict[int, Value]]:
     """The batch's tensors are the first parameters. The map gives others by their handle's id."""
-    step = getattr(model, f"{kind}_step")
+    step = transform(getattr(model, f"{kind}_step"))
     leaves = keras.tree.flatten(batch)
     arrays = [tf.convert_to_tensor(x) for x in leaves if hasattr(x, "__array__")]
 
@@ -53,8 +55,9 @@ def read_step(
     batch: Nested,
     variables: Sequence[Variable],
     roles: AxisRoles,
+    transform: Transform,
 ) -> tuple[Graph, object]:
-    (block, params), graph = trace_step(model, kind, batch), Graph()
+    (block, params), graph = trace_step(model, kind, batch, transform), Graph()
     values, reader = add_variables(graph, variables), GraphReader(graph, roles.mesh)
     for variable in variables:
         if param := params.get(id(compat.stored_value(variable.source).handle)):
@@ -75,6 +78,11 @@ def mark_output(x: tf.Tensor, key: str) -> Tensor:
 
 def apply_plan(step: Function, mesh: Mesh, plan_for: object) -> Function:
     """The partitioner follows a plan from the layouts of variables and layers' outputs alone."""
+    return step
+
+
+def simplify(step: Function, makes_loops: bool) -> Function:
+    """The partitioner drops dead code by itself."""
     return step
 
 

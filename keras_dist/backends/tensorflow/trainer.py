@@ -10,10 +10,12 @@ import keras
 import tensorflow as tf
 
 from keras_dist import compat
-from keras_dist.backends.batches import Replay, shapes_of, take
+from keras_dist.backends.batches import Replay, elements_of, shapes_of, take
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
-from keras_dist.backends.tensorflow import execution
+from keras_dist.backends.tensorflow import arrays, execution, tracer
+from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.core.errors import UnknownSizeError
+from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Function, LayoutLike, Nested, StepKind
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
@@ -29,7 +31,7 @@ def take_inputs(model: keras.Model, kind: StepKind, arguments: Sequence[Nested])
 
 
 class TensorFlowRunner:
-    """Keras's function or, once a manual region has needed every size, one for each shape."""
+    """Keras's function or, once some part of it has needed every size, one for each shape."""
 
     def __init__(
         self, model: keras.Model, settings: StepSettings, stock: Callable[[], Function]
@@ -63,6 +65,20 @@ class TensorFlowRunner:
 
     def lower(self, inputs: StepInputs) -> NoReturn:
         check_can_lower()
+
+    def peak_bytes(self, inputs: StepInputs) -> int:
+        model, settings = self._model, self._settings
+        batch = max(inputs.batches, key=elements_of)
+        block, _ = tracer.trace_step(model, settings.kind, batch, settings.transform)
+        state, by_shape = 0, {}
+        for variable in (*model.variables, *model.optimizer.variables):
+            stored = compat.stored_value(variable)
+            placement = arrays.placement_of(stored)
+            count = placement.mesh.count(used_axes(placement.spec)) if placement else 1
+            by_shape.setdefault(tuple(stored.shape), count)
+            state += stored.shape.num_elements() * stored.dtype.size // count
+        by_rows = settings.roles.batch_shards
+        return state + temporary_bytes(block, lambda value: by_shape.get(value.dims, by_rows))
 
     def _make(self) -> Function:
         kind, transform = self._settings.kind, self._settings.transform
@@ -100,6 +116,12 @@ def sync(model: keras.Model) -> None:
 
 def moving_variables(
     model: keras.Model, kind: StepKind, state: State
+) -> AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def optimizer_state(
+    model: keras.Model, arguments: Sequence[Nested]
 ) -> AbstractContextManager[None]:
     return contextlib.nullcontext()
 

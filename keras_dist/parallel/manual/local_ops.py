@@ -235,7 +235,6 @@ def with_known_shape(x: Tensor, region: Region) -> Tensor:
     if not unknown:
         return x
     if not compat.in_symbolic_scope():
-        UnknownSizeError.raised += 1
         raise UnknownSizeError(
             f"A manual region needs every size of its inputs, but is traced with the shape "
             f"{tuple(x.shape)}. Give the function's input signature a fixed batch size."

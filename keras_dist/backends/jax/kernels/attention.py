@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax import gpus
@@ -23,6 +24,7 @@ from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 from keras_dist.core.types import Device, Tensor
 
+ATTENTION_OUTPUT = "attention output"
 LONG_SCORES = 1024 * 1024
 """From this many scores for each head, attention is computed without keeping them."""
 
@@ -92,7 +94,8 @@ def _per_shard(
         out_specs=spec,
         check_vma=False,
     )
-    return sharded(*map(padded, (query, key, value, bias, mask)))[:batch]
+    result = sharded(*map(padded, (query, key, value, bias, mask)))[:batch]
+    return checkpoint_name(result, ATTENTION_OUTPUT)
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor) -> None:

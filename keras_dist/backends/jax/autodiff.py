@@ -1,0 +1,85 @@
+"""JAX's function transformations."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+from jax.extend import core
+
+from keras_dist.backends.jax import op_rules
+from keras_dist.backends.jax.flops import Jaxpr, inner_jaxprs
+from keras_dist.backends.jax.jaxprs import Fingerprints
+from keras_dist.backends.jax.kernels.attention import ATTENTION_OUTPUT
+from keras_dist.backends.step_protocol import Keep
+from keras_dist.core.types import Function, Nested, Tensor
+
+BLOCK = "rematerialized_block"
+"""The name of the jitted function that holds one."""
+
+_policies = jax.checkpoint_policies
+_POLICIES: dict[Keep, Function | None] = {
+    "products": _policies.save_from_both_policies(
+        _policies.dots_with_no_batch_dims_saveable,
+        _policies.save_only_these_names(ATTENTION_OUTPUT),
+    ),
+    "inputs": None,
+}
+KEEPS = tuple(_POLICIES)
+CAN_VECTORIZE = True
+scan, vmap = jax.lax.scan, jax.vmap
+
+
+def gradient(
+    function: Callable[..., tuple[Tensor, Nested]], tensors: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Nested]:
+    return jax.grad(lambda given: function(*given), has_aux=True)(list(tensors))
+
+
+def is_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
+    def holds(jaxpr: Jaxpr) -> bool:
+        return all(
+            all(map(holds, inner_jaxprs(equation)))
+            if equation.primitive.name in ("jit", "custom_jvp_call")
+            else equation.primitive.name in op_rules.ELEMENTWISE or _spreads_scalar(equation)
+            for equation in jaxpr.eqns
+        )
+
+    closed = jax.make_jaxpr(lambda x: function(x))(jax.ShapeDtypeStruct(like.shape, like.dtype))
+    return not closed.consts and holds(closed.jaxpr)
+
+
+def _spreads_scalar(equation: core.JaxprEqn) -> bool:
+    return (
+        equation.primitive.name == "broadcast_in_dim"
+        and not equation.params["broadcast_dimensions"]
+    )
+
+
+def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return jax.checkpoint(function)(*tensors)
+
+
+class SharedBlocks:
+    """Every block's own code is traced. Those that agree are differentiated and lowered once."""
+
+    def __init__(self) -> None:
+        self._fingerprints = Fingerprints()
+        self._jitted: dict[Hashable, Function] = {}
+
+    def __call__(
+        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], keep: Keep
+    ) -> list[Tensor]:
+        # Whatever it reads, be it an argument, a mask or a weight, becomes one of the constants.
+        closed = jax.make_jaxpr(lambda: function(*tensors))()
+        jaxpr = closed.jaxpr
+        key = self._fingerprints.of(jaxpr), keep
+        if key not in self._jitted:
+
+            def block(*operands: Tensor) -> list[Tensor]:
+                return jax.core.eval_jaxpr(jaxpr, operands)
+
+            block.__name__ = BLOCK
+            self._jitted[key] = jax.jit(jax.checkpoint(block, policy=_POLICIES[keep]))
+        return self._jitted[key](*closed.consts)
+
+
+rematerializer = SharedBlocks

@@ -1,0 +1,98 @@
+"""Comparing, pruning and evaluating parts of jaxprs."""
+
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from keras_dist.backends.jax.flops import Equation, Jaxpr
+from keras_dist.core.types import Tensor
+
+_JAX_SOURCE = os.path.dirname(jax.__file__)
+
+
+def without_dead_code(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    jaxpr = closed.jaxpr
+    opened = jaxpr.replace(
+        constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars], debug_info=_open(jaxpr)
+    )
+    pruned, _ = partial_eval.dce_jaxpr(opened, [True] * len(jaxpr.outvars), instantiate=True)
+    return closed.replace(jaxpr=jaxpr.replace(eqns=pruned.eqns))
+
+
+def _open(jaxpr: Jaxpr) -> Any:
+    """Its debug info, for a jaxpr with other arguments and results."""
+    return jaxpr.debug_info.with_unknown_names()
+
+
+def variables_of(atoms: Sequence[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def evaluate(parent: Jaxpr, equations: Sequence[Equation], values: dict[core.Var, Tensor]) -> None:
+    """Traces some of a jaxpr's equations again, and adds their results to `values`."""
+    made = [var for equation in equations for var in equation.outvars]
+    used = dict.fromkeys(var for equation in equations for var in variables_of(equation.invars))
+    needed = list(used.keys() - set(made))
+    part = parent.replace(
+        constvars=[], invars=needed, outvars=made, eqns=list(equations), debug_info=_open(parent)
+    )
+    results = jax.core.eval_jaxpr(part, [], *map(values.__getitem__, needed))
+    values.update(zip(made, results, strict=True))
+
+
+class Fingerprints:
+    """Gives two jaxprs the same number only if they compute the same, gradients included."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._known: dict[int, tuple[Jaxpr, int]] = {}
+
+    def of(self, jaxpr: Jaxpr) -> int:
+        if id(jaxpr) not in self._known:
+            number = self._numbers.setdefault(self._structure(jaxpr), len(self._numbers))
+            self._known[id(jaxpr)] = jaxpr, number  # Holding it keeps its id in use.
+        return self._known[id(jaxpr)][1]
+
+    def _structure(self, jaxpr: Jaxpr) -> Hashable:
+        places: dict[core.Var, int] = {}
+
+        def names(atoms: Sequence[Any]) -> Hashable:
+            return tuple(
+                (self._value(x.val) if isinstance(x, core.Literal) else _place(places, x), x.aval)
+                for x in atoms
+            )
+
+        inputs = names([*jaxpr.constvars, *jaxpr.invars])
+        equations = tuple(
+            (e.primitive, names(e.invars), names(e.outvars), self._params(e)) for e in jaxpr.eqns
+        )
+        return inputs, equations, names(jaxpr.outvars)
+
+    def _params(self, equation: Equation) -> Hashable:
+        params = equation.params
+        if equation.primitive.name == "custom_jvp_call":
+            # Its rule is a new function in every trace. JAX's own hold no state, as a user's may.
+            source = params["call_jaxpr"].jaxpr.debug_info.func_src_info
+            if _JAX_SOURCE in source:
+                params = {"source": source, "call": params["call_jaxpr"]}
+        return tuple((name, self._value(value)) for name, value in params.items())
+
+    def _value(self, value: Any) -> Hashable:
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            return self.of(getattr(value, "jaxpr", value)), tuple(
+                map(id, getattr(value, "consts", ()))
+            )
+        if isinstance(value, tuple | list):
+            return tuple(map(self._value, value))
+        if isinstance(value, float | np.generic) or getattr(value, "shape", None) == ():
+            return np.asarray(value).tobytes()
+        return value if isinstance(value, Hashable) else id(value)
+
+
+def _place(places: dict[core.Var, int], var: core.Var) -> int:
+    return places.setdefault(var, len(places))

@@ -1,0 +1,199 @@
+"""Turning runs of like blocks into loops, so that XLA compiles one block for the whole run.
+
+This is done after differentiation, where the forward and the backward pass are one run each. No
+gradient goes through these loops, so an iteration can pick its weights and need no stack of them.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from keras_dist.backends.jax.autodiff import BLOCK
+from keras_dist.backends.jax.flops import Equation, Jaxpr
+from keras_dist.backends.jax.jaxprs import Fingerprints, evaluate, variables_of
+from keras_dist.core.types import Tensor
+
+_FEWEST_ITERATIONS = 2
+_LONGEST_PERIOD = 8
+"""Models may alternate kinds of block, as five local attentions and one global."""
+
+Iteration: TypeAlias = Sequence[Equation]
+
+
+class _Row(NamedTuple):
+    """A value that is one row of a loop's stacked results."""
+
+    stack: Tensor
+    position: int
+
+
+def evaluate_with_loops(closed: core.ClosedJaxpr, arguments: Sequence[Tensor]) -> list[Tensor]:
+    jaxpr = closed.jaxpr
+    given = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True)
+    values, rows, pending = dict(given), dict[core.Var, _Row](), list(jaxpr.eqns)
+    for run in _runs(jaxpr):
+        parts = _around(pending, run)
+        loop = _Loop(run)
+        if parts and loop.is_regular:
+            before, pending = parts
+            evaluate(jaxpr, before, values)
+            later = [*jaxpr.outvars, *(var for equation in pending for var in equation.invars)]
+            loop.trace(values, rows, set(variables_of(later)))
+    evaluate(jaxpr, pending, values)
+    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in jaxpr.outvars]
+
+
+def _runs(jaxpr: Jaxpr) -> Iterator[list[Iteration]]:
+    calls = [e for e in jaxpr.eqns if e.params.get("name") == BLOCK and not e.effects]
+    fingerprints = Fingerprints()
+    kinds = [fingerprints.of(call.params["jaxpr"].jaxpr) for call in calls]
+    start = 0
+
+    def covered(period: int) -> int:
+        end = start + period
+        while kinds[end : end + period] == kinds[start : start + period] and end < len(kinds):
+            end += period
+        return end - start if end - start >= _FEWEST_ITERATIONS * period else 0
+
+    while start < len(calls):
+        period = max(range(1, _LONGEST_PERIOD + 1), key=covered)
+        if length := covered(period):
+            yield [calls[first : first + period] for first in range(start, start + length, period)]
+        start += length or 1
+
+
+def _around(
+    equations: list[Equation], run: list[Iteration]
+) -> tuple[list[Equation], list[Equation]] | None:
+    """The equations to trace before the loop and after it. None if one must come in between."""
+    calls = {id(call) for iteration in run for call in iteration}
+    last = next(index for index, equation in enumerate(equations) if equation is run[-1][-1])
+    before, after, from_run, delayed = [], [], set(), set[core.Var]()
+    for equation in equations[: last + 1]:
+        operands = variables_of(equation.invars)
+        if id(equation) in calls:
+            if not delayed.isdisjoint(operands):
+                return None
+            from_run.update(equation.outvars)
+        elif from_run.isdisjoint(operands) and delayed.isdisjoint(operands):
+            before.append(equation)
+        elif equation.effects:
+            return None
+        else:
+            after.append(equation)
+            delayed.update(equation.outvars)
+    return before, after + equations[last + 1 :]
+
+
+class _Loop:
+    """A column holds what stands at one place among the operands or results of each iteration."""
+
+    def __init__(self, run: list[Iteration]) -> None:
+        self._count = len(run)
+        self._operands, self._results = (
+            list(zip(*([x for e in calls for x in getattr(e, side)] for calls in run), strict=True))
+            for side in ("invars", "outvars")
+        )
+        self._first = run[0]
+        made = {
+            var: (place, i)
+            for place, column in enumerate(self._results)
+            for i, var in enumerate(column)
+        }
+        self._inner: dict[int, int] = {}
+        self._carried: dict[int, int] = {}
+        """For an operand's place, that of the result from the same or the previous iteration."""
+        self.is_regular = True
+        for place, column in enumerate(self._operands):
+            sources = [None if isinstance(x, core.Literal) else made.get(x) for x in column]
+            if (latest := sources[-1]) is None:
+                self.is_regular &= not any(sources)
+            elif sources == [(latest[0], i) for i in range(len(run))]:
+                self._inner[place] = latest[0]
+            else:
+                self.is_regular &= sources == [None, *((latest[0], i) for i in range(len(run) - 1))]
+                self._carried[place] = latest[0]
+
+    def trace(
+        self, values: dict[core.Var, Tensor], rows: dict[core.Var, _Row], used: set[core.Var]
+    ) -> None:
+        """Adds the results that are `used` later to `values`, and notes which are rows of stacks."""
+
+        def read(atom: Any) -> Tensor:
+            return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+        given = {
+            place: [_source(atom, rows, read) for atom in column]
+            for place, column in enumerate(self._operands)
+            if place not in self._inner and place not in self._carried
+        }
+        # What is carried is stacked as it comes in, which is how the backward pass needs it.
+        kept = [place for place in self._carried if used.intersection(self._operands[place][1:])]
+        stacked = [
+            place
+            for place, column in enumerate(self._results)
+            if place not in self._carried.values() and used.intersection(column)
+        ]
+
+        def body(carry: dict[int, Tensor], index: Tensor) -> tuple[Any, Any]:
+            results = self._iteration({**_pick(given, index), **carry})
+            new = {place: results[result] for place, result in self._carried.items()}
+            return new, ([carry[place] for place in kept], [results[place] for place in stacked])
+
+        start = {place: read(self._operands[place][0]) for place in self._carried}
+        last, stacks = jax.lax.scan(body, start, jnp.arange(self._count))
+        columns = [self._operands[p] for p in kept] + [self._results[p] for p in stacked]
+        for column, stack in zip(columns, [*stacks[0], *stacks[1]], strict=True):
+            for position, var in enumerate(column):
+                if not isinstance(var, core.Literal):
+                    rows[var] = _Row(stack, position)
+                    if var not in values:
+                        values[var] = jax.lax.index_in_dim(stack, position, keepdims=False)
+        for place, result in self._carried.items():
+            values[self._results[result][-1]] = last[place]
+
+    def _iteration(self, operands: dict[int, Tensor]) -> list[Tensor]:
+        results: list[Tensor] = []
+        place = 0
+        for call in self._first:
+            own = range(place, place := place + len(call.invars))
+            given = [results[self._inner[p]] if p in self._inner else operands[p] for p in own]
+            results += core.jaxpr_as_fun(call.params["jaxpr"])(*given)
+        return results
+
+
+def _source(atom: Any, rows: dict[core.Var, _Row], read: Any) -> Tensor | _Row:
+    return read(atom) if isinstance(atom, core.Literal) or atom not in rows else rows[atom]
+
+
+def _pick(columns: dict[int, list[Tensor | _Row]], index: Tensor) -> dict[int, Tensor]:
+    """Each column's entry for one iteration. Columns that change source together share a switch."""
+    groups = defaultdict(list)
+    for place, column in columns.items():
+        numbers: dict[int, int] = {}
+        sources = (id(x.stack if isinstance(x, _Row) else x) for x in column)
+        groups[tuple(numbers.setdefault(x, len(numbers)) for x in sources)].append(place)
+
+    def branch(places: list[int], first: int) -> list[Tensor]:
+        return [_entry(columns[place], first, index) for place in places]
+
+    picked = {}
+    for choices, places in groups.items():
+        firsts = map(choices.index, range(max(choices) + 1))
+        branches = [functools.partial(branch, places, first) for first in firsts]
+        chosen = jax.lax.switch(jnp.array(choices)[index], branches)
+        picked |= dict(zip(places, chosen, strict=True))
+    return picked
+
+
+def _entry(column: list[Tensor | _Row], first: int, index: Tensor) -> Tensor:
+    if not isinstance(source := column[first], _Row):
+        return source
+    positions = np.array([x.position if isinstance(x, _Row) else 0 for x in column])
+    return jax.lax.dynamic_index_in_dim(source.stack, jnp.asarray(positions)[index], keepdims=False)

@@ -1,0 +1,103 @@
+"""TensorFlow's function transformations."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from keras_dist.backends.step_protocol import Keep, Rematerializer
+from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
+from keras_dist.core.types import Function, Nested, Tensor
+
+KEEPS: tuple[Keep, ...] = ("inputs",)
+CAN_VECTORIZE = False
+_ELEMENTWISE = {*UNARY, *BINARY, "SelectV2", "ClipByValue", "Identity", "StopGradient"}
+_HARMLESS_STATE = {"ReadVariableOp", "VariableShape", "Assert", "While", "If", "EagerPyFunc"}
+
+
+def gradient(
+    function: Callable[..., tuple[Tensor, Nested]], tensors: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Nested]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(tensors)
+        value, extra = function(*tensors)
+    return tape.gradient(value, list(tensors), unconnected_gradients="zero"), extra
+
+
+def scan(body: Function, carry: Nested, stacks: Nested) -> tuple[Nested, Nested]:
+    count = tf.nest.flatten(stacks)[0].shape[0]
+
+    def rows_at(index: Tensor) -> Nested:
+        return tf.nest.map_structure(lambda stack: tf.gather(stack, index), stacks)
+
+    def iterate(index: Tensor, carry: Nested, arrays: Nested) -> Nested:
+        carry, rows = body(carry, rows_at(index))
+        return index + 1, carry, tf.nest.map_structure(lambda a, x: a.write(index, x), arrays, rows)
+
+    _, like = body(carry, rows_at(0))  # For its shapes only: the partitioner drops these ops.
+    arrays = tf.nest.map_structure(
+        lambda x: tf.TensorArray(x.dtype, count, element_shape=x.shape), like
+    )
+    _, carry, arrays = tf.while_loop(
+        lambda index, *_: index < count, iterate, (0, carry, arrays), parallel_iterations=1
+    )
+    return carry, tf.nest.map_structure(lambda array: array.stack(), arrays)
+
+
+def vmap(function: Function) -> Function:
+    def on_one(*stacks: Nested) -> Nested:
+        results = function(*tf.nest.map_structure(lambda x: tf.squeeze(x, 0), stacks))
+        return tf.nest.map_structure(lambda x: tf.expand_dims(x, 0), results)
+
+    return on_one
+
+
+def is_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
+    traced = tf.function(lambda x: function(x), autograph=False)
+    graph = traced.get_concrete_function(tf.TensorSpec(like.shape, like.dtype)).graph
+    return not graph.external_captures and all(
+        op.type in _ELEMENTWISE | {"Placeholder", "NoOp"}
+        or (op.type == "Const" and op.outputs[0].shape.rank == 0)
+        for op in graph.get_operations()
+    )
+
+
+def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`tf.recompute_grad` takes and gives only what has gradients, so the rest goes around it."""
+    first: list[Tensor] = []
+
+    def on_floats(*floats: Tensor) -> list[Tensor]:
+        results = function(*_with_floats(tensors, floats))
+        first.extend(() if first else results)
+        return [x for x in results if x.dtype.is_floating]
+
+    floats = tf.recompute_grad(on_floats)(*(x for x in tensors if x.dtype.is_floating))
+    return _with_floats(first, floats)
+
+
+def _with_floats(tensors: Sequence[Tensor], floats: Sequence[Tensor]) -> list[Tensor]:
+    given = iter(floats)
+    return [next(given) if x.dtype.is_floating else x for x in tensors]
+
+
+def _checked_checkpoint(
+    function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], keep: Keep
+) -> list[Tensor] | str:
+    graph = tf.compat.v1.get_default_graph()
+    start = graph.num_operations()
+    results = checkpoint(function, tensors)
+    ops = graph.get_operations()[start:]
+    own, given = set(ops), set(map(id, tensors))
+    for op in ops:
+        if op.type == "ResourceGather" or (
+            op.type == "GatherV2" and op.inputs[0].op.type == "ReadVariableOp"
+        ):
+            return "tf.recompute_grad would make a lookup's sparse gradient dense"
+        if op.op_def.is_stateful and op.type not in _HARMLESS_STATE:
+            return f"its op {op.type} has state, and would give another result the second time"
+        if any(x.dtype.is_floating and x.op not in own and id(x) not in given for x in op.inputs):
+            return "it reads a tensor that is not among its arguments, which would get no gradient"
+    return results
+
+
+def rematerializer() -> Rematerializer:
+    return _checked_checkpoint

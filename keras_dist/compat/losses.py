@@ -1,0 +1,57 @@
+"""The losses and metrics that a model was compiled with."""
+
+import functools
+from typing import Any
+
+import keras
+
+from keras_dist.compat.lookup import internal
+from keras_dist.core.types import Function, Nested, Tensor
+
+_LossWrapper: Any = internal("losses.losses", "LossFunctionWrapper")
+_MetricWrapper = keras.metrics.MeanMetricWrapper
+
+
+def function_of(holder: object) -> functools.partial[Tensor] | None:
+    """The function of `y_true` and `y_pred` that a loss or metric only reduces, if that is all."""
+    kind = type(holder)
+    if isinstance(holder, _LossWrapper) and (kind.call, kind.__call__) == (
+        _LossWrapper.call,
+        _LossWrapper.__call__,
+    ):
+        return functools.partial(holder.fn, **holder._fn_kwargs)
+    if isinstance(holder, _MetricWrapper) and kind.update_state is _MetricWrapper.update_state:
+        return functools.partial(holder._fn, **holder._fn_kwargs)
+    return None
+
+
+def with_function(holder: object, function: Function) -> Any:
+    """A twin of such a loss or metric, with the same variables, that reduces another function."""
+    twin = object.__new__(type(holder))
+    name = "_fn" if isinstance(holder, _MetricWrapper) else "fn"
+    vars(twin).update(vars(holder), **{name: function, "_fn_kwargs": {}})
+    return twin
+
+
+def given_metrics(model: keras.Model) -> list[object]:
+    """As they were passed to `compile`: objects, functions or names."""
+    compiled = getattr(model, "_compile_metrics", None)
+    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
+    return [metric for metric in keras.tree.flatten(given) if metric is not None]
+
+
+def metrics_by_output(
+    model: keras.Model, y: Nested, y_pred: Nested
+) -> list[tuple[keras.Metric, Tensor, Tensor]]:
+    """Each compiled metric, with the labels and the output that it will be given."""
+    compiled = model._compile_metrics
+    if compiled is None:
+        return []
+    if not compiled.built:
+        compiled.build(y, y_pred)
+    return [
+        (metric, labels, output)
+        for lists in (compiled._flat_metrics, compiled._flat_weighted_metrics)
+        for own, labels, output in zip(lists, *map(compiled._flatten_y, (y, y_pred)), strict=False)
+        for metric in (own.metrics if own else ())
+    ]

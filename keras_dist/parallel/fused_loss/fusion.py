@@ -1,0 +1,235 @@
+"""Computing a step's loss and metrics from the head's input, which leaves the logits dead code."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import keras
+from keras import ops
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.cluster.topology import platform_of
+from keras_dist.core.errors import UnknownSizeError
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform
+from keras_dist.model.policy import Policy
+from keras_dist.model.records import layer_record
+from keras_dist.parallel.fused_loss import eligibility, heads
+from keras_dist.parallel.fused_loss.tiles import Measure, Results, TiledHead
+from keras_dist.parallel.fused_loss.tiling import FEWEST_LOGITS, tiling_for
+
+
+@dataclass
+class _Fusion:
+    """One trace of a step."""
+
+    model: keras.Model
+    policy: Policy
+    loss_scale: Callable[[], Tensor] | None
+    """None in a step that takes no gradients."""
+    metrics: list[tuple[keras.Metric, Tensor, Tensor]] | None = None
+    """While the model's loss is computed: each metric, with its labels and its output."""
+    values: dict[int, Tensor] = field(default_factory=dict)
+    """What the tiles have computed for each metric, by its id."""
+    paths: list[str] = field(default_factory=list)
+
+
+_fusion: Scoped[_Fusion | None] = Scoped(None)
+
+
+def transform(model: keras.Model, kind: StepKind, policy: Policy) -> Transform | None:
+    if kind == "predict" or eligibility.model_obstacle(model, policy):
+        return None
+
+    def wrap(step: Function) -> Function:
+        def run(*arguments: Nested) -> Nested:
+            def loss_scale() -> Tensor:
+                with backend().trainer.optimizer_state(model, arguments):
+                    return model.optimizer.scale_loss(ops.ones(()))
+
+            fusion = _Fusion(model, policy, loss_scale if kind == "train" else None)
+            with _fusion.set(fusion):
+                results = step(*arguments)
+            paths = layer_record(model).loss_paths
+            paths[kind] = max(fusion.paths, key=_is_fused, default=_plain(eligibility.NO_HEAD))
+            return results
+
+        return run
+
+    return wrap
+
+
+def describe(model: keras.Model, policy: Policy) -> str:
+    """Which path the loss takes, and why."""
+    paths = layer_record(model).loss_paths
+    traced = next(
+        (paths[k] for k in ("train", "test") if getattr(model, f"{k}_function") and k in paths),
+        None,
+    )
+    if traced and not eligibility.model_obstacle(model, policy):
+        return traced
+    if obstacle := eligibility.expected_obstacle(model, policy):
+        return _plain(obstacle)
+    return "fused with the output projection, in tiles, for any batch whose logits are large"
+
+
+def _plain(obstacle: str) -> str:
+    return f"plain, because {obstacle}"
+
+
+def _is_fused(path: str) -> bool:
+    return path.startswith("fused")
+
+
+def note_logits(
+    original: Function, operation: keras.Operation, *args: object, **kw: object
+) -> Nested:
+    outputs = original(operation, *args, **kw)
+    if _fusion.get() and backend().arrays.is_traced(outputs):
+        heads.note_call(operation, (args, kw), outputs)
+    return outputs
+
+
+def note_cast(original: Function, policy: keras.DTypePolicy, x: Tensor, *args: object) -> Tensor:
+    result = original(policy, x, *args)
+    if _fusion.get() and result is not x and backend().arrays.is_traced(x):
+        heads.note_function(lambda y: original(policy, y, *args), ((x,), {}), result, True)
+    return result
+
+
+def compute_loss(
+    original: Function,
+    model: keras.Model,
+    x: Nested = None,
+    y: Nested = None,
+    y_pred: Nested = None,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    fusion = _fusion.get()
+    with contextlib.ExitStack() as stack:
+        if fusion and fusion.model is model and y is not None:
+            fusion.metrics = compat.metrics_by_output(model, y, y_pred)
+            stack.callback(setattr, fusion, "metrics", None)
+        return original(model, x, y, y_pred, *args, **kwargs)
+
+
+def call_loss(
+    original: Function,
+    loss: keras.Loss,
+    y_true: Nested,
+    y_pred: Nested,
+    sample_weight: Nested = None,
+) -> Tensor:
+    fusion = _fusion.get()
+    if fusion is None or fusion.metrics is None or not backend().arrays.is_traced(y_pred):
+        return original(loss, y_true, y_pred, sample_weight)
+    metrics = [(metric, labels) for metric, labels, output in fusion.metrics if output is y_pred]
+    if obstacle := _obstacle(fusion, loss, metrics, y_true, y_pred):
+        fusion.paths.append(_plain(obstacle))
+        return original(loss, y_true, y_pred, sample_weight)
+
+    def per_token(labels: Tensor, logits: Tensor) -> Tensor:
+        return loss.call(*(ops.convert_to_tensor(x, loss.dtype) for x in (labels, logits)))
+
+    like = per_token(y_true, y_pred)  # Only its shape and its mask are used.
+
+    def reduce(values: Tensor) -> Tensor:
+        twin = compat.with_function(
+            loss, lambda *_: compat.with_notes_of(like, ops.reshape(values, like.shape))
+        )
+        return original(twin, y_true, y_pred, sample_weight)
+
+    # The reduction is linear, so its gradient anywhere is the weight of each token.
+    weights = scale = None
+    if fusion.loss_scale:
+        scale, zeros = ops.cast(fusion.loss_scale(), like.dtype), ops.zeros(like.shape, like.dtype)
+        (weights,), _ = backend().autodiff.gradient(
+            lambda x: (ops.sum(reduce(x)) * scale, ()), [zeros]
+        )
+    measures = [Measure(compat.function_of(metric), labels) for metric, labels in metrics]
+    results = _tiled_head(fusion, y_pred).run([Measure(per_token, y_true), *measures], weights)
+    for (metric, _), values in zip(metrics, results.values[1:], strict=True):
+        fusion.values[id(metric)] = values
+    total = reduce(results.values[0])
+    return total if scale is None else _with_gradients(total, results, scale)
+
+
+def _obstacle(
+    fusion: _Fusion,
+    loss: keras.Loss,
+    metrics: list[tuple[keras.Metric, Tensor]],
+    y_true: Tensor,
+    y_pred: Tensor,
+) -> str | None:
+    logits = compat.origin_of(y_pred)
+    if logits is None or not logits.is_tokenwise():
+        return eligibility.NO_HEAD
+    readers = (metric for metric, _ in metrics)
+    if obstacle := eligibility.loss_obstacle(loss) or eligibility.metrics_obstacle(readers):
+        return obstacle
+    labels = [y_true, *(labels for _, labels in metrics)]
+    if not all(map(backend().arrays.is_tensor, labels)):
+        return "the labels are not a dense tensor"
+    shapes, tokens = [tuple(x.shape) for x in labels], tuple(y_pred.shape[:-1])
+    if any(None in shape for shape in (tokens, *shapes)):
+        raise UnknownSizeError("The fused loss needs the batch's sizes. Pass fused_loss=False.")
+    if not tokens or any(shape not in (tokens, (*tokens, 1)) for shape in shapes):
+        return "there is not one label for each token"
+    each = math.prod(y_pred.shape) // len(fusion.policy.abstract_mesh.devices)
+    return (
+        f"the logits are small: {format_bytes(4 * each)} a device" if each < FEWEST_LOGITS else None
+    )
+
+
+def _tiled_head(fusion: _Fusion, y_pred: Tensor) -> TiledHead:
+    logits, policy = compat.origin_of(y_pred), fusion.policy
+    *tokens, classes = y_pred.shape
+    tiling = tiling_for(
+        policy.head_roles(),
+        math.prod(tokens),
+        logits.head.hidden.shape[-1],
+        classes,
+        on_cpus=platform_of(policy.abstract_mesh) == "cpu",
+        # Without groups, the projection's gradient would be reduced after every tile.
+        gathers_tokens=not backend().autodiff.CAN_VECTORIZE,
+    )
+    fusion.paths.append(
+        f"fused with {logits.head.layer.name!r}, in {tiling.tiles} tiles, because its logits "
+        f"would take {format_bytes(4 * math.prod(y_pred.shape))}"
+    )
+    return TiledHead(logits, tiling, knows_layouts=not policy.plans)
+
+
+def _with_gradients(total: Tensor, results: Results, scale: Tensor) -> Tensor:
+    @ops.custom_gradient
+    def attach(total: Tensor, *operands: Tensor) -> tuple[Tensor, Function]:
+        def backward(upstream: Tensor) -> tuple[Tensor, ...]:
+            factor = ops.mean(upstream) / scale
+            pairs = zip(results.gradients, operands, strict=True)
+            return upstream, *(
+                ops.cast(ops.cast(g, factor.dtype) * factor, x.dtype) for g, x in pairs
+            )
+
+        return total, backward
+
+    return attach(total, *results.operands)
+
+
+def update_metric(
+    original: Function,
+    metric: keras.Metric,
+    y_true: Nested,
+    y_pred: Nested,
+    *args: object,
+    **kw: object,
+) -> Nested:
+    fusion = _fusion.get()
+    values = fusion.values.pop(id(metric), None) if fusion else None
+    if values is not None:
+        like = compat.function_of(metric)(y_true, y_pred)
+        metric = compat.with_function(metric, lambda *_: ops.reshape(values, like.shape))
+    return original(metric, y_true, y_pred, *args, **kw)

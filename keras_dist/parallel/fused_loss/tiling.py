@@ -1,0 +1,56 @@
+"""How the tokens and the classes of a head are cut, between devices and into tiles."""
+
+import math
+from dataclasses import dataclass
+
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes
+
+FEWEST_LOGITS = 2**20
+"""For each device. Fewer take less memory than a loop is worth."""
+_FEWEST_TILES = 4
+# An accelerator needs large products to be busy, and a CPU gains from what stays in its cache.
+_TILE_LOGITS, _TILE_LOGITS_ON_CPUS = 2**26, 2**22
+_ROWS_WORTH_A_PASS = 1024
+"""Each tile reads and writes the projection's whole gradient, which few rows would not pay for."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    mesh: Mesh
+    class_axes: Axes
+    """They shard the classes, so the projection is not gathered along them."""
+    token_axes: Axes
+    """They shard a tile's tokens."""
+    gathered_axes: Axes
+    """They shard the tokens outside the loop, and the classes inside it."""
+    tiles: int
+    rows: int
+    """That each shard of the tokens gives to one tile."""
+
+    @property
+    def shard_axes(self) -> Axes:
+        return self.token_axes + self.gathered_axes
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.count(self.shard_axes)
+
+
+def tiling_for(
+    roles: AxisRoles, tokens: int, width: int, classes: int, *, on_cpus: bool, gathers_tokens: bool
+) -> Tiling:
+    """Along FSDP's axes the tokens travel if they are fewer than the classes, or if told to."""
+    mesh = roles.mesh
+    replicas = mesh.count(name for name in roles.batch if name not in roles.weights)
+    movable = roles.weights if gathers_tokens or tokens < classes * replicas else ()
+    class_axes = mesh.dividing_axes(classes, roles.outside_batch + movable)
+    token_axes = tuple(n for n in roles.batch + roles.outside_batch if n not in class_axes)
+    gathered = tuple(name for name in roles.batch if name in class_axes)
+    own_classes = classes // mesh.count(class_axes)
+    budget = _TILE_LOGITS_ON_CPUS if on_cpus else _TILE_LOGITS
+    rows = max(budget // own_classes, min(width, _ROWS_WORTH_A_PASS)) / mesh.count(gathered)
+    each = math.ceil(tokens / mesh.count(token_axes + gathered))
+    rows = math.ceil(each / max(math.ceil(each / rows), _FEWEST_TILES))
+    return Tiling(mesh, class_axes, token_axes, gathered, math.ceil(each / rows), rows)

@@ -1,0 +1,156 @@
+"""Rematerializing chosen blocks while a step is traced. The model itself does not change."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import keras
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.step_protocol import Keep, Rematerializer
+from keras_dist.core.errors import report
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model.policy import Policy
+from keras_dist.model.records import layer_record, variable_record
+from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.parallel.remat.blocks import Block
+from keras_dist.parallel.remat.recompute import recomputed
+from keras_dist.sharding.tensor_layout import constrain
+
+_KEPT = {"inputs": "only their inputs", "products": "their products"}
+
+
+@dataclass(frozen=True)
+class Remat:
+    """One rung of a ladder. Each rung makes one more block keep less than on the rung below."""
+
+    blocks: Sequence[Block]
+    rung: int
+    policy: Policy
+
+    def keeps(self) -> dict[Block, Keep]:
+        options, count = backend().autodiff.KEEPS, len(self.blocks)
+        levels = ((self.rung - index - 1) // count for index in range(count))
+        return {
+            b: options[level] for b, level in zip(self.blocks, levels, strict=True) if level >= 0
+        }
+
+    def __call__(self, step: Function) -> Function:
+        def run(*arguments: Nested) -> Nested:
+            with _trace.set(_Trace(self.keeps(), self.policy, backend().autodiff.rematerializer())):
+                return step(*arguments)
+
+        return run
+
+    def __str__(self) -> str:
+        counts = Counter(self.keeps().values())
+        kept = " and ".join(f"{count} keep {_KEPT[keep]}" for keep, count in counts.items())
+        return f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}"
+
+
+class _Trace:
+    def __init__(
+        self, keeps: dict[Block, Keep], policy: Policy, checkpoint: Rematerializer
+    ) -> None:
+        self.keeps, self._policy, self._checkpoint = keeps, policy, checkpoint
+        self.by_layer = {id(block.layers[0]): block for block in keeps if not block.graph}
+        self.by_first_node = {id(block.nodes[0]): block for block in keeps if block.graph}
+        self.graphs = {id(block.graph) for block in keeps}
+
+    def call(self, block: Block, function: Function, arguments: Nested) -> Nested:
+        leaves = keras.tree.flatten(arguments)
+        is_local = on_shard() or any(isinstance(x, keras.KerasTensor) for x in leaves)
+        if is_local or compat.in_symbolic_scope() or not all(x.built for x in block.layers):
+            return function(*arguments[0], **arguments[1])
+
+        def checkpoint(
+            on_tensors: Callable[..., list[Tensor]], tensors: list[Tensor]
+        ) -> list[Tensor]:
+            results = self._checkpoint(on_tensors, tensors, self.keeps[block])
+            if isinstance(results, str):
+                raise _RefusedError(results)
+            return results
+
+        layers = [inner for layer in block.layers for inner in compat.all_layers(layer)]
+        try:
+            with _trace.set(None):  # A shared layer may be a block elsewhere.
+                inner = functools.partial(self._with_sharded_gradients, block, function)
+                return recomputed(checkpoint, inner, arguments, layers)
+        except _RefusedError as cause:
+            if not (record := layer_record(block.layers[0])).warned_of_remat:
+                message = f"The block {block.name!r} is not rematerialized: {cause}."
+                report(
+                    f"{message} Leave it out with remat=lambda layer: ...",
+                    strict=self._policy.strict,
+                )
+            record.warned_of_remat = True
+            return function(*arguments[0], **arguments[1])
+
+    def _with_sharded_gradients(
+        self, block: Block, function: Function, /, *args: object, **kwargs: object
+    ) -> Nested:
+        """Inside a loop, a compiler does not see the layouts that the weights have outside it."""
+        scope, policy = compat.stateless_scope(), self._policy
+        weights = [] if policy.plans else [w for layer in block.layers for w in layer.weights]
+        for weight in weights:
+            record, value = variable_record(weight), scope.get_current_value(weight)
+            if value is not None and record and record.decision and len(weight.shape) > 1:
+                spec = record.decision.spec
+                scope.state_mapping[id(weight)] = constrain(value, policy.abstract_mesh, spec)
+        return function(*args, **kwargs)
+
+
+class _RefusedError(Exception):
+    pass
+
+
+_trace: Scoped[_Trace | None] = Scoped(None)
+
+
+def call_block(
+    original: Function, operation: keras.Operation, *args: object, **kw: object
+) -> Nested:
+    trace = _trace.get()
+    if trace is None or id(operation) not in trace.by_layer:
+        return original(operation, *args, **kw)
+    return trace.call(
+        trace.by_layer[id(operation)], functools.partial(original, operation), (args, kw)
+    )
+
+
+def run_graph(
+    original: Function, graph: keras.Function, inputs: Nested, *args: object, **kw: Function
+) -> Nested:
+    trace = _trace.get()
+    if trace is None or id(graph) not in trace.graphs or args or set(kw) != {"operation_fn"}:
+        return original(graph, inputs, *args, **kw)
+    tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=False))
+    pending = compat.nodes_of(graph)
+    while pending:
+        block = trace.by_first_node.get(id(pending[0]))
+        if block is None or block.graph is not graph:
+            compat.run_nodes([pending.pop(0)], tensors, kw["operation_fn"])
+            continue
+        pending = pending[len(block.nodes) :]
+        later = {id(x) for node in pending for x in node.input_tensors} | set(
+            map(id, graph.outputs)
+        )
+        taken = dict.fromkeys(
+            id(x) for n in block.nodes for x in n.input_tensors if id(x) in tensors
+        )
+        given = [id(x) for node in block.nodes for x in node.outputs if id(x) in later]
+        stretch = functools.partial(_run_stretch, block, list(taken), given, kw["operation_fn"])
+        results = trace.call(block, stretch, (tuple(tensors[key] for key in taken), {}))
+        tensors.update(zip(given, results, strict=True))
+    return compat.outputs_of(graph, tensors)
+
+
+def _run_stretch(
+    block: Block, taken: list[int], given: list[int], operation_fn: Function, *inputs: Tensor
+) -> list[Tensor]:
+    tensors = dict(zip(taken, inputs, strict=True))
+    compat.run_nodes(block.nodes, tensors, operation_fn)
+    return [tensors[key] for key in given]

@@ -1,0 +1,183 @@
+"""Choosing how much a train step rematerializes, so that it fits the memory."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import keras
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.batches import elements_of
+from keras_dist.backends.ownership import is_first_process, spans_processes
+from keras_dist.backends.scopes import is_dry_run
+from keras_dist.cluster import meetings
+from keras_dist.cluster.topology import known_memory, platform_of
+from keras_dist.core.errors import NoRoomError, report
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.hardware import GIB
+from keras_dist.core.ladder import lowest_that_fits
+from keras_dist.core.types import Nested
+from keras_dist.model.inventory import every_variable
+from keras_dist.model.policy import Policy
+from keras_dist.model.records import layer_record
+from keras_dist.model.sizes import bytes_per_device
+from keras_dist.parallel.remat.blocks import Block, repeated_blocks, selected_blocks
+from keras_dist.parallel.remat.transform import Remat
+
+_logger = logging.getLogger("keras_dist")
+_BYTES_PER_UNIT = 64
+"""More than any layer keeps, for each element of the batch and each unit of a weight's width."""
+
+
+class MemoryBudget:
+    """The blocks of one model, and the rung of their ladder on which its train step stands."""
+
+    def __init__(self, model: keras.Model, policy: Policy) -> None:
+        self._model, self._policy = model, policy
+        self._blocks = self._find_blocks()
+        top = len(self._blocks) * len(backend().autodiff.KEEPS)
+        self.is_automatic = policy.remat == "auto"
+        every = range(0, top + 1, len(self._blocks) or 1)
+        self._knots = list(every) if self.is_automatic else [top]
+        self.rung = self._knots[0]
+        self._checked_elements = 0
+        self._note(
+            f"remat={policy.remat!r}"
+            if isinstance(policy.remat, str | None)
+            else "remat selects them"
+        )
+
+    def _find_blocks(self) -> list[Block]:
+        model, asked = self._model, self._policy.remat
+        if asked is None:
+            return []
+        if model.run_eagerly or backend().tracer.runs_op_by_op(model):
+            blocks, cause = [], compat.why_not_jitted(model)
+        elif callable(asked):
+            blocks, cause = selected_blocks(model, asked), "remat selects none of its layers."
+        else:
+            blocks = repeated_blocks(model)
+            cause = "it has no repeated blocks. Select layers with remat=lambda layer: ..."
+        if not blocks and asked != "auto":
+            report(
+                f"Nothing in {model.name!r} is rematerialized: {cause}", strict=self._policy.strict
+            )
+        return blocks
+
+    def transform(self) -> Remat | None:
+        return Remat(self._blocks, self.rung, self._policy) if self.rung else None
+
+    def must_check(self, batch: Nested) -> bool:
+        """Whether the batch is the largest so far, and the step could be too large with it."""
+        elements, policy, model = elements_of(batch), self._policy, self._model
+        if elements <= self._checked_elements:
+            return False
+        self._checked_elements = elements
+        if model.run_eagerly or backend().tracer.runs_op_by_op(model):
+            return False
+        if policy.memory_limit is not None:
+            return True
+        if len(self._knots) == 1 or self.limit is None:
+            return False
+        longest = max(
+            size or 1 for x in keras.tree.flatten(batch) for size in (1, *getattr(x, "shape", ()))
+        )
+        units = sum(max(w.shape, default=0) + longest for w in model.weights)
+        bound = 4 * self._state_bytes() + _BYTES_PER_UNIT * elements * units
+        if bound <= self.limit:
+            self._note("the step fits")
+        return bound > self.limit
+
+    @functools.cached_property
+    def limit(self) -> int | None:
+        """None on a chip whose memory is not known."""
+        limits = self._policy.memory_limit, known_memory(self._policy.abstract_mesh.devices)
+        return self._agreed(min(filter(None, limits), default=None))
+
+    def fit(self, measure: Callable[[], int]) -> None:
+        """`measure` gives the peak of the step on the present rung."""
+        limit, peaks = self.limit or 0, dict[int, int]()
+
+        def peak_at(rung: int) -> int:
+            if rung not in peaks:
+                self.rung = rung
+                peaks[rung] = self._agreed(measure())
+            return peaks[rung]
+
+        knots = self._knots
+        # A large step compiles far sooner as a loop of blocks, and is never smaller without one.
+        if len(knots) > 2 and self._state_bytes() > GIB and peak_at(knots[1]) > limit:
+            knots = knots[1:]
+        found = lowest_that_fits(knots, peak_at, limit)
+        self.rung = min(peaks, key=peaks.__getitem__) if found is None else found
+        figures = f"{format_bytes(peaks[self.rung])} of {format_bytes(limit)} a device"
+        if found is None:
+            self._note(f"the step still needs {figures}")
+            self._refuse(peaks[self.rung], limit)
+        elif self.is_automatic:
+            self._note(f"the step {'then needs' if self.rung else 'fits, in'} {figures}")
+
+    def fit_plan(self, plan: Callable[[], None]) -> None:
+        """`plan` raises `NoRoomError` if no layouts fit on the present rung."""
+        refusals: dict[int, NoRoomError] = {}
+
+        @functools.cache
+        def fails_at(rung: int) -> int:
+            self.rung = rung
+            try:
+                plan()
+            except NoRoomError as error:
+                refusals[rung] = error
+            return rung in refusals
+
+        found = lowest_that_fits(self._knots, fails_at, 0, is_linear=False)
+        self.rung = min(refusals, key=lambda r: refusals[r].needed) if found is None else found
+        if self.is_automatic:
+            self._note("no plan fits otherwise" if self.rung else "a plan fits")
+        if found is None:
+            raise refusals[self.rung]
+
+    def _note(self, reason: str) -> None:
+        choice = f"{self.transform() or 'nothing'}; {reason}"
+        if not self._blocks and self.is_automatic:
+            choice = "nothing; the model has no repeated blocks"
+        layer_record(self._model).remat_choice = choice
+
+    def log(self) -> None:
+        # Work that the user did not ask for shows without any setting up of logging.
+        level = logging.WARNING if self.rung and self.is_automatic else logging.INFO
+        if is_first_process() and not is_dry_run():
+            choice = layer_record(self._model).remat_choice
+            _logger.log(level, "Rematerialized in %r: %s.", self._model.name, choice)
+
+    def _state_bytes(self) -> int:
+        return sum(map(bytes_per_device, every_variable(self._model)))
+
+    def _agreed(self, value: int | None) -> int:
+        """Processes must choose alike, though their devices may report other figures."""
+        is_shared = spans_processes(self._policy.abstract_mesh)
+        return meetings.from_first("a step's memory", lambda: value) if is_shared else value
+
+    def _refuse(self, needed: int, limit: int) -> None:
+        policy, is_exact = self._policy, backend().traits.knows_peak
+        remedies = ["a smaller batch with gradient_accumulation_steps", "mixed_bfloat16", "LoRA"]
+        if not self.rung:
+            remedies.insert(
+                0, "remat='auto'" if policy.remat is None else "remat=lambda layer: ..."
+            )
+        if not policy.roles.weights:
+            remedies.append("FullyShardedDataParallel")
+        message = (
+            f"The train step of {self._model.name!r} needs {'' if is_exact else 'an estimated '}"
+            f"{format_bytes(needed)} on each device, and the limit is {format_bytes(limit)}. "
+            f"Weights and optimizer state take {format_bytes(self._state_bytes())} of that. "
+            f"Rematerialized: {self.transform() or 'nothing'}. Try {', '.join(remedies)}, more "
+            f"devices{', or a higher memory_limit' if policy.memory_limit else ''}."
+        )
+        if is_dry_run():
+            return  # Its report says more.
+        # A CPU's share of the host and an estimate are too rough to refuse a job by.
+        if policy.memory_limit or (is_exact and platform_of(policy.abstract_mesh) != "cpu"):
+            raise NoRoomError(message, needed, limit)
+        report(message, strict=policy.strict)
