@@ -10,7 +10,7 @@ MODELS = ["small", "many words", "one sequence", "experts", "8B"]
 LONGEST = ["8B at 128k", "8B at 256k"]
 
 
-def _figures(compiled, mesh, start):
+def figures_of(compiled, mesh, start):
     from keras_dist.backends.jax.hlo import Program
 
     seconds = time.process_time() - start
@@ -42,7 +42,9 @@ def stock(name, tensor):
     job, mesh = _job_and_mesh(name, tensor)
     devices = np.array(mesh.abstract_mesh.devices).reshape(mesh.shape)
     layout, start = "hand FSDP" if tensor == 1 else "hand Megatron", time.process_time()
-    return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, start)
+    return figures_of(
+        stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, start
+    )
 
 
 def ours(name, tensor, flash_attention=True):
@@ -59,7 +61,7 @@ def ours(name, tensor, flash_attention=True):
     fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="batch", tensor_axis="model")
     start = time.process_time()
     report = kd.dry_run(lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=fsdp)
-    return _figures(report.compiled, mesh, start)
+    return figures_of(report.compiled, mesh, start)
 
 
 def rows_for(name, tensor):

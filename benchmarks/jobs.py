@@ -68,6 +68,23 @@ def experts(optimizer):
     return _compiled(Qwen3MoeCausalLM(backbone, preprocessor=None, compile=False), optimizer)
 
 
+def gemma_with_lora(optimizer):
+    """The shape of Gemma 2 9B."""
+    from keras_hub.models import GemmaBackbone, GemmaCausalLM
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    backbone = GemmaBackbone(
+        *(256000, 42, 16, 8, 3584, 28672, 256),
+        use_post_ffw_norm=True,
+        use_post_attention_norm=True,
+        attention_logit_soft_cap=50,
+        final_logit_soft_cap=30,
+        use_sliding_window_attention=True,
+    )
+    backbone.enable_lora(16)
+    return _compiled(GemmaCausalLM(backbone, preprocessor=None, compile=False), optimizer)
+
+
 def resnet(optimizer):
     """ResNet-18."""
     keras.config.set_dtype_policy("mixed_bfloat16")
@@ -113,6 +130,8 @@ GPU_JOBS = {
     "one sequence": llama_job("h100-8", 1, 32768, 2, 4096, 32, 14336, key_heads=8),
     "experts": Job(experts, token_batch(16, 1024), "h100-8"),
     "8B": llama_job("h100-8", 8, 8192, 32, 4096, 32, 14336, **_EIGHT_BILLION),
+    "70B": llama_job("h100-8", 64, 8192, 80, 8192, 64, 28672, **_EIGHT_BILLION),
+    "9B with LoRA": Job(gemma_with_lora, token_batch(8, 8192), "h100-8"),
     "8B at 128k": llama_job("h100-8", 1, 2**17, 32, 4096, 32, 14336, **_EIGHT_BILLION),
     "8B at 256k": llama_job("h100-8", 1, 2**18, 32, 4096, 32, 14336, **_EIGHT_BILLION),
 }

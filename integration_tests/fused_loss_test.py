@@ -207,7 +207,7 @@ def test_causal_lm_with_its_default_metric(name, capsys):
     from integration_tests.language_models import causal_lm
 
     def build():
-        model = causal_lm(name, 1, vocabulary_size=WORDS)
+        model = causal_lm(name, 1, vocabulary=WORDS)
         model.compile(keras.optimizers.SGD(0.1, momentum=0.9))
         return model
 

@@ -96,6 +96,9 @@ def signalling_at_call(number, function):
         sys.setprofile(profile)
         try:
             function()
+        except RuntimeError as error:  # What Python's own locks make of a Ctrl-C inside them.
+            if not isinstance(error.__context__, KeyboardInterrupt):
+                raise
         finally:
             sys.setprofile(None)
     return next(calls)

@@ -12,17 +12,17 @@ _LossWrapper: Any = internal("losses.losses", "LossFunctionWrapper")
 _MetricWrapper = keras.metrics.MeanMetricWrapper
 
 
-def function_of(holder: object) -> functools.partial[Tensor] | None:
-    """The function of `y_true` and `y_pred` that a loss or metric only reduces, if that is all."""
+def only_reduces(holder: Any) -> bool:
+    """Whether it is a loss or metric that only reduces a function of `y_true` and `y_pred`."""
     kind = type(holder)
-    if isinstance(holder, _LossWrapper) and (kind.call, kind.__call__) == (
-        _LossWrapper.call,
-        _LossWrapper.__call__,
-    ):
-        return functools.partial(holder.fn, **holder._fn_kwargs)
-    if isinstance(holder, _MetricWrapper) and kind.update_state is _MetricWrapper.update_state:
-        return functools.partial(holder._fn, **holder._fn_kwargs)
-    return None
+    if isinstance(holder, _LossWrapper):
+        return (kind.call, kind.__call__) == (_LossWrapper.call, _LossWrapper.__call__)
+    return isinstance(holder, _MetricWrapper) and kind.update_state is _MetricWrapper.update_state
+
+
+def function_of(holder: Any) -> functools.partial[Tensor]:
+    function = holder._fn if isinstance(holder, _MetricWrapper) else holder.fn
+    return functools.partial(function, **holder._fn_kwargs)
 
 
 def with_function(holder: object, function: Function) -> Any:

@@ -64,7 +64,7 @@ PATCHES = [
           "Keras's own step for output rules takes only a single tensor.", action="replace"),
     Patch(targets.DISTRIBUTE_TENSOR, lambda _: distribute_tensor,
           "Not every backend of Keras has it.", action="add"),
-    Patch(targets.REMAT, recompute.keras_remat, "Keras's loses settings, state updates and losses."),
+    Patch(targets.REMAT, recompute.keras_remat, "Keras's loses settings, updates and losses."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
     Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards.", _has_attention),
     Patch(f"{targets.OPERATION}.__call__", attention.layer_call,

@@ -17,7 +17,7 @@ from keras_dist.core.errors import NoRoomError, report
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.hardware import GIB
 from keras_dist.core.ladder import lowest_that_fits
-from keras_dist.core.types import Nested
+from keras_dist.core.types import Json, Nested
 from keras_dist.model.inventory import every_variable
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
@@ -154,7 +154,7 @@ class MemoryBudget:
     def _state_bytes(self) -> int:
         return sum(map(bytes_per_device, every_variable(self._model)))
 
-    def _agreed(self, value: int | None) -> int:
+    def _agreed(self, value: Json) -> Json:
         """Processes must choose alike, though their devices may report other figures."""
         is_shared = spans_processes(self._policy.abstract_mesh)
         return meetings.from_first("a step's memory", lambda: value) if is_shared else value

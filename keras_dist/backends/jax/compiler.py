@@ -42,15 +42,14 @@ class JaxLoweredStep:
     def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
         executable, peak, steps = self._executable, self.peak_bytes(), self._steps
         program = hlo.Program(executable.as_text())
-        costs = executable.cost_analysis() or {
-            "flops": program.product_flops() / steps,
-            "bytes accessed": 2 * peak,  # Each byte is at least written and read.
-        }
+        costs = executable.cost_analysis() or {}
         collectives = [
             dataclasses.replace(each, count=-(-each.count // steps), bytes=each.bytes // steps)
             for each in program.collectives(mesh, slices)
         ]
-        flops, accessed = costs.get("flops", 0), costs.get("bytes accessed", 0)
+        # The compiler counts a loop's body once. Each byte is at least written and read.
+        flops = max(costs.get("flops", 0), program.product_flops() / steps)
+        accessed = costs.get("bytes accessed", 2 * peak)
         return CompiledStep(executable, peak, flops, accessed, collectives)
 
 

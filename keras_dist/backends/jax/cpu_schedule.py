@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import keras
 from jax.extend import core
 
 from keras_dist.backends.jax.flops import Equation
+from keras_dist.backends.jax.jaxprs import evaluate, simplified, variables_of
 from keras_dist.core.types import Function, Nested, Tensor
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # That pass merges all gradients into one reduction, for which it holds them whole.
 CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
+SMALL_WEIGHT = 128 * 128
+"""Elements. Holding back so few saves little memory, and slows the compiler down."""
 
 
 class BatchSplit(NamedTuple):
@@ -45,11 +47,9 @@ def just_in_time(
     def run(state: Nested, data: Nested) -> Tensor:
         rows = [x.shape[0] for x in jax.tree.leaves(data) if jnp.ndim(x)]
         uneven = {count for count in rows if count % batch_shards}
-        if not any(splits) and not uneven:
-            return step(state, data)
-        closed, shapes = jax.make_jaxpr(step, return_shape=True)(state, data)
+        closed, structure = simplified(step, (state, data))
         results = _evaluate(closed, jax.tree.leaves((state, data)), splits, uneven, has_rules)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return jax.tree.unflatten(structure, results)
 
     return run
 
@@ -67,24 +67,29 @@ def _evaluate(
         var: _weight(values[var], split) for var, split in zip(jaxpr.invars, splits, strict=False)
     }
     made_at = {var: index for index, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+    pending: list[Equation] = []
     for equation in jaxpr.eqns:
-        operands = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
-        alone = jaxpr.replace(
-            constvars=[], invars=operands, outvars=equation.outvars, eqns=[equation]
-        )
-        others = [values[var] for var in operands if var not in recipes]
-        args = [values[var] for var in operands]
-        if equation.primitive.name in _PRODUCTS and others and len(others) < len(operands):
-            delay = _after(others[0], has_rules)
-            args = [recipes[var](delay) if var in recipes else values[var] for var in operands]
-        elif len(others) == 2 and _sums_over_rows(equation, uneven):
-            early, late = sorted(range(2), key=lambda side: made_at.get(operands[side], -1))
-            args[early] = _after(args[late], has_rules)(
-                args[early], BatchSplit(0, len(args[early]))
-            )
-        elif operands and not others and not equation.effects and len(equation.outvars) == 1:
-            recipes[equation.outvars[0]] = _derived(alone, [recipes[var] for var in operands])
-        values.update(zip(equation.outvars, jax.core.eval_jaxpr(alone, [], *args), strict=True))
+        operands = list(dict.fromkeys(variables_of(equation.invars)))
+        others = [var for var in operands if var not in recipes]
+        meets_weight = equation.primitive.name in _PRODUCTS and 0 < len(others) < len(operands)
+        if not meets_weight and not (len(others) == 2 and _sums_over_rows(equation, uneven)):
+            pending.append(equation)
+            if operands and not others and not equation.effects and len(equation.outvars) == 1:
+                recipes[equation.outvars[0]] = _derived(
+                    jaxpr, equation, [recipes[x] for x in operands]
+                )
+            continue
+        evaluate(jaxpr, pending, values)
+        pending, own = [], {var: values[var] for var in operands}
+        if meets_weight:
+            delay = _after(values[others[0]], has_rules)
+            own |= {var: recipes[var](delay) for var in operands if var in recipes}
+        else:
+            early, late = sorted(operands, key=lambda var: made_at.get(var, -1))
+            own[early] = _after(own[late], has_rules)(own[early], BatchSplit(0, len(own[early])))
+        evaluate(jaxpr, [equation], own)
+        values[equation.outvars[0]] = own[equation.outvars[0]]
+    evaluate(jaxpr, pending, values)
     return [values[var] if isinstance(var, core.Var) else var.val for var in jaxpr.outvars]
 
 
@@ -101,12 +106,18 @@ def _weight(value: Tensor, split: BatchSplit | None) -> _Recipe:
     return lambda delay: value if split is None else delay(value, split)
 
 
-def _derived(jaxpr: core.Jaxpr, sources: list[_Recipe]) -> _Recipe:
-    return lambda delay: jax.core.eval_jaxpr(jaxpr, [], *(source(delay) for source in sources))[0]
+def _derived(jaxpr: core.Jaxpr, equation: Equation, sources: list[_Recipe]) -> _Recipe:
+    def recipe(delay: Delay) -> Tensor:
+        operands = dict.fromkeys(variables_of(equation.invars))
+        values = {var: source(delay) for var, source in zip(operands, sources, strict=True)}
+        evaluate(jaxpr, [equation], values)
+        return values[equation.outvars[0]]
+
+    return recipe
 
 
 def _after(activation: Tensor, has_rules: bool) -> Delay:
-    def delay(weight: keras.Variable, split: BatchSplit) -> Tensor:
+    def delay(weight: Tensor, split: BatchSplit) -> Tensor:
         if not activation.ndim or not activation.size:
             return weight
         # One number from each device's own rows, so that waiting for it moves little data.

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
+from jax.tree_util import PyTreeDef
 
 from keras_dist.backends.jax.flops import Equation, Jaxpr
-from keras_dist.core.types import Tensor
+from keras_dist.core.types import Function, Nested, Tensor
 
 _JAX_SOURCE = os.path.dirname(jax.__file__)
 
@@ -22,6 +23,34 @@ def without_dead_code(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     )
     pruned, _ = partial_eval.dce_jaxpr(opened, [True] * len(jaxpr.outvars), instantiate=True)
     return closed.replace(jaxpr=jaxpr.replace(eqns=pruned.eqns))
+
+
+def without_repeats(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Optimizers repeat their scalar arithmetic for every weight, which is half of their ops."""
+    fingerprints, first = Fingerprints(), dict[Hashable, Equation]()
+    same: dict[int, core.Var] = {}
+    equations = []
+    for equation in closed.jaxpr.eqns:
+        if any(id(atom) in same for atom in equation.invars):
+            equation = equation.replace(invars=[same.get(id(x), x) for x in equation.invars])
+        earlier = equation
+        if not equation.effects and all(
+            getattr(x.aval, "shape", None) == () for x in equation.outvars
+        ):
+            earlier = first.setdefault(fingerprints.of_equation(equation), equation)
+        if earlier is equation:
+            equations.append(equation)
+        else:
+            same.update(zip(map(id, equation.outvars), earlier.outvars, strict=True))
+    results = [same.get(id(atom), atom) for atom in closed.jaxpr.outvars]
+    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=equations, outvars=results))
+
+
+def simplified(step: Function, arguments: Nested) -> tuple[core.ClosedJaxpr, PyTreeDef]:
+    """The step's jaxpr, with no needless op, and the structure of its results."""
+    # A new function, because JAX would answer from an earlier trace of the same one.
+    closed, shapes = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)(*arguments)
+    return without_dead_code(without_repeats(closed)), jax.tree.structure(shapes)
 
 
 def _open(jaxpr: Jaxpr) -> Any:
@@ -37,7 +66,8 @@ def evaluate(parent: Jaxpr, equations: Sequence[Equation], values: dict[core.Var
     """Traces some of a jaxpr's equations again, and adds their results to `values`."""
     made = [var for equation in equations for var in equation.outvars]
     used = dict.fromkeys(var for equation in equations for var in variables_of(equation.invars))
-    needed = list(used.keys() - set(made))
+    own = set(made)
+    needed = [var for var in used if var not in own]
     part = parent.replace(
         constvars=[], invars=needed, outvars=made, eqns=list(equations), debug_info=_open(parent)
     )
@@ -57,6 +87,14 @@ class Fingerprints:
             number = self._numbers.setdefault(self._structure(jaxpr), len(self._numbers))
             self._known[id(jaxpr)] = jaxpr, number  # Holding it keeps its id in use.
         return self._known[id(jaxpr)][1]
+
+    def of_equation(self, equation: Equation) -> Hashable:
+        """Within one jaxpr."""
+        operands = tuple(
+            (self._value(x.val), x.aval) if isinstance(x, core.Literal) else x
+            for x in equation.invars
+        )
+        return equation.primitive, operands, self._params(equation)
 
     def _structure(self, jaxpr: Jaxpr) -> Hashable:
         places: dict[core.Var, int] = {}

@@ -123,7 +123,7 @@ class _Loop:
     def trace(
         self, values: dict[core.Var, Tensor], rows: dict[core.Var, _Row], used: set[core.Var]
     ) -> None:
-        """Adds the results that are `used` later to `values`, and notes which are rows of stacks."""
+        """Adds the results that are `used` later to `values`, and the stacked ones to `rows`."""
 
         def read(atom: Any) -> Tensor:
             return atom.val if isinstance(atom, core.Literal) else values[atom]
@@ -183,7 +183,7 @@ def _pick(columns: dict[int, list[Tensor | _Row]], index: Tensor) -> dict[int, T
     def branch(places: list[int], first: int) -> list[Tensor]:
         return [_entry(columns[place], first, index) for place in places]
 
-    picked = {}
+    picked: dict[int, Tensor] = {}
     for choices, places in groups.items():
         firsts = map(choices.index, range(max(choices) + 1))
         branches = [functools.partial(branch, places, first) for first in firsts]

@@ -1,6 +1,7 @@
 """A step on JAX: jitted with its layouts, and with state that survives an error."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -145,9 +146,11 @@ class JaxRunner:
 
 
 def _batch_splits(model: keras.Model, roles: AxisRoles) -> list[BatchSplit | None]:
-    """For each weight of the step's state, where it must be all-gathered to meet the batch."""
+    """For each large weight of the step's state, where it is all-gathered to meet the batch."""
 
     def split_of(weight: keras.Variable) -> BatchSplit | None:
+        if math.prod(weight.shape) <= cpu_schedule.SMALL_WEIGHT:
+            return None
         placement = arrays.placement_of(compat.stored_value(weight))
         for dim, axes in enumerate(placement.spec if placement else ()):
             if (count := roles.mesh.count(set(roles.batch).intersection(axes))) > 1:

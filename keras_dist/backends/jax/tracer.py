@@ -11,7 +11,7 @@ from keras_dist import compat
 from keras_dist.backends.jax import plan_constraints, shardings
 from keras_dist.backends.jax.flops import model_flops
 from keras_dist.backends.jax.graph_reader import OUTPUT_MARK, GraphReader, outline, value_like
-from keras_dist.backends.jax.jaxprs import without_dead_code
+from keras_dist.backends.jax.jaxprs import simplified
 from keras_dist.backends.jax.loops import evaluate_with_loops
 from keras_dist.backends.jax.trainer_state import state_variables
 from keras_dist.core.axis_roles import AxisRoles
@@ -76,14 +76,13 @@ apply_plan = plan_constraints.apply_plan
 
 def simplify(step: Function, makes_loops: bool) -> Function:
     def run(*arguments: Nested) -> Nested:
-        closed, shapes = jax.make_jaxpr(lambda *a: step(*a), return_shape=True)(*arguments)
-        closed, leaves = without_dead_code(closed), jax.tree.leaves(arguments)
+        (closed, structure), leaves = simplified(step, arguments), jax.tree.leaves(arguments)
         results = (
             evaluate_with_loops(closed, leaves)
             if makes_loops
             else core.jaxpr_as_fun(closed)(*leaves)
         )
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return jax.tree.unflatten(structure, results)
 
     return run
 

@@ -19,6 +19,7 @@ from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.containers import ACCESSES
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE
 from keras_dist.backends.tensorflow.spmd.rules.rule import RULES
+from keras_dist.core import signals
 from keras_dist.core.types import Function, Nested, Tensor
 
 _PARTITIONED = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot"}
@@ -49,6 +50,10 @@ def fast_path(original: Function) -> Function:
         if _any_ours(args):
             # The generated op then converts its arguments in Python, and calls `execute`.
             raise core._FallbackException
+        if "Dataset" in str(args[1]) or "Iterator" in str(args[1]):
+            # TensorFlow reads these ops' shapes through Python, and crashes on a Ctrl-C there.
+            with signals.held():
+                return original(*args)
         return original(*args)
 
     return wrapper

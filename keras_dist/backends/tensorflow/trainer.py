@@ -16,7 +16,7 @@ from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
-from keras_dist.core.types import Function, LayoutLike, Nested, StepKind
+from keras_dist.core.types import Function, LayoutLike, Nested, Shape, StepKind
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
 
@@ -70,7 +70,7 @@ class TensorFlowRunner:
         model, settings = self._model, self._settings
         batch = max(inputs.batches, key=elements_of)
         block, _ = tracer.trace_step(model, settings.kind, batch, settings.transform)
-        state, by_shape = 0, {}
+        state, by_shape = 0, dict[Shape, int]()
         for variable in (*model.variables, *model.optimizer.variables):
             stored = compat.stored_value(variable)
             placement = arrays.placement_of(stored)

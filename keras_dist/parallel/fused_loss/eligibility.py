@@ -1,7 +1,6 @@
-"""Which models, losses and metrics can take the fused path. Each check gives the obstacle, if any."""
+"""Which models, losses and metrics can take the fused path. A check gives the obstacle, if any."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import keras
 
@@ -46,28 +45,28 @@ def model_obstacle(model: keras.Model, policy: Policy) -> str | None:
 
 
 def loss_obstacle(loss: object) -> str | None:
-    function = _function_of(loss)
-    if function and function.func is _CROSSENTROPY and function.keywords.get("axis", -1) == -1:
+    if _is_one_of(loss, (_CROSSENTROPY,)):
         return None
     return "the loss is not Keras's sparse categorical cross-entropy over the last axis"
 
 
 def metrics_obstacle(metrics: Iterable[object]) -> str | None:
     for metric in metrics:
-        function = _function_of(metric)
-        is_tokenwise = function and function.func in _TOKENWISE
-        if not (is_tokenwise and function.keywords.get("axis", -1) == -1):
+        if not _is_one_of(metric, _TOKENWISE):
             name = getattr(metric, "name", getattr(metric, "__name__", metric))
             return f"the metric {name!r} reads the logits"
     return None
 
 
-def _function_of(given: object) -> functools.partial[Function] | None:
-    """Of a loss or metric in any form that `compile` takes."""
+def _is_one_of(given: object, functions: Sequence[Function]) -> bool:
+    """For a loss or metric in any form that `compile` takes."""
     if isinstance(given, str):
         name = "sparse_categorical_accuracy" if given in ("acc", "accuracy") else given
-        given = next((f for f in _TOKENWISE if f.__name__ == name), None)
-    return functools.partial(given) if given in _TOKENWISE else compat.function_of(given)
+        return any(function.__name__ == name for function in functions)
+    if not compat.only_reduces(given):
+        return given in functions
+    own = compat.function_of(given)
+    return own.func in functions and own.keywords.get("axis", -1) == -1
 
 
 def expected_obstacle(model: keras.Model, policy: Policy) -> str | None:

@@ -61,7 +61,7 @@ def _children(layer: keras.Layer) -> list[keras.Layer]:
     return [x for x in inner if x is not own_graph]
 
 
-def _kind(operation: keras.Operation) -> Hashable:
+def _kind(operation: keras.Operation) -> tuple[type, Hashable]:
     return type(operation), tuple(
         tuple(weight.shape) for weight in getattr(operation, "weights", ())
     )
@@ -77,7 +77,7 @@ def _repeated_stretches(graph: keras.Function) -> list[Block]:
     kinds = [tuple(_kind(node.operation) for node in piece) for piece in pieces]
     counts = Counter(kinds)
 
-    def size(pair: tuple[list[compat.Node], Hashable]) -> str:
+    def size(pair: tuple[list[compat.Node], tuple]) -> str:
         piece, kind = pair
         if counts[kind] < 2 or (len(piece) == 1 and _is_composite(piece[0].operation)):
             return "no stretch"

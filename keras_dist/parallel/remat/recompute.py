@@ -26,7 +26,7 @@ def recomputed(
     held = {place: id(x) for place, x in _attributes(layers).items()}
     updated: list[keras.Variable] = []
     before: list[Tensor] = []
-    runs = []
+    runs: list[tuple[Function, list[tuple[int, str]]]] = []
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         for x, mask in zip(tensors, masks, strict=True):
@@ -70,7 +70,7 @@ def recomputed(
 
 
 def _split(structure: Nested) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nested]]:
-    """Its tensors, and a function that puts others in their place. A layer may branch on the rest."""
+    """Its tensors, and a function that puts others in their place. Settings stay as they are."""
     leaves, is_tensor = keras.tree.flatten(structure), backend().arrays.is_tensor
 
     def join(tensors: Sequence[Tensor]) -> Nested:

@@ -128,16 +128,14 @@ def run_graph(
     if trace is None or id(graph) not in trace.graphs or args or set(kw) != {"operation_fn"}:
         return original(graph, inputs, *args, **kw)
     tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=False))
-    pending = compat.nodes_of(graph)
+    pending, outputs = compat.nodes_of(graph), set(map(id, graph.outputs))
     while pending:
         block = trace.by_first_node.get(id(pending[0]))
         if block is None or block.graph is not graph:
             compat.run_nodes([pending.pop(0)], tensors, kw["operation_fn"])
             continue
         pending = pending[len(block.nodes) :]
-        later = {id(x) for node in pending for x in node.input_tensors} | set(
-            map(id, graph.outputs)
-        )
+        later = {id(x) for node in pending for x in node.input_tensors} | outputs
         taken = dict.fromkeys(
             id(x) for n in block.nodes for x in n.input_tensors if id(x) in tensors
         )
