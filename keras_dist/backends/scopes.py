@@ -10,6 +10,7 @@ from keras_dist import compat
 from keras_dist.backends.step_protocol import LoweredStep
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Nested
 
 NOTE = "_keras_dist"
 """The attribute under which a variable or layer has our record."""
@@ -19,6 +20,9 @@ dry_run_hook: Scoped[Callable[[LoweredStep], NoReturn] | None] = Scoped(None)
 
 marking_outputs = Scoped(False)
 """While a step is traced for the planner, layers' outputs are named, and not laid out."""
+
+traced_batch: Scoped[Nested] = Scoped(None)
+"""The batch that a trace is for, if it leaves sizes open and yet serves no other shapes."""
 
 
 def is_dry_run() -> bool:

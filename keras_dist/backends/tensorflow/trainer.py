@@ -4,21 +4,24 @@ import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import keras
 import tensorflow as tf
 
 from keras_dist import compat
 from keras_dist.backends.batches import Replay, elements_of, shapes_of, take
+from keras_dist.backends.scopes import traced_batch
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
-from keras_dist.core.types import Function, LayoutLike, Nested, Shape, StepKind
+from keras_dist.core.types import Function, Nested, Shape, StepKind
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
+_REFUSALS_FOR_STATIC_SHAPES = 2
+"""The fused loss only has to be told the sizes. A manual region needs them on its tensors."""
 
 
 def take_inputs(model: keras.Model, kind: StepKind, arguments: Sequence[Nested]) -> StepInputs:
@@ -47,8 +50,8 @@ class TensorFlowRunner:
             model.jit_compile = False
         self._model, self._settings, self._stock = model, settings, stock
         self._general = self._make()
-        self._by_spec: dict[str, Function] = {}
-        self._by_shapes: dict[str, Function] = {}
+        self._functions: dict[tuple[str, str], Function] = {}
+        self._refusals = 0
 
     def __call__(self, inputs: StepInputs) -> Nested:
         model, (source,) = self._model, inputs.arguments()
@@ -89,22 +92,26 @@ class TensorFlowRunner:
         return lambda batch: loop(iter([batch]))
 
     def _run(self, batch: Nested, spec: Nested) -> Nested:
-        if not self._by_shapes:
-            refusals = UnknownSizeError.raised
+        """Each refusal of a size that is left open makes the traces more specific."""
+        while True:
+            shapes = shapes_of(batch) if self._refusals else ""
+            signature = spec if self._refusals < _REFUSALS_FOR_STATIC_SHAPES else None
+            if (key := (shapes, repr(signature))) not in self._functions:
+                made = self._make() if shapes else self._general
+                self._functions[key] = (
+                    made if signature is None else tf.function(made, [signature], autograph=False)
+                )
+            raised = UnknownSizeError.raised
             try:
-                return self._traced_with(spec)(batch)
+                with traced_batch.set(batch if shapes else None):
+                    return self._functions[key](batch)
             except Exception:
-                if UnknownSizeError.raised == refusals:
+                if (
+                    UnknownSizeError.raised == raised
+                    or self._refusals == _REFUSALS_FOR_STATIC_SHAPES
+                ):
                     raise
-        shapes = shapes_of(batch)
-        if shapes not in self._by_shapes:
-            self._by_shapes[shapes] = self._make()
-        return self._by_shapes[shapes](batch)
-
-    def _traced_with(self, spec: LayoutLike) -> Callable[[Any], Any]:
-        if spec is not None and repr(spec) not in self._by_spec:
-            self._by_spec[repr(spec)] = tf.function(self._general, [spec], autograph=False)
-        return self._general if spec is None else self._by_spec[repr(spec)]
+            self._refusals += 1
 
 
 runner = TensorFlowRunner

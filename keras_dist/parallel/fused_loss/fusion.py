@@ -10,11 +10,12 @@ from keras import ops
 
 from keras_dist import compat
 from keras_dist.backends import backend
+from keras_dist.backends.scopes import traced_batch
 from keras_dist.cluster.topology import platform_of
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.scoped import Scoped
-from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform
+from keras_dist.core.types import Function, Nested, Shape, StepKind, Tensor, Transform
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
 from keras_dist.parallel.fused_loss import eligibility, heads
@@ -34,6 +35,8 @@ class _Fusion:
     """While the model's loss is computed: each metric, with its labels and its output."""
     values: dict[int, Tensor] = field(default_factory=dict)
     """What the tiles have computed for each metric, by its id."""
+    label_shapes: dict[int, Shape] = field(default_factory=dict)
+    """By the labels' ids, where the trace leaves their sizes open."""
     paths: list[str] = field(default_factory=list)
 
 
@@ -113,6 +116,9 @@ def compute_loss(
     with contextlib.ExitStack() as stack:
         if fusion and fusion.model is model and y is not None:
             fusion.metrics = compat.metrics_by_output(model, y, y_pred)
+            if (batch := traced_batch.get()) is not None:
+                pairs = zip(*map(keras.tree.flatten, (y, batch[1])), strict=True)
+                fusion.label_shapes = {id(x): tuple(getattr(own, "shape", ())) for x, own in pairs}
             stack.callback(setattr, fusion, "metrics", None)
         return original(model, x, y, y_pred, *args, **kwargs)
 
@@ -135,23 +141,26 @@ def call_loss(
     def per_token(labels: Tensor, logits: Tensor) -> Tensor:
         return loss.call(*(ops.convert_to_tensor(x, loss.dtype) for x in (labels, logits)))
 
+    tokens = _tokens_of(fusion, y_true, y_pred)
     like = per_token(y_true, y_pred)  # Only its shape and its mask are used.
 
     def reduce(values: Tensor) -> Tensor:
         twin = compat.with_function(
-            loss, lambda *_: compat.with_notes_of(like, ops.reshape(values, like.shape))
+            loss, lambda *_: compat.with_notes_of(like, ops.reshape(values, ops.shape(like)))
         )
         return original(twin, y_true, y_pred, sample_weight)
 
     # The reduction is linear, so its gradient anywhere is the weight of each token.
     weights = scale = None
     if fusion.loss_scale:
-        scale, zeros = ops.cast(fusion.loss_scale(), like.dtype), ops.zeros(like.shape, like.dtype)
+        scale, zeros = ops.cast(fusion.loss_scale(), like.dtype), ops.zeros(tokens, like.dtype)
         (weights,), _ = backend().autodiff.gradient(
             lambda x: (ops.sum(reduce(x)) * scale, ()), [zeros]
         )
     measures = [Measure(compat.function_of(metric), labels) for metric, labels in metrics]
-    results = _tiled_head(fusion, y_pred).run([Measure(per_token, y_true), *measures], weights)
+    results = _tiled_head(fusion, y_pred, tokens).run(
+        [Measure(per_token, y_true), *measures], weights
+    )
     for (metric, _), values in zip(metrics, results.values[1:], strict=True):
         fusion.values[id(metric)] = values
     total = reduce(results.values[0])
@@ -174,20 +183,34 @@ def _obstacle(
     labels = [y_true, *(labels for _, labels in metrics)]
     if not all(map(backend().arrays.is_tensor, labels)):
         return "the labels are not a dense tensor"
-    shapes, tokens = [tuple(x.shape) for x in labels], tuple(y_pred.shape[:-1])
-    if any(None in shape for shape in (tokens, *shapes)):
-        raise UnknownSizeError("The fused loss needs the batch's sizes. Pass fused_loss=False.")
+    tokens = _tokens_of(fusion, y_true, y_pred)
+    shapes = [_shape_of(fusion, x) for x in labels]
     if not tokens or any(shape not in (tokens, (*tokens, 1)) for shape in shapes):
         return "there is not one label for each token"
-    each = math.prod(y_pred.shape) // len(fusion.policy.abstract_mesh.devices)
+    each = math.prod(tokens) * y_pred.shape[-1] // len(fusion.policy.abstract_mesh.devices)
     return (
         f"the logits are small: {format_bytes(4 * each)} a device" if each < FEWEST_LOGITS else None
     )
 
 
-def _tiled_head(fusion: _Fusion, y_pred: Tensor) -> TiledHead:
+def _shape_of(fusion: _Fusion, labels: Tensor) -> Shape:
+    shape = fusion.label_shapes.get(id(labels), tuple(labels.shape))
+    if None in shape:
+        raise UnknownSizeError("The fused loss needs the batch's sizes. Pass fused_loss=False.")
+    return shape
+
+
+def _tokens_of(fusion: _Fusion, y_true: Tensor, y_pred: Tensor) -> Shape:
+    """The logits' shape without the classes. A size that is left open is that of the labels."""
+    sizes = zip(
+        y_pred.shape[:-1], (*_shape_of(fusion, y_true), *[1] * len(y_pred.shape)), strict=False
+    )
+    return tuple(known if own is None else own for own, known in sizes)
+
+
+def _tiled_head(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> TiledHead:
     logits, policy = compat.origin_of(y_pred), fusion.policy
-    *tokens, classes = y_pred.shape
+    classes = y_pred.shape[-1]
     tiling = tiling_for(
         policy.head_roles(),
         math.prod(tokens),
@@ -199,9 +222,9 @@ def _tiled_head(fusion: _Fusion, y_pred: Tensor) -> TiledHead:
     )
     fusion.paths.append(
         f"fused with {logits.head.layer.name!r}, in {tiling.tiles} tiles, because its logits "
-        f"would take {format_bytes(4 * math.prod(y_pred.shape))}"
+        f"would take {format_bytes(4 * math.prod(tokens) * classes)}"
     )
-    return TiledHead(logits, tiling, knows_layouts=not policy.plans)
+    return TiledHead(logits, tokens, tiling, knows_layouts=not policy.plans)
 
 
 def _with_gradients(total: Tensor, results: Results, scale: Tensor) -> Tensor:
@@ -231,5 +254,5 @@ def update_metric(
     values = fusion.values.pop(id(metric), None) if fusion else None
     if values is not None:
         like = compat.function_of(metric)(y_true, y_pred)
-        metric = compat.with_function(metric, lambda *_: ops.reshape(values, like.shape))
+        metric = compat.with_function(metric, lambda *_: ops.reshape(values, ops.shape(like)))
     return original(metric, y_true, y_pred, *args, **kw)

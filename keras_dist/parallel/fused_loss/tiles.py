@@ -37,10 +37,11 @@ class Results(NamedTuple):
 
 
 class TiledHead:
-    def __init__(self, logits: Logits, tiling: Tiling, knows_layouts: bool) -> None:
+    def __init__(self, logits: Logits, tokens: Shape, tiling: Tiling, knows_layouts: bool) -> None:
         """`knows_layouts` is false while the variables' layouts are yet to be planned."""
         self._logits, self._tiling, self._knows_layouts = logits, tiling, knows_layouts
         head = logits.head
+        self._hidden = ops.reshape(head.hidden, (*tokens, head.hidden.shape[-1]))
         with head.scopes():
             with compat.inner_stateless_scope((), ()) as scope:
                 head.call(head.hidden)  # An untied embedding has a table that it does not use here.
@@ -55,7 +56,7 @@ class TiledHead:
 
     def run(self, measures: Sequence[Measure], token_weights: Tensor | None) -> Results:
         """With no `token_weights`, no gradient is taken."""
-        autodiff, hidden = backend().autodiff, self._logits.head.hidden
+        autodiff, hidden = backend().autodiff, self._hidden
         tokens, is_training = tuple(hidden.shape[:-1]), token_weights is not None
         trained = [i for i, v in enumerate(self._variables) if v.trainable and is_training]
         specs = list(map(self._spec_in_loop, self._variables))

@@ -9,7 +9,7 @@ from keras_dist.core.spec import Axes
 
 FEWEST_LOGITS = 2**20
 """For each device. Fewer take less memory than a loop is worth."""
-_FEWEST_TILES = 4
+_FEWEST_TILES = 8
 # An accelerator needs large products to be busy, and a CPU gains from what stays in its cache.
 _TILE_LOGITS, _TILE_LOGITS_ON_CPUS = 2**26, 2**22
 _ROWS_WORTH_A_PASS = 1024
