@@ -6,7 +6,6 @@ python examples/train_llama.py --size 8b --remat --slices 2 --dry-run v5p-128
 """
 
 import argparse
-import contextlib
 import os
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -38,7 +37,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--tensor", type=positive, default=1, help="the tensor axis's size")
     parser.add_argument("--slices", type=positive, help="by default, as many as there are")
-    parser.add_argument("--remat", action="store_true", help="recompute each block's activations")
+    parser.add_argument(
+        "--remat", action="store_true", help="recompute every block, even if it fits"
+    )
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--batch-size", type=positive, help="default: one for each device")
     parser.add_argument("--sequence-length", type=positive, help="default: 2048, or 64 if tiny")
@@ -58,13 +59,10 @@ def make_mesh(arguments: argparse.Namespace) -> kd.DeviceMesh:
     )
 
 
-def build_model(size: str, remat: bool) -> keras.Model:
+def build_model(size: str) -> keras.Model:
     from keras_hub.models import LlamaBackbone, LlamaCausalLM
 
-    blocks = [f"transformer_layer_{index}" for index in range(SIZES[size][1])]
-    scope = keras.RematScope("list_of_layers", layer_names=blocks)
-    with scope if remat else contextlib.nullcontext():
-        model = LlamaCausalLM(LlamaBackbone(*SIZES[size]), preprocessor=None)
+    model = LlamaCausalLM(LlamaBackbone(*SIZES[size]), preprocessor=None)
     model.compile(keras.optimizers.AdamW(3e-3 if size == "tiny" else 3e-4))
     return model
 
@@ -85,7 +83,11 @@ def main() -> None:
     kd.initialize()
     mesh = make_mesh(arguments)
     distribution = kd.FullyShardedDataParallel(
-        mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor"
+        mesh,
+        batch_dim_name="fsdp",
+        extra_data_axis="data",
+        tensor_axis="tensor",
+        remat="full" if arguments.remat else "auto",
     )
     keras.utils.set_random_seed(0)
     is_tiny = arguments.size == "tiny"
@@ -94,14 +96,14 @@ def main() -> None:
     length = arguments.sequence_length or (64 if is_tiny else 2048)
     if arguments.dry_run:
         report = kd.dry_run(
-            lambda: build_model(arguments.size, arguments.remat),
+            lambda: build_model(arguments.size),
             *byte_windows(rows, length),
             distribution=distribution,
         )
         raise SystemExit(not report.fits)
 
     keras.distribution.set_distribution(distribution)
-    model = build_model(arguments.size, arguments.remat)
+    model = build_model(arguments.size)
     x, y = byte_windows(rows * arguments.steps, length)
     model.fit(x, y, batch_size=rows, shuffle=False, callbacks=[kd.callbacks.Throughput()])
 

@@ -84,6 +84,10 @@ def _ctrl_c_raises():
     signal.signal(signal.SIGINT, before)
 
 
+def causes_of(error):
+    return [error, *causes_of(error.__context__)] if error else []
+
+
 def signalling_at_call(number, function):
     """Runs `function`, with a SIGINT at its nth Python call. Returns the number of calls."""
     calls = itertools.count()
@@ -96,8 +100,8 @@ def signalling_at_call(number, function):
         sys.setprofile(profile)
         try:
             function()
-        except RuntimeError as error:  # What Python's own locks make of a Ctrl-C inside them.
-            if not isinstance(error.__context__, KeyboardInterrupt):
+        except Exception as error:  # What Python's locks and TensorFlow make of a Ctrl-C in them.
+            if not any(isinstance(each, KeyboardInterrupt) for each in causes_of(error)):
                 raise
         finally:
             sys.setprofile(None)

@@ -17,7 +17,7 @@ from integration_tests.parity import ON_JAX, ROOT, run_python
 
 def test_import_needs_no_keras():
     script = """
-        import sys, keras_dist
+        import sys, keras_dist, keras_dist.tools.cli
         loaded = {"keras", "jax", "tensorflow"} & set(sys.modules)
         print(sorted(loaded), "summary" in dir(keras_dist))
     """

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import keras
-
 from keras_dist.core.chips import Chip
 from keras_dist.core.job import Job
 from keras_dist.core.spec import Axes
 from keras_dist.core.tpus import Topology
 from keras_dist.core.types import Device, Shape, Size, Tensor
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The launcher imports this, and must not start a backend.
+    import keras
+
     from keras_dist.backends.step_protocol import Autodiff, Tracer, Trainer
     from keras_dist.compat.patching import Patch
 

@@ -81,6 +81,9 @@ class Trainer(Protocol):
     def sync(self, model: keras.Model) -> None:
         """Writes back whatever the trainer holds apart from the variables."""
 
+    def contexts_restored(self) -> AbstractContextManager[None]:
+        """As `compat.scopes_restored`, for the framework's own contexts."""
+
     def moving_variables(
         self, model: keras.Model, kind: StepKind, state: State
     ) -> AbstractContextManager[None]:

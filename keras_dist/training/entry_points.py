@@ -50,7 +50,7 @@ def under_own_distribution(
         if original.__name__ == "train_on_batch":
             lora.warn_of_dead_adapters(model.trainable_variables)
         try:
-            with compat.scopes_restored():
+            with compat.scopes_restored(), backend().trainer.contexts_restored():
                 return original(model, *args, **kw)
         finally:
             preparation.sync(model)

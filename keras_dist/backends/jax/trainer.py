@@ -1,5 +1,6 @@
 """Where Keras's JAX trainer hands over batches and state."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,6 +15,7 @@ from keras_dist.backends.scopes import active_roles, is_dry_run
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.core.types import Function, Nested, StepKind, Tensor
 
+contexts_restored = contextlib.nullcontext
 moving_variables = trainer_state.moving_variables
 memory_shortage = compiler.memory_shortage
 

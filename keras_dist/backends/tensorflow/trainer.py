@@ -1,13 +1,17 @@
 """Keras's TensorFlow trainer, whose steps here get whole batches as arguments and split them."""
 
 import contextlib
+import gc
 import inspect
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 
 from keras_dist import compat
 from keras_dist.backends.batches import Replay, elements_of, shapes_of, take
@@ -119,6 +123,32 @@ runner = TensorFlowRunner
 
 def sync(model: keras.Model) -> None:
     """The steps assign to the variables themselves."""
+
+
+@contextlib.contextmanager
+def contexts_restored() -> Iterator[None]:
+    """Ctrl-C can land between the steps by which TensorFlow enters or leaves a graph."""
+    state = context.context()._thread_local_data
+    stacks = ops._default_graph_stack.stack, context.context().context_switches.stack
+    is_eager, depths = state.is_eager, list(map(len, stacks))
+    try:
+        yield
+    except BaseException as error:
+        if (state.is_eager, list(map(len, stacks))) != (is_eager, depths):
+            # Half-closed context managers must end now, and not at some later collection.
+            for each in _causes(error):
+                traceback.clear_frames(each.__traceback__)
+            gc.collect()
+            state.is_eager = is_eager
+            for stack, depth in zip(stacks, depths, strict=True):
+                del stack[depth:]
+        raise
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__context__
 
 
 def moving_variables(
