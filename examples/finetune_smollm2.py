@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--backup-every", type=positive, default=5, metavar="STEPS")
     parser.add_argument("--sequence-length", type=positive, default=256)
-    parser.add_argument("--memory-limit", default="1GiB", help="for each device")
+    parser.add_argument("--memory-limit", default="800MiB", help="for each device")
     return parser.parse_args()
 
 

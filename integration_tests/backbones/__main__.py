@@ -20,6 +20,7 @@ def make_parser():
     add("--jobs", type=int, default=1, metavar="N", help="worker processes at a time")
     add("--timeout", type=int, default=_TIMEOUT_SECONDS, help="seconds per backbone")
     add("--reference-only", action="store_true", help="only a forward pass, on one device")
+    add("--remat", action="store_true", help="rematerialize the sharded model's blocks")
     add("--json", type=pathlib.Path, metavar="FILE", help="write outcomes here as they arrive")
     return parser
 
@@ -57,9 +58,10 @@ def main():
             record(name, {"failures": {}, "not_built": catalog.CANNOT_BE_BUILT[name]})
         elif not catalog.is_covered(name):
             record(name, {"failures": {"catalog": "Uncovered. Add it to a file in tables/."}})
+    mode = worker.REMATERIALIZED if options.remat else worker.SHARDED
     driver.run_cases(
         [name for name in names if name not in outcomes],
-        [worker.REFERENCE if options.reference_only else worker.SHARDED],
+        [worker.REFERENCE if options.reference_only else mode],
         command=[sys.executable, "-m", worker.__name__],
         jobs=options.jobs,
         timeout=options.timeout,

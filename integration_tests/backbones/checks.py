@@ -31,7 +31,7 @@ class Result:
     problems: list[str]
 
 
-def check(name: str) -> Result:
+def check(name: str, remat: bool = False) -> Result:
     """Trains a backbone on one device and on a 2x2 mesh, and compares the two.
 
     The process needs four devices, and no global distribution.
@@ -47,7 +47,12 @@ def check(name: str) -> Result:
     expected = training.train(reference, inputs, weights)
 
     mesh = kd.DeviceMesh((2, 2), ("fsdp", "tensor"), kd.list_devices()[:4])
-    distribution = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", tensor_axis="tensor")
+    distribution = kd.FullyShardedDataParallel(
+        mesh,
+        batch_dim_name="fsdp",
+        tensor_axis="tensor",
+        remat=_blocks_of(reference) if remat else "auto",
+    )
     with distribution.scope():
         backbone = _build_seeded(name)
         actual = training.train(backbone, inputs, weights)
@@ -61,6 +66,15 @@ def check(name: str) -> Result:
     if mismatches:
         problems.append(f"The step differs: {_abridge(mismatches)}.")
     return Result(spread.device_share, spread.sharded_matrix_share, not mismatches, problems)
+
+
+def _blocks_of(backbone):
+    """A tiny model may have only one of what a real one repeats."""
+    from keras_dist.parallel.remat.blocks import repeated_blocks
+
+    if repeated_blocks(backbone):
+        return "full"
+    return lambda layer: len(layer.weights) > 1 and not isinstance(layer, keras.Model)
 
 
 def check_reference(name: str) -> None:

@@ -7,6 +7,7 @@ import sys
 import traceback
 
 SHARDED = "sharded"
+REMATERIALIZED = "rematerialized"
 REFERENCE = "reference"
 
 
@@ -18,7 +19,7 @@ def main(mode):
     def send(**message):
         print(json.dumps(message), file=answers, flush=True)
 
-    if mode == SHARDED:
+    if mode != REFERENCE:
         import keras_dist
 
         keras_dist.use_virtual_devices(4)
@@ -30,7 +31,7 @@ def main(mode):
         if mode == REFERENCE:
             checks.check_reference(name)
             return {"failures": {}}
-        result = checks.check(name)
+        result = checks.check(name, remat=mode == REMATERIALIZED)
         failures = {mode: " ".join(result.problems)} if result.problems else {}
         return {**dataclasses.asdict(result), "failures": failures}
 

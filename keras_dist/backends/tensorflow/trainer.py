@@ -19,6 +19,7 @@ from keras_dist.backends.scopes import traced_batch
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.memory import temporary_bytes
+from keras_dist.core import signals
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Function, Nested, Shape, StepKind
@@ -90,8 +91,8 @@ class TensorFlowRunner:
     def _make(self) -> Function:
         kind, transform = self._settings.kind, self._settings.transform
         if kind == "predict":
-            return transform(self._stock())
-        step = transform(getattr(self._model, f"{kind}_step"))
+            return signals.allowed()(transform(self._stock()))
+        step = signals.allowed()(transform(getattr(self._model, f"{kind}_step")))
         loop = compat.ModelView(self._model).step_loop(step)
         return lambda batch: loop(iter([batch]))
 
@@ -107,7 +108,8 @@ class TensorFlowRunner:
                 )
             raised = UnknownSizeError.raised
             try:
-                with traced_batch.set(batch if shapes else None):
+                # Ctrl-C would corrupt TensorFlow's cache of traces. It is allowed within a trace.
+                with traced_batch.set(batch if shapes else None), signals.held():
                     return self._functions[key](batch)
             except Exception:
                 if (
