@@ -14,6 +14,7 @@ from tensorflow.python.eager import context, core, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
+from keras_dist.backends.scopes import active_roles
 from keras_dist.backends.tensorflow import execution, tensors, variables
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.containers import ACCESSES
@@ -97,6 +98,14 @@ def call_traced(original: Function) -> Function:
     def wrapper(self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
         captured = variables.current_captures(self.graph, captured_inputs)
         return original(self, tensor_inputs, captured)
+
+    return wrapper
+
+
+def uninterrupted(original: Function) -> Function:
+    def wrapper(*args: object, **kwargs: object) -> Any:
+        with signals.held() if active_roles() else contextlib.nullcontext():
+            return original(*args, **kwargs)
 
     return wrapper
 

@@ -7,6 +7,8 @@ from keras_dist.compat.patching import Patch
 _PYTHON = "tensorflow.python"
 _ATOMIC = f"{_PYTHON}.eager.polymorphic_function.atomic_function:AtomicFunction"
 _CONCRETE = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction"
+_CONSTANT = f"{_PYTHON}.framework.constant_op:convert_to_eager_tensor"
+_PIPELINE = f"{_PYTHON}.data.ops.structured_function:StructuredFunctionWrapper.__init__"
 
 _DISPATCH = [
     (f"{_PYTHON}.pywrap_tfe:TFE_Py_FastPathExecute", dispatch.fast_path, "It skips `execute`."),
@@ -15,6 +17,8 @@ _DISPATCH = [
     (f"{_CONCRETE}._call_flat", dispatch.call_traced, "Captured weights may have moved."),
     (f"{_PYTHON}.framework.ops:_EagerTensorBase._numpy", dispatch.numpy, "Joins the shards."),
     (f"{_PYTHON}.eager.context:Context.device", dispatch.device_scope, "DTensor would take over."),
+    (_CONSTANT, dispatch.uninterrupted, "A Ctrl-C while it hashes the value aborts the process."),
+    (_PIPELINE, dispatch.uninterrupted, "One while it traces may leave it in graph mode."),
 ]
 PATCHES = [
     *(Patch(*row, action="replace") for row in _DISPATCH),

@@ -136,7 +136,7 @@ def contexts_restored() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if (state.is_eager, list(map(len, stacks))) != (is_eager, depths):
+        if any(isinstance(each, KeyboardInterrupt) for each in _causes(error)):
             # Half-closed context managers must end now, and not at some later collection.
             for each in _causes(error):
                 traceback.clear_frames(each.__traceback__)
