@@ -3,9 +3,20 @@
 import contextlib
 
 import keras
+import numpy as np
 import pytest
 
-from integration_tests.parity import assert_close, assert_shards, fsdp, mlp, rows
+import keras_dist as kd
+from integration_tests.parity import (
+    assert_close,
+    assert_fits_alike,
+    assert_shards,
+    fsdp,
+    fsdp_2d,
+    mlp,
+    rows,
+    twins,
+)
 
 X, Y = rows(8)
 
@@ -62,3 +73,31 @@ def test_training_on_from_a_merged_file_warns_and_predicting_does_not(method, tm
     assert_close(model.predict_on_batch(X), expected)
     with pytest.warns(UserWarning, match=r"Both LoRA factors are zero.*d1/lora_kernel_a"):
         getattr(model, method)(X, Y)
+
+
+def three_projections(width=8):
+    layers = [
+        keras.layers.Dense(width, "tanh"),
+        keras.layers.EinsumDense("ab,bcd->adc", (width // 2, 2), "relu", bias_axes="c"),
+        keras.layers.EinsumDense("adc,cde->ae", 4),
+    ]
+    model = keras.Sequential([keras.Input((width,)), *layers])
+    for layer in layers:
+        layer.enable_lora(2, lora_alpha=3, b_initializer="normal")
+    model.compile("adam", "mse")
+    return model
+
+
+def test_factors_get_one_devices_gradients():
+    assert_fits_alike(*twins(three_projections, fsdp_2d()), *rows(16), batch_size=8)
+
+
+@pytest.mark.backend("jax")
+def test_frozen_kernel_has_no_gradient():
+    x, y = np.ones((64, 512), "float32"), np.ones((64, 4), "float32")
+    report = kd.dry_run(lambda: three_projections(512), x, y, distribution=fsdp())
+    forward = 2 * 64 * 2 * 512 * 512
+    # The second layer passes a gradient back to the first. Those of the kernels would add two more.
+    assert 1.5 * forward < report.model_flops < 1.7 * forward
+    reduced = sum(each.bytes for each in report.collectives if "reduce" in each.kind)
+    assert reduced < 4 * 512 * 512

@@ -41,6 +41,15 @@ _ON_BOTH = [
     r"test_launcher_gives_each_process_its_own_gpus\[[23]",
     r"test_preset_and_lora_round_trip",
     r"test_backbones\[ViT",
+    r"test_head_gives_one_devices_numbers\[(untied|dense|softmax|capped|frozen|quantized)",
+    r"test_under_every_distribution_with_rows.*\[(data parallel|replicas|automatic)",
+    r"test_one_of_two_outputs|test_loss_with_no_reduction",
+    r"test_whatever_else_reads_the_logits.*\[(own|does not)",
+    r"test_causal_lm_with_its_default_metric\[(Llama|GPT2)",
+    r"test_compiled_step_holds_no_logits\[fsdp\]",
+    r"test_full_remat_gives_one_devices_numbers\[(shared|flat|chain)",
+    r"test_auto_computes_again_only_what_it_must\[automatic",
+    r"test_function_selects_layers|test_larger_batch_is_fitted_again",
 ]
 _BY_BACKEND = {
     "jax": [
@@ -76,6 +85,9 @@ _BY_BACKEND = {
         r"test_weights_are_sharded_as_the_limit_falls",
         r"test_without_a_distribution_results_are_bit_identical",
         r"auto_parallel_test.*one_devices_numbers\[(manual region|nested)",
+        r"test_head_gives_one_devices_numbers\[(einsum|lora)|test_loss_scaling_in_half",
+        r"test_causal_lm_with_its_default_metric|test_under_every_distribution_with_rows",
+        r"test_full_remat_gives_one_devices_numbers\[(unlike|tuned|peeking)",
     ],
 }
 
@@ -89,6 +101,8 @@ _ON_OTHER_VERSIONS = [
     r"test_convolution_gradients|test_rematerialization|test_distributions\[2d",
     r"test_drawn_job|test_rows_that_share_a_factor",
     r"test_every_step_compiles_for_gpus\[2|test_report_has_the_bytes|test_report_is_of_the_step",
+    r"test_full_remat_gives_one_devices_numbers\[busy|test_like_blocks_compile_as_one",
+    r"test_head_gives_one_devices_numbers\[tied",
     r"test_files_load_onto_another_mesh",
     r"test_layer_with_a_region_trains.*\[pair|one_devices_numbers\[mlp",
     r"test_op_equals_the_formula\[sizes1|test_tpu_kernel_equals_the_formula\[dense",

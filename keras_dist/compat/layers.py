@@ -91,3 +91,15 @@ def set_origin(x: Tensor, origin: object) -> None:
 
 def computes_attention(layer_class: type) -> bool:
     return hasattr(layer_class, "_compute_attention")
+
+
+def base_kernel(layer: keras.Layer) -> keras.Variable:
+    """Of a `Dense` or `EinsumDense`, without its adapter."""
+    return layer._kernel
+
+
+def with_kernel(layer: keras.Layer, kernel: Tensor, activation: Function) -> keras.Layer:
+    """A twin of such a layer that has no adapter."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _kernel=kernel, activation=activation, lora_enabled=False)
+    return twin

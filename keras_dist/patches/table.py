@@ -9,7 +9,7 @@ from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 from keras_dist.model import allocation
-from keras_dist.parallel import argmax, attention
+from keras_dist.parallel import argmax, attention, lora_gradients
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.parallel.manual import collectives, interception  # noqa: F401  Models name its ops.
 from keras_dist.parallel.remat import recompute, transform
@@ -65,6 +65,8 @@ PATCHES = [
     Patch(targets.DISTRIBUTE_TENSOR, lambda _: distribute_tensor,
           "Not every backend of Keras has it.", action="add"),
     Patch(targets.REMAT, recompute.keras_remat, "Keras's loses settings, updates and losses."),
+    Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
+          "Keras takes LoRA's gradients through one as large as the frozen kernel."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
     Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards.", _has_attention),
     Patch(f"{targets.OPERATION}.__call__", attention.layer_call,

@@ -12,7 +12,7 @@ from keras_dist.backends import backend
 from keras_dist.backends.step_protocol import Keep, Rematerializer
 from keras_dist.core.errors import report
 from keras_dist.core.scoped import Scoped
-from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.core.types import Function, Nested, Tensor, unchanged
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record, variable_record
 from keras_dist.parallel.manual.local_tensors import on_shard
@@ -122,17 +122,21 @@ def call_block(
 
 
 def run_graph(
-    original: Function, graph: keras.Function, inputs: Nested, *args: object, **kw: Function
+    original: Function,
+    graph: keras.Function,
+    inputs: Nested,
+    operation_fn: Function = unchanged,
+    call_fn: Function | None = None,
 ) -> Nested:
     trace = _trace.get()
-    if trace is None or id(graph) not in trace.graphs or args or set(kw) != {"operation_fn"}:
-        return original(graph, inputs, *args, **kw)
+    if trace is None or id(graph) not in trace.graphs or call_fn:
+        return original(graph, inputs, operation_fn, call_fn)
     tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=False))
     pending, outputs = compat.nodes_of(graph), set(map(id, graph.outputs))
     while pending:
         block = trace.by_first_node.get(id(pending[0]))
         if block is None or block.graph is not graph:
-            compat.run_nodes([pending.pop(0)], tensors, kw["operation_fn"])
+            compat.run_nodes([pending.pop(0)], tensors, operation_fn)
             continue
         pending = pending[len(block.nodes) :]
         later = {id(x) for node in pending for x in node.input_tensors} | outputs
@@ -140,7 +144,7 @@ def run_graph(
             id(x) for n in block.nodes for x in n.input_tensors if id(x) in tensors
         )
         given = [id(x) for node in block.nodes for x in node.outputs if id(x) in later]
-        stretch = functools.partial(_run_stretch, block, list(taken), given, kw["operation_fn"])
+        stretch = functools.partial(_run_stretch, block, list(taken), given, operation_fn)
         results = trace.call(block, stretch, (tuple(tensors[key] for key in taken), {}))
         tensors.update(zip(given, results, strict=True))
     return compat.outputs_of(graph, tensors)
