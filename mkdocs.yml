@@ -32,6 +32,7 @@ nav:
       - auto-parallel.md
       - manual-regions.md
   - Large jobs:
+      - large-models.md
       - dry-runs.md
       - attention.md
       - lora.md

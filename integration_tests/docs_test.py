@@ -19,7 +19,7 @@ BIN = Path(sys.executable).parent
 # How each command starts. The README's own are those that set up this very run.
 DEMO, LLAMA, LAUNCH = "make demo ARGS", "python examples/train_llama.py", "keras-dist launch"
 FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset"
-MPIRUN = "mpirun"
+MPIRUN, SMOLLM2 = "mpirun", "python examples/finetune_smollm2.py"
 
 
 def snippets(language, *pages):
@@ -46,7 +46,8 @@ def shell(line, folder=ROOT, **environment):
 
 
 def test_every_command_has_a_test():
-    assert sorted(COMMANDS) == sorted(map(command, (DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN)))
+    starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2
+    assert sorted(COMMANDS) == sorted(map(command, starts))
 
 
 def run_snippets(pages, *markers):
@@ -108,6 +109,29 @@ def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
         steps = tmp_path.glob("*train_step*cache")
         entries.append({path: path.stat().st_mtime_ns for path in steps})
     assert len(entries[0]) == 1 and entries[1] == entries[0]
+
+
+@pytest.mark.keras_hub
+@pytest.mark.timeout(2400)
+def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(tmp_path):
+    line = command(SMOLLM2).replace(" smollm2 ", ' "$FOLDER" ')
+    options = {"FOLDER": tmp_path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    # The example dies of a broken pipe when it prints its fourth step.
+    first = shell(f"{line} | sed '/^Step 3/q'", **options)
+    assert not (tmp_path / "preset").exists()
+    second = shell(line, **options)
+    before, after = (re.findall(r"Step (\d): mean loss (\S+)", text) for text in (first, second))
+    assert [step for step, _ in before + after] == list("12334") and before[-1] == after[0]
+    assert re.search(r"Loss: fused.*Rematerialized: of 30 blocks", second, re.S)
+    script = """
+        import sys
+        sys.modules["keras_dist"] = None
+        import keras_hub
+        model = keras_hub.models.CausalLM.from_preset(sys.argv[1])
+        model.compile(sampler="greedy")
+        print(model.generate("The capital of France is", max_length=10))
+    """
+    assert "Paris" in run_python(script, tmp_path / "preset")
 
 
 @functools.cache

@@ -31,6 +31,7 @@ SCENARIOS += [
     "fit_options",
     "only_own_rows_are_read",
     "loops_and_regions",
+    "lean_step:fully_sharded",
     "orbax",
     "backup_of_own_parts",
     "one_process_stops",

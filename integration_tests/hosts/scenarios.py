@@ -18,6 +18,7 @@ from integration_tests.parity import (
     assert_close,
     assert_fits_alike,
     assert_same_state,
+    integers,
     mesh_of,
     mlp,
     normal,
@@ -27,6 +28,7 @@ from integration_tests.parity import (
     with_rules,
 )
 from keras_dist.backends import backend
+from keras_dist.model.records import layer_record
 
 X, Y = rows(19)
 FOLDER = Path(os.environ.get("SHARED_FOLDER", "."))
@@ -81,6 +83,21 @@ def sources(distribution):
     assert_close(model.train_on_batch(X[:8], Y[:8]), reference.train_on_batch(X[:8], Y[:8]))
     assert_close(model(X[:4]), reference(X[:4]))
     assert np.prod(shard_shape(model.weights[0])) < 8 * 16
+
+
+def lean_step(distribution):
+    def build():
+        inner = [keras.layers.Dense(8, "tanh") for _ in range(4)]
+        model = keras.Sequential([keras.Input((128, 8)), *inner, keras.layers.Dense(4096)])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile("adam", loss, metrics=["accuracy"])
+        return model
+
+    reference, model = twins(build, distribution(remat="full", memory_limit="1GiB"))
+    x, y = normal(9, 128, 8), integers(4096, 9, 128)
+    assert_fits_alike(reference, model, x, y, batch_size=9, epochs=2, tolerance=1e-4)
+    record = layer_record(model)
+    assert record.loss_paths["train"].startswith("fused") and "2 keep only" in record.remat_choice
 
 
 def shuffling(distribution):
