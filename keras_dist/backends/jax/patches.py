@@ -4,7 +4,7 @@ from keras_dist import compat
 from keras_dist.backends.jax import arrays, trainer, trainer_state
 from keras_dist.backends.jax.kernels import convolutions, extremes
 from keras_dist.backends.jax.kernels.cross_entropy import sparse_crossentropy
-from keras_dist.backends.jax.processes import PROCESSES, gloo_on_loopback
+from keras_dist.backends.jax.processes import PROCESSES, cache_key, gloo_on_loopback
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 
@@ -47,6 +47,12 @@ PATCHES = [
         "jax._src.array:ArrayImpl.__reduce__",
         arrays.pickle,
         "The same, for pickles.",
+        when=lambda: PROCESSES.count() > 1,
+    ),
+    Patch(
+        "jax._src.compiler:_get_cache_key",
+        cache_key,
+        "On CPUs, a cached program deadlocks with a peer's that was just compiled.",
         when=lambda: PROCESSES.count() > 1,
     ),
     Patch(

@@ -133,3 +133,9 @@ PROCESSES = JaxProcesses()
 
 def gloo_on_loopback(original: Function, *args: object, **kwargs: object) -> object:
     return original(*args, **{"hostname": "127.0.0.1", **kwargs})
+
+
+def cache_key(original: Function, options: object, *, devices: Any, **kw: object) -> str | None:
+    """None skips the persistent cache. On CPUs only the first process would ever find its entry."""
+    processes = {device.process_index for device in devices.flat if device.platform == "cpu"}
+    return None if len(processes) > 1 else original(options, devices=devices, **kw)

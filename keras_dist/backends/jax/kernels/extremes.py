@@ -63,7 +63,8 @@ def _lowering(primitive: core.Primitive, reduction: str, function: Function) -> 
         may_lose_nan = is_partitioned and operand.dtype.name in _INTEGERS and operand.size
         return (ours if may_lose_nan else stock.rule)(context, *args, **params)
 
-    return dataclasses.replace(stock, rule=rule, inline=True)
+    # Inlined, as an addition is. JAX's versions say that with values of different types.
+    return dataclasses.replace(mlir._lowerings[lax.add_p], rule=rule)
 
 
 def with_rules_for_cpus(by_platform: dict[str, Any]) -> dict[str, Any]:
