@@ -1,7 +1,7 @@
 """The tests that `make test` leaves to `make sweep`, which keeps CI short.
 
-Each repeats, for another model, setting or backend, what a test that stays shows. They are given by
-regular expressions for their ids, and for the backends on which they wait.
+Most repeat, for another model, setting or backend, what a test that stays shows. A few run whole
+jobs. They are given by regular expressions for their ids, and for the backends on which they wait.
 """
 
 import functools
@@ -34,6 +34,8 @@ _ON_BOTH = [
     r"test_tensor_axis_follows_types_equations_and_shapes\[2-24",
     r"test_example_matches_one_device",
     r"schedulers_test.*under_(slurm|open_mpi)",
+    r"test_training_survives_kills_and_preemption",
+    r"test_export_and_weights_leave",
     r"test_wheel_works_outside_the_checkout",
     r"test_demo_fits_on_a_screen|test_smollm2_resumes",
     r"test_compile_options\[options2",
@@ -61,17 +63,25 @@ _BY_BACKEND = {
         r"test_llama_example_finds_its_step",
         r"test_repeated_layers_share_decisions",
         r"test_short_batch_needs_no_more_memory\[DataParallel",
-        r"test_model_and_plan_go_on_training_on_the_other_backend",
-        r"test_export_and_weights_leave",
         r"test_several_inputs_and_outputs",
         r"test_resnet",
+        r"test_quantizing_outside_the_scope|test_refused_layout_does_not_cost|test_lists_merged",
+        r"test_dimension_that_does_not_divide_stays|test_single_batches_and_eager_calls\[8",
+        r"test_distributions\[(data|three)|test_stateful_recurrence|test_control_flow",
+        r"test_scenario_passes.*\[(lone_calls:fully|loops_and_regions)",
+        r"test_every_gpu_compiles.*\[(a100-40gb|h200|l4)",
+        r"test_restart_continues.*\[(arrays-epoch|tf.data|workers|steps across)",
+        r"test_every_optimizer\[(AdamW|SGD|ScheduleFree)",
+        r"test_full_remat_gives_one_devices_numbers\[(tuned|peeking)",
+        r"test_head_gives_one_devices_numbers\[einsum|test_causal_lm_with_its_default_metric",
+        r"auto_parallel_test.*one_devices_numbers\[(masked|nested)",
+        r"test_report_says_what_it_compiled_for|test_command_line_tells_a_model",
     ],
     "tensorflow": [
         r"test_another_backend_gets_a_clear_error",
         r"test_causal_models\[Llama",
         r"auto_parallel_test.*one_devices_numbers\[llama",
         r"test_resumed_run_has_the_losses.*\[sgd-False",
-        r"test_training_survives_kills_and_preemption",
         r"test_gradient_tape_loop\[(model|nothing)",
         r"test_keras_hubs_own_layout_map",
         r"test_launcher_",
@@ -88,6 +98,18 @@ _BY_BACKEND = {
         r"test_head_gives_one_devices_numbers\[(einsum|lora)|test_loss_scaling_in_half",
         r"test_causal_lm_with_its_default_metric|test_under_every_distribution_with_rows",
         r"test_full_remat_gives_one_devices_numbers\[(unlike|tuned|peeking)",
+        r"test_auto_computes_again|test_head_gives_one_devices_numbers\[odd|test_rematerialization",
+        r"test_lora_factors_follow_their_kernel|test_ctrl_c_at_any_time|test_python_snippets",
+        r"test_saving_removes_what|test_model_and_plan_go_on|test_sigterm_in_an_epochs_last_step",
+        r"test_bad_file_or_full_disk.*\[m.(h5|keras)|test_remote_path|test_save_in_several_files",
+        r"test_later_steps_keep_the_plan|test_callbacks_may_evaluate|test_batch_that_outgrows",
+        r"test_predict_plans_again|auto_parallel_test.*one_devices_numbers\[masked",
+        r"test_distributions\[(zero|fsdp)|test_single_batches_and_eager_calls\[3|test_gan_with",
+        r"test_backup_restores_onto|test_files_load_onto.*weights|test_model_remembers_its",
+        r"test_every_optimizer\[(options|Adafactor|AdamW|Multi|Muon|ScheduleFree)",
+        r"test_scenario_passes.*\[(own_parts|one_process|caught_exit|lone_calls|disagreements)",
+        r"test_key_value_cache_is_sharded|test_several_slices|test_rule_on_a_slot",
+        r"test_optimizer_built_for_the_map|test_threads_predict.*auto|test_repeated_paths_get",
     ],
 }
 
