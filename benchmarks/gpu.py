@@ -10,10 +10,24 @@ MODELS = ["small", "many words", "one sequence", "experts", "8B"]
 LONGEST = ["8B at 128k", "8B at 256k"]
 
 
-def figures_of(compiled, mesh, start):
+def start_clock():
+    """Gives the CPU seconds from now to the end of the last compile, which leaves reports out."""
+    import jax
+
+    marks, original = [time.process_time()], jax.stages.Lowered.compile
+
+    def compile_and_mark(*args, **kwargs):
+        compiled = original(*args, **kwargs)
+        marks.append(time.process_time())
+        return compiled
+
+    jax.stages.Lowered.compile = compile_and_mark
+    return lambda: marks[-1] - marks[0]
+
+
+def figures_of(compiled, mesh, clock):
     from keras_dist.backends.jax.hlo import Program
 
-    seconds = time.process_time() - start
     program, stats = Program(compiled.as_text()), compiled.memory_analysis()
     peak = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
     collectives = program.collectives(mesh.abstract_mesh, [0] * len(mesh.abstract_mesh.devices))
@@ -22,7 +36,7 @@ def figures_of(compiled, mesh, start):
         "bytes": sum(each.bytes for each in collectives) / 2**30,
         "count": sum(each.count for each in collectives),
         "overlapped": program.overlapping_share(),
-        "seconds": seconds,
+        "seconds": clock(),
     }
 
 
@@ -41,9 +55,9 @@ def stock(name, tensor):
 
     job, mesh = _job_and_mesh(name, tensor)
     devices = np.array(mesh.abstract_mesh.devices).reshape(mesh.shape)
-    layout, start = "hand FSDP" if tensor == 1 else "hand Megatron", time.process_time()
+    layout, clock = "hand FSDP" if tensor == 1 else "hand Megatron", start_clock()
     return figures_of(
-        stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, start
+        stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, clock
     )
 
 
@@ -59,9 +73,9 @@ def ours(name, tensor, flash_attention=True):
         keras.config.disable_flash_attention()
     job, mesh = _job_and_mesh(name, tensor)
     fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="batch", tensor_axis="model")
-    start = time.process_time()
+    clock = start_clock()
     report = kd.dry_run(lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=fsdp)
-    return figures_of(report.compiled, mesh, start)
+    return figures_of(report.compiled, mesh, clock)
 
 
 def rows_for(name, tensor):

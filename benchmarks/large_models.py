@@ -1,9 +1,9 @@
 """Unchanged KerasHub models beside a hand-written JAX step, by XLA's GPU compiler. Nothing runs."""
 
 import argparse
-import time
 
 from benchmarks import measure
+from benchmarks.gpu import figures_of, start_clock
 
 _COLUMNS = ["Peak, GiB", "TFLOPs a chip", "Collectives, GiB", "CPU seconds"]
 CASES = {
@@ -23,11 +23,10 @@ CASES = {
 WITH_PEER = ("many words", "8B")
 
 
-def _figures(compiled, mesh, start):
-    from benchmarks.gpu import figures_of
+def _figures(compiled, mesh, clock):
     from keras_dist.backends.jax.hlo import Program
 
-    figures = figures_of(compiled, mesh, start)
+    figures = figures_of(compiled, mesh, clock)
     return {**figures, "flops": Program(compiled.as_text()).product_flops() / 1e12}
 
 
@@ -37,11 +36,11 @@ def by_hand(name):
     from benchmarks.jobs import GPU_JOBS
 
     job, mesh = GPU_JOBS[name], kd.DeviceMesh((-1,), ("fsdp",), kd.gpu_devices("h100-8"))
-    start = time.process_time()
+    clock = start_clock()
     lowered = hand_written.lower(
         mesh.abstract_mesh.devices, job.batch[1].shape, **job.build.keywords
     )
-    return _figures(lowered.compile(), mesh, start)
+    return _figures(lowered.compile(), mesh, clock)
 
 
 def ours(name, nodes=1, accuracy=False, **options):
@@ -59,9 +58,9 @@ def ours(name, nodes=1, accuracy=False, **options):
 
     job, mesh = GPU_JOBS[name], kd.DeviceMesh((-1,), ("fsdp",), kd.gpu_devices("h100-8", nodes))
     fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", **options)
-    start = time.process_time()
+    clock = start_clock()
     report = kd.dry_run(build, *job.batch, distribution=fsdp)
-    return {**_figures(report.compiled, mesh, start), "remat": report.remat, "fits": report.fits}
+    return {**_figures(report.compiled, mesh, clock), "remat": report.remat, "fits": report.fits}
 
 
 def rows_for(name, settings):

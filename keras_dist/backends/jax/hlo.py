@@ -1,5 +1,6 @@
 """Reading a compiled XLA program's text: its collectives, and the compiler's count of cycles."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -41,6 +42,10 @@ class Program:
             else:
                 lines.append(line)
 
+    @functools.cached_property
+    def _instructions(self) -> list[_Instruction]:
+        return list(self._walk(self._entry))
+
     def _walk(self, computation: str, runs: int = 1) -> Iterator[_Instruction]:
         for line in self._computations.get(computation, ()):
             if match := _INSTRUCTION.match(line):
@@ -63,14 +68,14 @@ class Program:
         """The TPU compiler's estimates, summed. They omit Pallas kernels, and ignore overlap."""
         return sum(
             int(cycles) * instruction.runs
-            for instruction in self._walk(self._entry)
+            for instruction in self._instructions
             for cycles in re.findall(r'"estimated_cycles":"(\d+)"', instruction.line)
         )
 
     def product_flops(self) -> float:
         """Of one device's matrix products, for a compiler that gives no cost analysis."""
         shapes, flops = {}, 0.0
-        for instruction in self._walk(self._entry):
+        for instruction in self._instructions:
             array = _ARRAY.search(instruction.result)
             shape = shapes[_NAME.findall(instruction.line)[0]] = _numbers(array and array[3])
             summed = _CONTRACTED.search(instruction.line)
@@ -83,7 +88,7 @@ class Program:
     def overlapping_share(self) -> float:
         """Of a GPU program's collective bytes, those that travel while something is computed."""
         sizes = Counter[bool]()
-        for instruction in _distinct(list(self._walk(self._entry))):
+        for instruction in _distinct(self._instructions):
             overlaps = instruction.opcode.endswith("-start")
             overlaps &= '"is_sync":true' not in instruction.line
             is_result_smaller = instruction.opcode == "reduce-scatter"
@@ -93,14 +98,13 @@ class Program:
 
     def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[CollectiveUse]:
         """`slices` has the slice of each of the mesh's devices."""
-        instructions = list(self._walk(self._entry))
         # A program for several TPU slices numbers the devices of one, and reaches the others
         # through the host.
-        per_slice = any("_xla_megascale" in instruction.line for instruction in instructions)
+        per_slice = any("_xla_megascale" in instruction.line for instruction in self._instructions)
         numbered = [i for i, own in enumerate(slices) if not per_slice or own == slices[0]]
         counts: Counter[tuple[str, Axes, bool]] = Counter()
         sizes = counts.copy()
-        for instruction in _distinct(instructions):
+        for instruction in _distinct(self._instructions):
             if instruction.opcode.startswith(("send", "recv")):
                 kind = _megascale(instruction.line, "transfer_type").lower().replace("_", "-")
                 groups = [_peers_in_other_slices(instruction.line, slices)]
