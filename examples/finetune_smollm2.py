@@ -14,6 +14,8 @@ import numpy as np
 
 import keras_dist as kd
 
+PRESET = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def positive(text: str) -> int:
     if int(text) < 1:
@@ -24,12 +26,25 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for the backups, and then the preset")
-    parser.add_argument("--preset", default="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--backup-every", type=positive, default=5, metavar="STEPS")
     parser.add_argument("--sequence-length", type=positive, default=256)
     parser.add_argument("--memory-limit", default="800MiB", help="for each device")
     return parser.parse_args()
+
+
+def save_preset(model: keras.Model, preprocessor: keras.Layer, folder: str) -> None:
+    """KerasHub 0.32 leaves two things out of a Llama's preset, which then does not open."""
+    from keras_hub.models import Qwen3Tokenizer
+
+    config = model.backbone.get_config() | {"tie_word_embeddings": True}
+    model.backbone.get_config = config.copy
+    # Llama's tokenizer would lose its special tokens. Qwen's has those of SmolLM2.
+    own = preprocessor.tokenizer
+    tokenizer = Qwen3Tokenizer(own.vocabulary, own.merges)
+    model.preprocessor = type(preprocessor)(tokenizer, add_start_token=False)
+    model.save_to_preset(folder)
+    print(f"Open it with keras_hub.models.CausalLM.from_preset({folder!r}).")
 
 
 def main() -> None:
@@ -44,7 +59,7 @@ def main() -> None:
     import keras_hub  # It starts the backend, which fixes the number of virtual devices.
 
     keras.utils.set_random_seed(0)
-    model = keras_hub.models.CausalLM.from_preset(arguments.preset, dtype="float32")
+    model = keras_hub.models.CausalLM.from_preset(PRESET, dtype="float32")
     model.compile(keras.optimizers.AdamW(5e-5), sampler="greedy")
     preprocessor, model.preprocessor = model.preprocessor, None
 
@@ -66,11 +81,7 @@ def main() -> None:
     model.fit(x, text[:, 1:], rows, shuffle=False, verbose=0, callbacks=[backup, show])
     kd.summary(model)
 
-    model.preprocessor = preprocessor
-    model.save_to_preset(str(arguments.folder / "preset"))
-    print(
-        f"Open it with keras_hub.models.CausalLM.from_preset({str(arguments.folder / 'preset')!r})."
-    )
+    save_preset(model, preprocessor, str(arguments.folder / "preset"))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,15 @@ def _two_towers(backbone, vision_encoder, text_encoder, **arguments):
     )
 
 
+def _adjust_diffusion(backbone):
+    # The scheduler cannot make its table from a traced number of steps.
+    backbone.scheduler.set_sigmas(DENOISING_STEPS)
+    # Normalizing tiny embeddings magnifies rounding, until two runs on one device disagree.
+    for weight in backbone.weights:
+        if weight.path.endswith("/embeddings"):
+            weight.assign(weight * 20)
+
+
 BACKBONES = [
     _two_towers(
         models.CLIPBackbone, models.CLIPVisionEncoder, models.CLIPTextEncoder, projection_dim=16
@@ -123,8 +132,7 @@ BACKBONES = [
     ),
     Tiny(
         models.StableDiffusion3Backbone,
-        # The scheduler cannot make its table from a traced number of steps.
-        adjust=lambda backbone: backbone.scheduler.set_sigmas(DENOISING_STEPS),
+        adjust=_adjust_diffusion,
         mmdit_patch_size=2,
         mmdit_hidden_dim=WIDTH,
         mmdit_num_layers=1,
