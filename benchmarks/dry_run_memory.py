@@ -45,11 +45,13 @@ def main():
             "Llama-3 8B, LoRA": (folder, "--topology h100-8 --batch-shape 8x8192 --lora 16"),
             "distilgpt2": ("hf://distilbert/distilgpt2", "--topology l4-4 --batch-shape 8x512"),
         }
-        rows = [
+        rows = (
             [name, f"`{options}`", *measure.in_process(run, "jax", preset=preset, options=options)]
             for name, (preset, options) in cases.items()
-        ]
-    measure.print_table(["Preset", "Options", "Seconds", "Host GiB", "Peak on a chip, GiB"], rows)
+        )
+        measure.print_table(
+            ["Preset", "Options", "Seconds", "Host GiB", "Peak on a chip, GiB"], rows
+        )
 
 
 if __name__ == "__main__":
