@@ -59,7 +59,6 @@ _BY_BACKEND = {
         r"test_backbones\[ResNet",
         r"test_half_precision_attention_compiles\[t4",
         r"test_compile_options\[options1",
-        r"test_layer_with_a_region_trains.*\[ring",
         r"test_llama_example_finds_its_step",
         r"test_repeated_layers_share_decisions",
         r"test_short_batch_needs_no_more_memory\[DataParallel",
@@ -76,6 +75,10 @@ _BY_BACKEND = {
         r"test_head_gives_one_devices_numbers\[einsum|test_causal_lm_with_its_default_metric",
         r"auto_parallel_test.*one_devices_numbers\[(masked|nested)",
         r"test_report_says_what_it_compiled_for|test_command_line_tells_a_model",
+        r"test_layer_with_a_region_trains|test_llama_block_has_two_all_reduces_forward\[2",
+        r"test_head_gives_one_devices_numbers\[lora|test_loss_scaling_in_half",
+        r"test_key_value_cache_is_sharded|test_model_and_plan_go_on|test_data_sources",
+        r"test_batch_that_does_not_divide\[65|test_half_precision_attention_compiles.*32-1",
     ],
     "tensorflow": [
         r"test_another_backend_gets_a_clear_error",
@@ -114,21 +117,19 @@ _BY_BACKEND = {
 }
 
 
-# Between them, these use every internal of Keras and JAX that we rely on.
+# Between them, these use the internals of Keras and JAX that differ most between versions.
 _ON_OTHER_VERSIONS = [
-    r"(lora|machines|jax_cudnn|plain_python|throughput|printing)_test",
-    r"interruptions_test.*(any_time|fails_for_one_row)",
-    r"checkpoints_test.*(orbax_gives|restart_continues.*(arrays|pass across)|several_files)",
-    r"test_compile_options\[options0",
-    r"test_convolution_gradients|test_rematerialization|test_distributions\[2d",
-    r"test_drawn_job|test_rows_that_share_a_factor",
-    r"test_every_step_compiles_for_gpus\[2|test_report_has_the_bytes|test_report_is_of_the_step",
+    r"(jax_cudnn|printing|released_files)_test|plain_python_test.*(pickles|nan_in|threads)",
+    r"test_resumed_run_has_the_losses.*\[adamw-True|test_logs_follow_from_the_clock",
+    r"test_argmax_over_split|test_step_that_fails_for_one_row",
+    r"checkpoints_test.*(orbax_gives|restart_continues.*arrays|weights_in_several_files)",
+    r"test_compile_options\[options0|test_convolution_gradients|test_distributions\[2d",
+    r"test_every_step_compiles_for_gpus\[2-(fully|auto)|test_report_has_the_bytes",
     r"test_full_remat_gives_one_devices_numbers\[busy|test_like_blocks_compile_as_one",
     r"test_head_gives_one_devices_numbers\[tied",
-    r"test_files_load_onto_another_mesh",
-    r"test_layer_with_a_region_trains.*\[pair|one_devices_numbers\[mlp",
+    r"test_region_of_a_functional_model|one_devices_numbers\[mlp",
     r"test_op_equals_the_formula\[sizes1|test_tpu_kernel_equals_the_formula\[dense",
-    r"test_scenario_passes.*\[(files|sources|orbax|idle_watcher)",
+    r"test_scenario_passes.*\[(files|orbax|idle_watcher)",
 ]
 
 
