@@ -71,11 +71,13 @@ def plain_tensor(array: np.ndarray) -> Tensor:
 
 def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
     """Gives a copy of a tensor what Keras and we have noted on the original."""
-    if (mask := get_keras_mask(x)) is not None:
+    # AutoGraph converts this function, and would warn of assignment expressions.
+    mask, origin = get_keras_mask(x), origin_of(x)
+    if mask is not None:
         set_keras_mask(result, mask)
     if hasattr(x, "_keras_logits"):
         result._keras_logits = x._keras_logits
-    if (origin := origin_of(x)) is not None:
+    if origin is not None:
         set_origin(result, origin)
     return result
 
