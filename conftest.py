@@ -21,6 +21,7 @@ import pytest
 
 import keras_dist
 from integration_tests.thorough import checks_versions, commit_seed, is_thorough
+from keras_dist.core import scores
 
 keras_dist.use_virtual_devices(8)
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
@@ -70,6 +71,12 @@ def _fresh_keras():
 @pytest.fixture
 def mesh():
     return keras_dist.DeviceMesh((2, 2), ("batch", "model"), keras_dist.list_devices()[:4])
+
+
+@pytest.fixture
+def short_is_long(monkeypatch):
+    """Attention over 16 tokens then takes the path of long sequences."""
+    monkeypatch.setattr(scores, "LONG_SCORES", 256)
 
 
 @pytest.fixture

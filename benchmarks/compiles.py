@@ -50,10 +50,10 @@ def ours(name, tensor=1, flash_attention=True, planned=False, limit=None):
 
     import keras_dist as kd
     from benchmarks import jobs
-    from keras_dist.backends.jax.kernels import attention
+    from keras_dist.core import scores
 
     if not flash_attention:
-        attention.LONG_SCORES = float("inf")
+        scores.LONG_SCORES = float("inf")
     job = jobs.JOBS[name]
     mesh = _mesh(job, tensor)
     if planned:

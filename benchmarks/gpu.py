@@ -66,10 +66,10 @@ def ours(name, tensor, flash_attention=True):
     import keras
 
     import keras_dist as kd
-    from keras_dist.backends.jax.kernels import attention
+    from keras_dist.core import scores
 
     if not flash_attention:
-        attention.LONG_SCORES = float("inf")
+        scores.LONG_SCORES = float("inf")
         keras.config.disable_flash_attention()
     job, mesh = _job_and_mesh(name, tensor)
     fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="batch", tensor_axis="model")

@@ -42,6 +42,12 @@ def fsdp_2d(**options):
     return kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", tensor_axis="tensor", **options)
 
 
+def in_context(context=4, fsdp=1, tensor=1, **options):
+    mesh = mesh_of(fsdp=fsdp, context=context, tensor=tensor)
+    axes = {"batch_dim_name": "fsdp", "context_axis": "context", "tensor_axis": "tensor"}
+    return kd.FullyShardedDataParallel(mesh, **axes, **options)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 

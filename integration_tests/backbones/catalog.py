@@ -29,11 +29,11 @@ def is_covered(name: str) -> bool:
     return name in _TINY_BACKBONES
 
 
-def build(name: str) -> keras.Model:
+def build(name: str, **options) -> keras.Model:
     """Builds a tiny backbone, such as "LlamaBackbone", under the current distribution."""
     if not is_covered(name):
         raise ValueError(
             f"There is no tiny version of {name!r}. Add its arguments to a file in tables/, "
             "or the reason why it cannot be built to catalog.CANNOT_BE_BUILT."
         )
-    return _TINY_BACKBONES[name].build()
+    return _TINY_BACKBONES[name].build(**options)

@@ -35,6 +35,12 @@ def elements_of(batch: Nested) -> int:
     return sum(math.prod(size for size in shape if size is not None) for shape in shapes)
 
 
+def longest_of(batch: Nested, dims: slice = slice(1, None)) -> int:
+    """The largest size of those dimensions."""
+    shapes = (tuple(getattr(x, "shape", ()))[dims] for x in keras.tree.flatten(batch))
+    return max((size or 1 for shape in shapes for size in shape), default=1)
+
+
 def shapes_of(batch: Nested) -> str:
     """A key that batches share if one trace serves them."""
     return repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])

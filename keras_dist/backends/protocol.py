@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from keras_dist.backends.origins import Origins
 from keras_dist.core.chips import Chip
 from keras_dist.core.job import Job
-from keras_dist.core.spec import Axes
 from keras_dist.core.tpus import Topology
 from keras_dist.core.types import Device, Shape, Size, Tensor
 
@@ -60,6 +60,16 @@ class Manual(Protocol):
         shared: Sequence[Tensor],
     ) -> list[Shard]:
         """Calls `function`, perhaps twice, with one device's shards and the shared tensors."""
+
+    def map_shards(
+        self,
+        function: Callable[..., Tensor],
+        mesh: Mesh,
+        tensors: Sequence[Tensor],
+        specs: Sequence[Spec],
+        result_spec: Spec,
+    ) -> Tensor:
+        """As `jax.shard_map`, for a whole function. Equal functions may share one trace."""
 
     def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
         """A collective, inside a function that is being run."""
@@ -171,18 +181,44 @@ class Arrays(Protocol):
         """Makes a placed tensor the storage of a Keras variable."""
 
 
-class Attention(Protocol):
-    def is_long(self, rows: int, columns: int) -> bool:
-        """Whether there are too many scores to keep them in memory."""
+class Kernel(Protocol):
+    """Attention on one device. Tensors are (batch, tokens, heads, width)."""
 
-    def dot_product_attention(
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_of: Callable[[list[Tensor]], Tensor] | None,
+        leaves: Sequence[tuple[Tensor, bool]],
+        blocks: int,
+    ) -> Tensor:
+        """Takes the rows in `blocks`. Flagged leaves have the rows in their third dimension."""
+
+
+class Kernels(Protocol):
+    """`operands` are query, key and value, and `changes` are bias, mask and scale."""
+
+    def choose(
         self,
         operands: Sequence[Tensor],
+        changes: tuple[Tensor, Tensor, float],
         options: AttentionOptions,
         mesh: Mesh,
-        axes: tuple[Axes, Axes],
+        is_long: bool,
+    ) -> Kernel | None: ...
+
+    def in_manual_region(self) -> bool:
+        """Ours, or one of the framework's own."""
+
+    def without_mesh(
+        self,
+        operands: Sequence[Tensor],
+        changes: tuple[Tensor, Tensor, float],
+        options: AttentionOptions,
+        is_long: bool,
     ) -> Tensor:
-        """Takes query, key, value, bias, mask and scale. `axes` split the batch and the heads."""
+        """By ordinary ops, which the partitioner lays out."""
 
 
 class Traits(NamedTuple):
@@ -200,6 +236,12 @@ class Traits(NamedTuple):
     """Whether Orbax knows the processes, and reads and writes shard by shard."""
     knows_peak: bool
     """Whether a compiler says how much memory a step needs."""
+    branches_per_device: bool
+    """Whether the devices of a manual region may take different branches."""
+    has_uneven_shards: bool
+    """Inside a step."""
+    ops_with_halos: tuple[str, ...]
+    """Those for which a device fetches only the elements that it needs from its neighbours."""
 
 
 class Backend(NamedTuple):
@@ -210,8 +252,9 @@ class Backend(NamedTuple):
     trainer: Trainer
     tracer: Tracer
     autodiff: Autodiff
-    attention: Attention | None
-    """None leaves attention to Keras's own op."""
+    origins: Origins
+    kernels: Kernels | None
+    """For attention. With none, Keras's own op is safe on any device."""
     traits: Traits
     patches: Sequence[Patch]
     """Its rows of the table of patches."""

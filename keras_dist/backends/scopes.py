@@ -21,6 +21,9 @@ dry_run_hook: Scoped[Callable[[LoweredStep], NoReturn] | None] = Scoped(None)
 marking_outputs = Scoped(False)
 """While a step is traced for the planner, layers' outputs are named, and not laid out."""
 
+labelling_ops = Scoped(False)
+"""While a step is traced in order to say which layers have certain ops."""
+
 traced_batch: Scoped[Nested] = Scoped(None)
 """The batch that a trace is for, if it leaves sizes open and yet serves no other shapes."""
 

@@ -143,8 +143,8 @@ class Tracer(Protocol):
 
     def runs_op_by_op(self, model: keras.Model) -> bool: ...
 
-    def label_ops(self, layer_path: str) -> None:
-        """Notes which layer is being traced, so that messages about its ops can name it."""
+    def labelled(self, label: str) -> AbstractContextManager[object]:
+        """Notes what is being traced, such as a layer, so that messages about ops can name it."""
 
 
 Keep: TypeAlias = Literal["products", "inputs"]
@@ -177,6 +177,18 @@ class Autodiff(Protocol):
 
     def scan(self, body: Function, carry: Nested, stacks: Nested) -> tuple[Nested, Nested]:
         """As `jax.lax.scan`. One iteration ends before the next begins."""
+
+    def repeat(self, count: int, body: Callable[[Tensor, Nested], Nested], carry: Nested) -> Nested:
+        """As `jax.lax.fori_loop`. One iteration ends before the next begins."""
+
+    def add_at(self, stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:
+        """Adds `x` to one item of a stack, in place where the compiler can."""
+
+    def wide_matmul(self, left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
+        """With a result in at least float32. A repeated one is none of the model's FLOPs."""
+
+    def keep(self, x: Tensor) -> Tensor:
+        """Marks a tensor that a block keeps if it keeps its products."""
 
     def vmap(self, function: Function) -> Function: ...
 

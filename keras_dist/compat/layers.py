@@ -18,7 +18,7 @@ set_keras_mask: Callable[[Tensor, Tensor], None] = internal(
 )
 _get_note: Function = internal("backend.common.tensor_attributes", "get_tensor_attr")
 _set_note: Function = internal("backend.common.tensor_attributes", "set_tensor_attr")
-_ORIGIN = "_keras_dist_origin"
+_ORIGIN, _RECIPE = "_keras_dist_origin", "_keras_dist_recipe"
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
@@ -91,8 +91,13 @@ def set_origin(x: Tensor, origin: object) -> None:
     _set_note(x, _ORIGIN, origin)
 
 
-def computes_attention(layer_class: type) -> bool:
-    return hasattr(layer_class, "_compute_attention")
+def recipe_of(x: Tensor) -> Callable[[], Tensor] | None:
+    """A function that traces the tensor again."""
+    return _get_note(x, _RECIPE)
+
+
+def set_recipe(x: Tensor, recipe: Callable[[], Tensor]) -> None:
+    _set_note(x, _RECIPE, recipe)
 
 
 def base_kernel(layer: keras.Layer) -> keras.Variable:

@@ -34,6 +34,9 @@ LAYERS_DISTRIBUTIONS = "keras.src.layers.layer:distribution_lib"
 DISTRIBUTE_TENSOR = f"{_BACKEND}.distribution_lib:distribute_tensor"
 REMAT = "keras.src.backend.common.remat:remat"
 ARGMAX = f"{_OPS}numpy.argmax"
+EINSUM, MATMUL, REPEAT = (f"{_OPS}numpy.{name}" for name in ("einsum", "matmul", "repeat"))
+ANY_AND_ALL = (f"{_OPS}numpy.any", f"{_OPS}numpy.all")
+SOFTMAX = f"{_OPS}nn.softmax"
 SPARSE_CROSSENTROPY = f"{_OPS}nn.sparse_categorical_crossentropy"
 _WITH_ATTENTION = (
     "keras:ops.",

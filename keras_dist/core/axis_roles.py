@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import Axes, Spec, pad, replicated
+from keras_dist.core.types import Size
 
 
 @dataclass(frozen=True)
@@ -18,22 +19,36 @@ class AxisRoles:
     """FSDP: they split the stored weights, which are all-gathered for each use."""
     features: Axes = ()
     """Tensor parallelism: they split heads, widths and vocabularies."""
+    sequence: Axes = ()
+    """Context parallelism: they split the second dimension of a batch's tensors."""
 
     @property
     def batch_shards(self) -> int:
         return self.mesh.count(self.batch)
 
     @property
-    def outside_batch(self) -> Axes:
-        return tuple(name for name in self.mesh.axis_names if name not in self.batch)
+    def tokens(self) -> Axes:
+        """The axes along which devices have other tokens."""
+        return self.batch + self.sequence
 
-    def batch_spec(self, rank: int) -> Spec:
+    @property
+    def outside_batch(self) -> Axes:
+        """The axes along which devices have the same tokens."""
+        return tuple(name for name in self.mesh.axis_names if name not in self.tokens)
+
+    def batch_spec(self, shape: Sequence[Size]) -> Spec:
         """The layout of one of a batch's tensors. Its shards may be uneven."""
-        return pad((self.batch,), rank)[:rank]
+        is_short = len(shape) > 1 and isinstance(shape[1], int)
+        is_short = is_short and (shape[1] or 0) < self.mesh.count(self.sequence)
+        return pad((self.batch, () if is_short else self.sequence), len(shape) + 2)[: len(shape)]
+
+    def activation_spec(self, shape: Sequence[Size]) -> Spec:
+        """As `batch_spec`, but the last dimension holds features and is never a sequence."""
+        return (*self.batch_spec(shape[:-1]), ()) if len(shape) > 1 else self.batch_spec(shape)
 
     def batch_placement(self, shape: Sequence[int], stacked: int = 0) -> Placement:
         """Where such a tensor is stored, behind `stacked` dimensions that count batches."""
-        spec = replicated(stacked) + self.batch_spec(len(shape) - stacked)
+        spec = replicated(stacked) + self.batch_spec(shape[stacked:])
         return Placement(self.mesh, self.mesh.fit(shape, spec))
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:

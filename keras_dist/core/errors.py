@@ -57,7 +57,7 @@ class DisagreementError(ProcessError, ValueError):
 
 
 class UnknownSizeError(ValueError):
-    """A manual region or the fused loss is traced with a size left open."""
+    """A manual region, the fused loss or long attention is traced with a size left open."""
 
     raised = 0
     """How often. Keras re-wraps errors, so a trainer cannot know one by its type."""

@@ -46,6 +46,8 @@ class Op:
     """Where it is in the backend's program."""
     result_site: Site | None = None
     """Where its result is complete, if that is not at `site`."""
+    label: str | None = None
+    """The layer that it belongs to, if the trace says."""
 
 
 @dataclass(eq=False)
@@ -78,6 +80,11 @@ class Graph:
                 self.without_rule[op.name] = self.without_rule.get(op.name, 0) + 1
         self.ops.append(op)
         return op.outputs
+
+    def label_from(self, first: int, label: str | None) -> None:
+        """Gives a label to the latest ops, unless they have one from further inside."""
+        for op in self.ops[first:] if label else ():
+            op.label = op.label or label
 
     def add_source(self, name: str, values: list[Value], spec: Spec | None = None) -> Op:
         """Tensors of one shape that can come in any one layout, or else in `spec`."""

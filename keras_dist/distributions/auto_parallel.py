@@ -25,7 +25,13 @@ from keras_dist.core.hardware import check_rate
 from keras_dist.core.progress import progress
 from keras_dist.core.spec import Axes, replicated, to_public
 from keras_dist.core.types import Nested, StepKind, Transform
-from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes
+from keras_dist.distributions.base import (
+    REPLICATED,
+    BaseDistribution,
+    batch_axes,
+    check_one_role_each,
+    named_axes,
+)
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, info_of, inventory
@@ -52,6 +58,7 @@ class AutoParallel(BaseDistribution):
     Args:
         device_mesh: The mesh. Inside the step, any axis may split any dimension.
         batch_dim_name: The axis, or tuple of axes, over which the batch arrives.
+        context_axis: An axis over which the sequence arrives split. Attention keeps it so.
         memory_limit: Peak bytes per device, or a size such as `"14GiB"`. By default the chip's.
         hardware: A chip's name such as `"v5e"`, or a `Hardware`. By default, from the devices.
         layout_map: Rules that pin the variables and outputs that they match.
@@ -76,6 +83,7 @@ class AutoParallel(BaseDistribution):
         device_mesh: keras.distribution.DeviceMesh,
         *,
         batch_dim_name: str | tuple[str, ...] | None = None,
+        context_axis: str | None = None,
         memory_limit: int | str | None = None,
         hardware: Any = None,
         layout_map: keras.distribution.LayoutMap = None,
@@ -87,6 +95,12 @@ class AutoParallel(BaseDistribution):
     ):
         mesh = as_mesh(device_mesh)
         axes = batch_axes(mesh, batch_dim_name)
+        context = named_axes(mesh, context_axis, "context_axis")
+        check_one_role_each({"batch_dim_name": axes, "context_axis": context})
+        (sequence,), self.context_axis = (
+            mesh.abstract_mesh.without_unit_axes((context,)),
+            context_axis,
+        )
         check_rate(time_limit, "time_limit")
         if hardware is None:
             self.hardware = hardware_of(mesh.abstract_mesh.devices)
@@ -99,12 +113,13 @@ class AutoParallel(BaseDistribution):
         self.plan: Plan | None = None
         """The latest."""
         self._slices = {name: slices_along(mesh.abstract_mesh, (name,)) for name in mesh.axis_names}
-        self._order = axes + tuple(name for name in mesh.axis_names if name not in axes)
+        roles = AxisRoles(mesh.abstract_mesh, axes, sequence=sequence)
+        self._order = roles.tokens + roles.outside_batch
         self._has_own_limit = memory_limit is not None
         super().__init__(
             mesh,
             batch_dim_name,
-            roles=AxisRoles(mesh.abstract_mesh, axes),
+            roles=roles,
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
@@ -142,13 +157,14 @@ class AutoParallel(BaseDistribution):
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The batch takes all the axes that it can, as it does in most plans' other layers."""
-        for_batch = self.abstract_mesh.dividing_axes(examples, self._order)
-        rest = tuple(name for name in self._order if name not in for_batch)
+        free = self.roles.batch + self.roles.outside_batch
+        for_batch = self.abstract_mesh.dividing_axes(examples, free)
+        rest = tuple(name for name in free if name not in for_batch)
         return for_batch, self.abstract_mesh.dividing_axes(heads, rest)
 
     def head_roles(self) -> AxisRoles:
         """A plan is free to shard the projection over the batch's axes."""
-        return dataclasses.replace(self.roles, weights=self.roles.batch)
+        return dataclasses.replace(self.roles, weights=self.roles.tokens)
 
     def default_outputs(
         self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested

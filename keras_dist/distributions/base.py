@@ -52,6 +52,17 @@ def named_axes(mesh: DeviceMesh, names: AxisNames | None, argument: str) -> Axes
     return axes
 
 
+def check_one_role_each(by_argument: dict[str, Axes]) -> None:
+    seen: dict[str, str] = {}
+    for role, axes in by_argument.items():
+        for name in axes:
+            if seen.setdefault(name, role) != role:
+                raise ValueError(
+                    f"The axis {name!r} is both {seen[name]} and {role}. An axis can have only "
+                    "one role; give the mesh another axis, or leave one of the two out."
+                )
+
+
 class NoBatchAxisError(TypeError, ValueError):
     """Left out, the argument is missing; given as None, it has a bad value."""
 
@@ -68,6 +79,7 @@ def batch_axes(mesh: DeviceMesh, batch_dim_name: AxisNames | None) -> Axes:
 
 
 class BaseDistribution(Policy):
+    context_axis: str | None = None
     grid = property(lambda self: self.roles.mesh, doc="Another name for `abstract_mesh`.")
     data_axes = property(lambda self: self.roles.batch, doc="The axes that split the batch.")
 
@@ -137,10 +149,11 @@ class BaseDistribution(Policy):
         return self.roles.batch_shards
 
     def get_data_layout(self, data_shape: Sequence[Size]) -> TensorLayout:
-        """The layout in which a batch arrives. Axes that do not divide its rows are left out."""
-        spec = self.roles.batch_spec(len(data_shape))
-        if spec and isinstance(data_shape[0], int):
-            spec = self.abstract_mesh.fit(tuple(data_shape), spec)
+        """The layout in which a batch arrives. Axes that do not divide it are left out."""
+        spec = tuple(
+            self.abstract_mesh.dividing_axes(size, axes) if isinstance(size, int) else axes
+            for size, axes in zip(data_shape, self.roles.batch_spec(data_shape), strict=True)
+        )
         return layout_on(self.device_mesh, spec)
 
     def get_variable_layout(self, variable: keras.Variable) -> TensorLayout:

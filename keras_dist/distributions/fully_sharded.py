@@ -12,10 +12,16 @@ from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.errors import report
 from keras_dist.core.export import export
-from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, replicated, used_axes
+from keras_dist.core.spec import OpenSpec, Spec, replace, replicated, used_axes
 from keras_dist.core.types import Nested, Tensor
 from keras_dist.distributions import tensor_parallel
-from keras_dist.distributions.base import REPLICATED, BaseDistribution, batch_axes, named_axes
+from keras_dist.distributions.base import (
+    REPLICATED,
+    BaseDistribution,
+    batch_axes,
+    check_one_role_each,
+    named_axes,
+)
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
@@ -42,6 +48,8 @@ class FullyShardedDataParallel(BaseDistribution):
             one: the batch goes over `(extra_data_axis, batch_dim_name)`.
         tensor_axis: An axis for tensor parallelism, over heads, feed-forward width, vocabulary,
             experts and channels.
+        context_axis: An axis that splits the sequence, which is the second dimension of a batch's
+            tensors. Weights are stored sharded over it too.
         layout_map: Rules that override single variables and outputs.
         shard_output: `shard_output(output, mesh) -> output` replaces holding the selected layers'
             outputs to the batch layout.
@@ -69,6 +77,7 @@ class FullyShardedDataParallel(BaseDistribution):
         batch_dim_name: str | tuple[str, ...] | None = None,
         extra_data_axis: str | None = None,
         tensor_axis: str | None = None,
+        context_axis: str | None = None,
         layout_map: keras.distribution.LayoutMap = None,
         shard_output: Callable[[Nested, DeviceMesh], Nested] | None = None,
         auto_wrap_policy: Callable[[keras.Layer], bool] | None = None,
@@ -83,20 +92,25 @@ class FullyShardedDataParallel(BaseDistribution):
             "batch_dim_name": batch_axes(mesh, batch_dim_name),
             "extra_data_axis": named_axes(mesh, extra_data_axis, "extra_data_axis"),
             "tensor_axis": named_axes(mesh, tensor_axis, "tensor_axis"),
+            "context_axis": named_axes(mesh, context_axis, "context_axis"),
         }
-        _check_one_role_each(by_argument)
+        check_one_role_each(by_argument)
         for name, given in (("shard_output", shard_output), ("auto_wrap_policy", auto_wrap_policy)):
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, but is {given!r}.")
         self.extra_data_axis, self.tensor_axis = extra_data_axis, tensor_axis
-        self.shard_output = shard_output
+        self.context_axis, self.shard_output = context_axis, shard_output
         self.auto_wrap_policy = auto_wrap_policy or owns_a_matrix
         weights, data = by_argument["batch_dim_name"], by_argument["extra_data_axis"]
-        (features,) = mesh.abstract_mesh.without_unit_axes((by_argument["tensor_axis"],))
+        features, sequence = mesh.abstract_mesh.without_unit_axes(
+            (by_argument["tensor_axis"], by_argument["context_axis"])
+        )
         super().__init__(
             mesh,
             batch_dim_name,
-            roles=AxisRoles(mesh.abstract_mesh, data + weights, weights, features),
+            roles=AxisRoles(
+                mesh.abstract_mesh, data + weights, weights + sequence, features, sequence
+            ),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
@@ -165,6 +179,8 @@ class FullyShardedDataParallel(BaseDistribution):
     def _logits_spec(self, layer: keras.Layer, output: Tensor) -> Spec | None:
         """With fewer tokens than words, the tokens are gathered and the table stays where it is."""
         *tokens, words = output.shape
+        if self.roles.sequence:
+            return None
         if not isinstance(layer, keras.layers.Embedding) or not backend().arrays.is_traced(output):
             return None
         if not all(isinstance(size, int) for size in output.shape) or words != layer.input_dim:
@@ -180,13 +196,13 @@ class FullyShardedDataParallel(BaseDistribution):
         return (others, *replicated(len(tokens) - 1), self.roles.weights)
 
     def _output_spec(self, layer: keras.Layer, output: Tensor) -> OpenSpec:
-        spec = self.roles.batch_spec(len(output.shape))
+        spec = self.roles.activation_spec(tuple(output.shape))
         if not self.roles.features:
             return self._logits_spec(layer, output) or spec
         weight = tensor_parallel.main_weight(layer)
         if weight is None:
             # It may sit between the two projections of a pair, where features stay split.
-            return (spec[0], *[None] * (len(spec) - 1))
+            return (spec[0], *(axes or None for axes in spec[1:]))
         if isinstance(layer, keras.layers.Embedding):
             gives_logits = output.shape[-1] == layer.input_dim != layer.output_dim
             weight_dim, output_dim = 0, -1 if gives_logits else None
@@ -199,14 +215,3 @@ class FullyShardedDataParallel(BaseDistribution):
         # Only an axis that is major on the weight cuts it as it would cut the output.
         is_split = decision.spec[weight_dim][: len(self.roles.features)] == self.roles.features
         return replace(spec, output_dim, self.roles.features) if is_split else spec
-
-
-def _check_one_role_each(by_argument: dict[str, Axes]) -> None:
-    seen: dict[str, str] = {}
-    for role, axes in by_argument.items():
-        for name in axes:
-            if seen.setdefault(name, role) != role:
-                raise ValueError(
-                    f"The axis {name!r} is both {seen[name]} and {role}. An axis can have only "
-                    "one role; give the mesh another axis, or leave one of the two out."
-                )

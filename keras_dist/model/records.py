@@ -86,6 +86,8 @@ class LayerRecord:
     """Whether it was made in a dry run."""
     warned_of_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
+    context_reviews: set[str] = field(default_factory=set)
+    """What has been looked into, for a model under a context axis."""
     warned_of_remat: bool = False
     remat_choice: str = ""
     """What its train step rematerializes, and why."""

@@ -8,7 +8,7 @@ import keras
 
 from keras_dist.compat import patching
 from keras_dist.core.types import Function
-from keras_dist.parallel.attention import PROBES
+from keras_dist.parallel.attention.layers import PROBES
 
 _seen: weakref.WeakSet[type] = weakref.WeakSet()
 

@@ -9,7 +9,8 @@ from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 from keras_dist.model import allocation
-from keras_dist.parallel import argmax, attention, lora_gradients
+from keras_dist.parallel import argmax, lora_gradients
+from keras_dist.parallel.attention import layers as attention
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.parallel.manual import collectives, interception  # noqa: F401  Models name its ops.
 from keras_dist.parallel.remat import recompute, transform
@@ -28,8 +29,8 @@ def _each(owner: str, *names: str) -> list[str]:
     return [f"{owner}.{name}" for name in names]
 
 
-def _has_attention() -> bool:
-    return backend().attention is not None
+def _has_kernels() -> bool:
+    return backend().kernels is not None
 
 
 def _is_joined() -> bool:
@@ -68,10 +69,15 @@ PATCHES = [
     Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
           "Keras takes LoRA's gradients through one as large as the frozen kernel."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
-    Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards.", _has_attention),
-    Patch(f"{targets.OPERATION}.__call__", attention.layer_call,
-          "Finds attention layers that bypass the op.", _has_attention),
-    Patch(keras_hub.device_probes, attention.answer_probe, "The mesh answers.", _has_attention),
+    # Attention
+    Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards, and in tiles."),
+    Patch(f"{targets.OPERATION}.__call__", attention.layer_call, "Reads an attention layer's ops."),
+    Patch(targets.SOFTMAX, attention.softmax, "Finds scores that a layer has formed itself."),
+    Patch(targets.EINSUM, attention.einsum, "Computes their product with the values in tiles."),
+    Patch(targets.MATMUL, attention.matmul, "The same."),
+    Patch(targets.ANY_AND_ALL, attention.any_or_all, "Reduces a mask in tiles."),
+    Patch(targets.REPEAT, attention.repeat, "Grouped heads are gathered before they are repeated."),
+    Patch(keras_hub.device_probes, attention.answer_probe, "The mesh answers.", _has_kernels),
     # Rematerialization and the fused loss
     Patch(f"{targets.OPERATION}.__call__", transform.call_block, "Rematerializes a layer."),
     Patch(targets.RUN_GRAPH, transform.run_graph, "And a stretch of a Functional model."),

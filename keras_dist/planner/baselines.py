@@ -7,7 +7,7 @@ import numpy as np
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.graph import Op
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, pad, replicated
+from keras_dist.core.spec import Spec, pad, replicated, used_axes
 from keras_dist.planner.memory import LOOKUPS
 from keras_dist.planner.problem import Problem
 
@@ -15,9 +15,12 @@ from keras_dist.planner.problem import Problem
 def by_batch(problem: Problem, mesh: Mesh, shards_variables: bool) -> list[int]:
     """Over all axes. Each op splits as its activations arrive."""
     axes, graph, targets = problem.enumerator.axes, problem.graph, {}
+    arrivals = {op.outputs[0]: op.fixed[0] for op in graph.ops if op.name == "batch" and op.fixed}
     for op in graph.batch:
         shape = op.outputs[0].shape
-        targets[op] = mesh.fit(shape, pad((axes,), len(shape))[: len(shape)])
+        sequence = arrivals[op.inputs[0]][1:2]
+        for_rows = tuple(name for name in axes if name not in used_axes(sequence))
+        targets[op] = mesh.fit(shape, pad((for_rows, *sequence), len(shape) + 1)[: len(shape)])
     for state in graph.states:
         shape = state.op.outputs[0].shape
         is_sharded = shards_variables and len(shape) > 1

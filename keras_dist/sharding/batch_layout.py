@@ -11,7 +11,7 @@ from keras_dist.sharding.tensor_layout import constrain
 
 
 def lay_out_batch(batch: Nested, roles: AxisRoles) -> Nested:
-    """Splits each array and tensor by rows, except those that the user has put on the mesh."""
+    """Splits each array and tensor by rows and tokens, unless the user has put it on the mesh."""
 
     def lay_out(x: Tensor) -> Tensor:
         if isinstance(x, np.ndarray) and x.ndim and not is_dry_run() and x.dtype.kind not in "OSU":
@@ -21,7 +21,7 @@ def lay_out_batch(batch: Nested, roles: AxisRoles) -> Nested:
         now = None if backend().arrays.is_traced(x) else backend().arrays.placement_of(x)
         if now and now.mesh == roles.mesh and any(now.spec):
             return x
-        return constrain(x, roles.mesh, roles.batch_spec(len(x.shape)))
+        return constrain(x, roles.mesh, roles.batch_spec(tuple(x.shape)))
 
     leaves = keras.tree.flatten(batch)
     laid_out = list(map(lay_out, leaves))

@@ -13,6 +13,8 @@ from keras_dist.core.mesh import fill_sizes, parse_axis_names, parse_sizes
 from keras_dist.core.types import Device
 from keras_dist.sharding.device_mesh import DeviceMesh, flat_devices, resolve_devices
 
+_ALWAYS = ("data", "fsdp", "tensor")
+
 
 @export
 class HybridMesh(DeviceMesh):
@@ -70,21 +72,36 @@ class HybridMesh(DeviceMesh):
         dcn_fsdp_parallelism: int = 1,
         dcn_tensor_parallelism: int = 1,
         devices: Iterable[Device] | None = None,
+        *,
+        ici_context_parallelism: int = 1,
+        dcn_context_parallelism: int = 1,
     ) -> HybridMesh:
         """A mesh with the axes `("data", "fsdp", "tensor")`. One size in each group may be -1.
 
-        By default, FSDP takes the devices of a slice and only the data axis crosses slices.
+        By default, FSDP takes the devices of a slice and only the data axis crosses slices. An axis
+        `"context"` comes before `"tensor"`, if its size is above 1.
 
         ```python
         mesh = keras_dist.HybridMesh.from_parallelism(ici_tensor_parallelism=2)
         ```
         """
-        return cls(
-            (ici_data_parallelism, ici_fsdp_parallelism, ici_tensor_parallelism),
-            (dcn_data_parallelism, dcn_fsdp_parallelism, dcn_tensor_parallelism),
-            ("data", "fsdp", "tensor"),
-            devices,
-        )
+        sizes = {
+            "data": (ici_data_parallelism, dcn_data_parallelism),
+            "fsdp": (ici_fsdp_parallelism, dcn_fsdp_parallelism),
+            "context": (ici_context_parallelism, dcn_context_parallelism),
+            "tensor": (ici_tensor_parallelism, dcn_tensor_parallelism),
+        }
+        devices = flat_devices(devices)
+        while True:  # A size of -1 may turn out to be 1.
+            sizes = {
+                name: pair for name, pair in sizes.items() if name in _ALWAYS or pair != (1, 1)
+            }
+            ici, dcn = zip(*sizes.values(), strict=True)
+            mesh = cls(ici, dcn, tuple(sizes), devices)
+            filled = zip(mesh.ici_mesh_shape, mesh.dcn_mesh_shape, strict=True)
+            sizes = dict(zip(sizes, filled, strict=True))
+            if all(name in _ALWAYS or pair != (1, 1) for name, pair in sizes.items()):
+                return mesh
 
 
 def warn_of_tensor_axis_across_slices(axis: str, *, strict: bool = False) -> None:

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", type=axis_size, default=1, help="the data axis's size inside a slice")
     add("--fsdp", type=axis_size, default=-1, help="by default, the rest of a slice")
     add("--tensor", type=axis_size, default=1)
+    add("--context", type=axis_size, default=1, help="the size of the axis that splits sequences")
     add("--auto", action="store_true", help="use AutoParallel, and not FSDP")
     add("--batch-shape", type=shape, required=True, help="of the global input, such as 64x2048")
     add(
@@ -90,9 +91,12 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
     make_devices = keras_dist.tpu_devices if is_tpu else keras_dist.gpu_devices
     devices = make_devices(arguments.topology, arguments.slices)
     sizes = arguments.data, arguments.fsdp, arguments.tensor
-    mesh = keras_dist.HybridMesh.from_parallelism(*sizes, devices=devices)
+    mesh = keras_dist.HybridMesh.from_parallelism(
+        *sizes, devices=devices, ici_context_parallelism=arguments.context
+    )
     remat = None if arguments.remat == "none" else arguments.remat
     options: dict[str, Any] = {"remat": remat, "memory_limit": arguments.memory_limit}
+    options["context_axis"] = "context" if "context" in mesh.axis_names else None
     distribution: Any
     if arguments.auto:
         distribution = keras_dist.AutoParallel(mesh, batch_dim_name=("data", "fsdp"), **options)

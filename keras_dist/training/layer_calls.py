@@ -109,8 +109,8 @@ def lay_out_outputs(
     if policy is None or exporting.get() or on_shard():
         return original(layer, *args, **kwargs)
     path = compat.current_path()
-    backend().tracer.label_ops(path)
-    return policy.lay_out_outputs(layer, path, (args, kwargs), original(layer, *args, **kwargs))
+    with backend().tracer.labelled(path):
+        return policy.lay_out_outputs(layer, path, (args, kwargs), original(layer, *args, **kwargs))
 
 
 def stateless_call(

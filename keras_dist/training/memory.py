@@ -168,6 +168,8 @@ class MemoryBudget:
             )
         if not policy.roles.weights:
             remedies.append("FullyShardedDataParallel")
+        if not policy.roles.sequence:
+            remedies.append("a context_axis for long sequences")
         message = (
             f"The train step of {self._model.name!r} needs {'' if is_exact else 'an estimated '}"
             f"{format_bytes(needed)} on each device, and the limit is {format_bytes(limit)}. "

@@ -19,6 +19,7 @@ from keras_dist.model.agreement import before_first_step
 from keras_dist.model.inventory import is_built
 from keras_dist.model.policy import Policy, policy_of
 from keras_dist.model.records import layer_record
+from keras_dist.parallel import context
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import placement_of
@@ -70,6 +71,8 @@ class Step:
         inputs = backend().trainer.take_inputs(self.model, self.kind, arguments)
         with using(self.policy), self._reviewing_new_variables(inputs):
             with layer_record(self.model).lock:
+                if self.policy.roles.sequence:
+                    context.review(self.model, self.kind, inputs.batches[0], self.policy)
                 is_first = self.kind == "train" and self._budget is None
                 self._budget = MemoryBudget(self.model, self.policy) if is_first else self._budget
                 if self._needs_plan(inputs):

@@ -43,11 +43,15 @@ class Tiny:
         self.adjust = adjust
         self.arguments = arguments
 
-    def build(self):
+    def build(self, text_only=False, **overrides):
+        """Overrides that the constructor does not take are left out."""
         accepted = inspect.signature(self.constructor.__init__).parameters
         arguments = {name: value for name, value in _SHARED_ARGUMENTS.items() if name in accepted}
         for name, value in self.arguments.items():
             arguments[name] = value.build() if isinstance(value, Tiny) else value
+        arguments |= {name: value for name, value in overrides.items() if name in accepted}
+        if text_only and "vision_encoder" in arguments:
+            arguments["vision_encoder"] = None
         built = self.constructor(**arguments)
         if self.adjust:
             self.adjust(built)

@@ -1,6 +1,6 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
-from keras_dist.backends.jax import arrays, autodiff, devices, tracer, trainer
+from keras_dist.backends.jax import arrays, autodiff, devices, origins, tracer, trainer
 from keras_dist.backends.jax.kernels import attention
 from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
@@ -15,7 +15,23 @@ _TRAITS = Traits(
     argmax_signs_zero_on=("cpu",),
     has_orbax_shards=True,
     knows_peak=True,
+    branches_per_device=True,
+    has_uneven_shards=True,
+    ops_with_halos=(
+        *"slice dynamic_slice dynamic_update_slice pad concatenate split rev reshape".split(),
+        *"conv_general_dilated reduce_window_sum reduce_window_max reduce_window_min".split(),
+    ),
 )
 BACKEND = Backend(
-    devices, arrays, JaxManual(), PROCESSES, trainer, tracer, autodiff, attention, _TRAITS, PATCHES
+    devices,
+    arrays,
+    JaxManual(),
+    PROCESSES,
+    trainer,
+    tracer,
+    autodiff,
+    origins,
+    attention,
+    _TRAITS,
+    PATCHES,
 )

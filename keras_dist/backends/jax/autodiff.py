@@ -1,25 +1,29 @@
 """JAX's function transformations."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist.backends.jax import op_rules
-from keras_dist.backends.jax.flops import Jaxpr, inner_jaxprs
+from keras_dist.backends.jax.flops import REPEATED, Jaxpr, inner_jaxprs
 from keras_dist.backends.jax.jaxprs import Fingerprints
-from keras_dist.backends.jax.kernels.attention import ATTENTION_OUTPUT
+from keras_dist.backends.jax.origins import with_recipes
 from keras_dist.backends.step_protocol import Keep
 from keras_dist.core.types import Function, Nested, Tensor
 
 BLOCK = "rematerialized_block"
 """The name of the jitted function that holds one."""
+_KEPT = "kept like a product"
 
 _policies = jax.checkpoint_policies
 _POLICIES: dict[Keep, Function | None] = {
     "products": _policies.save_from_both_policies(
         _policies.dots_with_no_batch_dims_saveable,
-        _policies.save_only_these_names(ATTENTION_OUTPUT),
+        _policies.save_only_these_names(_KEPT),
     ),
     "inputs": None,
 }
@@ -32,6 +36,27 @@ def gradient(
     function: Callable[..., tuple[Tensor, Nested]], tensors: Sequence[Tensor]
 ) -> tuple[Sequence[Tensor], Nested]:
     return jax.grad(lambda given: function(*given), has_aux=True)(list(tensors))
+
+
+def repeat(count: int, body: Callable[[Tensor, Nested], Nested], carry: Nested) -> Nested:
+    return jax.lax.fori_loop(0, count, body, carry)
+
+
+def add_at(stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:
+    starts = [jnp.asarray(start, jnp.int32) for start in (*place, *[0] * x.ndim)]
+    x = jnp.expand_dims(x, range(len(place)))
+    total = jax.lax.dynamic_slice(stack, starts, x.shape, allow_negative_indices=False) + x
+    return jax.lax.dynamic_update_slice(stack, total, starts, allow_negative_indices=False)
+
+
+def wide_matmul(left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
+    wide = jnp.promote_types(left.dtype, jnp.float32)
+    with jax.named_scope(REPEATED) if is_repeated else contextlib.nullcontext():
+        return jnp.matmul(left, right, preferred_element_type=wide)
+
+
+def keep(x: Tensor) -> Tensor:
+    return checkpoint_name(x, _KEPT)
 
 
 def is_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
@@ -79,7 +104,7 @@ class SharedBlocks:
 
             block.__name__ = BLOCK
             self._jitted[key] = jax.jit(jax.checkpoint(block, policy=_POLICIES[keep]))
-        return self._jitted[key](*closed.consts)
+        return with_recipes(self._jitted[key](*closed.consts), closed)
 
 
 rematerializer = SharedBlocks

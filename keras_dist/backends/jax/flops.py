@@ -10,6 +10,9 @@ Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 """JAX's own types hide that the values of ordinary ops have shapes."""
 
+REPEATED = "computed_again"
+"""A named scope, for what a backward pass of our own repeats."""
+
 
 def inner_jaxprs(equation: Equation) -> Iterator[Any]:
     for value in equation.params.values():
@@ -34,11 +37,12 @@ def manual_specs(equation: Equation) -> list[Any]:
 
 def model_flops(jaxpr: Jaxpr) -> float:
     """On all devices together. A loop whose length depends on data counts once."""
-    return sum(
-        flops_of(equation)
-        for equation in jaxpr.eqns
-        if "rematted_computation" not in str(equation.source_info.name_stack)
-    )
+    return sum(flops_of(equation) for equation in jaxpr.eqns if not _is_repeated(equation))
+
+
+def _is_repeated(equation: Equation) -> bool:
+    scopes = str(equation.source_info.name_stack)
+    return "rematted_computation" in scopes or (REPEATED in scopes and "transpose" not in scopes)
 
 
 def flops_of(equation: Equation) -> float:

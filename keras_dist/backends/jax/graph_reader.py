@@ -18,7 +18,17 @@ from keras_dist.core.spec import OpenSpec, parse_axes
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call")
 _CALLS += ("custom_vjp_call", "custom_vjp_call_jaxpr")  # type: ignore[assignment]
 OUTPUT_MARK = "keras_dist output "
+_LABEL = "keras_dist label "
 _UNKNOWN_TRIPS = 8
+
+
+def label_scope(label: str) -> str:
+    return _LABEL + label
+
+
+def _label_of(equation: core.JaxprEqn) -> str | None:
+    names = (getattr(scope, "name", "") for scope in equation.source_info.name_stack.stack[::-1])
+    return next((name.removeprefix(_LABEL) for name in names if name.startswith(_LABEL)), None)
 
 
 def outline(jaxpr: core.Jaxpr) -> Any:
@@ -72,10 +82,12 @@ class GraphReader:
         uses, products = Counter(map(id, operands)), dict[int, Op]()
         for index, equation in enumerate(jaxpr.eqns):
             site, name = (*path, index), equation.primitive.name
+            first = len(self._graph.ops)
             if name == "transpose" and id(equation.invars[0]) in products:
                 results = _transpose_result(products[id(equation.invars[0])], equation, site)
             else:
                 results = self._equation(equation, list(map(find, equation.invars)), site, runs)
+            self._graph.label_from(first, _label_of(equation))
             if name == "dot_general" and uses[id(equation.outvars[0])] == 1:
                 products[id(equation.outvars[0])] = self._graph.ops[-1]
             values.update(zip(equation.outvars, results, strict=True))

@@ -25,6 +25,13 @@ def without_dead_code(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return closed.replace(jaxpr=jaxpr.replace(eqns=pruned.eqns))
 
 
+def one_result(closed: core.ClosedJaxpr, index: int) -> Tensor:
+    """Traces again what it takes to compute one result of a jaxpr that has no arguments."""
+    jaxpr = closed.jaxpr
+    part = jaxpr.replace(outvars=[jaxpr.outvars[index]], debug_info=_open(jaxpr))
+    return core.jaxpr_as_fun(without_dead_code(closed.replace(jaxpr=part)))()[0]
+
+
 def without_repeats(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """Optimizers repeat their scalar arithmetic for every weight, which is half of their ops."""
     fingerprints, first = Fingerprints(), dict[Hashable, Equation]()

@@ -34,6 +34,14 @@ def _map(
     )
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _map_shards(
+    function: Any, mesh: Mesh, specs: tuple[Spec, ...], result_spec: Spec, *tensors: Tensor
+) -> Tensor:
+    inputs = tuple(PartitionSpec(*spec) for spec in specs)
+    return _map(function, mesh, inputs, PartitionSpec(*result_spec), checked=False)(*tensors)
+
+
 def _varying(x: Tensor) -> frozenset[str]:
     kind: Any = jax.typeof(x)
     return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
@@ -89,6 +97,16 @@ class JaxManual:
         finally:
             self._exchanged = None
         return [Shard(x, own, x.shape[1:], x.dtype) for x, own in zip(stacks, varying, strict=True)]
+
+    def map_shards(
+        self,
+        function: Callable[..., Tensor],
+        mesh: Mesh,
+        tensors: Sequence[Tensor],
+        specs: Sequence[Spec],
+        result_spec: Spec,
+    ) -> Tensor:
+        return _map_shards(function, mesh, tuple(specs), result_spec, *tensors)
 
     def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
         axes, lax = collective.axes, jax.lax

@@ -153,7 +153,7 @@ def _batch_splits(model: keras.Model, roles: AxisRoles) -> list[BatchSplit | Non
             return None
         placement = arrays.placement_of(compat.stored_value(weight))
         for dim, axes in enumerate(placement.spec if placement else ()):
-            if (count := roles.mesh.count(set(roles.batch).intersection(axes))) > 1:
+            if (count := roles.mesh.count(set(roles.tokens).intersection(axes))) > 1:
                 return BatchSplit(dim, count)
         return None
 

@@ -1,6 +1,8 @@
 """Reading a model's step as a program, without running it."""
 
+import contextlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import jax
 import keras
@@ -10,10 +12,17 @@ from jax.extend import core
 from keras_dist import compat
 from keras_dist.backends.jax import plan_constraints, shardings
 from keras_dist.backends.jax.flops import model_flops
-from keras_dist.backends.jax.graph_reader import OUTPUT_MARK, GraphReader, outline, value_like
+from keras_dist.backends.jax.graph_reader import (
+    OUTPUT_MARK,
+    GraphReader,
+    label_scope,
+    outline,
+    value_like,
+)
 from keras_dist.backends.jax.jaxprs import simplified
 from keras_dist.backends.jax.loops import evaluate_with_loops
 from keras_dist.backends.jax.trainer_state import state_variables
+from keras_dist.backends.scopes import labelling_ops
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.graph import Graph, Variable, add_variables
 from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
@@ -91,5 +100,6 @@ def runs_op_by_op(model: keras.Model) -> bool:
     return not model.jit_compile
 
 
-def label_ops(layer_path: str) -> None:
-    """JAX's partitioner takes every op, so there is nothing to report."""
+def labelled(label: str) -> AbstractContextManager[object]:
+    """Only for the graph reader, since a label would keep like layers from sharing their code."""
+    return jax.named_scope(label_scope(label)) if labelling_ops.get() else contextlib.nullcontext()

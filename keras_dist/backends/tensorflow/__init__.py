@@ -1,7 +1,7 @@
 """Sharding with DTensor: its meshes, tensors and variables, and a partitioner of our own."""
 
 from keras_dist.backends.protocol import Backend, Traits
-from keras_dist.backends.tensorflow import arrays, autodiff, devices, tracer, trainer
+from keras_dist.backends.tensorflow import arrays, autodiff, devices, origins, tracer, trainer
 from keras_dist.backends.tensorflow.manual import TensorFlowManual
 from keras_dist.backends.tensorflow.patches import PATCHES
 from keras_dist.backends.tensorflow.processes import TensorFlowProcesses
@@ -14,6 +14,9 @@ _TRAITS = Traits(
     argmax_signs_zero_on=("cpu", "gpu", "tpu"),
     has_orbax_shards=False,
     knows_peak=False,
+    branches_per_device=False,
+    has_uneven_shards=False,
+    ops_with_halos=("StridedSlice", "Slice"),
 )
 BACKEND = Backend(
     devices,
@@ -23,6 +26,7 @@ BACKEND = Backend(
     trainer,
     tracer,
     autodiff,
+    origins,
     None,
     _TRAITS,
     PATCHES,

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from keras_dist.backends.step_protocol import Keep, Rematerializer
+from keras_dist.backends.tensorflow.flops import REPEATED
+from keras_dist.backends.tensorflow.spmd.manual_ops import CARRIER
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
 from keras_dist.core.types import Function, Nested, Tensor
 
@@ -41,6 +43,29 @@ def scan(body: Function, carry: Nested, stacks: Nested) -> tuple[Nested, Nested]
         lambda index, *_: index < count, iterate, (0, carry, arrays), parallel_iterations=1
     )
     return carry, tf.nest.map_structure(lambda array: array.stack(), arrays)
+
+
+def repeat(count: int, body: Callable[[Tensor, Nested], Nested], carry: Nested) -> Nested:
+    return tf.while_loop(
+        lambda index, _: index < count,
+        lambda index, carry: (index + 1, body(index, carry)),
+        (0, carry),
+        parallel_iterations=1,
+        maximum_iterations=count,
+    )[1]
+
+
+def add_at(stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_add(stack, tf.stack(place)[None], x[None])
+
+
+def wide_matmul(left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
+    product = tf.matmul(left, right, name=REPEATED if is_repeated else None)
+    return product if product.dtype == tf.float64 else tf.cast(product, tf.float32)
+
+
+def keep(x: Tensor) -> Tensor:
+    return x
 
 
 def vmap(function: Function) -> Function:
@@ -94,7 +119,10 @@ def _checked_checkpoint(
             return "tf.recompute_grad would make a lookup's sparse gradient dense"
         if op.op_def.is_stateful and op.type not in _HARMLESS_STATE:
             return f"its op {op.type} has state, and would give another result the second time"
-        if any(x.dtype.is_floating and x.op not in own and id(x) not in given for x in op.inputs):
+        inputs = (
+            op.inputs[:1] if op.type == CARRIER else op.inputs
+        )  # Its other only marks the mesh.
+        if any(x.dtype.is_floating and x.op not in own and id(x) not in given for x in inputs):
             return "it reads a tensor that is not among its arguments, which would get no gradient"
     return results
 

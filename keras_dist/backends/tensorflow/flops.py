@@ -7,10 +7,12 @@ from keras_dist.backends.tensorflow.spmd.ir import Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
 
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+REPEATED = "computed_again"
+"""The name of a product that a backward pass of our own repeats."""
 
 
 def model_flops(block: Block) -> float:
-    return sum(map(flops_of, block.ops))
+    return sum(flops_of(op) for op in block.ops if not op.name.endswith(REPEATED))
 
 
 def flops_of(op: Op) -> float:

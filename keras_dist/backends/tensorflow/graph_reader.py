@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_dist.backends.scopes import labelling_ops
+from keras_dist.backends.tensorflow import reports
 from keras_dist.backends.tensorflow.flops import flops_of, trips_of
 from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
@@ -34,7 +36,11 @@ class GraphReader:
 
     def read(self, block: ir.Block, runs: int) -> list[Value]:
         for op in block.ops:
+            first = len(self._graph.ops)
             self.values.update(zip(op.outputs, self._op(op, runs), strict=False))
+            self._graph.label_from(
+                first, reports.label_of(op.name) if labelling_ops.get() else None
+            )
         return self._find(block.results)
 
     def _op(self, op: ir.Op, runs: int) -> list[Value]:

@@ -121,6 +121,21 @@ class TensorFlowManual:
         ]
         return list(map(_shard, function([shard.value for shard in shards], copies)))
 
+    def map_shards(
+        self,
+        function: Callable[..., Tensor],
+        mesh: Mesh,
+        tensors: Sequence[Tensor],
+        specs: Sequence[Spec],
+        result_spec: Spec,
+    ) -> Tensor:
+        def run(*given: Tensor) -> Tensor:
+            pairs = zip(given, map(mesh.without_unit_axes, specs), strict=True)
+            result = function(*(self.enter(x, mesh, spec).value for x, spec in pairs))
+            return self.leave(_shard(result), mesh, mesh.without_unit_axes(result_spec))
+
+        return (tf.function(run, autograph=False) if tf.executing_eagerly() else run)(*tensors)
+
     def exchange(self, x: tf.Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
         def forward(x: tf.Tensor) -> Tensor:
             return _marked(x, mesh, exchange=dataclasses.asdict(collective))

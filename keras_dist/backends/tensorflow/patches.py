@@ -1,6 +1,6 @@
 """TensorFlow's rows of the table of patches."""
 
-from keras_dist.backends.tensorflow import dispatch, trainer
+from keras_dist.backends.tensorflow import dispatch, products, trainer
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 
@@ -22,6 +22,7 @@ _DISPATCH = [
 ]
 PATCHES = [
     *(Patch(*row, action="replace") for row in _DISPATCH),
+    Patch(targets.MATMUL, products.matmul, "Keras merges the rows and the tokens, both split."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
     Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if XLA was asked for."),
 ]

@@ -22,14 +22,22 @@ def label_ops(layer_path: str) -> None:
         _layer_of_scope[tf.get_current_name_scope()] = layer_path
 
 
-def layer_of(node: str) -> str:
-    parts = [part for part in node.split("/") if part not in ("gradient_tape", "gradients")]
+def label_of(node: str) -> str | None:
+    parts = _scopes_of(node)
     # A node inside an inlined call has the caller's name before its own scopes.
-    for stop in range(len(parts) - 1, 0, -1):
+    for stop in range(len(parts), 0, -1):
         for start in range(stop):
             if (scope := "/".join(parts[start:stop])) in _layer_of_scope:
                 return _layer_of_scope[scope]
-    return "/".join(parts[:-1]) or NO_LAYER
+    return None
+
+
+def layer_of(node: str) -> str:
+    return label_of(node) or "/".join(_scopes_of(node)) or NO_LAYER
+
+
+def _scopes_of(node: str) -> list[str]:
+    return [part for part in node.split("/")[:-1] if part not in ("gradient_tape", "gradients")]
 
 
 def report_gathers(gathers: Iterable[Gather], layer: str = "") -> None:

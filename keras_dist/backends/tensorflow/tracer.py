@@ -1,7 +1,9 @@
 """Reading a model's step as a program, without running it."""
 
+import contextlib
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -90,4 +92,7 @@ def runs_op_by_op(model: keras.Model) -> bool:
     return False
 
 
-label_ops = reports.label_ops
+def labelled(label: str) -> AbstractContextManager[object]:
+    """Keras has opened a name scope for it."""
+    reports.label_ops(label)
+    return contextlib.nullcontext()

@@ -14,19 +14,20 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from keras_dist import compat
-from keras_dist.backends.batches import Replay, elements_of, shapes_of, take
+from keras_dist.backends.batches import Replay, elements_of, longest_of, shapes_of, take
 from keras_dist.backends.scopes import traced_batch
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.memory import temporary_bytes
-from keras_dist.core import signals
+from keras_dist.backends.tensorflow.origins import may_be_long
+from keras_dist.core import scores, signals
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Function, Nested, Shape, StepKind
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
 _REFUSALS_FOR_STATIC_SHAPES = 2
-"""The fused loss only has to be told the sizes. A manual region needs them on its tensors."""
+"""The fused loss only has to be told the sizes. Attention and regions need them on tensors."""
 
 
 def take_inputs(model: keras.Model, kind: StepKind, arguments: Sequence[Nested]) -> StepInputs:
@@ -85,7 +86,7 @@ class TensorFlowRunner:
             count = placement.mesh.count(used_axes(placement.spec)) if placement else 1
             by_shape.setdefault(tuple(stored.shape), count)
             state += stored.shape.num_elements() * stored.dtype.size // count
-        by_rows = settings.roles.batch_shards
+        by_rows = settings.roles.mesh.count(settings.roles.tokens)
         return state + temporary_bytes(block, lambda value: by_shape.get(value.dims, by_rows))
 
     def _make(self) -> Function:
@@ -98,24 +99,30 @@ class TensorFlowRunner:
 
     def _run(self, batch: Nested, spec: Nested) -> Nested:
         """Each refusal of a size that is left open makes the traces more specific."""
+        longest = longest_of(batch)
+        is_long = scores.is_long(
+            longest, longest
+        )  # A trace for short sequences holds their scores.
         while True:
             shapes = shapes_of(batch) if self._refusals else ""
-            signature = spec if self._refusals < _REFUSALS_FOR_STATIC_SHAPES else None
-            if (key := (shapes, repr(signature))) not in self._functions:
-                made = self._make() if shapes else self._general
+            can_refuse = self._refusals < _REFUSALS_FOR_STATIC_SHAPES
+            signature = spec if can_refuse else None
+            if (key := (shapes, repr((signature, is_long)))) not in self._functions:
+                made = self._make() if shapes or is_long else self._general
                 self._functions[key] = (
                     made if signature is None else tf.function(made, [signature], autograph=False)
                 )
             raised = UnknownSizeError.raised
             try:
                 # Ctrl-C would corrupt TensorFlow's cache of traces. It is allowed within a trace.
-                with traced_batch.set(batch if shapes else None), signals.held():
+                with (
+                    traced_batch.set(batch if shapes else None),
+                    may_be_long.set(is_long if can_refuse else None),
+                    signals.held(),
+                ):
                     return self._functions[key](batch)
             except Exception:
-                if (
-                    UnknownSizeError.raised == raised
-                    or self._refusals == _REFUSALS_FOR_STATIC_SHAPES
-                ):
+                if UnknownSizeError.raised == raised or not can_refuse:
                     raise
             self._refusals += 1
 

@@ -142,6 +142,9 @@ class TiledHead:
         """To (tiles, shards, rows, ...). Padding has the label 0 and the weight 0."""
         tiling, rest = self._tiling, tuple(x.shape[len(tokens) :])
         each = -(-math.prod(tokens) // tiling.shards)
+        if blocks := self._blocks(tokens):
+            x = ops.swapaxes(ops.reshape(x, (*blocks, *rest)), 1, 2)
+            x = self._constrain(x, self._tiling.grid_spec)
         x = _padded(ops.reshape(x, (-1, *rest)), 0, each * tiling.shards)
         x = self._constrain(ops.reshape(x, (tiling.shards, each, *rest)), (tiling.shard_axes,))
         x = _padded(x, 1, tiling.tiles * tiling.rows)
@@ -152,7 +155,18 @@ class TiledHead:
         tiling, rest, count = self._tiling, tuple(stack.shape[3:]), math.prod(tokens)
         x = ops.swapaxes(self._constrain(stack, ((), tiling.shard_axes)), 0, 1)
         x = ops.reshape(x, (tiling.shards, -1, *rest))[:, : -(-count // tiling.shards)]
-        return ops.reshape(ops.reshape(x, (-1, *rest))[:count], (*tokens, *rest))
+        x = ops.reshape(x, (-1, *rest))[:count]
+        if blocks := self._blocks(tokens):
+            x = ops.reshape(x, (blocks[0], blocks[2], blocks[1], blocks[3], *rest))
+            x = ops.swapaxes(self._constrain(x, self._tiling.grid_spec), 1, 2)
+        return ops.reshape(x, (*tokens, *rest))
+
+    def _blocks(self, tokens: Shape) -> tuple[int, int, int, int] | None:
+        """(shards, rows, shards, tokens), if a device's tokens are not consecutive in the batch."""
+        down, across = map(self._tiling.mesh.count, self._tiling.grid_spec)
+        if across == 1 or len(tokens) < 2 or tokens[0] % down or tokens[1] % across:
+            return None
+        return down, tokens[0] // down, across, math.prod(tokens[1:]) // across
 
     def _gather(self, x: Tensor) -> Tensor:
         """From (shards, rows, ...) to (groups, all their rows, ...)."""

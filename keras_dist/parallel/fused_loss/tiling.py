@@ -28,6 +28,8 @@ class Tiling:
     tiles: int
     rows: int
     """That each shard of the tokens gives to one tile."""
+    grid_spec: tuple[Axes, Axes]
+    """The axes that split the batch's rows, and those that split its sequences."""
 
     @property
     def shard_axes(self) -> Axes:
@@ -43,14 +45,15 @@ def tiling_for(
 ) -> Tiling:
     """Along FSDP's axes the tokens travel if they are fewer than the classes, or if told to."""
     mesh = roles.mesh
-    replicas = mesh.count(name for name in roles.batch if name not in roles.weights)
+    replicas = mesh.count(name for name in roles.tokens if name not in roles.weights)
     movable = roles.weights if gathers_tokens or tokens < classes * replicas else ()
     class_axes = mesh.dividing_axes(classes, roles.outside_batch + movable)
-    token_axes = tuple(n for n in roles.batch + roles.outside_batch if n not in class_axes)
-    gathered = tuple(name for name in roles.batch if name in class_axes)
+    token_axes = tuple(n for n in roles.tokens + roles.outside_batch if n not in class_axes)
+    gathered = tuple(name for name in roles.tokens if name in class_axes)
     own_classes = classes // mesh.count(class_axes)
     budget = _TILE_LOGITS_ON_CPUS if on_cpus else _TILE_LOGITS
     rows = max(budget // own_classes, min(width, _ROWS_WORTH_A_PASS)) / mesh.count(gathered)
     each = math.ceil(tokens / mesh.count(token_axes + gathered))
     rows = math.ceil(each / max(math.ceil(each / rows), _FEWEST_TILES))
-    return Tiling(mesh, class_axes, token_axes, gathered, math.ceil(each / rows), rows)
+    grid = roles.batch, roles.sequence
+    return Tiling(mesh, class_axes, token_axes, gathered, math.ceil(each / rows), rows, grid)

@@ -1,122 +1,146 @@
-"""`dot_product_attention` on a mesh, on JAX: each device attends for its own rows and heads."""
+"""Choosing an attention kernel, and giving it a few rows at a time, with the mask for those."""
 
 import functools
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
+import numpy as np
 
 from keras_dist.backends.jax import gpus
-from keras_dist.backends.jax.kernels.local_attention import (
-    Options,
-    blockwise,
-    long_attention,
-    plain,
-    suits_cudnn,
-)
-from keras_dist.backends.jax.shardings import jax_mesh
-from keras_dist.backends.protocol import AttentionOptions
+from keras_dist.backends.jax.autodiff import keep
+from keras_dist.backends.jax.flops import REPEATED
+from keras_dist.backends.jax.kernels import local_attention as local
+from keras_dist.backends.protocol import AttentionOptions, Kernel
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes
-from keras_dist.core.types import Device, Tensor
+from keras_dist.core.types import Device, Function, Nested, Tensor
 
-ATTENTION_OUTPUT = "attention output"
-LONG_SCORES = 1024 * 1024
-"""From this many scores for each head, attention is computed without keeping them."""
+_WIDTHS = 8
+"""cuDNN skips nothing under a mask, so it is compiled for so many lengths of the keys in view."""
 
 
-def is_long(rows: Any, columns: Any) -> bool:
-    return isinstance(rows, int) and isinstance(columns, int) and rows * columns >= LONG_SCORES
+def in_manual_region() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def dot_product_attention(
-    operands: Sequence[Tensor], options: AttentionOptions, mesh: Mesh, axes: tuple[Axes, Axes]
-) -> Tensor:
-    query, key, value, bias, mask, scale = operands
-    device: Device = mesh.devices[0]
-    options = Options(**vars(options), platform=device.platform, gpu=gpus.with_cudnn(device))
-    _check(query, key, value)
-    dtype = jnp.result_type(query, key, value)
-    query, key, value = (x.astype(dtype) for x in (query, key, value))
-    batch, rows, heads, width = query.shape
-    full = (batch, heads, rows, key.shape[1])
-    bias, mask = _for_scores(bias, "bias", dtype, full), _for_scores(mask, "mask", bool, full)
-    scale = 1 / math.sqrt(width) if scale is None else scale
-    is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    by_cudnn = suits_cudnn(query, key, value, bias, options, is_manual)
-    if not is_long(rows, key.shape[1]) and not by_cudnn:
-        return plain(query, key, value, bias, mask, scale, options)
-    if is_manual:
-        # A kernel cannot say along which axes its results differ, as a manual region requires.
-        return blockwise(query, key, value, bias, mask, scale, options)
-    if isinstance(scale, jax.Array):
-        query, scale = (query * scale).astype(dtype), 1.0
-    return _per_shard(query, key, value, bias, mask, float(scale), options, mesh, axes)
-
-
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
-def _per_shard(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    mask: Tensor,
-    scale: float,
-    options: Options,
+def choose(
+    operands: Sequence[Tensor],
+    changes: tuple[Tensor, Tensor, float],
+    options: AttentionOptions,
     mesh: Mesh,
-    axes: tuple[Axes, Axes],
-) -> Tensor:
-    (batch, _, heads, _), (batch_axes, head_axes) = query.shape, axes
-    # Where key-value heads are fewer than shards, each shard gets a copy of the one it needs.
-    copies = math.lcm(key.shape[2], mesh.count(head_axes)) // key.shape[2]
-    key, value = (jnp.repeat(x, copies, 2) if copies > 1 else x for x in (key, value))
-
-    def padded(x: Tensor) -> Tensor:
-        """Examples do not see each other, so extra ones change nothing."""
-        extra = -batch % mesh.count(batch_axes)
-        is_shared = x is None or len(x) != batch
-        return x if is_shared or not extra else jnp.pad(x, [(0, extra), *[(0, 0)] * 3])
-
-    def like_scores(x: Tensor) -> Tensor:
-        by_example = x is not None and len(x) == batch
-        by_head = x is not None and x.shape[1] == heads
-        return PartitionSpec(batch_axes if by_example else None, head_axes if by_head else None)
-
-    spec = PartitionSpec(batch_axes, None, head_axes)
-    sharded = jax.shard_map(
-        functools.partial(long_attention, scale=scale, options=options),
-        mesh=jax_mesh(mesh),
-        in_specs=(spec, spec, spec, like_scores(bias), like_scores(mask)),
-        out_specs=spec,
-        check_vma=False,
-    )
-    result = sharded(*map(padded, (query, key, value, bias, mask)))[:batch]
-    return checkpoint_name(result, ATTENTION_OUTPUT)
-
-
-def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
-    if (
-        not query.ndim == key.ndim == value.ndim == 4
-        or key.shape[:3] != value.shape[:3]
-        or (query.shape[0], query.shape[3]) != (key.shape[0], key.shape[3])
-        or query.shape[2] % key.shape[2]
-    ):
-        raise ValueError(
-            "dot_product_attention needs a query of shape (batch, rows, heads, width), and a key "
-            "and a value of shape (batch, columns, a divisor of heads, width), but got "
-            f"{query.shape}, {key.shape} and {value.shape}."
-        )
-
-
-def _for_scores(x: Tensor, name: str, dtype: Any, full: tuple[int, ...]) -> Tensor:
-    if x is None:
+    is_long: bool,
+) -> Kernel | None:
+    device: Device = mesh.devices[0]
+    own = local.Options(**vars(options), platform=device.platform, gpu=gpus.with_cudnn(device))
+    (query, key, value), (bias, _, scale) = operands, changes
+    # A kernel cannot say along which axes its results differ, as a manual region requires.
+    if in_manual_region():
         return None
-    x = jnp.asarray(x).astype(dtype)
-    shape = (1,) * (4 - x.ndim) + x.shape
-    if len(shape) > 4 or any(own not in (1, size) for own, size in zip(shape, full, strict=True)):
-        raise ValueError(f"The {name} of shape {x.shape} does not broadcast to the scores' {full}.")
-    return x.reshape(shape)
+    if is_long and local.suits_splash(query, key, value, bias, own):
+        return ByRows(local.splash, scale, own)
+    if not local.suits_cudnn(query, key, value, bias, own):
+        return None
+    if own.gpu and own.gpu.can_run:
+        return ByRows(local.cudnn_kernel, scale, own, widths=_WIDTHS if is_long else 1)
+    return ByRows(local.like_cudnn, scale, own)
+
+
+def without_mesh(
+    operands: Sequence[Tensor],
+    changes: tuple[Tensor, Tensor, float],
+    options: AttentionOptions,
+    is_long: bool,
+) -> Tensor:
+    def for_scores(x: Tensor, dtype: object) -> Tensor:
+        return x if x is None else x.astype(dtype).reshape((1,) * (4 - x.ndim) + x.shape)
+
+    (query, key, value), (bias, mask, scale) = operands, changes
+    bias, mask = for_scores(bias, query.dtype), for_scores(mask, bool)
+    attend = local.blockwise if is_long else local.plain
+    return attend(query, key, value, bias, mask, scale, local.Options(**vars(options)))
+
+
+@dataclass(frozen=True)
+class ByRows:
+    kernel: Function
+    scale: float
+    options: local.Options
+    widths: int = 1
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_of: Callable[[list[Tensor]], Tensor] | None,
+        leaves: Sequence[tuple[Tensor, bool]],
+        blocks: int,
+    ) -> Tensor:
+        given = [leaf for leaf, _ in leaves]
+        if mask_of is None:
+            return keep(self.kernel(query, key, value, None, self.scale, self.options))
+        if blocks == 1:
+            return keep(self._masked(query, key, value, mask_of(given)))
+        size = query.shape[1] // blocks
+
+        def rows_of(x: Tensor, block: Tensor, dim: int = 1) -> Tensor:
+            return jax.lax.dynamic_slice_in_dim(x, block * size, size, dim)
+
+        def mask_at(block: Tensor, given: list[Tensor]) -> Tensor:
+            pairs = zip(given, leaves, strict=True)
+            return mask_of([rows_of(x, block, 2) if by_rows else x for x, (_, by_rows) in pairs])
+
+        def joined(stack: Tensor) -> Tensor:
+            return jnp.moveaxis(stack, 0, 1).reshape(*query.shape[:2], *stack.shape[3:])
+
+        @jax.custom_vjp
+        def attend(query: Tensor, key: Tensor, value: Tensor, given: list[Tensor]) -> Tensor:
+            def one(block: Tensor) -> Tensor:
+                operands = rows_of(query, block), key, value
+                return self._in_view(lambda f: f(*operands), mask_at(block, given), key.shape[1])
+
+            return joined(jax.lax.map(one, jnp.arange(blocks)))
+
+        def backward(saved: Nested, upstream: Tensor) -> Nested:
+            query, key, value, given = saved
+
+            def one(sums: list[Tensor], block: Tensor) -> Nested:
+                def pull_back(function: Function) -> Nested:
+                    again = jax.named_scope(REPEATED)(function)
+                    _, pull = jax.vjp(again, rows_of(query, block), key, value)
+                    return pull(rows_of(upstream, block))
+
+                own, *parts = self._in_view(pull_back, mask_at(block, given), key.shape[1])
+                return [total + part for total, part in zip(sums, parts, strict=True)], own
+
+            # Half precision would ruin sums over so many blocks.
+            start = [jnp.zeros(x.shape, jnp.float32) for x in (key, value)]
+            sums, stack = jax.lax.scan(one, start, jnp.arange(blocks))
+            return joined(stack), *(total.astype(key.dtype) for total in sums), None
+
+        attend.defvjp(lambda *operands: (attend(*operands), operands), backward)
+        return keep(attend(query, key, value, given))
+
+    def _masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        options = replace(self.options, is_causal=False)  # That is part of the mask.
+        return local.by_kernel(self.kernel, query, key, value, mask, self.scale, options)
+
+    def _in_view(self, use: Callable[[Function], Nested], mask: Tensor, columns: int) -> Nested:
+        """Hands `use` attention over the narrowest range of keys that has all that are seen."""
+        if self.widths == 1:
+            return use(functools.partial(self._masked, mask=mask))
+        mask = jnp.broadcast_to(mask, (*mask.shape[:3], columns))
+        seen = mask.any((0, 1, 2)) | ~mask.any(-1).all()  # A row that sees none averages them all.
+        first, end = jnp.argmax(seen), columns - jnp.argmax(seen[::-1])
+        step = 2 * -(-columns // (2 * self.widths))
+        lengths = np.minimum(np.arange(step, columns + step, step), columns).tolist()
+
+        def over(length: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            cut = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=length
+            )
+            return self._masked(query, cut(key, axis=1), cut(value, axis=1), cut(mask, axis=3))
+
+        branches = [functools.partial(use, functools.partial(over, length)) for length in lengths]
+        return jax.lax.switch((end - first - 1) // step, branches)

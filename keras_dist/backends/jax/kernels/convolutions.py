@@ -48,7 +48,7 @@ def convolve(
     channels: Axes | None = None
     if given.get("feature_group_count", 1) > 1:
         # With the batch over every axis, there are no replicas to count twice.
-        batch, channels = roles.batch + roles.outside_batch, ()
+        batch, channels = roles.tokens + roles.outside_batch, ()
         rows = lhs.shape[numbers.lhs_spec[0]]
         if not isinstance(rows, int) or (rows % mesh.count(batch) and not is_staged(lhs)):
             batch = ()

@@ -16,16 +16,13 @@ class Case(NamedTuple):
     cudnn_version: int
     changes_scores: bool = False
     """By a bias or a soft cap."""
-    is_in_manual_region: bool = False
-    """Elsewhere each device gets whole sequences and heads, which is the layout that it needs."""
 
 
 def accepts(case: Case) -> bool:
     """For the forward and the backward pass, and for any boolean mask."""
     (_, rows, heads, width), (_, columns, groups, _) = case.query, case.key
     return (
-        not case.is_in_manual_region
-        and not case.changes_scores
+        not case.changes_scores
         and case.dtype in ("bfloat16", "float16")
         and case.capability >= (8, 0)
         and (case.capability != (10, 3) or case.cudnn_version >= 91100)

@@ -97,24 +97,15 @@ def blockwise(
     return jnp.concatenate([result, block(full * size, rest)], 1) if rest else result
 
 
-def long_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    mask: Tensor,
-    scale: Tensor,
-    options: Options,
-) -> Tensor:
-    """By a kernel if one applies, and otherwise blockwise."""
-    if options.use_kernels and bias is None and query.shape[-1] == value.shape[-1]:
-        lengths_fit = not query.shape[1] % _LANES and not key.shape[1] % _LANES
-        if options.platform == "tpu" and lengths_fit and query.dtype in (jnp.bfloat16, jnp.float32):
-            return _by_kernel(_splash, query, key, value, mask, scale, options)
-    if suits_cudnn(query, key, value, bias, options):
-        kernel = _cudnn if options.gpu and options.gpu.can_run else _like_cudnn
-        return _by_kernel(kernel, query, key, value, mask, scale, options)
-    return blockwise(query, key, value, bias, mask, scale, options)
+def suits_splash(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: Options) -> bool:
+    return (
+        options.platform == "tpu"
+        and options.use_kernels
+        and bias is None
+        and query.shape[-1] == value.shape[-1]
+        and query.shape[1] % _LANES == key.shape[1] % _LANES == 0
+        and query.dtype in (jnp.bfloat16, jnp.float32)
+    )
 
 
 def suits_cudnn(
@@ -123,7 +114,6 @@ def suits_cudnn(
     value: Tensor,
     bias: Tensor,
     options: Options,
-    is_manual: bool = False,
 ) -> bool:
     """Splitting the batch and the heads does not change the answer."""
     if options.gpu is None or not options.use_kernels:
@@ -136,12 +126,11 @@ def suits_cudnn(
         options.gpu.capability,
         options.gpu.cudnn_version,
         changes_scores=bias is not None or options.soft_cap is not None,
-        is_in_manual_region=is_manual,
     )
     return cudnn.accepts(case)
 
 
-def _by_kernel(
+def by_kernel(
     kernel: Function,
     query: Tensor,
     key: Tensor,
@@ -151,10 +140,7 @@ def _by_kernel(
     options: Options,
 ) -> Tensor:
     """Kernels differ on a row that may see no key, so they never meet one."""
-    if mask is None:
-        return kernel(query, key, value, None, scale, options)
     (_, rows, heads, _), columns = query.shape, key.shape[1]
-    mask = _with_causality(mask, rows, columns) if options.is_causal else mask
     mask = jnp.broadcast_to(mask, (*mask.shape[:2], rows, columns))
     is_fully_masked = ~mask.any(-1, keepdims=True)
     result = kernel(
@@ -164,18 +150,16 @@ def _by_kernel(
     return jnp.where(is_fully_masked.swapaxes(1, 2), average, result)
 
 
-def _cudnn(
+def cudnn_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Tensor, options: Options
 ) -> Tensor:
-    if isinstance(scale, jax.Array):
-        query, scale = (query * scale).astype(query.dtype), 1.0
     is_causal = options.is_causal and mask is None
     return jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=scale, is_causal=is_causal, implementation="cudnn"
     )
 
 
-def _like_cudnn(
+def like_cudnn(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Tensor, options: Options
 ) -> Tensor:
     """cuDNN holds no scores either, but it holds the mask in the queries' dtype."""
@@ -184,18 +168,18 @@ def _like_cudnn(
     return checkpoint_name(blockwise(query, key, value, bias, None, scale, options), CUDNN_STAND_IN)
 
 
-def _splash(
+def splash(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Tensor, options: Options
 ) -> Tensor:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # noqa: PLC0415
+    from jax.experimental.pallas.ops.tpu import splash_attention as pallas  # noqa: PLC0415
 
     (_, rows, heads, width), columns = query.shape, key.shape[1]
     # Wide heads leave less of the chip's fast memory for a block.
     blocks = _KERNEL_BLOCKS[0 if width <= 256 else -1 :]
     tall, wide = (next(b for b in blocks if size % b == 0) for size in (rows, columns))
     make = functools.partial(
-        splash.make_splash_mha_single_device,
-        block_sizes=splash.BlockSizes(tall, wide, wide, tall, wide, wide, tall, wide),
+        pallas.make_splash_mha_single_device,
+        block_sizes=pallas.BlockSizes(tall, wide, wide, tall, wide, wide, tall, wide),
         attn_logits_soft_cap=options.soft_cap,
         interpret=options.interpret,
     )
@@ -211,8 +195,8 @@ def _splash(
         return kernel
 
     if mask is None:
-        pattern = (splash.CausalMask if options.is_causal else splash.FullMask)((rows, columns))
-        result = jax.vmap(make(splash.MultiHeadMask([pattern] * heads)))(*operands)
+        pattern = (pallas.CausalMask if options.is_causal else pallas.FullMask)((rows, columns))
+        result = jax.vmap(make(pallas.MultiHeadMask([pattern] * heads)))(*operands)
     else:
         # The kernel wants 32 bits for each entry of a mask, so one example's exists at a time.
         @jax.checkpoint

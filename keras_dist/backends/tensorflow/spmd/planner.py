@@ -86,7 +86,9 @@ class Plan:
         for op in block.walk():
             self._classify(op)
             if op.type == CONSTRAINT and op.outputs[0].rank:
-                batch_axes += self._constrained(op, op.inputs[0].replicated)[0]
+                first, *rest = self._constrained(op, op.inputs[0].replicated)
+                # Between the rows and the features of an activation lies its sequence.
+                batch_axes += first + (rest[0] if len(rest) == 2 and not rest[1] else ())
         self._splitter = Splitter(mesh, tuple(batch_axes))
         for value, spec in elements.items():
             self._fix(self.cell(value), spec)

@@ -15,7 +15,7 @@ from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Site, ru
 from keras_dist.backends.tensorflow.spmd.transfers import Pieces, even_cuts, own_box
 from keras_dist.core.spec import used_axes
 
-_PHILOX_OR_AUTO = (1, 3)
+PHILOX_OR_AUTO = (1, 3)
 _GROUP = 4
 _DTYPES_IN_GROUPS = (tf.float32, tf.float16, tf.bfloat16, tf.int32)
 # How far the counter moves for each group. Rejection sampling reserves room for its retries.
@@ -30,7 +30,7 @@ _COUNTER_STEP = {
 @rule_for(*_COUNTER_STEP)
 def _random(op: Op) -> LoweredRule | None:
     result = op.outputs[0]
-    if op.xla or op.const(3) not in _PHILOX_OR_AUTO or op.inputs[2].dims != (2,):
+    if op.xla or op.const(3) not in PHILOX_OR_AUTO or op.inputs[2].dims != (2,):
         return None
     if not result.info.is_static or tf.as_dtype(result.info.dtype) not in _DTYPES_IN_GROUPS:
         return None

@@ -1,0 +1,68 @@
+"""Compiled functions and traced steps, by the backend's own means."""
+
+import keras
+import numpy as np
+
+from integration_tests.parity import ON_JAX, normal, on_host
+
+
+def with_gradients(function, *operands):
+    """A compiled function's result, and its gradients for one fixed cotangent."""
+    run = _jax_gradients if ON_JAX else _tensorflow_gradients
+    return keras.tree.map_structure(on_host, run(function, operands))
+
+
+def _jax_gradients(function, operands):
+    import jax
+
+    def run(*operands):
+        result, pullback = jax.vjp(function, *operands)
+        return result, list(pullback(normal(*result.shape, seed=9)))
+
+    return jax.jit(run)(*operands)
+
+
+def _tensorflow_gradients(function, operands):
+    import tensorflow as tf
+
+    def run(*operands):
+        with tf.GradientTape() as tape:
+            tape.watch(operands)
+            result = function(*operands)
+        return result, tape.gradient(
+            result, list(operands), tf.constant(normal(*result.shape, seed=9))
+        )
+
+    return tf.function(run, autograph=False)(*map(tf.constant, operands))
+
+
+def shapes_in_step(model, batch, kind="train"):
+    """The shape of every tensor that the step computes, in loops too, without the dead ones."""
+    from keras_dist.backends import backend
+    from keras_dist.backends.scopes import using
+    from keras_dist.model.policy import policy_of
+    from keras_dist.training.step import Step, _composed
+
+    step = getattr(model, f"{kind}_function")
+    transforms = step.transforms() if isinstance(step, Step) else {}
+    transforms.pop("plan", None)
+    with using(policy_of(model)):
+        program = backend().tracer.trace_step(model, kind, batch, _composed(transforms))
+    if not ON_JAX:
+        return {value.dims for op in program[0].walk() for value in op.outputs}
+    from keras_dist.backends.jax.flops import inner_jaxprs
+    from keras_dist.backends.jax.jaxprs import without_dead_code
+
+    def shapes(jaxpr):
+        for equation in jaxpr.eqns:
+            yield from (getattr(var.aval, "shape", ()) for var in equation.outvars)
+            for inner in inner_jaxprs(equation):
+                yield from shapes(inner)
+
+    return set(shapes(without_dead_code(program).jaxpr))
+
+
+def squares_in_step(model, batch, length, kind="train"):
+    """The shapes that have the length twice, or once more than it, as with a sink."""
+    shapes = shapes_in_step(model, batch, kind)
+    return {shape for shape in shapes if np.isin(shape, (length, length + 1)).sum() > 1}

@@ -1,0 +1,74 @@
+"""How a traced tensor was computed, in terms that say how to compute any one element of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from keras_dist.core.types import Tensor
+
+
+class Elementwise(NamedTuple):
+    """The operands broadcast as in NumPy."""
+
+    function: Callable[..., Tensor]
+    """Equal for equal ops, so that like layers can share their code."""
+    operands: Sequence[Tensor]
+    kind: Literal["cast", "multiply", "divide", "select", "subtract"] | None = None
+
+
+class View(NamedTuple):
+    """A copy, transposition, broadcast or slice."""
+
+    operand: Tensor
+    dims: Sequence[int | None]
+    """For each of the operand's dimensions, the result's that runs along it, if one does."""
+    starts: Sequence[int | Tensor] = ()
+
+
+class Reshaped(NamedTuple):
+    operand: Tensor
+
+
+class Lookup(NamedTuple):
+    table: Tensor
+    index: Sequence[int | Tensor]
+    """For each of the table's dimensions: one of the result's, or indices of the result's rank."""
+
+
+class Concatenated(NamedTuple):
+    operands: Sequence[Tensor]
+    dim: int
+
+
+class Opaque(NamedTuple):
+    name: str
+
+
+Origin: TypeAlias = Elementwise | View | Reshaped | Lookup | Concatenated | Opaque
+
+
+def same_as(x: Tensor) -> View:
+    return View(x, range(len(x.shape)))
+
+
+def along(dim: int, shape: Sequence[int]) -> list[int]:
+    """The shape in which a vector broadcasts along that dimension."""
+    return [size if own == dim else 1 for own, size in enumerate(shape)]
+
+
+class Origins(Protocol):
+    def origin_of(self, x: Tensor) -> Origin | None:
+        """None for a tensor that comes from outside the trace. Asking may add dead code to it."""
+
+    def constant_of(self, x: Tensor) -> float | None:
+        """A scalar's value, if it is known while tracing."""
+
+    def readable(
+        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """`function(*tensors)`, during which even differentiated tensors have origins."""
+
+    def can_read(self) -> bool:
+        """Whether `readable` can do that here."""
+
+    def require_sizes(self, is_long: bool) -> None:
+        """Raises `UnknownSizeError` if a step that may have long sequences can be traced anew."""

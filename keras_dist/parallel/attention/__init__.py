@@ -1,0 +1,1 @@
+"""Attention on a mesh, with no tensor of tokens x tokens: neither scores nor masks."""

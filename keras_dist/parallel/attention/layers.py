@@ -1,0 +1,285 @@
+"""Sending attention, also that of layers which would compute it themselves, to the sharded op."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import keras
+from keras import ops
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.protocol import AttentionOptions
+from keras_dist.cluster.topology import platform_of
+from keras_dist.core.errors import report
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.scores import is_long as are_long
+from keras_dist.core.types import Function, Nested, Size, Tensor
+from keras_dist.model.policy import Policy, active_policy, policy_of
+from keras_dist.model.records import layer_record
+from keras_dist.parallel.attention import op
+from keras_dist.parallel.attention.formulas import Builder, Cast
+from keras_dist.parallel.attention.own_scores import Notes, Recognizer, builder_for, product_of
+from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.parallel.remat.recompute import recomputed
+
+_KERAS_LAYERS = (
+    keras.layers.MultiHeadAttention,
+    keras.layers.GroupQueryAttention,
+    keras.layers.Attention,
+)
+# Their fused and unfused branches compute the same. Qwen-MoE's differ in the sliding window.
+_SAME_EITHER_WAY = ("keras_hub.src.models.gemma", "keras_hub.src.models.mixtral")
+PROBES = {"running_on_tpu": "tpu", "running_on_gpu": "gpu"}
+
+
+@dataclass
+class _Call:
+    """A known attention layer that is being called."""
+
+    policy: Policy
+    may_be_redirected: bool
+    notes: Notes | None
+    """None unless its sequences may be long, and its ops can be read."""
+    redirected: bool = False
+    """On one of these devices the layer would have computed attention itself."""
+    owners: dict[int, keras.Layer] = field(default_factory=dict)
+    """The layer that took each softmax."""
+
+
+_call: Scoped[_Call | None] = Scoped(None)
+
+
+def dot_product_attention(original: Function, *args: object, **kwargs: object) -> Tensor:
+    policy, call = active_policy(), _call.get()
+    if policy is None:
+        return original(*args, **kwargs)
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    operands = [given[name] for name in ("query", "key", "value", "bias", "mask")]
+    if any(isinstance(x, keras.KerasTensor) for x in operands):
+        return compat.symbolic_attention(**given)
+    query, key, value, bias, mask = (x if x is None else ops.convert_to_tensor(x) for x in operands)
+    if len(query.shape) != 4 or len(key.shape) != 4:
+        return original(*args, **kwargs)
+    flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
+    # On an accelerator, Keras would call a kernel whatever the layouts are.
+    has_kernels = backend().kernels and platform_of(policy.abstract_mesh) != "cpu"
+    is_needed = has_kernels or soft_cap is not None or (call and call.redirected)
+    is_long = are_long(query.shape[1], key.shape[1])
+    dtype = keras.backend.result_type(*(x.dtype for x in (query, key, value)))
+    # Shapes alone are wanted in a symbolic scope, and some sizes may be unknown there.
+    if compat.in_symbolic_scope() and (is_needed or is_long):
+        return ops.cast(query[..., :1] * 0 + value[:, :1, :1] * 0, dtype)
+    is_known = _knows_sizes([query, key, value, bias, mask], is_long or soft_cap is not None)
+    can_tile = is_known and backend().origins.can_read() and not on_shard()
+    if not is_needed and not (is_long and (can_tile or backend().kernels)):
+        return original(*args, **kwargs)
+    use_kernels = keras.config.is_flash_attention_enabled() is not False if flash is None else flash
+    options = AttentionOptions(bool(given["is_causal"]), soft_cap, use_kernels=bool(use_kernels))
+    if call and call.notes:
+        key, value = (call.notes.without_repeats(x, 2) for x in (key, value))
+        if key.shape[2] != value.shape[2]:
+            key, value = operands[1:3]
+    cast = [ops.cast(x, dtype) for x in (query, key, value)]
+    result = _attend(policy, cast, bias, mask, given["scale"], options)
+    if call and call.redirected and mask is not None:
+        # The layer's own softmax gives zeros for a row that may see no key.
+        sees = ops.any(mask.reshape((1,) * (4 - mask.ndim) + mask.shape), -1, keepdims=True)
+        return ops.where(sees.swapaxes(1, 2), result, 0)
+    return result
+
+
+def _attend(
+    policy: Policy,
+    operands: Sequence[Tensor],
+    bias: Tensor,
+    mask: Tensor,
+    scale: Tensor,
+    options: AttentionOptions,
+) -> Tensor:
+    (query, key, value), kernels, mesh = operands, backend().kernels, policy.abstract_mesh
+    op.check(query, key, value, bias, mask)
+    batch, rows, heads, width = query.shape
+    scale = 1 / math.sqrt(width) if scale is None else scale
+    if backend().arrays.is_tensor(scale):
+        query, scale = ops.cast(query * ops.cast(scale, query.dtype), query.dtype), 1.0
+    changes, is_long = (bias, mask, float(scale)), are_long(rows, key.shape[1])
+    kernel = kernels and kernels.choose((query, key, value), changes, options, mesh, is_long)
+    if kernels and not kernel and (not is_long or kernels.in_manual_region()):
+        return kernels.without_mesh((query, key, value), changes, options, is_long)
+    builder = Builder((batch, heads, rows, key.shape[1]))
+    by_head = op.Operands(*(ops.swapaxes(x, 1, 2) for x in (query, key, value)))
+    result = op.dot_product_attention(policy, builder, by_head, changes, options, kernel)
+    _warn_of_dense_ops(policy, builder)
+    return ops.swapaxes(result, 1, 2)
+
+
+def _knows_sizes(tensors: Sequence[Tensor], is_long: bool) -> bool:
+    is_known = all(x is None or all(isinstance(n, int) for n in x.shape) for x in tensors)
+    if not is_known and not compat.in_symbolic_scope():
+        backend().origins.require_sizes(is_long)
+    return is_known
+
+
+def _is_known(layer: keras.Layer) -> bool:
+    return isinstance(layer, _KERAS_LAYERS) or any(
+        owner.__module__.startswith("keras_hub.") and "Attention" in owner.__name__
+        for owner in type(layer).__mro__
+    )
+
+
+def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
+    policy, outer = policy_of(layer), _call.get()
+    if policy is None or policy is not active_policy() or not _is_known(layer):
+        return original(layer, *args, **kwargs)
+    tensors = list(filter(backend().arrays.is_tensor, keras.tree.flatten((args, kwargs))))
+    if not tensors or compat.in_symbolic_scope() or (outer and outer.notes):
+        return original(layer, *args, **kwargs)
+    longest = max(map(_tokens_in, tensors), key=lambda count: count or math.inf)
+    is_long = are_long(longest, longest)
+    is_read = _knows_sizes(tensors, is_long) and is_long and backend().origins.can_read()
+    # Scores that are returned are needed whole, so the tiles would only add work.
+    is_read = (
+        is_read and layer.built and not on_shard() and not kwargs.get("return_attention_scores")
+    )
+    if is_read and (kernels := backend().kernels) and kernels.in_manual_region():
+        is_read = False
+    modules = (owner.__module__ for owner in type(layer).__mro__)
+    may_be_redirected = is_long and any(name.startswith(_SAME_EITHER_WAY) for name in modules)
+    call = _Call(policy, may_be_redirected, Notes() if is_read else None)
+    with _call.set(call):
+        if call.notes is None:
+            return original(layer, *args, **kwargs)
+        result = recomputed(
+            backend().origins.readable,
+            lambda *args, **kwargs: original(layer, *args, **kwargs),
+            (args, kwargs),
+            compat.all_layers(layer),
+        )
+    for key, (_, scores) in call.notes.softmaxes.items():
+        _warn_of_scores(policy, call.owners[key], tuple(scores.shape))
+    return result
+
+
+def _tokens_in(x: Tensor) -> Size:
+    """At most. They may be spread over an image's sides, or lie in a cache."""
+    sizes = tuple(x.shape)[1:-1]
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    return math.prod(sizes) if len(sizes) == 2 else max(sizes, default=1)
+
+
+def _reading(x: Tensor) -> _Call | None:
+    call = _call.get()
+    return call if call and call.notes and backend().arrays.is_traced(x) else None
+
+
+def _is_large(x: Tensor) -> bool:
+    return len(x.shape) > 2 and are_long(*tuple(x.shape)[-2:])
+
+
+def einsum(original: Function, subscripts: str, *operands: Tensor, **kwargs: object) -> Tensor:
+    return _product(subscripts, operands, original(subscripts, *operands, **kwargs))
+
+
+def matmul(original: Function, x1: Tensor, x2: Tensor) -> Tensor:
+    return _product(None, (x1, x2), original(x1, x2))
+
+
+def _product(equation: str | None, operands: Sequence[Tensor], result: Tensor) -> Tensor:
+    call = _reading(result)
+    if not call or not call.notes or not (product := product_of(equation, operands, result)):
+        return result
+    call.notes.products[id(result)] = product
+    if not call.notes.softmaxes or not _is_large(operands[0]):
+        return result
+    with _call.set(None):
+        recognizer = Recognizer(call.notes, product)
+        tiled = recognizer.attention(call.policy)
+    if tiled is None:
+        return result
+    _warn_of_dense_ops(call.policy, recognizer.builder)
+    return tiled
+
+
+def softmax(original: Function, x: Tensor, axis: int = -1) -> Tensor:
+    result, policy = original(x, axis), active_policy()
+    if policy is None or not _is_large(result) or axis not in (-1, len(result.shape) - 1):
+        return result
+    call, shape, layer = _reading(result), tuple(result.shape), _attending_layer()
+    if call and call.notes:
+        call.notes.softmaxes[id(result)], call.owners[id(result)] = (result, x), layer
+    elif not compat.in_symbolic_scope() and (_call.get() or len(shape) > 3 or shape[1] == shape[2]):
+        _warn_of_scores(policy, layer, shape)  # Any other softmax is likely over classes.
+    return result
+
+
+def repeat(original: Function, x: Tensor, repeats: object, axis: int | None = None) -> Tensor:
+    result = original(x, repeats, axis)
+    if (call := _reading(result)) and call.notes and isinstance(repeats, int) and axis is not None:
+        call.notes.repeats[id(result)] = result, x, axis % len(result.shape)
+    return result
+
+
+def any_or_all(
+    original: Function, x: Tensor, axis: Nested = None, keepdims: bool = False
+) -> Tensor:
+    """Layers look for the rows of their mask that see no key."""
+    call = _reading(x)
+    if not call or not _is_large(x) or axis not in (-1, len(x.shape) - 1):
+        return original(x, axis, keepdims)
+    negated = ops.logical_not if original.__name__ == "all" else Cast("bool")
+    with _call.set(None):
+        builder, index = builder_for(tuple(x.shape))
+        found = op.any_in_row(call.policy, builder, builder.apply(negated, builder.read(x, index)))
+    return ops.reshape(negated(found), (*x.shape[:-1], 1) if keepdims else x.shape[:-1])
+
+
+def _attending_layer() -> keras.Layer | None:
+    layers = (x for x in compat.open_scope_owners()[::-1] if isinstance(x, keras.Layer))
+    return next((layer for layer in layers if type(layer) is not keras.layers.Softmax), None)
+
+
+def _warn_of_scores(policy: Policy, layer: keras.Layer | None, shape: Sequence[Size]) -> None:
+    rows, columns = (size or 0 for size in shape[-2:])
+    _warn_once(
+        policy,
+        layer,
+        f"holds {rows} x {columns} scores ({format_bytes(4 * rows * columns)}) for every head and "
+        "example. Use keras.ops.dot_product_attention or one of Keras's attention layers, without "
+        "return_attention_scores, in a compiled step.",
+    )
+
+
+def _warn_of_dense_ops(policy: Policy, builder: Builder) -> None:
+    if builder.dense_ops and are_long(*builder.shape[2:]):
+        _warn_once(
+            policy,
+            _attending_layer(),
+            f"holds a mask or bias of {builder.shape[2]} x {builder.shape[3]}, because its op "
+            f"{builder.dense_ops[0]!r} cannot be computed tile by tile. Make it by elementwise ops "
+            "on positions, such as ids[:, :, None] == ids[:, None, :].",
+        )
+
+
+def _warn_once(policy: Policy, layer: keras.Layer | None, fault: str) -> None:
+    if layer is not None and not layer_record(layer).warned_of_scores:
+        report(f"The attention layer {layer.path or layer.name!r} {fault}", strict=policy.strict)
+        layer_record(layer).warned_of_scores = True
+
+
+def answer_probe(original: Callable[[], bool]) -> bool:
+    """KerasHub's layers ask which devices the process has, which in a dry run are CPUs."""
+    call, asked = _call.get(), PROBES[original.__name__]
+    if call is None:
+        return original()
+    platform = platform_of(call.policy.abstract_mesh)
+    # On a TPU these layers use the op for everything, and ours can do as much on any device.
+    if call.may_be_redirected and platform != "tpu":
+        call.redirected = True
+        return asked == "tpu"
+    return asked == platform
