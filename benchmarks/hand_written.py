@@ -1,7 +1,8 @@
 """A Llama's train step in plain JAX, as one would write it by hand to save memory: our peer.
 
 Layers are stacked and scanned, each is rematerialized, and their weights are gathered in bfloat16
-one layer at a time. Attention takes 128 queries at a time and the loss 2,048 tokens.
+one layer at a time. Attention takes 128 queries at a time and the loss 2,048 tokens. A batch of
+one row is split by tokens, and its keys and values are gathered.
 """
 
 import functools
@@ -24,15 +25,15 @@ def normed(x, scale):
     return (x * gathered(scale)).astype(jnp.bfloat16)
 
 
-def rotated(x):
+def rotated(x, offset):
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
+    angles = (offset + jnp.arange(x.shape[1]))[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
     first, second, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
     return turned.astype(x.dtype)
 
 
-def attention(query, key, value):
+def attention(query, key, value, offset):
     rows, length, heads, size = query.shape
 
     @jax.checkpoint
@@ -40,7 +41,7 @@ def attention(query, key, value):
         own = jax.lax.dynamic_slice_in_dim(query, start, QUERIES, 1)
         own = own.reshape(rows, QUERIES, key.shape[2], -1, size)
         scores = jnp.einsum("btkgh,bskh->bkgts", own, key, preferred_element_type=jnp.float32)
-        sees = start + jnp.arange(QUERIES)[:, None] >= jnp.arange(length)
+        sees = offset + start + jnp.arange(QUERIES)[:, None] >= jnp.arange(key.shape[1])
         weights = jax.nn.softmax(jnp.where(sees, scores / size**0.5, -1e30))
         return jnp.einsum("bkgts,bskh->btkgh", weights.astype(value.dtype), value)
 
@@ -48,19 +49,23 @@ def attention(query, key, value):
     return jnp.moveaxis(parts, 0, 1).reshape(rows, length, heads * size)
 
 
-def layer(x, weights, head_size):
+def layer(x, weights, head_size, by_tokens):
     def project(x, name):
         return x @ gathered(weights[name])
 
     y = normed(x, weights["norm1"])
     q, k, v = (project(y, name).reshape(*x.shape[:2], -1, head_size) for name in "qkv")
-    x += project(attention(rotated(q), rotated(k), v), "o")
+    offset = jax.lax.axis_index(AXIS) * x.shape[1] if by_tokens else 0
+    q, k = rotated(q, offset), rotated(k, offset)
+    if by_tokens:
+        k, v = jax.lax.all_gather((k, v), AXIS, axis=1, tiled=True)
+    x += project(attention(q, k, v, offset), "o")
     y = normed(x, weights["norm2"])
     return x + project(jax.nn.silu(project(y, "gate")) * project(y, "up"), "down"), None
 
 
-def loss_of(weights, tokens, labels, head_size):
-    block = jax.checkpoint(functools.partial(layer, head_size=head_size))
+def loss_of(weights, tokens, labels, **options):
+    block = jax.checkpoint(functools.partial(layer, **options))
     x, _ = jax.lax.scan(block, gathered(weights["embedding"])[tokens], weights["layers"])
     x, head = normed(x, weights["norm"]), gathered(weights["head"])
 
@@ -81,7 +86,7 @@ def adamw(weight, gradient, first, second, step):
 
 def lower(devices, shape, depth, width, heads, feed_forward, vocabulary=32000, key_heads=None):
     """`shape` is the batch's. Every weight is sharded on its first dimension, within a layer."""
-    mesh, size = Mesh(np.array(devices), (AXIS,)), width // heads
+    mesh, size, by_tokens = Mesh(np.array(devices), (AXIS,)), width // heads, shape[0] == 1
 
     def described(*sizes, stack=(), dtype=jnp.float32):
         sharding = NamedSharding(mesh, PartitionSpec(*[None] * len(stack), AXIS))
@@ -96,14 +101,15 @@ def lower(devices, shape, depth, width, heads, feed_forward, vocabulary=32000, k
         "norm": described(width),
         "head": described(width, vocabulary),
     }
-    specs, rows = jax.tree.map(lambda x: x.sharding.spec, weights), PartitionSpec(AXIS)
+    batch = described(*shape[by_tokens:], stack=shape[:by_tokens], dtype=jnp.int32)
+    specs, rows = jax.tree.map(lambda x: x.sharding.spec, (weights, batch))
     options = {"mesh": mesh, "in_specs": (specs, rows, rows), "out_specs": PartitionSpec()}
-    loss = jax.shard_map(functools.partial(loss_of, head_size=size), **options, check_vma=False)
+    own_loss = functools.partial(loss_of, head_size=size, by_tokens=by_tokens)
+    loss = jax.shard_map(own_loss, **options, check_vma=False)
 
     def train_step(state, step, tokens, labels):
         value, gradients = jax.value_and_grad(loss)(state[0], tokens, labels)
         new = jax.tree.map(functools.partial(adamw, step=step), state[0], gradients, *state[1:])
         return value, jax.tree.transpose(jax.tree.structure(weights), None, new)
 
-    batch = described(*shape, dtype=jnp.int32)
     return jax.jit(train_step, donate_argnums=0).lower((weights,) * 3, 1.0, batch, batch)

@@ -19,15 +19,20 @@ CASES = {
     },
     "70B": {"8 nodes, defaults": {"nodes": 8}},
     "9B with LoRA": {"defaults": {}},
+    "one sequence": {'`remat="full"`': {"remat": "full"}},
+    "8B at 128k": {'`remat="full"`': {"remat": "full"}},
+    "8B at 256k": {'`remat="full"`': {"remat": "full"}, "defaults": {}},
 }
-WITH_PEER = ("many words", "8B")
+WITHOUT_PEER = ("70B", "9B with LoRA")
 
 
 def _figures(compiled, mesh, clock):
     from keras_dist.backends.jax.hlo import Program
 
     figures = figures_of(compiled, mesh, clock)
-    return {**figures, "flops": Program(compiled.as_text()).product_flops() / 1e12}
+    temporaries = compiled.memory_analysis().temp_size_in_bytes / 2**30
+    flops = Program(compiled.as_text()).product_flops() / 1e12
+    return {**figures, "flops": flops, "temporaries": temporaries}
 
 
 def by_hand(name):
@@ -43,12 +48,13 @@ def by_hand(name):
     return _figures(lowered.compile(), mesh, clock)
 
 
-def ours(name, nodes=1, accuracy=False, **options):
+def ours(name, nodes=1, accuracy=False, length=None, **options):
+    """A batch of one row gets a context axis over all chips. `length` replaces its own."""
     import keras
     import keras_hub  # noqa: F401  Its import is no part of the time.
 
     import keras_dist as kd
-    from benchmarks.jobs import GPU_JOBS
+    from benchmarks.jobs import GPU_JOBS, token_batch
 
     def build():
         model = job.build(keras.optimizers.AdamW())
@@ -56,15 +62,20 @@ def ours(name, nodes=1, accuracy=False, **options):
             model.compile(model.optimizer)  # KerasHub's own loss and metric.
         return model
 
-    job, mesh = GPU_JOBS[name], kd.DeviceMesh((-1,), ("fsdp",), kd.gpu_devices("h100-8", nodes))
-    fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", **options)
+    job = GPU_JOBS[name]
+    batch = token_batch(1, length) if length else job.batch
+    shape = (1, -1) if len(batch[1]) == 1 else (-1, 1)
+    mesh = kd.DeviceMesh(shape, ("fsdp", "context"), kd.gpu_devices("h100-8", nodes))
+    axes = {"batch_dim_name": "fsdp", "context_axis": "context"}
     clock = start_clock()
-    report = kd.dry_run(build, *job.batch, distribution=fsdp)
+    report = kd.dry_run(
+        build, *batch, distribution=kd.FullyShardedDataParallel(mesh, **axes, **options)
+    )
     return {**_figures(report.compiled, mesh, clock), "remat": report.remat, "fits": report.fits}
 
 
 def rows_for(name, settings):
-    peer = measure.in_process(by_hand, "jax", name=name) if name in WITH_PEER else None
+    peer = measure.in_process(by_hand, "jax", name=name) if name not in WITHOUT_PEER else None
 
     def cells(own):
         for key, digits in {"peak": 2, "flops": 1, "bytes": 1, "seconds": 0}.items():

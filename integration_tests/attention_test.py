@@ -20,6 +20,7 @@ from integration_tests.programs import squares_in_step, with_gradients
 pytestmark = [
     pytest.mark.usefixtures("short_is_long"),
     pytest.mark.filterwarnings("error::keras_dist.LayoutWarning"),
+    pytest.mark.filterwarnings("ignore:.*does not support masking"),
 ]
 
 
@@ -138,7 +139,6 @@ def with_scores(x):
     return layers.MultiHeadAttention(2, 8, name="own")(x, x, return_attention_scores=True)[0]
 
 
-@pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize(
     ("layer", "fault"),
     [

@@ -32,6 +32,7 @@ SCENARIOS += [
     "only_own_rows_are_read",
     "loops_and_regions",
     "lean_step:fully_sharded",
+    "one_sequence",
     "orbax",
     "backup_of_own_parts",
     "one_process_stops",

@@ -1,134 +1,88 @@
-"""Attention on a mesh, against the plain formula."""
-
-import re
+"""Attention's kernels, and the ways in which they get their rows."""
 
 import jax
-import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests.attention_test import blind_mask, formula, operands, window
 from integration_tests.compile_only import fully_sharded, lowered_steps, on_tpus
 from integration_tests.language_models import batch, causal_lm
 from integration_tests.parity import (
     assert_close,
     assert_fits_alike,
     fsdp_2d,
-    integers,
+    in_context,
     normal,
     twins,
 )
-from keras_dist.backends.jax.kernels import attention
-from keras_dist.backends.jax.kernels.local_attention import Options, long_attention
+from integration_tests.programs import with_gradients
+from keras_dist.backends.jax.kernels import attention, local_attention
+from keras_dist.parallel.attention import op
 
 
-def formula(query, key, value, bias=None, mask=None, scale=None, is_causal=False, cap=None):
-    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
-    scores = jnp.einsum("bthd,bshd->bhts", query, key) * (scale or query.shape[3] ** -0.5)
-    scores = scores if bias is None else scores + bias
-    scores = scores if cap is None else cap * jnp.tanh(scores / cap)
-    seen = np.tri(*scores.shape[2:], dtype=bool) if is_causal else True
-    scores = jnp.where(seen if mask is None else mask & seen, scores, -1e30)
-    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), value)
+def use_kernel(monkeypatch, kernel, widths=1, **device):
+    """CPUs then take the way that an accelerator's kernel does."""
+
+    def choose(operands, changes, options, mesh, is_long):
+        own = local_attention.Options(**vars(options), **device)
+        return attention.ByRows(kernel, changes[2], own, widths)
+
+    monkeypatch.setattr(attention, "choose", choose)
 
 
-def with_gradients(function, *operands):
-    def run(*operands):
-        result, pullback = jax.vjp(function, *operands)
-        return result, pullback(jnp.asarray(normal(*result.shape, seed=9)))
+@pytest.mark.parametrize("case", ["static", "dense", "context"])
+def test_tpu_kernel_equals_the_formula(case, monkeypatch, short_is_long):
+    use_kernel(monkeypatch, local_attention.splash, platform="tpu", interpret=True)
+    given, mask = (
+        operands(2, 256, 128, 2, 1),
+        blind_mask(2, 1, 256, 128) if case == "dense" else None,
+    )
 
-    return jax.jit(run)(*operands)
+    def attend(*x):
+        options = {"scale": 0.5, "is_causal": True, "attn_logits_soft_cap": 3.0}
+        return keras.ops.dot_product_attention(*x, mask=mask, **options)
 
-
-def operands(examples, rows, columns, heads, groups, width=8):
-    shapes = [(rows, heads), (columns, groups), (columns, groups)]
-    return [normal(examples, *shape, width, seed=seed) for seed, shape in enumerate(shapes)]
-
-
-def blind_mask(*shape):
-    """Some rows see no key at all."""
-    mask = integers(3, *shape) > 0
-    mask[..., 5, :] = mask[..., -1, :] = False
-    return mask
-
-
-@pytest.fixture
-def short_is_long(monkeypatch):
-    monkeypatch.setattr(attention, "LONG_SCORES", 64)
+    expected = with_gradients(lambda *x: formula(*x, None, mask, 0.5, True, 3.0), *given)
+    with (in_context(2) if case == "context" else fsdp_2d()).scope():
+        assert "pallas_call" in str(jax.make_jaxpr(attend)(*given))
+        assert_close(with_gradients(attend, *given), expected, 1e-4)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "options"),
-    [
-        ((2, 150, 150, 4, 4), {"is_causal": True}),
-        ((3, 150, 40, 4, 1), {"mask": blind_mask(3, 1, 150, 40), "scale": 0.7, "cap": 2.0}),
-        ((1, 20, 30, 3, 3), {"mask": blind_mask(20, 30), "is_causal": True}),
-        ((2, 130, 9, 6, 3), {"bias": normal(1, 6, 130, 9), "mask": integers(2, 2, 1, 1, 9) > 0}),
-    ],
+    "mask", [lambda: window(600, 70), lambda: blind_mask(600, 600)], ids=["window", "blind"]
 )
-def test_op_equals_the_formula(sizes, options, short_is_long):
-    options = dict(options)
-    given = operands(*sizes) + ([options.pop("bias")] if "bias" in options else [])
-    expected = with_gradients(lambda *x: formula(*x, **options), *given)
-    options["attn_logits_soft_cap"] = options.pop("cap", None)
-    with fsdp_2d().scope():
-        actual = with_gradients(lambda *x: keras.ops.dot_product_attention(*x, **options), *given)
-    assert_close(actual, expected, 1e-4)
+def test_kernel_that_gets_only_the_keys_in_view_equals_the_formula(
+    mask, monkeypatch, short_is_long
+):
+    lengths = set()
 
+    def kernel(query, key, *others):
+        lengths.add(key.shape[1])
+        return local_attention.like_cudnn(query, key, *others)
 
-@pytest.mark.parametrize("mask", [None, blind_mask(2, 1, 256, 128)], ids=["static", "dense"])
-def test_tpu_kernel_equals_the_formula(mask):
-    how = Options(is_causal=True, soft_cap=3.0, platform="tpu", interpret=True)
-
-    def kernel(*x):
-        return long_attention(*x, None, None if mask is None else jnp.asarray(mask), 0.5, how)
-
-    given = operands(2, 256, 128, 2, 1)
-    assert "pallas_call" in str(jax.make_jaxpr(kernel)(*given))
-    expected = with_gradients(lambda *x: formula(*x, None, mask, 0.5, True, 3.0), *given)
-    assert_close(with_gradients(kernel, *given), expected, 1e-4)
-
-
-def attending(layer, length):
-    inputs = keras.Input((length, 16))
-    model = keras.Model(inputs, layer()(inputs, inputs, use_causal_mask=True))
-    model.compile("sgd", "mse")
-    return model
-
-
-def holds_scores(report, length):
-    return bool(re.search(rf"f(32|16)\[[\d,]*{length},{length}\]", report.compiled.as_text()))
-
-
-LAYERS = {
-    "multi-head": lambda **options: keras.layers.MultiHeadAttention(4, 8, **options),
-    "grouped": lambda **options: keras.layers.GroupQueryAttention(8, 4, 2, **options),
-}
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_layer_holds_no_scores_unless_it_warns(name):
-    x = np.zeros((2, 1024, 16), "float32")
-    report = kd.dry_run(lambda: attending(LAYERS[name], 1024), x, x, distribution=fsdp_2d())
-    assert not holds_scores(report, 1024)
-    with pytest.warns(kd.LayoutWarning, match="1024 x 1024 scores.*dropout"):
-        report = kd.dry_run(
-            lambda: attending(lambda: LAYERS[name](dropout=0.1), 1024), x, x, distribution=fsdp_2d()
+    use_kernel(monkeypatch, kernel, widths=3)
+    given = operands(1, 600, 600, 2, 1)
+    expected = with_gradients(lambda *x: formula(*x, mask=mask(), is_causal=True), *given)
+    with in_context(2).scope():
+        actual = with_gradients(
+            lambda *x: keras.ops.dot_product_attention(*x, mask=mask(), is_causal=True), *given
         )
-    assert holds_scores(report, 1024)
+    assert_close(actual, expected, 1e-4)
+    assert lengths == {200, 400, 600}
 
 
 @pytest.mark.keras_hub
 def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long, monkeypatch):
     taken = []
 
-    def recording(*operands, scale, options):
-        taken.append(options.soft_cap)
-        return long_attention(*operands, scale, options)
+    def recording(*arguments, original=op.dot_product_attention):
+        taken.append(arguments[4].soft_cap)
+        return original(*arguments)
 
-    monkeypatch.setattr(attention, "long_attention", recording)
-    x, y = batch(4, 12)
+    monkeypatch.setattr(op, "dot_product_attention", recording)
+    x, y = batch(4, 20)
     x["padding_mask"] = x["padding_mask"][:, ::-1]  # Its first tokens then see nothing.
     reference, model = twins(lambda: causal_lm("Gemma", 1, attention_logit_soft_cap=2.0), fsdp_2d())
     assert_fits_alike(reference, model, x, y, batch_size=4, tolerance=1e-4)

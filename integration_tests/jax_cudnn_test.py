@@ -16,7 +16,9 @@ def jax_accepts(operands, mask, how):
         return tuple(map(int, text.split(".")))
 
     def loss(operands, mask):
-        return kernels._by_kernel(kernels._cudnn, *operands, mask, 0.5, how).sum()
+        if mask is None:
+            return kernels.cudnn_kernel(*operands, None, 0.5, how).sum()
+        return kernels.by_kernel(kernels.cudnn_kernel, *operands, mask, 0.5, how).sum()
 
     gpu = how.gpu
     jax.clear_caches()  # A trace from another GPU would skip the checks.

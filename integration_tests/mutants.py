@@ -102,10 +102,10 @@ MUTANTS = [
     ),
     Mutant(
         "attention ignores the soft cap",
-        "backends/jax/kernels/local_attention.py",
+        "parallel/attention/op.py",
         "if options.soft_cap is not None:",
         "if False:",
-        "jax_attention_test.py::test_op_equals_the_formula",
+        "attention_test.py::test_op_equals_the_formula",
     ),
 ]
 

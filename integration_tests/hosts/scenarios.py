@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests.context_test import text, transformer
 from integration_tests.parity import (
     KERNEL_RULES,
     ON_JAX,
@@ -24,10 +25,12 @@ from integration_tests.parity import (
     normal,
     rows,
     shard_shape,
+    shards,
     twins,
     with_rules,
 )
 from keras_dist.backends import backend
+from keras_dist.core import scores
 from keras_dist.model.records import layer_record
 
 X, Y = rows(19)
@@ -98,6 +101,21 @@ def lean_step(distribution):
     assert_fits_alike(reference, model, x, y, batch_size=9, epochs=2, tolerance=1e-4)
     record = layer_record(model)
     assert record.loss_paths["train"].startswith("fused") and "2 keep only" in record.remat_choice
+
+
+def one_sequence():
+    """The context axis spans the processes."""
+    mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_context_parallelism=2)
+    fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", context_axis="context")
+    reference, model = twins(transformer, fsdp)
+    x, y, weights = text(2, 24)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scores, "LONG_SCORES", 256)
+        assert_fits_alike(reference, model, x, y, sample_weight=weights, epochs=2)
+        assert_close(model.predict(x, verbose=0), reference.predict(x, verbose=0))
+    own = x[:, 12 * kd.process_id() :][:, :12]
+    held = shards(kd.distribute_tensor(x, fsdp.get_data_layout(x.shape)))
+    np.testing.assert_array_equal(np.concatenate([held[key] for key in sorted(held)]), own)
 
 
 def shuffling(distribution):

@@ -1,0 +1,37 @@
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from keras_dist.core.mesh import Mesh
+from keras_dist.core.scores import tiling_for
+
+
+def tiling(shape, devices, **options):
+    mesh = Mesh((devices,), ("context",), tuple(range(devices)))
+    return tiling_for(mesh, ((), (), ("context",)), shape, **options)
+
+
+@hypothesis.given(
+    st.tuples(st.integers(1, 4), st.integers(1, 8), st.integers(1, 9000), st.integers(1, 9000)),
+    st.integers(1, 8),
+    st.booleans(),
+    st.booleans(),
+)
+def test_tiles_cover_the_scores_evenly(shape, devices, on_cpus, for_kernel):
+    own = tiling(shape, devices, on_cpus=on_cpus, for_kernel=for_kernel)
+    assert all(new >= old for new, old in zip(own.padded, shape, strict=True))
+    assert own.local[2] * own.mesh.count(own.axes[2]) == own.padded[2]
+    assert own.local[2] % own.row_tiles == own.local[3] % own.column_tiles == 0
+
+
+@pytest.mark.parametrize("for_kernel", [False, True])
+@pytest.mark.parametrize("length", [2**13, 30000, 2**18])
+def test_causal_work_is_balanced_and_little_over_half(length, for_kernel):
+    own = tiling((1, 32, length, length), 8, on_cpus=False, for_kernel=for_kernel)
+    rows, columns = own.padded[2:]
+    width = -(-columns // (8 if for_kernel else own.column_tiles))  # cuDNN has eight widths.
+    last_rows = np.arange(rows).reshape(own.row_tiles, -1, 8).max(1)
+    work = (np.minimum(last_rows, length - 1) // width + 1).sum(0) * width / own.row_tiles
+    assert work.max() <= 1.15 * work.mean()
+    assert work.mean() <= 0.6 * columns
