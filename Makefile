@@ -57,7 +57,7 @@ sweep: $(READY)
 	done; done
 
 benchmarks: compilers
-	for name in gpu large_models long_context lean_step compile_time dry_run_memory jax_overhead \
+	for name in gpu large_models long_context experts lean_step compile_time dry_run_memory jax_overhead \
 		tensorflow_speed fully_sharded checkpoints long_job \
 		$$(test -e $(VENV)/.tpu-compiler && echo planning_time tpu planner); do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; \

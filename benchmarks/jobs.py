@@ -49,15 +49,15 @@ def llama_job(topology, rows, length, *sizes, **options):
     return Job(build, token_batch(rows, length), topology)
 
 
-def experts(optimizer):
+def experts(optimizer, vocabulary=32000, depth=2, heads=16):
     from keras_hub.models import Qwen3MoeBackbone, Qwen3MoeCausalLM
 
     keras.config.set_dtype_policy("mixed_bfloat16")
     backbone = Qwen3MoeBackbone(
-        vocabulary_size=32000,
-        num_layers=2,
+        vocabulary_size=vocabulary,
+        num_layers=depth,
         hidden_dim=2048,
-        num_query_heads=16,
+        num_query_heads=heads,
         num_key_value_heads=4,
         head_dim=128,
         intermediate_dim=8192,
@@ -129,6 +129,11 @@ GPU_JOBS = {
     "many words": llama_job("h100-8", 16, 4096, 2, 2048, 16, 8192, vocabulary=262144, key_heads=4),
     "one sequence": llama_job("h100-8", 1, 32768, 2, 4096, 32, 14336, key_heads=8),
     "experts": Job(experts, token_batch(16, 1024), "h100-8"),
+    "30B-A3B": Job(
+        functools.partial(experts, vocabulary=151936, depth=48, heads=32),
+        token_batch(16, 4096),
+        "h100-8",
+    ),
     "8B": llama_job("h100-8", 8, 8192, 32, 4096, 32, 14336, **_EIGHT_BILLION),
     "70B": llama_job("h100-8", 64, 8192, 80, 8192, 64, 28672, **_EIGHT_BILLION),
     "9B with LoRA": Job(gemma_with_lora, token_batch(8, 8192), "h100-8"),

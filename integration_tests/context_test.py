@@ -27,7 +27,7 @@ from keras_dist.model.records import layer_record
 
 pytestmark = [
     pytest.mark.usefixtures("short_is_long"),
-    pytest.mark.filterwarnings("error::keras_dist.LayoutWarning"),
+    pytest.mark.filterwarnings("error::keras_dist.LayoutWarning", "ignore:The mesh .* not divide"),
 ]
 
 
@@ -68,7 +68,6 @@ DISTRIBUTIONS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*divide:keras_dist.LayoutWarning")
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_context_combines_with_other_axes(name):
     reference, model = twins(transformer, DISTRIBUTIONS[name]())
@@ -83,7 +82,7 @@ def test_context_with_remat_and_the_fused_loss():
     x, y, weights = text(1, 520, 4096)
     assert_fits_alike(reference, model, x, y, sample_weight=weights, epochs=2, tolerance=1e-4)
     record = layer_record(model)
-    assert record.loss_paths["train"].startswith("fused") and "2 keep only" in record.remat_choice
+    assert record.loss_paths["train"].startswith("fused") and "4 keep only" in record.remat_choice
     assert not squares_in_step(model, (x, y, weights), 520)
 
 
@@ -117,8 +116,8 @@ def test_inputs_with_no_sequence():
 
 ALONG = {
     "lstm": (lambda: layers.LSTM(8, return_sequences=True, name="along"), True),
-    "convolution": (lambda: layers.Conv1D(8, 3, padding="causal", name="along"), False),
-    "pooling": (lambda: layers.MaxPool1D(3, 2, name="along"), False),
+    "convolution": (lambda: layers.Conv1D(8, 3, padding="causal", name="along"), not ON_JAX),
+    "pooling": (lambda: layers.MaxPool1D(3, 2, name="along"), not ON_JAX),
 }
 
 

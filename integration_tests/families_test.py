@@ -43,20 +43,22 @@ def build(name):
     return model
 
 
-def batch_for(model):
-    def values(name):
-        if name.endswith("padding_mask"):
-            return np.arange(LENGTH) < [[LENGTH], [30], [9], [41]]
-        return integers(60 if name.endswith("token_ids") else 2, 4, LENGTH) + ("token" in name)
+def batch_for(model, length):
+    def values(given):
+        if "mask" in given.name:
+            return np.arange(length) < [[length], [30], [9], [41]]
+        is_text = "token" in given.name or "input" in given.name
+        return integers(60 if is_text else 2, 4, length) + is_text
 
-    x = {name: values(name).astype(given.dtype) for name, given in model.input.items()}
-    return x, normal(4, LENGTH, 4)
+    x = keras.tree.map_structure(lambda given: values(given).astype(given.dtype), model.input)
+    return x, normal(4, length, 4)
 
 
 @pytest.mark.parametrize("name", paths_in_manual())
 def test_family_takes_the_path_that_the_manual_says(name):
     reference, model = twins(lambda: build(name), in_context(2, 2))
-    batch = batch_for(model)
+    length = 68 if name.startswith("Qwen3_5") else LENGTH  # Its linear attention has chunks of 64.
+    batch = batch_for(model, length)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", kd.LayoutWarning)
         assert_fits_alike(reference, model, *batch, batch_size=4, tolerance=1e-4)
@@ -64,7 +66,7 @@ def test_family_takes_the_path_that_the_manual_says(name):
     holds, gathers = "The attention layer" in said, "work along the sequence" in said
     path = "Holds its scores" if holds else "Gathers the sequence" if gathers else "Tiles"
     assert path == paths_in_manual()[name], said
-    assert holds == bool(squares_in_step(model, batch, LENGTH))
+    assert holds == bool(squares_in_step(model, batch, length)), said
 
 
 def test_manual_lists_every_causal_language_model():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests import parity
 from integration_tests.language_models import batch, causal_lm
 from integration_tests.parity import (
     MLP_RULES,
@@ -146,3 +147,21 @@ def test_manual_region_has_the_collectives_that_were_written(compiled):
     kinds = ("all-reduce", "collective-permute", "all-gather", "all-to-all", "reduce-scatter")
     found = [collectives(compiled["region"][0], kind) for kind in kinds]
     assert found == [[(4, 6)], [(4, 6)], [], [], []]
+
+
+@pytest.mark.parametrize("rules", [None, {".*embeddings": (("batch", "model"), None)}])
+def test_lookup_moves_only_the_rows_asked_for(rules, monkeypatch):
+    def build():
+        model = keras.Sequential(
+            [keras.Input((4,), dtype="int32"), keras.layers.Embedding(4096, 8)]
+        )
+        model.compile("adam", "mse")
+        return model
+
+    monkeypatch.setattr("keras_dist.parallel.lookup.FEWEST_ELEMENTS", 0)
+    x, y = parity.integers(4096, 8, 4) - 9, parity.normal(8, 4, 8)
+    x[0] = -1, 0, 0, 4095
+    distribution = parity.with_rules(rules) if rules else parity.in_context(2, 2)
+    parity.assert_fits_alike(*parity.twins(build, distribution), x, y, epochs=2)
+    report = kd.dry_run(build, x, y, distribution=distribution)
+    assert sum(each.bytes for each in report.collectives) < 4096 * 8

@@ -13,6 +13,7 @@ from integration_tests.parity import (
     assert_shards,
     fsdp,
     fsdp_2d,
+    integers,
     mlp,
     rows,
     twins,
@@ -101,3 +102,22 @@ def test_frozen_kernel_has_no_gradient():
     assert 1.5 * forward < report.model_flops < 1.7 * forward
     reduced = sum(each.bytes for each in report.collectives if "reduce" in each.kind)
     assert reduced < 4 * 512 * 512
+
+
+def tied_table():
+    tokens = keras.Input((6,), dtype="int32")
+    table = keras.layers.ReversibleEmbedding(40, 12, logit_soft_cap=0.5)
+    model = keras.Model(tokens, table(keras.layers.Dense(12)(table(tokens)), reverse=True))
+    table.enable_lora(2, lora_alpha=3, b_initializer="normal")
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def test_factors_of_a_table_get_one_devices_gradients():
+    reference, model = twins(tied_table, fsdp())
+    x, y = integers(40, 8, 6), integers(40, 8, 6, seed=1)
+    assert_fits_alike(reference, model, x, y, epochs=2)
+    # Merging the factors once, both passes of the head, and the narrow products.
+    table, narrow = 2 * 40 * 12, 2 * x.size * 2 * (40 + 12)
+    dense = 3 * 2 * x.size * 12 * 12
+    assert model.train_function.flops((x, y)) < table * (2 + 2 * x.size) + dense + 4 * narrow

@@ -48,6 +48,12 @@ def in_context(context=4, fsdp=1, tensor=1, **options):
     return kd.FullyShardedDataParallel(mesh, **axes, **options)
 
 
+def with_experts(expert=4, fsdp=1, context=1, tensor=1, **options):
+    mesh = mesh_of(fsdp=fsdp, expert=expert, context=context, tensor=tensor)
+    axes = {f"{name}_axis": name for name in ("expert", "context", "tensor")}
+    return kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", **axes, **options)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 

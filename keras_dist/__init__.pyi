@@ -28,5 +28,7 @@ from .tools.variable_map import get_variable_map as get_variable_map
 from .tools.visualize import visualize as visualize
 from . import callbacks as callbacks
 from . import collectives as collectives
+from . import layers as layers
+from . import metrics as metrics
 
 __version__: str

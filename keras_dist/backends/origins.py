@@ -30,7 +30,7 @@ class Reshaped(NamedTuple):
 
 class Lookup(NamedTuple):
     table: Tensor
-    index: Sequence[int | Tensor]
+    places: Sequence[int | Tensor]
     """For each of the table's dimensions: one of the result's, or indices of the result's rank."""
 
 

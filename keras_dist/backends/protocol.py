@@ -10,7 +10,7 @@ from keras_dist.backends.origins import Origins
 from keras_dist.core.chips import Chip
 from keras_dist.core.job import Job
 from keras_dist.core.tpus import Topology
-from keras_dist.core.types import Device, Shape, Size, Tensor
+from keras_dist.core.types import Device, Function, Shape, Size, Tensor
 
 if TYPE_CHECKING:  # The launcher imports this, and must not start a backend.
     import keras
@@ -184,6 +184,10 @@ class Arrays(Protocol):
 class Kernel(Protocol):
     """Attention on one device. Tensors are (batch, tokens, heads, width)."""
 
+    @property
+    def row_unit(self) -> int:
+        """A block of a long sequence's rows is a multiple of this."""
+
     def __call__(
         self,
         query: Tensor,
@@ -255,6 +259,8 @@ class Backend(NamedTuple):
     origins: Origins
     kernels: Kernels | None
     """For attention. With none, Keras's own op is safe on any device."""
+    grouped_matmul: Callable[[Device, str], Function | None]
+    """For experts: the kernel for a device and a dtype, if there is one."""
     traits: Traits
     patches: Sequence[Patch]
     """Its rows of the table of patches."""

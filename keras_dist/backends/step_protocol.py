@@ -187,6 +187,12 @@ class Autodiff(Protocol):
     def wide_matmul(self, left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
         """With a result in at least float32. A repeated one is none of the model's FLOPs."""
 
+    def counted(self, share: float) -> AbstractContextManager[object]:
+        """Only that share of the FLOPs that are traced meanwhile counts as the model's."""
+
+    def together(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The same tensors, none of which a compiler may use before all have been computed."""
+
     def keep(self, x: Tensor) -> Tensor:
         """Marks a tensor that a block keeps if it keeps its products."""
 

@@ -110,3 +110,15 @@ def with_kernel(layer: keras.Layer, kernel: Tensor, activation: Function) -> ker
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), _kernel=kernel, activation=activation, lora_enabled=False)
     return twin
+
+
+def base_table(layer: keras.Layer) -> keras.Variable:
+    """Of an `Embedding`, without its adapter."""
+    return layer._embeddings
+
+
+def with_table(layer: keras.Layer, table: Tensor) -> keras.Layer:
+    """A twin of a `ReversibleEmbedding` that has no adapter and no soft cap."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _embeddings=table, logit_soft_cap=None, lora_enabled=False)
+    return twin

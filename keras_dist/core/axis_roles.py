@@ -21,6 +21,8 @@ class AxisRoles:
     """Tensor parallelism: they split heads, widths and vocabularies."""
     sequence: Axes = ()
     """Context parallelism: they split the second dimension of a batch's tensors."""
+    experts: Axes = ()
+    """Expert parallelism: they split the experts, and are among `batch` and `weights` too."""
 
     @property
     def batch_shards(self) -> int:

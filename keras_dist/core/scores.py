@@ -16,7 +16,7 @@ _SHORTEST_SIDE = 64
 # An accelerator needs large products to be busy, and a CPU gains from what stays in its cache.
 _TILE_SCORES, _TILE_SCORES_ON_CPUS = 2**25, 2**20
 _KERNEL_ROWS, _KERNEL_MASK = 128, 2**28
-"""A kernel takes a multiple of so many rows at a time, with so large a mask for all their keys."""
+"""A kernel takes at least so many rows at a time, and at most so large a mask."""
 
 
 def is_long(rows: Size, columns: Size) -> bool:
@@ -47,8 +47,10 @@ def tiling_for(
     shape: tuple[int, ...],
     *,
     on_cpus: bool,
-    for_kernel: bool = False,
+    kernel_rows: int = 0,
 ) -> Tiling:
+    """`kernel_rows` is what a kernel's blocks of rows must be a multiple of, if one is used."""
+    for_kernel = kernel_rows > 0
     batch, heads, rows, columns = shape
     if rows < mesh.count(axes[2]) ** 2:
         axes = (*axes[:2], ())
@@ -61,7 +63,7 @@ def tiling_for(
         counts = _tile_counts(own_rows, columns, budget // (own_batch * heads // for_heads))
     unit = 1
     if for_kernel and (counts[0] > 1 or for_rows > 1):
-        unit = _KERNEL_ROWS if is_long(rows, columns) else 2
+        unit = kernel_rows if is_long(rows, columns) else 2
     units = [for_rows * math.lcm(counts[0] * unit, for_rows), math.lcm(counts[1], for_rows)]
     if rows == columns and not for_kernel:  # The diagonal then runs through the tiles' corners.
         units = [math.lcm(*units)] * 2
@@ -85,3 +87,12 @@ def _kernel_blocks(rows: int, mask_per_row: int, is_split: bool) -> int:
             break
         count *= 2
     return count
+
+
+def view_step(columns: int, widths: int, block_rows: int) -> int:
+    """A kernel that skips nothing is compiled for `widths` lengths of keys, this far apart.
+
+    Under a causal mask, the keys that a block of rows sees then end where a length does.
+    """
+    step = 2 * -(-columns // (2 * widths))
+    return -(-step // block_rows) * block_rows if block_rows < 2 * step else step

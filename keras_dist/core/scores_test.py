@@ -4,7 +4,7 @@ import pytest
 from hypothesis import strategies as st
 
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.scores import tiling_for
+from keras_dist.core.scores import tiling_for, view_step
 
 
 def tiling(shape, devices, **options):
@@ -16,21 +16,23 @@ def tiling(shape, devices, **options):
     st.tuples(st.integers(1, 4), st.integers(1, 8), st.integers(1, 9000), st.integers(1, 9000)),
     st.integers(1, 8),
     st.booleans(),
-    st.booleans(),
+    st.sampled_from([0, 16, 128]),
 )
-def test_tiles_cover_the_scores_evenly(shape, devices, on_cpus, for_kernel):
-    own = tiling(shape, devices, on_cpus=on_cpus, for_kernel=for_kernel)
+def test_tiles_cover_the_scores_evenly(shape, devices, on_cpus, kernel_rows):
+    own = tiling(shape, devices, on_cpus=on_cpus, kernel_rows=kernel_rows)
     assert all(new >= old for new, old in zip(own.padded, shape, strict=True))
     assert own.local[2] * own.mesh.count(own.axes[2]) == own.padded[2]
     assert own.local[2] % own.row_tiles == own.local[3] % own.column_tiles == 0
 
 
-@pytest.mark.parametrize("for_kernel", [False, True])
+@pytest.mark.parametrize("kernel_rows", [0, 16])
 @pytest.mark.parametrize("length", [2**13, 30000, 2**18])
-def test_causal_work_is_balanced_and_little_over_half(length, for_kernel):
-    own = tiling((1, 32, length, length), 8, on_cpus=False, for_kernel=for_kernel)
+def test_causal_work_is_balanced_and_little_over_half(length, kernel_rows):
+    own = tiling((1, 32, length, length), 8, on_cpus=False, kernel_rows=kernel_rows)
     rows, columns = own.padded[2:]
-    width = -(-columns // (8 if for_kernel else own.column_tiles))  # cuDNN has eight widths.
+    width = columns // own.column_tiles
+    if kernel_rows:
+        width = view_step(length, 8, own.local[2] // own.row_tiles)
     last_rows = np.arange(rows).reshape(own.row_tiles, -1, 8).max(1)
     work = (np.minimum(last_rows, length - 1) // width + 1).sum(0) * width / own.row_tiles
     assert work.max() <= 1.15 * work.mean()

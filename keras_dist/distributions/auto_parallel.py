@@ -19,6 +19,7 @@ from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.chips import parse_hardware
 from keras_dist.core.derived_specs import follow, spread
 from keras_dist.core.errors import NoRoomError, report
+from keras_dist.core.expert_sizes import cheapest_axes
 from keras_dist.core.export import export
 from keras_dist.core.graph import Constraints, Site, Variable
 from keras_dist.core.hardware import check_rate
@@ -59,6 +60,8 @@ class AutoParallel(BaseDistribution):
         device_mesh: The mesh. Inside the step, any axis may split any dimension.
         batch_dim_name: The axis, or tuple of axes, over which the batch arrives.
         context_axis: An axis over which the sequence arrives split. Attention keeps it so.
+        expert_axis: An axis that splits the experts, and the batch too. With none, the experts are
+            split over whichever axes move the least data.
         memory_limit: Peak bytes per device, or a size such as `"14GiB"`. By default the chip's.
         hardware: A chip's name such as `"v5e"`, or a `Hardware`. By default, from the devices.
         layout_map: Rules that pin the variables and outputs that they match.
@@ -84,6 +87,7 @@ class AutoParallel(BaseDistribution):
         *,
         batch_dim_name: str | tuple[str, ...] | None = None,
         context_axis: str | None = None,
+        expert_axis: str | None = None,
         memory_limit: int | str | None = None,
         hardware: Any = None,
         layout_map: keras.distribution.LayoutMap = None,
@@ -95,12 +99,11 @@ class AutoParallel(BaseDistribution):
     ):
         mesh = as_mesh(device_mesh)
         axes = batch_axes(mesh, batch_dim_name)
-        context = named_axes(mesh, context_axis, "context_axis")
-        check_one_role_each({"batch_dim_name": axes, "context_axis": context})
-        (sequence,), self.context_axis = (
-            mesh.abstract_mesh.without_unit_axes((context,)),
-            context_axis,
-        )
+        given = {"context_axis": context_axis, "expert_axis": expert_axis}
+        named = {argument: named_axes(mesh, name, argument) for argument, name in given.items()}
+        check_one_role_each({"batch_dim_name": axes, **named})
+        sequence, experts = mesh.abstract_mesh.without_unit_axes(tuple(named.values()))
+        self.context_axis, self.expert_axis = context_axis, expert_axis
         check_rate(time_limit, "time_limit")
         if hardware is None:
             self.hardware = hardware_of(mesh.abstract_mesh.devices)
@@ -113,7 +116,7 @@ class AutoParallel(BaseDistribution):
         self.plan: Plan | None = None
         """The latest."""
         self._slices = {name: slices_along(mesh.abstract_mesh, (name,)) for name in mesh.axis_names}
-        roles = AxisRoles(mesh.abstract_mesh, axes, sequence=sequence)
+        roles = AxisRoles(mesh.abstract_mesh, axes + experts, sequence=sequence, experts=experts)
         self._order = roles.tokens + roles.outside_batch
         self._has_own_limit = memory_limit is not None
         super().__init__(
@@ -137,6 +140,8 @@ class AutoParallel(BaseDistribution):
     def weight_decision(
         self, info: VariableInfo, inherited: LayoutDecision | None
     ) -> LayoutDecision:
+        if self.split_by_experts(info):
+            return LayoutDecision(self._spread(info).spec, "experts")
         return self.slot_decision(info, self._spread(info))
 
     def slot_decision(self, info: VariableInfo, inherited: LayoutDecision) -> LayoutDecision:
@@ -150,9 +155,8 @@ class AutoParallel(BaseDistribution):
 
     def _spread(self, info: VariableInfo) -> LayoutDecision:
         shape = info.shape
-        spec = spread(
-            self.abstract_mesh, shape, replicated(len(shape)), self._order * (len(shape) > 1)
-        )
+        start = self.split_by_experts(info) or replicated(len(shape))
+        spec = spread(self.abstract_mesh, shape, start, self._order * (len(shape) > 1))
         return LayoutDecision(spec, _UNPLANNED if any(spec) else REPLICATED)
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
@@ -161,6 +165,12 @@ class AutoParallel(BaseDistribution):
         for_batch = self.abstract_mesh.dividing_axes(examples, free)
         rest = tuple(name for name in free if name not in for_batch)
         return for_batch, self.abstract_mesh.dividing_axes(heads, rest)
+
+    def expert_axes(self, experts: int, stored: Axes, activations: int, weights: int) -> Axes:
+        """The plan then stores the experts as they are used, unless memory is short."""
+        if self.roles.experts and experts % self.abstract_mesh.count(self.roles.experts) == 0:
+            return self.roles.experts
+        return cheapest_axes(self.roles, experts, activations, weights)
 
     def head_roles(self) -> AxisRoles:
         """A plan is free to shard the projection over the batch's axes."""

@@ -32,6 +32,7 @@ from keras_dist.model.inventory import info_of
 from keras_dist.model.placing import decide
 from keras_dist.model.policy import Policy, RematChoice, VariableInfo, install_patches
 from keras_dist.model.records import LayoutDecision
+from keras_dist.parallel.experts.weights import expert_count
 from keras_dist.sharding import rules
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
 from keras_dist.sharding.layout_map import specs_of
@@ -80,6 +81,7 @@ def batch_axes(mesh: DeviceMesh, batch_dim_name: AxisNames | None) -> Axes:
 
 class BaseDistribution(Policy):
     context_axis: str | None = None
+    expert_axis: str | None = None
     grid = property(lambda self: self.roles.mesh, doc="Another name for `abstract_mesh`.")
     data_axes = property(lambda self: self.roles.batch, doc="The axes that split the batch.")
 
@@ -252,6 +254,16 @@ class BaseDistribution(Policy):
             info, LayoutDecision(self.abstract_mesh.fit(shape, asked), reason, asked)
         )
 
+    def split_by_experts(self, info: VariableInfo) -> Spec | None:
+        """For an expert's weight, if there is an expert axis and it divides the experts."""
+        count, axes = self.roles.experts and expert_count(info), self.roles.experts
+        if not count or count % self.abstract_mesh.count(axes):
+            return None
+        axes += self.abstract_mesh.dividing_axes(
+            count // self.abstract_mesh.count(axes), self.roles.features
+        )
+        return pad((axes,), len(info.shape))
+
     def spread_decision(
         self, info: VariableInfo, spec: Spec, axes: Axes, reason: str
     ) -> LayoutDecision:
@@ -324,6 +336,8 @@ class BaseDistribution(Policy):
 
     def review(self, model: keras.Model, infos: Sequence[VariableInfo]) -> None:
         self._reviewer.review(model, infos, self.rules)
+        if self.roles.experts:
+            self._reviewer.review_experts(model, infos, self.roles.experts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "roles" not in state:  # A pickle of release 0.1.0.

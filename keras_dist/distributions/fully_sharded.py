@@ -25,6 +25,7 @@ from keras_dist.distributions.base import (
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
+from keras_dist.parallel.experts import blocks
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
 from keras_dist.sharding.tensor_layout import constrain
@@ -50,6 +51,8 @@ class FullyShardedDataParallel(BaseDistribution):
             experts and channels.
         context_axis: An axis that splits the sequence, which is the second dimension of a batch's
             tensors. Weights are stored sharded over it too.
+        expert_axis: An axis that splits the experts, so that tokens travel and experts stay.
+            Outside layers of experts it is one more axis of FSDP, and it splits the batch too.
         layout_map: Rules that override single variables and outputs.
         shard_output: `shard_output(output, mesh) -> output` replaces holding the selected layers'
             outputs to the batch layout.
@@ -78,6 +81,7 @@ class FullyShardedDataParallel(BaseDistribution):
         extra_data_axis: str | None = None,
         tensor_axis: str | None = None,
         context_axis: str | None = None,
+        expert_axis: str | None = None,
         layout_map: keras.distribution.LayoutMap = None,
         shard_output: Callable[[Nested, DeviceMesh], Nested] | None = None,
         auto_wrap_policy: Callable[[keras.Layer], bool] | None = None,
@@ -93,6 +97,7 @@ class FullyShardedDataParallel(BaseDistribution):
             "extra_data_axis": named_axes(mesh, extra_data_axis, "extra_data_axis"),
             "tensor_axis": named_axes(mesh, tensor_axis, "tensor_axis"),
             "context_axis": named_axes(mesh, context_axis, "context_axis"),
+            "expert_axis": named_axes(mesh, expert_axis, "expert_axis"),
         }
         check_one_role_each(by_argument)
         for name, given in (("shard_output", shard_output), ("auto_wrap_policy", auto_wrap_policy)):
@@ -100,16 +105,18 @@ class FullyShardedDataParallel(BaseDistribution):
                 raise TypeError(f"{name} must be a function, but is {given!r}.")
         self.extra_data_axis, self.tensor_axis = extra_data_axis, tensor_axis
         self.context_axis, self.shard_output = context_axis, shard_output
+        self.expert_axis = expert_axis
         self.auto_wrap_policy = auto_wrap_policy or owns_a_matrix
         weights, data = by_argument["batch_dim_name"], by_argument["extra_data_axis"]
-        features, sequence = mesh.abstract_mesh.without_unit_axes(
-            (by_argument["tensor_axis"], by_argument["context_axis"])
+        features, sequence, experts = mesh.abstract_mesh.without_unit_axes(
+            tuple(by_argument[f"{role}_axis"] for role in ("tensor", "context", "expert"))
         )
+        weights += experts
         super().__init__(
             mesh,
             batch_dim_name,
             roles=AxisRoles(
-                mesh.abstract_mesh, data + weights, weights + sequence, features, sequence
+                mesh.abstract_mesh, data + weights, weights + sequence, features, sequence, experts
             ),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
@@ -141,6 +148,8 @@ class FullyShardedDataParallel(BaseDistribution):
         spec, reason = replicated(len(shape)), "FSDP"
         if inherited:
             spec, reason = inherited.spec, inherited.reason
+        elif by_experts := self.split_by_experts(info):
+            spec, reason = by_experts, "experts"
         elif self.roles.features:
             role = tensor_parallel.role_of(info)
             count = self.abstract_mesh.count(self.roles.features)
@@ -197,6 +206,8 @@ class FullyShardedDataParallel(BaseDistribution):
 
     def _output_spec(self, layer: keras.Layer, output: Tensor) -> OpenSpec:
         spec = self.roles.activation_spec(tuple(output.shape))
+        if len(spec) == 2 and blocks.running.get():
+            spec = (self.roles.tokens, ())
         if not self.roles.features:
             return self._logits_spec(layer, output) or spec
         weight = tensor_parallel.main_weight(layer)

@@ -1,5 +1,6 @@
 """Saying, once each, what a distribution could not do as asked."""
 
+import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -9,12 +10,13 @@ import keras
 from keras_dist.core.errors import report
 from keras_dist.core.formatting import bullet_list, format_bytes
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, to_public, used_axes
+from keras_dist.core.spec import Axes, Spec, to_public, used_axes
 from keras_dist.model import optimizers
 from keras_dist.model.inventory import output_keys, with_future_slots
 from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import variable_bytes
+from keras_dist.parallel.experts.weights import expert_count
 from keras_dist.sharding import rules
 
 _ABOUT_SLOTS = re.compile("optimizer|momentum|velocity|accumul|average")
@@ -43,6 +45,26 @@ class Reviewer:
         # A model with no matrices, such as one that preprocesses, is not what the rules are for.
         if unmatched and any(len(info.shape) > 1 for info in infos):
             self._report_unmatched(model, unmatched)
+
+    def review_experts(self, model: keras.Model, infos: Sequence[VariableInfo], axes: Axes) -> None:
+        weights, devices = [s for s in infos if s.record.role == "weight"], self._mesh.count(axes)
+        counts = {info.key: count for info in weights if (count := expert_count(info))}
+        for key, count in counts.items():
+            if count % devices:
+                self._say_once(
+                    (count, "experts"),
+                    f"The {count} experts of {key!r} do not divide over the {devices} devices of "
+                    f"the expert axis {axes[0]!r}, so their weights are gathered as under FSDP. "
+                    f"Give that axis a size that divides {count}, such as "
+                    f"{math.gcd(count, devices)}, and FSDP the other devices.",
+                )
+        if not counts and any(len(info.shape) > 1 for info in weights):
+            self._say_once(
+                (model.name, "no experts"),
+                f"The model {model.name!r} has no layer of experts, so the expert axis "
+                f"{axes[0]!r} only acts as FSDP's do. Experts are those of KerasHub's models and "
+                "of keras_dist.layers.MixtureOfExperts.",
+            )
 
     def report_uneven(self, shortfalls: Sequence[tuple[VariableInfo, LayoutDecision]]) -> None:
         lines, extra = [], 0.0

@@ -66,6 +66,13 @@ class Policy(compat.Distribution):
         """The axes that split attention's batch, and those that split its heads."""
         return self.roles.attention_axes(examples, heads)
 
+    def expert_axes(self, experts: int, stored: Axes, activations: int, weights: int) -> Axes:
+        """The axes along which each device computes other experts.
+
+        `stored` split them in storage. The sizes are the elements of the input and the experts.
+        """
+        return stored
+
     def head_roles(self) -> AxisRoles:
         """The roles by which the fused loss shards an output projection."""
         return self.roles

@@ -88,6 +88,7 @@ class LayerRecord:
     """Whether it has been reported for computing long attention itself."""
     context_reviews: set[str] = field(default_factory=set)
     """What has been looked into, for a model under a context axis."""
+    warned_of_experts: bool = False
     warned_of_remat: bool = False
     remat_choice: str = ""
     """What its train step rematerializes, and why."""

@@ -12,13 +12,38 @@ from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import policy_of
 
 
+def is_tuned(layer: keras.Layer, base: keras.Variable) -> bool:
+    """For a layer with adapters: whether only they are trained, under one of our distributions."""
+    return not layer.quantization_mode and policy_of(layer) is not None and not base.trainable
+
+
+def project_to_words(
+    original: Function, layer: keras.Layer, inputs: Tensor, reverse: bool = False
+) -> Tensor:
+    """As `project`, for a tied `ReversibleEmbedding`."""
+    is_wanted = reverse and layer.lora_enabled and layer.tie_weights
+    is_wanted = is_wanted and is_tuned(layer, compat.base_table(layer))
+    if not (
+        is_wanted and backend().arrays.is_tensor(inputs) and backend().arrays.is_traced(inputs)
+    ):
+        return original(layer, inputs, reverse)
+    logits = original(compat.with_table(layer, ops.stop_gradient(layer.embeddings)), inputs, True)
+    x, first, second = (
+        ops.cast(each, logits.dtype)
+        for each in (ops.stop_gradient(inputs), layer.lora_embeddings_a, layer.lora_embeddings_b)
+    )
+    narrow = ops.matmul(x, ops.transpose(second)) * (layer.lora_alpha / layer.lora_rank)
+    update = ops.matmul(narrow, ops.transpose(first))
+    logits, cap = logits + (update - ops.stop_gradient(update)), layer.logit_soft_cap
+    return logits if cap is None else ops.tanh(logits / cap) * cap
+
+
 def project(
     original: Function, layer: keras.Layer, inputs: Tensor, *args: object, **kw: object
 ) -> Tensor:
     """Keras multiplies by the merged kernel. So do we, and add a zero that has the gradients."""
-    is_tuned = layer.lora_enabled and not layer.quantization_mode and policy_of(layer)
-    is_tuned = is_tuned and not compat.base_kernel(layer).trainable
-    equations = is_tuned and backend().arrays.is_traced(inputs) and _factored(layer)
+    is_wanted = layer.lora_enabled and is_tuned(layer, compat.base_kernel(layer))
+    equations = is_wanted and backend().arrays.is_traced(inputs) and _factored(layer)
     if not equations or not backend().arrays.is_tensor(inputs):
         return original(layer, inputs, *args, **kw)
 

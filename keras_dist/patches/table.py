@@ -9,8 +9,9 @@ from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 from keras_dist.model import allocation
-from keras_dist.parallel import argmax, lora_gradients
+from keras_dist.parallel import argmax, lookup, lora_gradients
 from keras_dist.parallel.attention import layers as attention
+from keras_dist.parallel.experts import blocks as experts
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.parallel.manual import collectives, interception  # noqa: F401  Models name its ops.
 from keras_dist.parallel.remat import recompute, transform
@@ -68,6 +69,8 @@ PATCHES = [
     Patch(targets.REMAT, recompute.keras_remat, "Keras's loses settings, updates and losses."),
     Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
           "Keras takes LoRA's gradients through one as large as the frozen kernel."),
+    Patch("keras:layers.ReversibleEmbedding.call", lora_gradients.project_to_words, "The same."),
+    Patch("keras:layers.Embedding.call", lookup.embed, "A partitioner would all-gather the table."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
     # Attention
     Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards, and in tiles."),
@@ -78,6 +81,9 @@ PATCHES = [
     Patch(targets.ANY_AND_ALL, attention.any_or_all, "Reduces a mask in tiles."),
     Patch(targets.REPEAT, attention.repeat, "Grouped heads are gathered before they are repeated."),
     Patch(keras_hub.device_probes, attention.answer_probe, "The mesh answers.", _has_kernels),
+    # Experts
+    Patch(f"{targets.OPERATION}.__call__", experts.call_block, "Finds KerasHub's blocks of them."),
+    Patch(f"{_LAYER}.__call__", experts.call_bank, "Each would be computed on every token."),
     # Rematerialization and the fused loss
     Patch(f"{targets.OPERATION}.__call__", transform.call_block, "Rematerializes a layer."),
     Patch(targets.RUN_GRAPH, transform.run_graph, "And a stretch of a Functional model."),

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp", type=axis_size, default=-1, help="by default, the rest of a slice")
     add("--tensor", type=axis_size, default=1)
     add("--context", type=axis_size, default=1, help="the size of the axis that splits sequences")
+    add("--expert", type=axis_size, default=1, help="the size of the axis that splits experts")
     add("--auto", action="store_true", help="use AutoParallel, and not FSDP")
     add("--batch-shape", type=shape, required=True, help="of the global input, such as 64x2048")
     add(
@@ -92,11 +93,14 @@ def _dry_run(arguments: argparse.Namespace) -> Any:
     devices = make_devices(arguments.topology, arguments.slices)
     sizes = arguments.data, arguments.fsdp, arguments.tensor
     mesh = keras_dist.HybridMesh.from_parallelism(
-        *sizes, devices=devices, ici_context_parallelism=arguments.context
+        *sizes,
+        devices=devices,
+        ici_context_parallelism=arguments.context,
+        ici_expert_parallelism=arguments.expert,
     )
     remat = None if arguments.remat == "none" else arguments.remat
     options: dict[str, Any] = {"remat": remat, "memory_limit": arguments.memory_limit}
-    options["context_axis"] = "context" if "context" in mesh.axis_names else None
+    options |= {f"{name}_axis": name for name in ("context", "expert") if name in mesh.axis_names}
     distribution: Any
     if arguments.auto:
         distribution = keras_dist.AutoParallel(mesh, batch_dim_name=("data", "fsdp"), **options)

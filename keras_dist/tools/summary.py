@@ -1,5 +1,6 @@
 """A table of where a model's variables lie."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable
@@ -20,6 +21,7 @@ from keras_dist.model.inventory import check_is_layer, is_built, with_future_slo
 from keras_dist.model.policy import Policy, VariableInfo, active_policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import variable_bytes
+from keras_dist.parallel.experts.weights import idle_parameters
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.tools.printing import plain, show
@@ -89,6 +91,7 @@ def summary(model: keras.Model, *, expand: bool = False) -> None:
         title,
         _table(shown),
         *_totals(rows),
+        *_active_parameters(model),
         *_step_lines(model, policy),
         *_largest_replicated(shown),
     )
@@ -203,6 +206,13 @@ def _totals(rows: list[_Row]) -> list[Text]:
         share = f" ({held / total:.0%})" if total else ""
         lines.append(f"{group}: {format_bytes(held)} per device, of {format_bytes(total)}{share}")
     return list(map(plain, lines))
+
+
+def _active_parameters(model: keras.Model) -> list[Text]:
+    if not (idle := idle_parameters(model)):
+        return []
+    total = sum(math.prod(weight.shape) for weight in model.weights)
+    return [plain(f"Parameters: {total:,} in total, {total - idle:,} active for each token")]
 
 
 def _step_lines(model: keras.Model, policy: Policy | None) -> list[Text]:

@@ -20,6 +20,7 @@ from keras_dist.model.inventory import is_built
 from keras_dist.model.policy import Policy, policy_of
 from keras_dist.model.records import layer_record
 from keras_dist.parallel import context
+from keras_dist.parallel.experts import load
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import placement_of
@@ -64,6 +65,7 @@ class Step:
             "simplify": simplify if remat or fused else None,
             "remat": remat,
             "fused loss": fused,
+            "expert load": load.transform(self.model, self.kind),
         }
         return {name: transform for name, transform in found.items() if transform}
 

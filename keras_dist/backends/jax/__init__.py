@@ -1,7 +1,7 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
 from keras_dist.backends.jax import arrays, autodiff, devices, origins, tracer, trainer
-from keras_dist.backends.jax.kernels import attention
+from keras_dist.backends.jax.kernels import attention, megablox
 from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
 from keras_dist.backends.jax.processes import PROCESSES
@@ -32,6 +32,7 @@ BACKEND = Backend(
     autodiff,
     origins,
     attention,
+    megablox.choose,
     _TRAITS,
     PATCHES,
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from keras_dist.backends.jax.flops import REPEATED, Jaxpr, inner_jaxprs
 from keras_dist.backends.jax.jaxprs import Fingerprints
 from keras_dist.backends.jax.origins import with_recipes
 from keras_dist.backends.step_protocol import Keep
+from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
 
 BLOCK = "rematerialized_block"
@@ -29,7 +31,7 @@ _POLICIES: dict[Keep, Function | None] = {
 }
 KEEPS = tuple(_POLICIES)
 CAN_VECTORIZE = True
-scan, vmap = jax.lax.scan, jax.vmap
+scan, vmap, together = jax.lax.scan, jax.vmap, jax.lax.optimization_barrier
 
 
 def gradient(
@@ -53,6 +55,10 @@ def wide_matmul(left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
     wide = jnp.promote_types(left.dtype, jnp.float32)
     with jax.named_scope(REPEATED) if is_repeated else contextlib.nullcontext():
         return jnp.matmul(left, right, preferred_element_type=wide)
+
+
+def counted(share: float) -> AbstractContextManager[object]:
+    return jax.named_scope(scope_for(share))
 
 
 def keep(x: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from jax.extend import core
 
+from keras_dist.core.flop_shares import share_in
+
 Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 """JAX's own types hide that the values of ordinary ops have shapes."""
@@ -37,7 +39,11 @@ def manual_specs(equation: Equation) -> list[Any]:
 
 def model_flops(jaxpr: Jaxpr) -> float:
     """On all devices together. A loop whose length depends on data counts once."""
-    return sum(flops_of(equation) for equation in jaxpr.eqns if not _is_repeated(equation))
+    return sum(
+        flops_of(equation) * share_in(str(equation.source_info.name_stack))
+        for equation in jaxpr.eqns
+        if not _is_repeated(equation)
+    )
 
 
 def _is_repeated(equation: Equation) -> bool:

@@ -17,8 +17,12 @@ from keras_dist.backends.jax.kernels import extremes
 from keras_dist.backends.protocol import Shard
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import Axes, Spec, used_axes
 from keras_dist.core.types import Nested, Tensor
+
+_exchanged: Scoped[set[str] | None] = Scoped(None)
+"""While JAX does not follow what varies, the axes that collectives have used."""
 
 
 def _stacked(mesh: Mesh, varying: frozenset[str]) -> PartitionSpec:
@@ -39,7 +43,8 @@ def _map_shards(
     function: Any, mesh: Mesh, specs: tuple[Spec, ...], result_spec: Spec, *tensors: Tensor
 ) -> Tensor:
     inputs = tuple(PartitionSpec(*spec) for spec in specs)
-    return _map(function, mesh, inputs, PartitionSpec(*result_spec), checked=False)(*tensors)
+    with _exchanged.set(set()):
+        return _map(function, mesh, inputs, PartitionSpec(*result_spec), checked=False)(*tensors)
 
 
 def _varying(x: Tensor) -> frozenset[str]:
@@ -48,10 +53,6 @@ def _varying(x: Tensor) -> frozenset[str]:
 
 
 class JaxManual:
-    def __init__(self) -> None:
-        self._exchanged: set[str] | None = None
-        """While JAX does not follow what varies, the axes that collectives have used."""
-
     def enter(self, x: Tensor, mesh: Mesh, spec: Spec) -> Shard:
         varying = frozenset(used_axes(spec))
         stack = _map(lambda x: x[None], mesh, PartitionSpec(*spec), _stacked(mesh, varying))
@@ -79,23 +80,21 @@ class JaxManual:
             """The results' layouts must be known before the real trace."""
             varying[:] = map(_varying, body(*given))
 
-        checked = True
+        used: set[str] | None = None
         try:
             _map(probe, mesh, specs, None).eval_shape(*arguments)
         except TypeError as error:
             if "varying" not in str(error):
                 raise
             # JAX refuses a loop whose state starts equal on all devices and then differs.
-            checked, self._exchanged = False, set()
-        try:
-            if self._exchanged is not None:
-                _map(probe, mesh, specs, None, checked).eval_shape(*arguments)
-                anywhere = frozenset(self._exchanged).union(*(shard.varying for shard in shards))
+            used = set()
+        with _exchanged.set(used):
+            if used is not None:
+                _map(probe, mesh, specs, None, checked=False).eval_shape(*arguments)
+                anywhere = frozenset(used).union(*(shard.varying for shard in shards))
                 varying[:] = [anywhere] * len(varying)
             outputs = [_stacked(mesh, axes) for axes in varying]
-            stacks = _map(body, mesh, specs, outputs, checked)(*arguments)
-        finally:
-            self._exchanged = None
+            stacks = _map(body, mesh, specs, outputs, used is None)(*arguments)
         return [Shard(x, own, x.shape[1:], x.dtype) for x, own in zip(stacks, varying, strict=True)]
 
     def map_shards(
@@ -109,15 +108,15 @@ class JaxManual:
         return _map_shards(function, mesh, tuple(specs), result_spec, *tensors)
 
     def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
-        axes, lax = collective.axes, jax.lax
-        if self._exchanged is not None:
-            self._exchanged.update(axes)
+        axes, lax, used = collective.axes, jax.lax, _exchanged.get()
+        if used is not None:
+            used.update(axes)
         if collective.kind == "axis_index":
             return lax.axis_index(axes)
-        if self._exchanged is None and (equal := tuple(n for n in axes if n not in _varying(x))):
+        if used is None and (equal := tuple(n for n in axes if n not in _varying(x))):
             x = lax.pcast(x, equal, to="varying")
         if collective.kind == "all_gather":
-            to = "invarying" if self._exchanged is None else "varying"
+            to = "invarying" if used is None else "varying"
             return lax.all_gather(x, axes, axis=collective.concat_dim, tiled=True, to=to)
         if collective.kind == "reduce_scatter":
             return lax.psum_scatter(x, axes, scatter_dimension=collective.split_dim, tiled=True)

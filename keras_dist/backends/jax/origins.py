@@ -102,7 +102,7 @@ def _rearranged(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Or
         return View(operands[0], range(x.ndim), starts)
     if name == "concatenate":
         return Concatenated(operands, params["dimension"])
-    return _lookup(params, *operands, x) if name == "gather" else None
+    return _lookup(params, operands[0], operands[1], x) if name == "gather" else None
 
 
 def _made(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Origin:

@@ -28,6 +28,7 @@ BACKEND = Backend(
     autodiff,
     origins,
     None,
+    lambda device, dtype: None,
     _TRAITS,
     PATCHES,
 )

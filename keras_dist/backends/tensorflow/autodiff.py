@@ -1,6 +1,7 @@
 """TensorFlow's function transformations."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
@@ -8,6 +9,7 @@ from keras_dist.backends.step_protocol import Keep, Rematerializer
 from keras_dist.backends.tensorflow.flops import REPEATED
 from keras_dist.backends.tensorflow.spmd.manual_ops import CARRIER
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
+from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
 
 KEEPS: tuple[Keep, ...] = ("inputs",)
@@ -62,6 +64,14 @@ def add_at(stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:
 def wide_matmul(left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
     product = tf.matmul(left, right, name=REPEATED if is_repeated else None)
     return product if product.dtype == tf.float64 else tf.cast(product, tf.float32)
+
+
+def counted(share: float) -> AbstractContextManager[object]:
+    return tf.name_scope(scope_for(share))
+
+
+def together(tensors: list[Tensor]) -> list[Tensor]:
+    return tensors
 
 
 def keep(x: Tensor) -> Tensor:

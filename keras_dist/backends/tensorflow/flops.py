@@ -5,20 +5,30 @@ from typing import Any
 
 from keras_dist.backends.tensorflow.spmd.ir import Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
+from keras_dist.core.flop_shares import share_in
+from keras_dist.core.mesh import Mesh
 
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 REPEATED = "computed_again"
 """The name of a product that a backward pass of our own repeats."""
 
 
-def model_flops(block: Block) -> float:
-    return sum(flops_of(op) for op in block.ops if not op.name.endswith(REPEATED))
+def model_flops(block: Block, mesh: Mesh | None = None) -> float:
+    """With a mesh, an op in a manual region counts once for each device whose operands differ."""
+    return sum(flops_of(op, mesh) for op in block.ops if not op.name.endswith(REPEATED))
 
 
-def flops_of(op: Op) -> float:
+def flops_of(op: Op, mesh: Mesh | None = None) -> float:
     if op.blocks:
-        inner = list(map(model_flops, op.blocks))
-        return sum(inner) * trips_of(op) if op.type == "While" else max(inner)
+        inner = [model_flops(block, mesh) for block in op.blocks]
+        return share_in(op.name) * (sum(inner) * trips_of(op) if op.type == "While" else max(inner))
+    if not (own := _own_flops(op)):
+        return 0.0
+    varying = frozenset().union(*(value.info.varying for value in op.inputs))
+    return own * share_in(op.name) * (mesh.count(varying) if mesh else 1)
+
+
+def _own_flops(op: Op) -> float:
     if op.type in _PRODUCTS and (rule := rule_of(op)):
         return 2.0 * math.prod(rule.sizes.values())
     if op.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv2d")) or op.type == "Conv":

@@ -13,7 +13,7 @@ from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
 from keras_dist.core.graph import Graph, Kind, Op, Value
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.op_rules import same_dims
+from keras_dist.core.op_rules import Rule, same_dims
 from keras_dist.core.spec import replicated
 
 _VIEWS = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "BroadcastTo", "Fill", "EnsureShape")
@@ -61,6 +61,9 @@ class GraphReader:
             )
         if op.is_local or op.type == "Const":
             return outputs
+        if op.type == "TensorListFromTensor" and labelling_ops.get():
+            items = Rule([(None, *range(1, len(inputs[0].shape)))], [])
+            graph.add(Op(op.type, "view", items, inputs[:1], [], runs=runs))
         if any(value.info.dtype in ir.OPAQUE for value in op.inputs + op.outputs):
             # What comes out of a list lies as it went in, which the plan leaves open.
             return [graph.add_source("list", [value]).outputs[0] for value in outputs]

@@ -79,8 +79,8 @@ def _rearranged(op: tf.Operation, operands: list[Tensor], x: Tensor) -> Origin |
     if name in ("Reshape", "ExpandDims", "Squeeze"):
         return Reshaped(operands[0])
     if name == "Slice":
-        sizes = enumerate(zip(operands[0].shape, x.shape, strict=True))
-        return View(operands[0], range(rank), [a - b and operands[1][d] for d, (a, b) in sizes])
+        pairs = enumerate(zip(operands[0].shape, x.shape, strict=True))
+        return View(operands[0], range(rank), [a - b and operands[1][d] for d, (a, b) in pairs])
     if name == "StridedSlice":
         return _strided_slice(op)
     if name not in ("Transpose", "ConcatV2", "GatherV2"):
@@ -91,7 +91,7 @@ def _rearranged(op: tf.Operation, operands: list[Tensor], x: Tensor) -> Origin |
         return View(operands[0], np.argsort(setting).tolist())
     if name == "ConcatV2":
         return Concatenated(operands[:-1], int(setting) % rank)
-    return _lookup(*operands[:2], int(setting), op.get_attr("batch_dims"), rank)
+    return _lookup(operands[0], operands[1], int(setting), op.get_attr("batch_dims"), rank)
 
 
 def _made(op: tf.Operation, operands: list[Tensor], x: Tensor) -> Origin | None:
@@ -175,4 +175,4 @@ def can_read() -> bool:
 
 def require_sizes(is_long: bool) -> None:
     if may_be_long.get() or (is_long and may_be_long.get() is not None):
-        raise UnknownSizeError("Attention over a long sequence needs the batch's sizes.")
+        raise UnknownSizeError("Long attention and experts need the batch's sizes.")

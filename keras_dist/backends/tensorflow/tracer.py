@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from keras_dist import compat
+from keras_dist.backends.scopes import active_roles
 from keras_dist.backends.tensorflow import execution, reports, tensors
 from keras_dist.backends.tensorflow.flops import model_flops
 from keras_dist.backends.tensorflow.graph_reader import GraphReader, value_like
@@ -48,7 +49,8 @@ def trace_step(
 
 
 def train_flops(model: keras.Model, batch: Nested) -> float:
-    return model_flops(trace_step(model, "train", batch)[0])
+    roles = active_roles()
+    return model_flops(trace_step(model, "train", batch)[0], roles.mesh if roles else None)
 
 
 def read_step(

@@ -14,7 +14,16 @@ import keras
 from keras import ops
 
 from keras_dist.backends import backend
-from keras_dist.backends.origins import Elementwise, Lookup, Opaque, Origin, Reshaped, View, along
+from keras_dist.backends.origins import (
+    Concatenated,
+    Elementwise,
+    Lookup,
+    Opaque,
+    Origin,
+    Reshaped,
+    View,
+    along,
+)
 from keras_dist.core.types import Function, Tensor
 
 BATCH, HEADS, ROWS, COLUMNS = range(4)
@@ -240,10 +249,25 @@ class Builder:
         if isinstance(origin, Lookup):
             chosen = (
                 index[own] if isinstance(own, int) else self._position(own, index)
-                for own in origin.index
+                for own in origin.places
             )
             return self._leaf(origin.table, tuple(chosen))
-        return None
+        return self._joined(origin, index) if isinstance(origin, Concatenated) else None
+
+    def _joined(self, origin: Concatenated, index: Index) -> Slot | None:
+        """Every part is read at the nearest place that it has, and the right one is selected."""
+        dim, place, start, result = origin.dim, index[origin.dim], 0, None
+        if place is None:
+            return None
+        for part in (x for x in origin.operands if x.shape[dim]):
+            within = self.apply(operator.sub, place, self.constant(start))
+            ends = self.constant(0), self.constant(part.shape[dim] - 1)
+            nearest = self.apply(ops.minimum, self.apply(ops.maximum, within, ends[0]), ends[1])
+            own = self._read(part, (*index[:dim], nearest, *index[dim + 1 :]))
+            if result is not None:
+                own = self.apply(ops.where, self.apply(operator.ge, within, ends[0]), own, result)
+            start, result = start + part.shape[dim], own
+        return result
 
     def _position(self, x: int | Tensor, index: Index) -> Slot | None:
         if isinstance(x, int):

@@ -62,7 +62,8 @@ def dot_product_attention(original: Function, *args: object, **kwargs: object) -
     operands = [given[name] for name in ("query", "key", "value", "bias", "mask")]
     if any(isinstance(x, keras.KerasTensor) for x in operands):
         return compat.symbolic_attention(**given)
-    query, key, value, bias, mask = (x if x is None else ops.convert_to_tensor(x) for x in operands)
+    query, key, value = map(ops.convert_to_tensor, operands[:3])
+    bias, mask = (x if x is None else ops.convert_to_tensor(x) for x in operands[3:])
     if len(query.shape) != 4 or len(key.shape) != 4:
         return original(*args, **kwargs)
     flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
@@ -108,7 +109,7 @@ def _attend(
     if backend().arrays.is_tensor(scale):
         query, scale = ops.cast(query * ops.cast(scale, query.dtype), query.dtype), 1.0
     changes, is_long = (bias, mask, float(scale)), are_long(rows, key.shape[1])
-    kernel = kernels and kernels.choose((query, key, value), changes, options, mesh, is_long)
+    kernel = kernels.choose(operands, changes, options, mesh, is_long) if kernels else None
     if kernels and not kernel and (not is_long or kernels.in_manual_region()):
         return kernels.without_mesh((query, key, value), changes, options, is_long)
     builder = Builder((batch, heads, rows, key.shape[1]))
@@ -237,6 +238,20 @@ def any_or_all(
         builder, index = builder_for(tuple(x.shape))
         found = op.any_in_row(call.policy, builder, builder.apply(negated, builder.read(x, index)))
     return ops.reshape(negated(found), (*x.shape[:-1], 1) if keepdims else x.shape[:-1])
+
+
+def rows_that_see(policy: Policy, mask: Tensor) -> Tensor:
+    """`any(mask, -1, keepdims=True)`, in tiles if the mask is large."""
+    origins = backend().origins
+    if not _is_large(mask) or not backend().arrays.is_traced(mask) or on_shard():
+        return mask
+
+    def by_tiles(mask: Tensor) -> list[Tensor]:
+        builder, index = builder_for(tuple(mask.shape))
+        flags = builder.apply(Cast("bool"), builder.read(mask, index))
+        return [ops.reshape(op.any_in_row(policy, builder, flags), (*mask.shape[:-1], 1))]
+
+    return origins.readable(by_tiles, [mask])[0] if isinstance(mask.shape[0], int) else mask
 
 
 def _attending_layer() -> keras.Layer | None:

@@ -47,9 +47,12 @@ class _ByKernel:
         key, value = (x[:, :, : self.tiling.shape[COLUMNS]] for x in others)
         leaves, mask = operands[3:], self.mask
         by_rows = [x.shape[ROWS] == self.tiling.local[ROWS] for x in leaves]
+        query, key, value = (ops.swapaxes(x, 1, 2) for x in (query, key, value))
         return self.kernel(
-            *(ops.swapaxes(x, 1, 2) for x in (query, key, value)),
-            mask and (lambda tile: mask(None, tile)[..., : self.tiling.shape[COLUMNS]]),
+            query,
+            key,
+            value,
+            (lambda tile: mask(None, tile)[..., : self.tiling.shape[COLUMNS]]) if mask else None,
             list(zip(leaves, by_rows, strict=True)),
             self.tiling.row_tiles,
         ).swapaxes(1, 2)
@@ -88,7 +91,7 @@ def dot_product_attention(
     bias, mask, scale = changes
     wide = keras.backend.result_type(operands.query.dtype, "float32")
     sees = None if mask is None else builder.apply(Cast("bool"), builder.read(mask))
-    own = _tiling(policy, builder, for_kernel=kernel is not None)
+    own = _tiling(policy, builder, kernel.row_unit if kernel else 0)
     is_causal_by_kernel = kernel and sees is None and own.mesh.count(own.axes[ROWS]) == 1
     if options.is_causal and not is_causal_by_kernel:
         places = (builder.constant(0) if x is None else x for x in builder.axes[ROWS:])
@@ -141,11 +144,11 @@ def any_in_row(policy: Policy, builder: Builder, flags: Slot) -> Tensor:
     return on_shards(RowMaxima(own, builder.formula(found)), own, builder.leaves) > 0
 
 
-def _tiling(policy: Policy, builder: Builder, for_kernel: bool = False) -> Tiling:
+def _tiling(policy: Policy, builder: Builder, kernel_rows: int = 0) -> Tiling:
     mesh, shape = policy.abstract_mesh, builder.shape
     axes = (*policy.attention_axes(shape[BATCH], shape[HEADS]), policy.roles.sequence)
     on_cpus = platform_of(mesh) == "cpu"
-    return tiling_for(mesh, axes, shape, on_cpus=on_cpus, for_kernel=for_kernel)
+    return tiling_for(mesh, axes, shape, on_cpus=on_cpus, kernel_rows=kernel_rows)
 
 
 def _like_leaves(operands: Operands, own: Tiling) -> list[Tensor]:

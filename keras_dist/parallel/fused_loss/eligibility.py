@@ -8,6 +8,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.core.types import Function
 from keras_dist.model.policy import Policy
+from keras_dist.parallel.experts.load import ExpertLoad
 from keras_dist.parallel.fused_loss.heads import MANY_CLASSES, classes_of
 
 NO_HEAD = (
@@ -50,9 +51,13 @@ def loss_obstacle(loss: object) -> str | None:
     return "the loss is not Keras's sparse categorical cross-entropy over the last axis"
 
 
+def reads_outputs(metric: object) -> bool:
+    return not isinstance(metric, ExpertLoad)
+
+
 def metrics_obstacle(metrics: Iterable[object]) -> str | None:
     for metric in metrics:
-        if not _is_one_of(metric, _TOKENWISE):
+        if not _is_one_of(metric, _TOKENWISE) and reads_outputs(metric):
             name = getattr(metric, "name", getattr(metric, "__name__", metric))
             return f"the metric {name!r} reads the logits"
     return None

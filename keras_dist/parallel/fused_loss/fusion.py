@@ -133,7 +133,11 @@ def call_loss(
     fusion = _fusion.get()
     if fusion is None or fusion.metrics is None or not backend().arrays.is_traced(y_pred):
         return original(loss, y_true, y_pred, sample_weight)
-    metrics = [(metric, labels) for metric, labels, output in fusion.metrics if output is y_pred]
+    metrics = [
+        (metric, labels)
+        for metric, labels, output in fusion.metrics
+        if output is y_pred and eligibility.reads_outputs(metric)
+    ]
     if obstacle := _obstacle(fusion, loss, metrics, y_true, y_pred):
         fusion.paths.append(_plain(obstacle))
         return original(loss, y_true, y_pred, sample_weight)

@@ -96,7 +96,10 @@ class TiledHead:
             for i, total in zip(trained, sums, strict=True)
         ]
         operands = [hidden, *(self._weights[i] for i in trained)] if is_training else []
-        return Results(joined[: len(measures)], operands, joined[len(measures) :] + totals)
+        gradients = joined[len(measures) :] + totals
+        if totals and self._knows_layouts:  # Or else whole sums are held through the backward pass.
+            gradients = autodiff.together(gradients)
+        return Results(joined[: len(measures)], operands, gradients)
 
     def _measure(
         self,

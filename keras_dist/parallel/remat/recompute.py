@@ -8,10 +8,14 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
+from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model.policy import active_policy
 
 Checkpoint: TypeAlias = Callable[[Callable[..., list[Tensor]], list[Tensor]], list[Tensor]]
+
+side_results: Scoped[list[Tensor] | None] = Scoped(None)
+"""Where layers put what a step's metrics will read. Each block hands its own on as results."""
 
 
 def recomputed(
@@ -24,6 +28,7 @@ def recomputed(
     inputs, _ = _split(arguments)
     masks, scopes = list(map(compat.get_keras_mask, inputs)), compat.captured_scopes()
     held = {place: id(x) for place, x in _attributes(layers).items()}
+    outer = side_results.get()
     updated: list[keras.Variable] = []
     before: list[Tensor] = []
     runs: list[tuple[Function, list[tuple[int, str]]]] = []
@@ -36,8 +41,9 @@ def recomputed(
         with (
             scopes() if runs else contextlib.nullcontext(),
             compat.inner_stateless_scope(updated, before) as scope,
+            side_results.set(None if outer is None else []),
         ):
-            outputs = function(*args, **kwargs)
+            outputs, aside = function(*args, **kwargs), side_results.get() or []
         left = _attributes(layers)
         if not runs:
             updated.extend(scope.updated.values())
@@ -49,6 +55,7 @@ def recomputed(
                 list(map(scope.get_current_value, updated)),
                 scope.losses,
                 [left[place] for place in places],
+                aside,
             )
         )
         runs.append((join, places))
@@ -56,7 +63,9 @@ def recomputed(
 
     results = checkpoint(on_tensors, inputs)
     join, places = runs[0]
-    outputs, output_masks, values, losses, left = join(results)
+    outputs, output_masks, values, losses, left, aside = join(results)
+    if outer is not None:
+        outer += aside
     for x, mask in zip(_split(outputs)[0], output_masks, strict=True):
         compat.set_keras_mask(x, mask)
     before += [backend().arrays.read(compat.uncast_value(variable)) for variable in updated]

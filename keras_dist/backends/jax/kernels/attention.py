@@ -14,6 +14,7 @@ from keras_dist.backends.jax.flops import REPEATED
 from keras_dist.backends.jax.kernels import local_attention as local
 from keras_dist.backends.protocol import AttentionOptions, Kernel
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.scores import view_step
 from keras_dist.core.types import Device, Function, Nested, Tensor
 
 _WIDTHS = 8
@@ -67,6 +68,10 @@ class ByRows:
     scale: float
     options: local.Options
     widths: int = 1
+
+    @property
+    def row_unit(self) -> int:
+        return 128 if self.options.platform == "tpu" else 16
 
     def __call__(
         self,
@@ -133,7 +138,7 @@ class ByRows:
         mask = jnp.broadcast_to(mask, (*mask.shape[:3], columns))
         seen = mask.any((0, 1, 2)) | ~mask.any(-1).all()  # A row that sees none averages them all.
         first, end = jnp.argmax(seen), columns - jnp.argmax(seen[::-1])
-        step = 2 * -(-columns // (2 * self.widths))
+        step = view_step(columns, self.widths, max(mask.shape[2], 2))
         lengths = np.minimum(np.arange(step, columns + step, step), columns).tolist()
 
         def over(length: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -1,0 +1,112 @@
+"""Sparse experts beside stock Keras: real steps on virtual CPUs, and programs compiled for GPUs."""
+
+import argparse
+import math
+import re
+
+from benchmarks import measure
+
+SIDES = ("stock", "data parallel", "expert axis")
+TOP_K, EXPERTS, WIDTH, INNER = 8, 128, 2048, 768
+
+
+def timed(side):
+    """Stock Keras has `DataParallel` on JAX, and only one device on TensorFlow."""
+    import keras
+    import numpy as np
+
+    import keras_dist as kd
+
+    on_jax = keras.backend.backend() == "jax"
+    if side != "stock" or on_jax:
+        kd.use_virtual_devices(4)
+    if side == "expert axis":
+        mesh = kd.DeviceMesh((1, 4), ("fsdp", "expert"))
+        axes = {"batch_dim_name": "fsdp", "expert_axis": "expert"}
+        keras.distribution.set_distribution(kd.FullyShardedDataParallel(mesh, **axes))
+    elif side != "stock" or on_jax:
+        namespace = keras.distribution if side == "stock" else kd
+        keras.distribution.set_distribution(namespace.DataParallel())
+    from keras_hub.models import Qwen3MoeBackbone, Qwen3MoeCausalLM
+
+    keras.utils.set_random_seed(0)
+    backbone = Qwen3MoeBackbone(
+        vocabulary_size=1024,
+        num_layers=2,
+        hidden_dim=256,
+        num_query_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        intermediate_dim=256,
+        moe_intermediate_dim=256,
+        num_experts=64,
+        top_k=2,
+    )
+    model = Qwen3MoeCausalLM(backbone, preprocessor=None)
+    tokens, labels = np.random.default_rng(0).integers(0, 1024, (2, 8, 256), "int32")
+    x = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
+    return measure.time_fit(model, x, labels, steps=1, epochs=4)
+
+
+def compiled(name, nodes, expert):
+    import keras
+
+    import keras_dist as kd
+    from benchmarks.jobs import GPU_JOBS
+
+    job, devices = GPU_JOBS[name], kd.gpu_devices("h100-8", nodes)
+    mesh = kd.DeviceMesh((-1, expert), ("fsdp", "expert"), devices)
+    distribution = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", expert_axis="expert")
+    report = kd.dry_run(
+        lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=distribution
+    )
+    text, uses = report.compiled.as_text(), report.collectives
+    gathered = re.findall(r"\[([\d,]+)\]", " ".join(re.findall(r"= (.*) all-gather", text)))
+    sizes = [list(map(int, shape.split(","))) for shape in gathered]
+    # The first tiles are the only products with all of a device's experts as their batch.
+    own = EXPERTS // expert
+    tiles = {int(x) for x in re.findall(rf"bf16\[{own},(\d+),{2 * INNER}\]", text)} - {WIDTH}
+    rows = own * max(tiles & set(range(job.batch[1].size // 8))) * len(devices)
+    return [
+        f"{report.peak_bytes / 2**30:.2f}",
+        report.fits,
+        f"{rows / (job.batch[1].size * TOP_K):.3f}",
+        sum(math.prod(shape) % (own * WIDTH * INNER) == 0 for shape in sizes),
+        f"{sum(use.bytes for use in uses) / 2**30:.1f}",
+        f"{sum(use.bytes for use in uses if use.crosses_slices) / 2**30:.1f}",
+        report.remat,
+    ]
+
+
+def step_rows(rounds):
+    for backend in ("jax", "tensorflow"):
+        steps = [own["step"] for own in measure.compare(timed, backend, SIDES, rounds).values()]
+        yield [backend, *(f"{step:.2f} s ({steps[0] / step:.1f} times as fast)" for step in steps)]
+
+
+def compiled_rows():
+    for name, nodes, expert in [
+        ("experts", 1, 8),
+        ("experts", 1, 1),
+        ("30B-A3B", 2, 8),
+        ("30B-A3B", 2, 16),
+    ]:
+        options = {"name": name, "nodes": nodes, "expert": expert}
+        yield [name, nodes, expert, *measure.in_process(compiled, "jax", **options)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["steps", "compiled"])
+    parser.add_argument("--rounds", type=int, default=3, help="processes per side")
+    arguments = parser.parse_args()
+    if arguments.only != "compiled":
+        measure.print_table(["Backend", *SIDES], step_rows(arguments.rounds))
+    if arguments.only != "steps":
+        header = ["Model", "Nodes", "Expert axis", "Peak, GiB", "Fits", "Rows over tokens x top_k"]
+        traffic = ["Gathers of experts", "Collectives, GiB", "Between nodes, GiB", "Rematerialized"]
+        measure.print_table(header + traffic, compiled_rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The sizes by which experts' work is cut, and the axes along which tokens should travel."""
+
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.spec import Axes
+
+_ALIGNED_FROM, _ALIGNMENT = 64, 8
+
+
+def tile_rows(tokens: int, top_k: int, experts: int) -> int:
+    """An eighth above the mean load, which few experts exceed under even routing.
+
+    `tokens` may also be a tensor or a symbol.
+    """
+    rows = (9 * tokens * top_k + 8 * experts - 1) // (8 * experts)
+    if not isinstance(rows, int):
+        return rows
+    return min(tokens, rows if rows < _ALIGNED_FROM else rows // _ALIGNMENT * _ALIGNMENT)
+
+
+def tiles_per_round(experts: int) -> int:
+    """For the tokens that a first tile for each expert has left over."""
+    return max(experts // 8, 1)
+
+
+def cheapest_axes(roles: AxisRoles, experts: int, activations: int, weights: int) -> Axes:
+    """Those to split the experts by. The sizes are the elements of a layer's input and experts."""
+    mesh = roles.mesh
+
+    def traffic(axes: Axes) -> float:
+        gathered = mesh.count(name for name in axes if name in roles.tokens)
+        copies = len(mesh.devices) // mesh.count(axes)
+        # Tokens go there and back in both passes. Weights are gathered twice and reduced once.
+        of_tokens = 4 * activations / roles.mesh.count(roles.tokens) * (gathered - 1)
+        return of_tokens + 3 * weights / mesh.count(axes) * (1 - 1 / copies)
+
+    order = roles.outside_batch + roles.tokens[::-1]
+    candidates = (mesh.dividing_axes(experts, order[:count]) for count in range(len(order) + 1))
+    return min(candidates, key=traffic)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: each token meets only the experts that it has chosen."""
