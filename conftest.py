@@ -9,6 +9,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Without these, libtpu asks a cloud metadata server which TPU this machine is.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# TensorFlow's CPU devices then take the path of accelerators. `make sweep` runs both.
+os.environ.setdefault("KERAS_DIST_CPU_SHORTCUTS", "0")
 # Most programs here run once, so time spent on optimizing their machine code is wasted.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 # Many tests, and the processes that they start, build the same model. So does the next run.

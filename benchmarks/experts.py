@@ -66,7 +66,7 @@ def compiled(name, nodes, expert):
     # The first tiles are the only products with all of a device's experts as their batch.
     own = EXPERTS // expert
     tiles = {int(x) for x in re.findall(rf"bf16\[{own},(\d+),{2 * INNER}\]", text)} - {WIDTH}
-    rows = own * max(tiles & set(range(job.batch[1].size // 8))) * len(devices)
+    rows = own * min(tiles) * len(devices)
     return [
         f"{report.peak_bytes / 2**30:.2f}",
         report.fits,

@@ -1,5 +1,7 @@
 """A data-parallel step on TensorFlow beside `MirroredStrategy`'s, on four virtual devices."""
 
+import os
+
 from benchmarks import measure
 
 DEPTHS = (2, 5, 10, 20)
@@ -14,9 +16,7 @@ def run(side, name, steps=3, epochs=5, **sizes):
     kd.use_virtual_devices(4)
     if side.startswith("ours"):
         if side == "ours, replicated work":
-            from keras_dist.backends.tensorflow.spmd import emitter
-
-            emitter.shares_memory = lambda devices: False  # As accelerators must.
+            os.environ["KERAS_DIST_CPU_SHORTCUTS"] = "0"
         scope = kd.DataParallel().scope()
     else:
         scope = tf.distribute.MirroredStrategy(kd.list_devices()).scope()

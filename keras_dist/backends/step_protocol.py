@@ -103,9 +103,6 @@ class Trainer(Protocol):
     def memory_shortage(self, error: BaseException) -> NoRoomError | None:
         """The figures, if the error is a compiler's refusal of a program that is too large."""
 
-    def check_can_lower(self) -> None:
-        """Raises `ValueError` if the backend has no dry runs."""
-
 
 class Tracer(Protocol):
     def trace_step(

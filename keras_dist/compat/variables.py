@@ -30,15 +30,22 @@ class VariableView(View):
 
 
 @functools.cache
-def without_storage(base: type, placeholder: Callable[[keras.Variable], Tensor | None]) -> type:
-    """A class of variables that read as `placeholder` says or as zeros, and drop assignments."""
+def without_storage(
+    base: type,
+    placeholder: Callable[[keras.Variable], Tensor | None],
+    is_real: Callable[[], bool] = bool,
+) -> type:
+    """A class of variables that read as `placeholder` says or as zeros, and drop assignments.
+
+    While `is_real` says so, they act as any other.
+    """
 
     class StandIn(base):
         holds_no_memory = True
 
         @property
         def value(self) -> Tensor:
-            if value_in_stateless_scope(self) is not None:
+            if is_real() or value_in_stateless_scope(self) is not None:
                 return super().value
             if (given := placeholder(self)) is not None:
                 return given
@@ -48,7 +55,8 @@ def without_storage(base: type, placeholder: Callable[[keras.Variable], Tensor |
             return np.zeros(self._value.shape, dtype or self._value.dtype)
 
         def _direct_assign(self, value: Tensor) -> None:
-            """The value is dropped."""
+            if is_real():
+                super()._direct_assign(value)
 
     return StandIn
 

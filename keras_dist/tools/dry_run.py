@@ -43,7 +43,8 @@ def dry_run(
 ) -> Report:
     """Compiles the train step that `fit` would run, and reports its memory and its traffic.
 
-    No weights are allocated, and the mesh may be of `gpu_devices` or `tpu_devices`. It needs JAX.
+    No weights are allocated, and on JAX the mesh may be of `gpu_devices` or `tpu_devices`. On
+    TensorFlow it is for the devices at hand, and the peak is an estimate.
 
     Args:
         build_model: Makes a new model, compiles it and returns it. Its variables hold no values:
@@ -67,7 +68,6 @@ def dry_run(
     report = keras_dist.dry_run(build_model, np.ones((8, 8)), np.ones((8, 16)), distribution=fsdp)
     ```
     """
-    backend().trainer.check_can_lower()
     if isinstance(build_model, keras.layers.Layer) or not callable(build_model):
         raise TypeError(
             "build_model must be a function that makes and compiles the model, so that no weights "
@@ -112,7 +112,7 @@ def _checked(model: keras.Model, distribution: Policy) -> keras.Model:
         raise TypeError(f"build_model must return a Keras model, but returned {model!r}.")
     if getattr(model, "optimizer", None) is None:
         raise ValueError("build_model must compile the model with an optimizer.")
-    if model.run_eagerly or not model.jit_compile:
+    if model.run_eagerly or backend().tracer.runs_op_by_op(model):
         cause = compat.why_not_jitted(model)
         raise ValueError(f"The model {model.name!r} has no compiled step: {cause}")
     older = [s.key for s in inventory(model) if not is_stand_in(s.variable)]

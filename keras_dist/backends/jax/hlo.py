@@ -119,8 +119,9 @@ class Program:
                 kind = "reduce-scatter"
             crosses = any(len({slices[i] for i in group}) > 1 for group in groups)
             key = (kind, _axes_within(mesh, groups), crosses)
-            counts[key] += instruction.runs
-            sizes[key] += nbytes * instruction.runs
+            if any(len(group) > 1 for group in groups):  # Over axes of size one nothing travels.
+                counts[key] += instruction.runs
+                sizes[key] += nbytes * instruction.runs
         return [CollectiveUse(*key, counts[key], nbytes) for key, nbytes in sizes.most_common()]
 
 

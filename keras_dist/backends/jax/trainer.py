@@ -51,10 +51,6 @@ def reads_ahead(platform: str) -> bool:
     return platform != "cpu" and not compat.IS_KERAS_3_15
 
 
-def check_can_lower() -> None:
-    """JAX can."""
-
-
 def place_batch(original: Function, data: Nested, layouts: Nested = None, **kwargs: bool) -> Nested:
     roles = active_roles()
     if roles is None:

@@ -12,6 +12,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
 from keras_dist import compat
+from keras_dist.backends.scopes import is_stand_in
 from keras_dist.backends.tensorflow import (
     devices,
     execution,
@@ -19,7 +20,8 @@ from keras_dist.backends.tensorflow import (
     tensors,
     variables,
 )
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Shape
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Info, Shape
+from keras_dist.backends.tensorflow.spmd.program import Operand
 from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec
@@ -146,7 +148,20 @@ def described(shape: Shape, dtype: np.dtype, like: Tensor) -> tf.TensorSpec:
 
 
 def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
-    raise ValueError("A dry run needs JAX. Set KERAS_BACKEND=jax.")
+    """Its handles have no values. A traced step reads and writes them, and is never run."""
+    if not is_stand_in(variable):
+        variable.__class__ = compat.without_storage(
+            variable.__class__, _nothing, tf.inside_function
+        )
+    mesh, dtype = placement.mesh, tf.as_dtype(variable.dtype)
+    part = tf.TensorSpec(mesh.shard_shape(variable.shape, placement.spec), dtype)
+    info = Info(dtype.as_datatype_enum, tuple(variable.shape))
+    operand = Operand(info, mesh.without_unit_axes(placement.spec))
+    return tensors.Shards(placement, [part] * len(meshes.own_devices(mesh)), operand)
+
+
+def _nothing(variable: keras.Variable) -> None:
+    """No description ever stands for a value here."""
 
 
 store = variables.store

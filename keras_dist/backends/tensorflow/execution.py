@@ -17,7 +17,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.tensorflow import meshes, reports, tensors
-from keras_dist.backends.tensorflow.spmd import opdefs
+from keras_dist.backends.tensorflow.spmd import groups, opdefs
 from keras_dist.backends.tensorflow.spmd.builder import Builder
 from keras_dist.backends.tensorflow.spmd.emitter import Gather
 from keras_dist.backends.tensorflow.spmd.inference import constant, is_foldable
@@ -71,7 +71,9 @@ class Call:
         self.mesh = mesh or _common_mesh(found)
         self.flat: list[Any] = []
         self._arguments: list[Any] = []
-        keys: list[Hashable] = [self.mesh]
+        is_shared = len(meshes.own_devices(self.mesh)) < len(self.mesh.devices)
+        # A run that failed may have left parts behind under its collectives' keys.
+        keys: list[Hashable] = [self.mesh, groups.failures[is_shared]]
         for index, (arg, shards) in enumerate(zip(args, found, strict=True)):
             is_const = (const and const[index]) or _IS_CONST in arg.__dict__
             if shards and not is_const and shards.placement.mesh == self.mesh:

@@ -21,10 +21,10 @@ from keras_dist.core.mesh import Mesh
 from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
 
 
-def trace_step(
-    model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
-) -> tuple[Block, dict[int, Value]]:
-    """The batch's tensors are the first parameters. The map gives others by their handle's id."""
+def concrete_step(
+    model: keras.Model, kind: StepKind, batch: Nested, transform: Transform
+) -> tuple[Any, list[Tensor]]:
+    """The traced function and its arguments, of which the batch's tensors are the first."""
     step = transform(getattr(model, f"{kind}_step"))
     leaves = keras.tree.flatten(batch)
     arrays = [tf.convert_to_tensor(x) for x in leaves if hasattr(x, "__array__")]
@@ -35,7 +35,14 @@ def trace_step(
         return step(keras.tree.pack_sequence_as(batch, filled))
 
     function = tf.function(call).get_concrete_function(*map(tf.TensorSpec.from_tensor, arrays))
-    arguments = [*arrays, *function.captured_inputs]
+    return function, [*arrays, *function.captured_inputs]
+
+
+def trace_step(
+    model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
+) -> tuple[Block, dict[int, Value]]:
+    """The batch's tensors are the first parameters. The map gives others by their handle's id."""
+    function, arguments = concrete_step(model, kind, batch, transform)
     find = execution.sources_of(function._inference_function)
     source = find(tf.compat.as_str(function._inference_function.name))
     found = map(tensors.shards_of, arguments)

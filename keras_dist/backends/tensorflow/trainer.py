@@ -6,7 +6,6 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NoReturn
 
 import keras
 import tensorflow as tf
@@ -18,6 +17,7 @@ from keras_dist.backends.batches import Replay, elements_of, longest_of, shapes_
 from keras_dist.backends.scopes import traced_batch
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
+from keras_dist.backends.tensorflow.lowering import Partitioned
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.backends.tensorflow.origins import may_be_long
 from keras_dist.core import scores, signals
@@ -72,8 +72,9 @@ class TensorFlowRunner:
         # Callbacks and Keras's concatenation get ordinary tensors, and devices do not keep them.
         return keras.tree.map_structure(execution.to_plain, results)
 
-    def lower(self, inputs: StepInputs) -> NoReturn:
-        check_can_lower()
+    def lower(self, inputs: StepInputs) -> Partitioned:
+        batch = max(inputs.batches, key=elements_of)
+        return Partitioned(self._model, self._settings, batch)
 
     def peak_bytes(self, inputs: StepInputs) -> int:
         model, settings = self._model, self._settings
@@ -182,13 +183,6 @@ def reads_ahead(platform: str) -> bool:
 
 def memory_shortage(error: BaseException) -> None:
     """No compiler sees the whole step."""
-
-
-def check_can_lower() -> NoReturn:
-    raise ValueError(
-        "dry_run needs JAX, whose compiler it asks. Run it with KERAS_BACKEND=jax; the same model "
-        "and distribution then train on either backend."
-    )
 
 
 def note_jit_compile(

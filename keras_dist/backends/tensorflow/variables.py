@@ -63,7 +63,8 @@ def _variable_holding(shard: tf.Tensor, device: str) -> Any:
         handle = tf.raw_ops.VarHandleOp(
             dtype=shard.dtype, shape=shard.shape, shared_name=context.anonymous_name()
         )
-        tf.raw_ops.AssignVariableOp(resource=handle, value=shard)
+        if not isinstance(shard, tf.TensorSpec):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=shard)
     return handle
 
 
@@ -76,11 +77,11 @@ def _announce_new_variable(graph: Any) -> None:
         setattr(graph, _ANNOUNCEMENT, tf.Variable(0, trainable=False))
 
 
-def store(variable: keras.Variable, value: tf.Tensor) -> None:
+def store(variable: keras.Variable, value: tf.Tensor | tensors.Shards) -> None:
     old = compat.stored_value(variable)
     # Optimizers find a weight's slots by this id, so it outlasts a move.
     unique_id = f"{variable.name}_{ops.uid()}" if old is None else old._unique_id
-    shards: Any = tensors.shards_of(value)
+    shards: Any = value if isinstance(value, tensors.Shards) else tensors.shards_of(value)
     if old is None:
         _announce_new_variable(tf.compat.v1.get_default_graph())
     with tf.init_scope(), record.stop_recording():

@@ -71,8 +71,8 @@ def recomputed(
     before += [backend().arrays.read(compat.uncast_value(variable)) for variable in updated]
     for variable, value in zip(updated, values, strict=True):
         variable.assign(value)
-    for loss in losses:
-        compat.open_scope_owners()[-1].add_loss(loss)
+    for loss in losses:  # A Functional model's own method refuses them.
+        keras.Layer.add_loss((compat.open_scope_owners() or layers)[-1], loss)
     for (index, name), value in zip(places, left, strict=True):
         vars(layers[index])[name] = value
     return outputs

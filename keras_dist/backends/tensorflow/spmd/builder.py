@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -33,13 +33,15 @@ class Ref(NamedTuple):
         return self.name.partition(":")[0]
 
 
+Refs: TypeAlias = dict[int, Ref]
+"""A value on each of this process's devices, by their indices in the mesh."""
+
+
 def process_of(device: str) -> str:
     return device.rpartition("device:")[0] or devices.own_task()
 
 
 class Builder:
-    """It leaves out the nodes of other processes' devices, but still gives them names."""
-
     def __init__(self, library: list[Any]) -> None:
         """`library` collects this function and those that it calls, callees first."""
         self.library = library
@@ -50,10 +52,8 @@ class Builder:
         self._constants: dict[Hashable, Ref] = {}
         self._task = devices.own_task()
         self._numbers = itertools.count()
-        self._left_out: set[str] = set()
         self.depth = 0
         """How many loops and conditionals enclose it."""
-        self.is_in_nested_loop = False
 
     def is_own(self, device: str) -> bool:
         return not device or device.startswith(self._task)
@@ -61,14 +61,7 @@ class Builder:
     def on(self, device: str) -> Writer:
         return Writer(self, device)
 
-    def elsewhere(self, dtype: int, device: str) -> Ref:
-        """The result of a node that only another process has."""
-        self._left_out.add(name := f"elsewhere{next(self._numbers)}")
-        return Ref(f"{name}:output:0", device, dtype)
-
     def param(self, dtype: int, device: str) -> Ref:
-        if not self.is_own(device):
-            return Ref(f"elsewhere{next(self._numbers)}", device, dtype)
         args = self.function.signature.input_arg
         return Ref(args.add(name=f"arg{len(args)}", type=dtype).name, device, dtype)
 
@@ -79,18 +72,11 @@ class Builder:
         attrs: Attrs,
         device: str,
         after: Iterable[str] = (),
-        name: str = "",
     ) -> tuple[str, list[Ref]]:
         """Adds a node, and returns its name and results."""
-        name = name or f"n{next(self._numbers)}/{_NOT_IN_NAMES.sub('_', self.label)}"
-        if self.is_own(device):
-            sources = [ref.name for ref in inputs]
-            sources += [f"^{other}" for other in after if other not in self._left_out]
-            self.function.node_def.add(
-                name=name, op=op_type, input=sources, device=device, attr=attrs
-            )
-        else:
-            self._left_out.add(name)
+        name = f"n{next(self._numbers)}/{_NOT_IN_NAMES.sub('_', self.label)}"
+        sources = [ref.name for ref in inputs] + [f"^{other}" for other in after]
+        self.function.node_def.add(name=name, op=op_type, input=sources, device=device, attr=attrs)
         definition = opdefs.op_def(op_type)
         outputs = opdefs.flat_args(definition.output_arg, attrs)
         return name, [Ref(f"{name}:{arg}:{index}", device, dtype) for arg, index, dtype in outputs]
@@ -107,8 +93,6 @@ class Builder:
         return self._constants[key]
 
     def must_run(self, node: str) -> None:
-        if node in self._left_out:
-            return
         name = f"effect{len(self.function.control_ret)}"
         self.function.signature.is_stateful = True
         self.function.signature.control_output.append(name)
@@ -122,24 +106,30 @@ class Builder:
         self.library.append(self.function)
         return attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=self.name))
 
-    def compiled_node(
+    def called_node(
         self,
         op_type: str,
         inputs: Sequence[Ref],
         attrs: Attrs,
         device: str,
-        after: Iterable[str] = (),
+        after: Iterable[str],
+        marks: Attrs,
     ) -> tuple[str, list[Ref]]:
-        """Adds a node that XLA must compile."""
+        """Adds a node in a function of its own, which has these attributes, as its call does."""
         island = Builder(self.library)
         island.label = self.label
-        island.function.attr["_XlaMustCompile"].CopyFrom(TRUE)
+        for name, mark in marks.items():
+            island.function.attr[name].CopyFrom(mark)
         params = [island.param(ref.dtype, "") for ref in inputs]
-        _, results = island.node(op_type, params, attrs, "")
+        node, results = island.node(op_type, params, attrs, "")
+        kind = "PartitionedCall"
+        if op_type.startswith("Collective"):
+            kind = "StatefulPartitionedCall"
+            island.must_run(node)
         types = {"Tin": dtypes_of(inputs), "Tout": dtypes_of(results)}
-        call = opdefs.attr_values("PartitionedCall", types)
-        call |= {"f": island.finish(results), "_XlaMustCompile": TRUE}
-        return self.node("PartitionedCall", inputs, call, device, after)
+        call = opdefs.attr_values(kind, types)
+        call |= {"f": island.finish(results), **marks}
+        return self.node(kind, inputs, call, device, after)
 
 
 def dtypes_of(refs: Iterable[Ref]) -> list[int]:
@@ -189,8 +179,8 @@ class Writer(NamedTuple):
     def concat(self, refs: list[Ref], dim: int) -> Ref:
         return refs[0] if len(refs) == 1 else self.op("ConcatV2", refs, self.ints(dim))
 
-    def split(self, ref: Ref, count: int) -> list[Ref]:
-        return self.results("Split", self.ints(0), ref, num_split=count)
+    def split(self, ref: Ref, count: int, dim: int = 0) -> list[Ref]:
+        return self.results("Split", self.ints(dim), ref, num_split=count)
 
     def fetch(self, ref: Ref) -> Ref:
         """`ref` on this device."""

@@ -1,26 +1,32 @@
-"""Writing a planned program as one function that has a copy of each op for every device."""
+"""Writing a planned program as one function, with a copy of each op for each local device."""
 
+import functools
+import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from tensorflow.core.framework import attr_value_pb2
 
+from keras_dist.backends.tensorflow.flops import trips_of
 from keras_dist.backends.tensorflow.spmd import manual_ops, opdefs, variable_ops
-from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, dtypes_of, process_of
+from keras_dist.backends.tensorflow.spmd.buckets import Buckets
+from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, Refs, dtypes_of
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
-from keras_dist.backends.tensorflow.spmd.rules.rule import Site, unchanged
-from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span, own_box, pieces_of
+from keras_dist.backends.tensorflow.spmd.rules.rule import Results, Site, unchanged
+from keras_dist.backends.tensorflow.spmd.transfers import Network, Sharded, Span
+from keras_dist.backends.tensorflow.spmd.transport import Transfer, Waits
+from keras_dist.backends.tensorflow.spmd.write_order import is_barrier
+from keras_dist.core.collectives import Exchange
 from keras_dist.core.op_rules import axes_of
 from keras_dist.core.resharding import gathered_dims
-from keras_dist.core.spec import Spec, used_axes
+from keras_dist.core.spec import Axes, Spec, used_axes
 from keras_dist.core.types import Size
 
-Refs: TypeAlias = list[Ref]
-"""A value on each device. All entries are the same one for a value that exists only once."""
-
+CPU_SHORTCUTS = "KERAS_DIST_CPU_SHORTCUTS"
+"""Set to 0, CPU devices take the path of accelerators."""
 # Under `jit_compile` these give other numbers than their kernels, or have no kernel.
 _NEEDS_XLA = tuple("Conv DepthwiseConv MaxPool AvgPool Stateless Xla".split())
 
@@ -41,8 +47,11 @@ class Gather:
 
 
 def shares_memory(devices: Sequence[str]) -> bool:
-    """A process's CPU devices share their cores too, so what all would compute is computed once."""
-    return all("CPU" in device for device in devices)
+    """A process's CPU devices share their cores too, so what all would compute is computed once.
+
+    Between them, copies are then faster than collectives.
+    """
+    return all("CPU" in name for name in devices) and os.environ.get(CPU_SHORTCUTS) != "0"
 
 
 class Emitter:
@@ -51,17 +60,18 @@ class Emitter:
     ) -> None:
         self.builder = Builder(library)
         self.refs: dict[Value, Refs] = {}
+        """All entries are the same one for a value that exists only once in this process."""
         self._plan, self._mesh, self._devices, self._gathers = plan, plan.mesh, devices, gathers
-        self._writers = [self.builder.on(device) for device in devices]
+        self.own = [index for index, name in enumerate(devices) if self.builder.is_own(name)]
+        self._writers = {device: self.builder.on(devices[device]) for device in self.own}
         self._shares_memory = shares_memory(devices)
-        self._own = [index for index, name in enumerate(devices) if self.builder.is_own(name)]
-        self._loops = 0
-        self._collector = Collector(self.builder, devices)
+        self.network = Network(self.builder, plan.mesh, devices, self._shares_memory)
         self._resharded: dict[Hashable, Refs] = {}
         self._nodes: dict[Op, dict[int | None, list[str]]] = {}
         """What was written for an op, by device. None is for what runs once."""
 
     def emit(self, block: Block) -> list[Refs]:
+        self._buckets = Buckets(block, self._plan)
         for op in block.ops:
             self.builder.label = op.name
             self._nodes[op] = {}
@@ -70,91 +80,91 @@ class Emitter:
                 continue
             by_device = self._write(op, self._inputs(op))
             for index, value in enumerate(op.outputs):
-                self.refs[value] = [results[index] for results in by_device]
+                self.refs[value] = {device: own[index] for device, own in by_device.items()}
+                self._buckets.note_written(value)
         self.builder.label = "result"
         return [self._laid_out(*pair) for pair in zip(block.results, block.wanted, strict=True)]
 
     def on_own_devices(self, refs: Refs) -> Refs:
-        if refs[0].dtype in OPAQUE:
+        if refs[self.own[0]].dtype in OPAQUE:
             return refs
-        return [on.fetch(ref) for on, ref in zip(self._writers, refs, strict=True)]
+        return {device: on.fetch(refs[device]) for device, on in self._writers.items()}
 
-    def own(self, refs: Refs) -> Refs:
-        return [refs[device] for device in self._own]
+    def _once(self, op: Op, local: Results) -> Results:
+        return dict.fromkeys(self.own, self._node(op, None, local[self.own[0]]))
 
-    def everywhere(self, ref: Ref) -> Refs:
-        """A value that exists only once here. Every other process has its own copy."""
-        is_own = self.builder.is_own
-        return [ref if is_own(device) else ref._replace(device=device) for device in self._devices]
-
-    def _once(self, op: Op, local: list[Refs]) -> list[Refs]:
-        results = [self.everywhere(ref) for ref in self._node(op, None, local[self._own[0]])]
-        return [[refs[device] for refs in results] for device in range(len(local))]
-
-    def _write(self, op: Op, inputs: list[Refs]) -> list[Refs]:
-        """Writes an op, and returns each device's results."""
-        devices = range(len(self._devices))
-        local = [[refs[device] for refs in inputs] for device in devices]
+    def _write(self, op: Op, inputs: list[Refs]) -> Results:
+        local = {device: [refs[device] for refs in inputs] for device in self.own}
         if op.type == CONSTRAINT:
-            return [[ref] for ref in self.on_own_devices(inputs[0])]
+            return {device: [ref] for device, ref in self.on_own_devices(inputs[0]).items()}
         if op.type == manual_ops.MANUAL:
-            refs = manual_ops.write(op, inputs[0], self._mesh, self._writers, self._collector)
-            return [[ref] for ref in refs]
+            refs = manual_ops.write(op, inputs[0], self._mesh, self._writers, self.network)
+            return {device: [ref] for device, ref in refs.items()}
         if op in self._plan.rules:
             return self._write_by_rule(op, local)
         if op in self._plan.accesses:
-            return [self._container(op, device, local[device]) for device in devices]
+            return {device: self._container(op, device, own) for device, own in local.items()}
+        if is_barrier(op) and len(self.own) < len(self._devices):
+            return self._barrier_of_all(op)
         if not variable_ops.acts_on_shards(op) and not op.is_local:
             return self._once(op, local)
         if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
-            local = [
-                variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
-                for device, on in enumerate(self._writers)
-            ]
-        return [self._node(op, device, local[device]) for device in devices]
+            local = {
+                device: variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
+                for device, on in self._writers.items()
+            }
+        return {device: self._node(op, device, own) for device, own in local.items()}
 
-    def _write_by_rule(self, op: Op, local: list[Refs]) -> list[Refs]:
+    def _barrier_of_all(self, op: Op) -> Results:
+        """No process passes it if one has failed before it."""
+        zeros = {device: on.const(np.zeros((), np.float32)) for device, on in self._writers.items()}
+        everyone = Transfer(Exchange("all_reduce", self._mesh.axis_names), ())
+        waits = {device: self._waits(op, device) for device in self.own}
+        passed = self.network.collectives(everyone, zeros, waits)
+        self._nodes[op] = {device: [ref.node] for device, ref in passed.items()}
+        return {}
+
+    def _write_by_rule(self, op: Op, local: Results) -> Results:
         split, rule = self._plan.splits[op], self._plan.rules[op]
 
-        def run(device: int, inputs: Refs) -> Refs:
+        def run(device: int, inputs: list[Ref]) -> list[Ref]:
             return self._node(op, device, inputs)
 
-        site = Site(op, self._mesh, split, self._writers, self._collector, local, run)
+        site = Site(op, self._mesh, split, self._writers, self.network, local, run)
         if split and self._shares_memory and rule.lowering is unchanged and not rule.window:
-            return self._once_for_each_shard(site)
+            return self._once_for_each_shard(site, (*axes_of(split), *op.outputs[0].partial))
         if split or rule.window:
             return rule.lowering(site)
         computed = [index for index, value in enumerate(op.inputs) if value.info.const is None]
-        first, last = local[self._own[0]], local[self._own[-1]]
-        is_shared = len(self._own) > 1 or len(local) == 1
+        first, last = local[self.own[0]], local[self.own[-1]]
+        is_shared = len(self.own) > 1 or len(self._devices) == 1
         if computed and is_shared and all(first[index] == last[index] for index in computed):
             return self._once(op, local)  # Its inputs exist only once.
         if self._shares_memory and not op.outputs[0].partial:
-            results = run(self._own[0], first)
-            return [[ref._replace(device=device) for ref in results] for device in self._devices]
+            return self._once_for_each_shard(site, ())
         return unchanged(site)
 
-    def _once_for_each_shard(self, site: Site) -> list[Refs]:
+    def _once_for_each_shard(self, site: Site, axes: Axes) -> Results:
         """Replicas then stay equal to the last bit, though the CPU's AddN sums in any order."""
-        axes = (*axes_of(site.split), *site.op.outputs[0].partial)
-        computed: dict[tuple[str, int], Refs] = {}
-        results = []
-        for device, name in enumerate(self._devices):
-            shard = process_of(name), self._mesh.shard_index(device, axes)
-            if shard not in computed:
+        computed: dict[int, list[Ref]] = {}
+        results = {}
+        for device in self.own:
+            if (shard := self._mesh.shard_index(device, axes)) not in computed:
                 computed[shard] = site.run(device, site.inputs[device])
-            results.append([ref._replace(device=name) for ref in computed[shard]])
+            results[device] = [
+                ref._replace(device=self._devices[device]) for ref in computed[shard]
+            ]
         return results
 
-    def _node(self, op: Op, device: int | None, inputs: Refs, attrs: Any = None) -> Refs:
+    def _node(self, op: Op, device: int | None, inputs: list[Ref], attrs: Any = None) -> list[Ref]:
         """Writes the op itself on a device, or once, wherever its resources are."""
         attrs = attrs or op.attrs
         uses_resource = any(value.info.dtype == RESOURCE for value in op.inputs)
-        place = self._devices[self._own[0] if device is None else device]
+        place = self._devices[self.own[0] if device is None else device]
         place = "" if device is None and uses_resource else place
         write: Any = self.builder.node
         if op.xla and op.type.startswith(_NEEDS_XLA):
-            write = self.builder.compiled_node
+            write = functools.partial(self.builder.called_node, marks={"_XlaMustCompile": TRUE})
         elif op.xla and op in self._plan.rules:
             attrs = {**attrs, "_XlaCompile": TRUE}
         name, results = write(op.type, inputs, attrs, place, self._waits(op, device))
@@ -192,11 +202,11 @@ class Emitter:
             if op.inputs[index].producer and op.inputs[index].info.const is None
         ]
         for index in late:
-            after = [
-                [refs[device].node for refs in others if ":" in refs[device].name]
-                for device in range(len(self._devices))
-            ]
-            inputs[index] = self._collect(op.inputs[index], op.wanted[index], None, after)
+            after = {
+                device: [refs[device].node for refs in others if ":" in refs[device].name]
+                for device in self.own
+            }
+            inputs[index] = self._moved(op.inputs[index], op.wanted[index], None, after)
         return [inputs[index] for index in range(len(op.inputs))]
 
     def _note_gather(self, op: Op, index: int, window: Sequence[Span] | None) -> bool:
@@ -226,7 +236,7 @@ class Emitter:
         keep_partial: bool = False,
     ) -> Refs:
         if value.info.const is not None:
-            refs = [on.const(value.info.const) for on in self._writers]
+            refs = {device: on.const(value.info.const) for device, on in self._writers.items()}
             if not any(spec) and not window:
                 return refs
             value = Value(value.info, spec=value.replicated)
@@ -239,24 +249,27 @@ class Emitter:
         if value.info.absent or (same and not value.partial and not window):
             return self.refs[value]
         key = (value, spec, window and tuple(window))
+        bucket = self._buckets.take_with(value) if same and not window else []
+        if len(bucket) > 1:
+            totals = self.network.all_reduce_together(list(map(self._sharded, bucket)))
+            self._resharded.update(zip(((x, x.spec, None) for x in bucket), totals, strict=True))
         if key not in self._resharded:
-            self._resharded[key] = self._collect(value, spec, window, None)
+            self._resharded[key] = self._moved(value, spec, window, None)
         return self._resharded[key]
 
-    def _collect(
-        self,
-        value: Value,
-        spec: Spec,
-        window: Sequence[Span] | None,
-        after: list[list[str]] | None,
-    ) -> Refs:
-        boxes = []
-        for device in range(len(self._devices)):
-            box = own_box(self._mesh, device, value.dims, spec)
-            boxes.append([own or part for own, part in zip(box, window or box, strict=True)])
-        return self._collector.collect(pieces_of(self._mesh, value, self.refs[value]), boxes, after)
+    def _sharded(self, value: Value) -> Sharded:
+        spec = value.spec if any(value.spec) else value.replicated
+        return Sharded(self.refs[value], value.dims, spec, value.partial, value.reducer)
 
-    def _container(self, op: Op, device: int, inputs: Refs) -> Refs:
+    def _moved(
+        self, value: Value, spec: Spec, window: Sequence[Span] | None, after: Waits | None
+    ) -> Refs:
+        source, spec = self._sharded(value), spec if any(spec) else value.replicated
+        if window:
+            return self.network.window(source, spec, window)
+        return self.network.reshard(source, spec, after)
+
+    def _container(self, op: Op, device: int, inputs: list[Ref]) -> list[Ref]:
         access, cell = self._plan.accesses[op], self._plan.container_cell(op)
         attrs = dict(op.attrs)
         holds_containers = "element_dtype" in attrs and attrs["element_dtype"].type in OPAQUE
@@ -276,30 +289,31 @@ class Emitter:
         carried = [i for i, param in enumerate(op.blocks[0].params) if param.info.const is None]
         returned = [i for i, value in enumerate(op.outputs) if value.info.const is None]
         arguments = inputs if is_loop else inputs[1:]
-        flat = [ref for index in carried for ref in self.own(self.on_own_devices(arguments[index]))]
-        functions = []
+        flat = [ref for index in carried for ref in self.on_own_devices(arguments[index]).values()]
+        functions, has_collectives = [], False
         for block in op.blocks:
             inner = Emitter(self._plan, self._devices, self.builder.library, self._gathers)
             inner.builder.depth = self.builder.depth + 1
-            is_nested = is_loop and self.builder.depth > 0
-            inner.builder.is_in_nested_loop = is_nested or self.builder.is_in_nested_loop
             for index in carried:
-                inner.refs[block.params[index]] = [
-                    inner.builder.param(ref.dtype, device)
-                    for ref, device in zip(arguments[index], self._devices, strict=True)
-                ]
+                inner.refs[block.params[index]] = {
+                    device: inner.builder.param(ref.dtype, self._devices[device])
+                    for device, ref in arguments[index].items()
+                }
             results = inner.emit(block)
             if is_loop and block is op.blocks[0]:
-                outputs = self.own(results[0])[:1]
+                outputs = [results[0][self.own[0]]]
             else:
-                own = (self.own(inner.on_own_devices(results[index])) for index in returned)
-                outputs = [ref for refs in own for ref in refs]
+                own = (inner.on_own_devices(results[index]) for index in returned)
+                outputs = [ref for refs in own for ref in refs.values()]
             functions.append(inner.builder.finish(outputs))
+            has_collectives |= inner.network.collectives.has_written
+            runs = trips_of(op) if is_loop else 1
+            self.network.sent += [x._replace(runs=x.runs * runs) for x in inner.network.sent]
         types = opdefs.attr_values("If", {"Tin": dtypes_of(flat), "Tout": dtypes_of(outputs)})
         if is_loop:
             attrs = {"T": types["Tin"], "cond": functions[0], "body": functions[1]}
             attrs["parallel_iterations"] = op.attrs["parallel_iterations"]
-            if len(self._own) < len(self._devices):
+            if has_collectives:
                 attrs["parallel_iterations"] = attr_value_pb2.AttrValue(i=1)
         elif op.type == "If":
             attrs = types | {"then_branch": functions[0], "else_branch": functions[1]}
@@ -309,19 +323,19 @@ class Emitter:
             attrs["branches"].list.func.extend(function.func for function in functions)
         # Only lowered control flow can span devices.
         attrs["_lower_using_switch_merge"] = TRUE
-        flat = flat if is_loop else [self.own(inputs[0])[0], *flat]
-        # Transfers inside a loop find each other by its name, so all processes give it the same.
-        self._loops += 1
-        name, waits = f"control_flow{self._loops}", self._waits(op, None)
-        name, flat_results = self.builder.node(op.type, flat, attrs, "", waits, name)
+        flat = flat if is_loop else [inputs[0][self.own[0]], *flat]
+        waits, order = self._waits(op, None), self.network.collectives
+        if has_collectives:
+            waits += [name for names in order.latest.values() for name in names]
+        name, flat_results = self.builder.node(op.type, flat, attrs, "", dict.fromkeys(waits))
         self._nodes[op][None] = [name]
-        if op.stateful or len(self._own) < len(self._devices):
+        if has_collectives:
+            order.latest, order.has_written = dict.fromkeys(self.own, (name,)), True
+        if op.stateful or has_collectives:
             self.builder.must_run(name)
         remaining = iter(flat_results)
         for index in returned:
-            self.refs[op.outputs[index]] = [
-                next(remaining)._replace(device=device)
-                if self.builder.is_own(device)
-                else self.builder.elsewhere(op.outputs[index].info.dtype, device)
-                for device in self._devices
-            ]
+            self.refs[op.outputs[index]] = {
+                device: next(remaining)._replace(device=self._devices[device])
+                for device in self.own
+            }

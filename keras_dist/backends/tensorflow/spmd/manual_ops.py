@@ -4,18 +4,18 @@ In a traced graph each is an op that cannot run by itself, and whose token says 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
+from keras_dist.backends.tensorflow.spmd.builder import Refs, Writer
 from keras_dist.backends.tensorflow.spmd.ir import Info, Op
-from keras_dist.backends.tensorflow.spmd.transfers import Collector, Pieces, Span, even_cuts
-from keras_dist.core.collectives import Exchange, exchange_from
+from keras_dist.backends.tensorflow.spmd.transfers import Network
+from keras_dist.backends.tensorflow.spmd.transport import Transfer
+from keras_dist.core.collectives import exchange_from
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec, used_axes
-from keras_dist.core.types import Size
 
 CARRIER = "PyFuncStateless"
 PREFIX = "keras_dist manual region: "
@@ -53,68 +53,18 @@ def result_info(token: str, operand: Info) -> Info:
     return Info(operand.dtype, tuple(size and size * count for size, count in pairs))
 
 
-def write(
-    op: Op, refs: list[Ref], mesh: Mesh, writers: Sequence[Writer], collector: Collector
-) -> list[Ref]:
-    """Each device's result."""
+def write(op: Op, refs: Refs, mesh: Mesh, writers: Mapping[int, Writer], network: Network) -> Refs:
     order, operand = _order(op.attrs["token"]), op.inputs[0]
-    refs = [on.fetch(ref) for on, ref in zip(writers, refs, strict=True)]
+    refs = {device: on.fetch(refs[device]) for device, on in writers.items()}
     if "exchange" not in order:
         return refs
     collective = exchange_from(order["exchange"])
-    count = mesh.count(collective.axes)
-    indices = [mesh.shard_index(device, collective.axes) for device in range(len(writers))]
     if collective.kind == "axis_index":
-        return [
-            on.op("Identity", on.const(np.array(i, np.int32)))
-            for on, i in zip(writers, indices, strict=True)
-        ]
+        places = {d: np.array(mesh.shard_index(d, collective.axes), np.int32) for d in writers}
+        return {d: on.op("Identity", on.const(places[d])) for d, on in writers.items()}
     if collective.kind == "all_reduce" and not operand.info.varying & set(collective.axes):
-        factor = count if collective.reduction == "sum" else 1
-        return [on.op("Mul", x, on.like(x, factor)) for on, x in zip(writers, refs, strict=True)]
-    if collective.kind == "permute":
-        sources = {to: source for source, to in collective.pairs}
-        return [
-            on.fetch(
-                collector.bring(
-                    refs[mesh.holder(d, collective.axes, sources[i])], on.device, operand.dims
-                )
-            )
-            if i in sources
-            else on.op("ZerosLike", refs[d])
-            for d, (on, i) in enumerate(zip(writers, indices, strict=True))
-        ]
-    return _collected(collective, operand.dims, refs, mesh, writers, collector)
-
-
-def _collected(
-    collective: Exchange,
-    shape: tuple[Size, ...],
-    refs: list[Ref],
-    mesh: Mesh,
-    writers: Sequence[Writer],
-    collector: Collector,
-) -> list[Ref]:
-    count, devices = mesh.count(collective.axes), range(len(writers))
-    groups = [[refs[mesh.holder(d, collective.axes, i)] for i in range(count)] for d in devices]
-    boxes: list[list[Span]] = [[None] * len(shape) for _ in devices]
-    if collective.split_dim is not None:
-        cuts = even_cuts(shape[collective.split_dim], count)
-        for device in devices:
-            index = mesh.shard_index(device, collective.axes)
-            boxes[device][collective.split_dim] = (cuts[index], cuts[index + 1])
-
-    def from_each(members: slice) -> list[Ref]:
-        """Several members' parts are reduced."""
-        uncut = [[0, size] for size in shape]
-        pieces = Pieces(
-            uncut, lambda device, _: groups[device][members], _REDUCERS[collective.reduction]
-        )
-        return collector.collect(pieces, boxes)
-
-    if collective.concat_dim is None:
-        return from_each(slice(None))
-    parts = zip(*(from_each(slice(index, index + 1)) for index in range(count)), strict=True)
-    return [
-        on.concat(list(own), collective.concat_dim) for on, own in zip(writers, parts, strict=True)
-    ]
+        factor = mesh.count(collective.axes) if collective.reduction == "sum" else 1
+        return {d: on.op("Mul", refs[d], on.like(refs[d], factor)) for d, on in writers.items()}
+    return network.exchange(
+        Transfer(collective, operand.dims, _REDUCERS[collective.reduction]), refs
+    )

@@ -1,6 +1,7 @@
 """A function partitioned for particular arguments, ready to run."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,14 +9,17 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from keras_dist.backends.tensorflow.spmd.builder import process_of
+from keras_dist.backends.scopes import is_dry_run
+from keras_dist.backends.tensorflow.memory import temporary_bytes
+from keras_dist.backends.tensorflow.spmd.builder import Ref, process_of
 from keras_dist.backends.tensorflow.spmd.emitter import Emitter, Gather
+from keras_dist.backends.tensorflow.spmd.failures import ending_together
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, VARIANT, Block, Info
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.backends.tensorflow.spmd.write_order import order_writes
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, pad
+from keras_dist.core.spec import Spec, pad, used_axes
 from keras_dist.core.types import Tensor
 
 
@@ -40,7 +44,8 @@ class Program:
     ) -> None:
         block = reader.read(source, [argument.info for argument in arguments])
         block.prune()
-        plan = _plan(block, arguments, mesh, len(set(map(process_of, devices))) > 1)
+        self._spans_processes = len(set(map(process_of, devices))) > 1
+        plan = _plan(block, arguments, mesh, self._spans_processes)
         self.gathers: list[Gather] = []
         computed = [value for op in block.walk() for value in op.outputs]
         self.layouts = {(value.dims, value.spec) for value in computed}
@@ -48,30 +53,41 @@ class Program:
         """The bytes of the largest tensor that is computed in one piece."""
         self.sharded_op_types = {op.type for op, split in plan.splits.items() if split}
 
-        order_writes(block, plan)
+        self.temporary_bytes = 0
+        """On one device, by an estimate that only a dry run makes."""
+        if is_dry_run():
+            self.temporary_bytes = temporary_bytes(block, lambda x: mesh.count(used_axes(x.spec)))
+
+        order_writes(block, plan, ends_together=self._spans_processes)
         library: list[Any] = []
         emitter = Emitter(plan, devices, library, self.gathers)
         builder = emitter.builder
         for value, argument in zip(block.params, arguments, strict=True):
             if argument.device is None:
-                emitter.refs[value] = [builder.param(value.info.dtype, d) for d in devices]
+                emitter.refs[value] = {
+                    d: builder.param(value.info.dtype, devices[d]) for d in emitter.own
+                }
             else:
                 param = builder.param(value.info.dtype, "")._replace(device=argument.device)
-                emitter.refs[value] = emitter.everywhere(param)
+                emitter.refs[value] = dict.fromkeys(emitter.own, param)
         self.results: list[Operand] = []
-        flat = []
+        flat: list[Ref] = []
         for value, spec, refs in zip(block.results, block.wanted, emitter.emit(block), strict=True):
             if value.info.dtype == VARIANT:
                 spec = plan.cell(value).spec
-            own = emitter.own(refs)
+            own = list(refs.values())
             is_single = (
                 len(own) > 1 and len(set(own)) == 1 and not any(spec) and not value.info.varying
             )
             once = value.info.const is not None or is_single
             self.results.append(Operand(value.info, spec, own[0].device if once else None))
-            flat += own[:1] if once else emitter.own(emitter.on_own_devices(refs))
+            flat += own[:1] if once else emitter.on_own_devices(refs).values()
         builder.finish(flat)
-        self.definition = builder.function
+        self.definition, self.sent = builder.function, emitter.network.sent
+        self._has_collectives, self._lock = (
+            emitter.network.collectives.has_written,
+            threading.Lock(),
+        )
         self._result_count = len(flat)
         for function in library:
             context.context().add_function_def(function)
@@ -80,11 +96,20 @@ class Program:
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """Takes and returns all the shards of each operand in turn."""
+        if not self._has_collectives:
+            return self._execute(tensors, None)
+        # Two runs at once would share their collectives' keys.
+        with self._lock, ending_together(self._spans_processes) as cancellation:
+            return self._execute(tensors, cancellation)
+
+    def _execute(self, tensors: list[Tensor], cancellation: Any) -> list[Tensor]:
         ctx = context.context()
         options = tuple(x for pair in ctx.function_call_options.as_attrs().items() for x in pair)
-        name = self.definition.signature.name
+        arguments = self.definition.signature.name, self._result_count, tensors, options, ctx
         with ctx.device(None):
-            return execute.quick_execute(name, self._result_count, tensors, options, ctx) or []
+            if cancellation is None:
+                return execute.quick_execute(*arguments) or []
+            return execute.execute_with_cancellation(*arguments, cancellation) or []
 
 
 def _plan(block: Block, arguments: Sequence[Operand], mesh: Mesh, static_only: bool) -> Plan:

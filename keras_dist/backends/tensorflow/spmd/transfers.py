@@ -1,154 +1,163 @@
-"""Moving data between devices: every gather, reduction and exchange is one way of collecting.
+"""Moving tensors between layouts: each step of a route is one collective, or a local slice."""
 
-A tensor is a grid of pieces. A device that needs some box of it receives the parts of the pieces
-that overlap the box, combines those that are partial results, and joins them.
-"""
-
-import functools
+import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
-from keras_dist.backends.tensorflow.spmd import wire
-from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref, process_of
-from keras_dist.backends.tensorflow.spmd.ir import Value
+from keras_dist.backends.tensorflow.spmd.builder import Builder, Refs
+from keras_dist.backends.tensorflow.spmd.collective_ops import Collectives
+from keras_dist.backends.tensorflow.spmd.transport import Copies, Transfer, Transport, Waits
+from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec
+from keras_dist.core.routes import Move, permutation, route
+from keras_dist.core.spec import Axes, Spec
 from keras_dist.core.types import Size
 
 Span: TypeAlias = tuple[int, int] | None
 """A range of one dimension. None is all of it."""
 
 
-@dataclass(frozen=True)
-class Pieces:
-    cuts: Sequence[Sequence[Size]]
-    """For each dimension, where the pieces start, and then its size (None if unknown)."""
-    holders: Callable[[int, tuple[int, ...]], list[Ref]]
-    """For a receiving device and a place in the grid, the piece, or its partial results."""
+class Sharded(NamedTuple):
+    refs: Refs
+    shape: tuple[Size, ...]
+    spec: Spec
+    partial: Axes = ()
     reducer: str = "AddN"
 
 
-def even_cuts(size: Size, count: int) -> list[Size]:
-    return [0, size] if count == 1 else [size * index // count for index in range(count + 1)]
+class Sent(NamedTuple):
+    kind: str
+    axes: Axes
+    nbytes: int
+    """On one device, at the larger end."""
+    runs: int = 1
 
 
-def own_box(mesh: Mesh, device: int, shape: Sequence[Size], spec: Spec) -> list[Span]:
-    box: list[Span] = []
-    for size, axes in zip(shape, spec, strict=True):
-        index, count = mesh.shard_index(device, axes), mesh.count(axes)
-        box.append((size // count * index, size // count * (index + 1)) if axes else None)
-    return box
+class Network:
+    """Writes the transfers of one function."""
 
+    def __init__(
+        self, builder: Builder, mesh: Mesh, devices: Sequence[str], prefers_copies: bool
+    ) -> None:
+        self._builder, self._mesh, self._devices = builder, mesh, devices
+        self._prefers_copies = prefers_copies
+        self._is_in_one_process = all(map(builder.is_own, devices))
+        self._copies = Copies(builder, mesh, devices)
+        self.collectives = Collectives(builder, mesh, devices)
+        self.sent: list[Sent] = []
 
-def pieces_of(mesh: Mesh, value: Value, refs: Sequence[Ref]) -> Pieces:
-    def holders(device: int, place: tuple[int, ...]) -> list[Ref]:
-        for axes, index in zip(value.spec, place, strict=True):
-            device = mesh.holder(device, axes, index)
-        terms = range(mesh.count(value.partial))
-        return [refs[mesh.holder(device, value.partial, term)] for term in terms]
+    def exchange(self, transfer: Transfer, refs: Refs, after: Waits | None = None) -> Refs:
+        exchange, mesh = transfer.exchange, self._mesh
+        dtype, result = (
+            tf.as_dtype(refs[min(refs)].dtype),
+            exchange.result_shape(mesh, transfer.shape),
+        )
+        if mesh.count(exchange.axes) == 1:
+            return refs
+        if 0 in transfer.shape and None not in transfer.shape:
+            return {d: self._on(d).reshape(x, _known(result)) for d, x in refs.items()}
+        size = max(math.prod(n or 1 for n in shape) for shape in (transfer.shape, result))
+        self.sent.append(Sent(exchange.kind, exchange.axes, size * dtype.size))
+        return self._transport(transfer, dtype)(transfer, refs, after or {})
 
-    counts = map(mesh.count, value.spec)
-    return Pieces(list(map(even_cuts, value.dims, counts)), holders, value.reducer)
+    def _transport(self, transfer: Transfer, dtype: tf.DType) -> Transport:
+        # The runtime holds each collective to the shape that it had the first time.
+        is_fixed = None not in transfer.shape and (dtype.is_numeric or dtype.is_bool)
+        if self._is_in_one_process and (self._prefers_copies or not is_fixed):
+            return self._copies
+        if not is_fixed:
+            raise ValueError(
+                f"At {self._builder.label!r}, a tensor of {dtype.name} and shape {transfer.shape} "
+                "would have to go to another process. The TensorFlow backend sends only numbers, "
+                "in known shapes. Split only its batch across processes, or use JAX."
+            )
+        return self.collectives
 
+    def reshard(self, x: Sharded, spec: Spec, after: Waits | None = None) -> Refs:
+        refs, have = x.refs, x.spec
+        for move in route(self._mesh, x.shape, x.spec, spec, x.partial):
+            shape = local_shape(self._mesh, x.shape, have)
+            if move.kind == "slice":
+                refs = self._own_parts(refs, shape, move)
+            else:
+                exchange = Exchange(move.kind, move.axes, "sum", move.split_dim, move.concat_dim)
+                if move.kind == "permute":
+                    order = move.spec[self._mesh.without_unit_axes(have).index(move.axes)]
+                    pairs = permutation(self._mesh, move.axes, order)
+                    exchange = dataclasses.replace(exchange, pairs=pairs)
+                refs, after = self.exchange(Transfer(exchange, shape, x.reducer), refs, after), None
+            have = move.spec
+        return refs
 
-class Collector:
-    def __init__(self, builder: Builder, devices: Sequence[str]) -> None:
-        self._builder = builder
-        self._devices = devices
-        self._turns = itertools.count()
-        self._spans_processes = len(set(map(process_of, devices))) > 1
-        self._after: list[tuple[str, ...]] = []
-        self._received: dict[tuple[Ref, str], Ref] = {}
+    def all_reduce_together(self, parts: Sequence[Sharded]) -> list[Refs]:
+        """Small tensors that are partial alike, in one collective."""
+        shapes = [_known(local_shape(self._mesh, x.shape, x.spec)) for x in parts]
+        sizes = list(map(math.prod, shapes))
+        flat = {
+            d: self._on(d).concat([self._on(d).reshape(x.refs[d], [-1]) for x in parts], 0)
+            for d in parts[0].refs
+        }
+        transfer = Transfer(
+            Exchange("all_reduce", parts[0].partial), (sum(sizes),), parts[0].reducer
+        )
+        results: list[Refs] = [{} for _ in parts]
+        for device, total in self.exchange(transfer, flat).items():
+            on = self._on(device)
+            cut = on.results("SplitV", total, on.ints(sizes), on.ints(0), num_split=len(parts))
+            for refs, ref, shape in zip(results, cut, shapes, strict=True):
+                refs[device] = on.reshape(ref, shape)
+        return results
 
-    def collect(
-        self,
-        pieces: Pieces,
-        boxes: Sequence[Sequence[Span]],
-        after: Sequence[Sequence[str]] | None = None,
-    ) -> list[Ref]:
-        """Gives each device its box. Nothing is sent to one before its `after` nodes have run."""
-        parts: dict[Hashable, Ref] = {}
+    def window(self, x: Sharded, spec: Spec, spans: Sequence[Span]) -> Refs:
+        """Only those ranges, of dimensions that `spec` leaves whole. Little else travels."""
+        shape, picks, refs = list(x.shape), {}, x.refs
+        for dim, span in enumerate(spans):
+            if span is None or spec[dim] or span == (0, shape[dim]):
+                continue
+            count, whole = self._mesh.count(x.spec[dim]), x.shape[dim] or span[1]
+            each = whole // count
+            length = min(each, span[1] - span[0])
+            starts = np.clip(span[0] - each * np.arange(count), 0, each - length)
+            refs = self._sliced(refs, len(shape), dim, length, x.spec[dim], starts.tolist())
+            shape[dim], (shards, within) = count * length, np.divmod(np.arange(*span), each or 1)
+            if count > 1:
+                picks[dim] = shards * length + within - starts[shards]
+        refs = self.reshard(x._replace(refs=refs, shape=tuple(shape)), spec)
+        for (dim, places), device in itertools.product(picks.items(), refs):
+            on = self._on(device)
+            refs = refs | {device: on.op("GatherV2", refs[device], on.ints(places), on.ints(dim))}
+        return refs
+
+    def _own_parts(self, refs: Refs, shape: Sequence[Size], move: Move) -> Refs:
+        dim, count = move.split_dim or 0, self._mesh.count(move.axes)
+        length = (shape[dim] or 0) // count
+        starts = [index * length for index in range(count)]
+        return self._sliced(refs, len(shape), dim, length, move.axes, starts)
+
+    def _sliced(
+        self, refs: Refs, rank: int, dim: int, length: int, axes: Axes, starts: Sequence[int]
+    ) -> Refs:
         results = {}
-        # A sum that several devices need is made on the first of them, so they take turns.
-        first = next(self._turns)
-        self._after = [tuple(own) for own in after or [()] * len(self._devices)]
-        for step in range(len(self._devices)):
-            device = (first + step) % len(self._devices)
-            waits = tuple(after[device]) if after else ()
-            results[device] = self._join(pieces, boxes[device], device, (), (), parts, waits)
-        return [results[device] for device in range(len(self._devices))]
+        for device, ref in refs.items():
+            begin, size = np.zeros(rank, np.int64), np.full(rank, -1, np.int64)
+            begin[dim], size[dim] = starts[self._mesh.shard_index(device, axes)], length
+            # Where it lies, so that only the part travels.
+            on = self._builder.on(ref.device or self._devices[device])
+            results[device] = on.op("Slice", ref, on.const(begin), on.const(size))
+        return results
 
-    def bring(self, ref: Ref, device: str, shape: Sequence[Size]) -> Ref:
-        """`ref` in the process of `device`. It is sent there once, whichever devices need it."""
-        if process_of(ref.device) == process_of(device):
-            return ref
-        if (key := (ref, process_of(device))) not in self._received:
-            self._received[key] = wire.send(self._builder, ref, device, shape)
-        return self._received[key]
-
-    def _join(
-        self,
-        pieces: Pieces,
-        box: Sequence[Span],
-        device: int,
-        place: tuple[int, ...],
-        within: tuple[Span, ...],
-        parts: dict[Hashable, Ref],
-        waits: tuple[str, ...],
-    ) -> Ref:
-        on = self._builder.on(self._devices[device])
-        dim = len(place)
-        if dim < len(box):
-            row = [
-                self._join(pieces, box, device, (*place, index), (*within, span), parts, waits)
-                for index, span in _overlaps(pieces.cuts[dim], box[dim])
-            ]
-            return on.concat(row, dim)
-        terms = pieces.holders(device, place)
-        if self._spans_processes:
-            # Only a node of the holder's own process can hold a part back.
-            is_held = len(terms) == 1 and terms[0].device in self._devices
-            waits = self._after[self._devices.index(terms[0].device)] if is_held else ()
-        key = (tuple(terms), within, waits)
-        sizes = zip(pieces.cuts, place, within, strict=True)
-        shape = [_length(span or cuts[index : index + 2]) for cuts, index, span in sizes]
-        if key not in parts:
-            terms = [self._cut(term, within, waits) for term in terms]
-            if len(terms) > 1:
-                terms = [self.bring(term, on.device, shape) for term in terms]
-            if len(terms) > 1 and pieces.reducer == "AddN":
-                terms = [on.op("AddN", terms)]
-            parts[key] = functools.reduce(lambda a, b: on.op(pieces.reducer, a, b), terms)
-        part = self.bring(parts[key], on.device, shape)
-        return on.fetch(part) if len(key[0]) > 1 else part
-
-    def _cut(self, piece: Ref, within: tuple[Span, ...], waits: tuple[str, ...]) -> Ref:
-        """Cuts on the holder's side, so that only the part travels."""
-        on = self._builder.on(piece.device)
-        if not any(within):
-            return on.op("Identity", piece, after=waits) if waits else piece
-        begin = [span[0] if span else 0 for span in within]
-        size = [span[1] - span[0] if span else -1 for span in within]
-        bounds = (on.const(np.array(values, np.int64)) for values in (begin, size))
-        return on.op("Slice", piece, *bounds, after=waits)
+    def _on(self, device: int) -> Any:
+        return self._builder.on(self._devices[device])
 
 
-def _length(span: Sequence[Size]) -> int | None:
-    return None if span[1] is None else span[1] - span[0]
+def local_shape(mesh: Mesh, shape: Sequence[Size], spec: Spec) -> tuple[Size, ...]:
+    return tuple(size and size // mesh.count(axes) for size, axes in zip(shape, spec, strict=True))
 
 
-def _overlaps(cuts: Sequence[Size], span: Span) -> list[tuple[int, Span]]:
-    """The pieces that a span touches, each with the span's range inside it."""
-    if len(cuts) == 2:
-        return [(0, None if span == (0, cuts[1]) else span)]
-    start, stop = span or (0, cuts[-1])
-    found: list[tuple[int, Span]] = []
-    for index, (low, high) in enumerate(itertools.pairwise(cuts)):
-        inside = (max(start, low) - low, min(stop, high) - low)
-        if inside[0] < inside[1]:
-            found.append((index, None if inside == (0, high - low) else inside))
-    return found
+def _known(shape: Sequence[Size]) -> list[int]:
+    return [size or 0 for size in shape]

@@ -23,12 +23,22 @@ _DIVISIONS = {"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod"
 _NEVER_FAILING = {CONSTRAINT, manual_ops.MANUAL, "Const", *variable_ops.SHARD_BY_SHARD}
 
 
-def order_writes(block: Block, plan: Plan) -> None:
-    """Reorders the block's ops, and adds the barriers."""
+def is_barrier(op: Op) -> bool:
+    return op.type == "NoOp" and op.name.endswith("/barrier")
+
+
+def order_writes(block: Block, plan: Plan, ends_together: bool = False) -> None:
+    """Reorders the block's ops, and adds the barriers.
+
+    `ends_together` counts the block's end as a write, so no process ends what fails on another.
+    """
     for op in block.ops:
         for inner in op.blocks:
             order_writes(inner, plan)
     writes = set(filter(_writes, block.ops))
+    if ends_together:
+        block.ops.append(Op("NoOp", "end", {}, []))
+        writes.add(block.ops[-1])
     fallible = {op for op in block.ops if writes and _can_fail(op, plan)}
     if not fallible:
         return

@@ -1,14 +1,19 @@
 """Convolution, pooling and other ops on batches of images. Spatial dimensions are replicated."""
 
-from keras_dist.backends.tensorflow.spmd.builder import Ref
+import math
+
+from keras_dist.backends.tensorflow.spmd.builder import Ref, Refs
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
 from keras_dist.backends.tensorflow.spmd.rules.rule import (
     LoweredRule,
+    Results,
     Site,
     given_result_shape,
     rule_for,
     unchanged,
 )
+from keras_dist.backends.tensorflow.spmd.transport import Transfer
+from keras_dist.core.collectives import Exchange
 from keras_dist.core.op_rules import Factor
 
 _BATCH = "batch"
@@ -109,26 +114,38 @@ def _space_and_batch(op: Op) -> LoweredRule | None:
 # Sharded, a device holds consecutive runs. The op needs one shard's run from every copy.
 
 
-def _to_batch(site: Site) -> list[list[Ref]]:
-    copies, shards, axes = int(site.op.const(1).prod()), site.count(_BATCH), site.split[_BATCH]
-    parts = [
-        on.split(site.run(device, site.inputs[device])[0], copies)
-        for device, on in enumerate(site.writers)
-    ]
-    results = []
-    for device, on in enumerate(site.writers):
-        runs = (site.index(device, _BATCH) * copies + step for step in range(copies))
-        own = [parts[site.mesh.holder(device, axes, run % shards)][run // shards] for run in runs]
-        results.append([on.concat(own, 0)])
-    return results
+def _to_batch(site: Site) -> Results:
+    made = {device: site.run(device, site.inputs[device])[0] for device in site.writers}
+    moved = _with_runs_moved(site, made, site.op.outputs[0], is_forward=True)
+    return {device: [ref] for device, ref in moved.items()}
 
 
-def _to_space(site: Site) -> list[list[Ref]]:
+def _to_space(site: Site) -> Results:
+    given = {device: inputs[0] for device, inputs in site.inputs.items()}
+    moved = _with_runs_moved(site, given, site.op.inputs[0], is_forward=False)
+    return {device: site.run(device, [x, *site.inputs[device][1:]]) for device, x in moved.items()}
+
+
+def _with_runs_moved(site: Site, refs: Refs, long: Value, is_forward: bool) -> Refs:
+    """By permutes, each of which takes one run from every device and gives one to every device."""
     copies, shards, axes = int(site.op.const(1).prod()), site.count(_BATCH), site.split[_BATCH]
-    parts = [on.split(site.inputs[device][0], copies) for device, on in enumerate(site.writers)]
-    results = []
-    for device, on in enumerate(site.writers):
-        runs = (copy * shards + site.index(device, _BATCH) for copy in range(copies))
-        own = [parts[site.mesh.holder(device, axes, run // copies)][run % copies] for run in runs]
-        results.append(site.run(device, [on.concat(own, 0), *site.inputs[device][1:]]))
-    return results
+    parts = {device: site.writers[device].split(ref, copies) for device, ref in refs.items()}
+    shape, common = (long.dims[0] // shards // copies, *long.dims[1:]), math.gcd(copies, shards)
+    received: dict[int, dict[int, Ref]] = {device: {} for device in refs}
+    for turn in range(copies):
+        # Each end of a run is a shard, and a place in it.
+        runs = [
+            shard * copies + (turn + shard // (shards // common)) % copies
+            for shard in range(shards)
+        ]
+        ends = [((run % shards, run // shards), divmod(run, copies)) for run in runs]
+        ends = ends if is_forward else [(second, first) for first, second in ends]
+        taken, given = (dict(side) for side in zip(*ends, strict=True))
+        exchange = Exchange("permute", axes, pairs=tuple((a[0], b[0]) for a, b in ends))
+        sent = {device: own[taken[site.index(device, _BATCH)]] for device, own in parts.items()}
+        for device, ref in site.network.exchange(Transfer(exchange, shape), sent).items():
+            received[device][given[site.index(device, _BATCH)]] = ref
+    return {
+        device: site.writers[device].concat([own[place] for place in range(copies)], 0)
+        for device, own in received.items()
+    }

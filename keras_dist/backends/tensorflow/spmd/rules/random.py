@@ -4,16 +4,15 @@ Philox makes element i from its counter plus a function of i, so any run of cons
 can be drawn by itself.
 """
 
-import functools
 import math
 
 import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref
 from keras_dist.backends.tensorflow.spmd.ir import Op
-from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Site, rule_for
-from keras_dist.backends.tensorflow.spmd.transfers import Pieces, even_cuts, own_box
-from keras_dist.core.spec import used_axes
+from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Results, Site, rule_for
+from keras_dist.backends.tensorflow.spmd.transfers import Sharded
+from keras_dist.core.spec import pad, used_axes
 
 PHILOX_OR_AUTO = (1, 3)
 _GROUP = 4
@@ -37,31 +36,27 @@ def _random(op: Op) -> LoweredRule | None:
     return LoweredRule([], [range(result.rank)], lowering=_drawn)
 
 
-def _drawn(site: Site) -> list[list[Ref]]:
+def _drawn(site: Site) -> Results:
     """Each device draws some whole rows. Where shards are not whole rows, they then exchange."""
-    shape, spec = site.op.outputs[0].dims, site.op.outputs[0].spec
+    shape, spec, mesh = site.op.outputs[0].dims, site.op.outputs[0].spec, site.mesh
     first = next(dim for dim, axes in enumerate(spec) if axes)
     rows = math.prod(shape[:first])
     shape, spec = shape[first:], spec[first:]
     if rows > 1:
         shape, spec = (rows, *shape), ((), *spec)
-    axes = used_axes(spec)
-    cuts = even_cuts(shape[0], site.mesh.count(axes))
-
-    @functools.cache
-    def draw(device: int) -> Ref:
-        index = site.mesh.shard_index(device, axes)
-        return _draw_rows(site, device, cuts[index], cuts[index + 1], shape[1:])
-
-    pieces = Pieces(
-        [cuts, *([0, size] for size in shape[1:])],
-        lambda device, place: [draw(site.mesh.holder(device, axes, place[0]))],
-    )
-    boxes = [own_box(site.mesh, device, shape, spec) for device in range(len(site.writers))]
-    shards = site.collector.collect(pieces, boxes)
-    return [
-        [on.reshape(ref, site.result_shape)] for on, ref in zip(site.writers, shards, strict=True)
-    ]
+    others, kept = used_axes(spec[1:]), shape[0] // mesh.count(spec[0])
+    each = -(-kept // mesh.count(others))  # The last may draw rows that are then dropped.
+    refs = {}
+    for device in site.writers:
+        start = kept * mesh.shard_index(device, spec[0]) + each * mesh.shard_index(device, others)
+        refs[device] = _draw_rows(site, device, start, start + each, shape[1:])
+    by_rows = pad((spec[0] + others,), len(spec))
+    drawn = Sharded(refs, (each * mesh.count(by_rows[0]), *shape[1:]), by_rows)
+    refs = site.network.reshard(drawn, spec)
+    if each * mesh.count(others) > kept:
+        bounds = [0] * len(shape), [kept, *[-1] * len(shape[1:])]
+        refs = {d: on.op("Slice", refs[d], *map(on.ints, bounds)) for d, on in site.writers.items()}
+    return {d: [on.reshape(refs[d], site.result_shape)] for d, on in site.writers.items()}
 
 
 def _draw_rows(site: Site, device: int, start: int, stop: int, row: tuple[int, ...]) -> Ref:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, Op, Value
-from keras_dist.backends.tensorflow.spmd.transfers import Collector, Span
+from keras_dist.backends.tensorflow.spmd.transfers import Network, Span
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Dims, Factor, Rule, Split
 
@@ -21,10 +21,11 @@ class Site:
     op: Op
     mesh: Mesh
     split: Split
-    writers: Sequence[Writer]
-    collector: Collector
-    inputs: Sequence[list[Ref]]
-    """For each device, its shards of the inputs."""
+    writers: Mapping[int, Writer]
+    """For each of this process's devices, by its index in the mesh."""
+    network: Network
+    inputs: Mapping[int, list[Ref]]
+    """For each of them, its shards of the inputs."""
     run: Callable[[int, list[Ref]], list[Ref]]
     """Writes the op itself on a device, with the given inputs."""
 
@@ -40,12 +41,13 @@ class Site:
         return self.mesh.shard_shape(self.op.outputs[0].dims, self.op.outputs[0].spec)
 
 
-Lowering: TypeAlias = Callable[[Site], list[list[Ref]]]
-"""Writes an op for every device, and returns each one's results."""
+Results: TypeAlias = dict[int, list[Ref]]
+"""An op's, on each of this process's devices."""
+Lowering: TypeAlias = Callable[[Site], Results]
 
 
 def each_device(write: Callable[[Site, int], list[Ref]]) -> Lowering:
-    return lambda site: [write(site, device) for device in range(len(site.writers))]
+    return lambda site: {device: write(site, device) for device in site.writers}
 
 
 @each_device

@@ -1,0 +1,179 @@
+"""Transfers by TensorFlow's collective runtime, which uses NCCL on GPUs.
+
+Each device runs its collectives one after the other, in the order in which they were written. That
+is the same order on every device, as NCCL requires.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dist.backends.tensorflow.spmd import groups, opdefs
+from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, Refs, Writer
+from keras_dist.backends.tensorflow.spmd.transport import Transfer, Waits, groups_of
+from keras_dist.core.mesh import Mesh
+
+_MERGES = {"AddN": "Add", "Mul": "Mul", "Maximum": "Max", "Minimum": "Min"}
+_MERGES |= {"LogicalOr": "Max", "LogicalAnd": "Min"}
+_REDUCTIONS = {"AddN": "Sum", "Mul": "Prod", "Maximum": "Max", "Minimum": "Min"}
+_REDUCTIONS |= {"LogicalOr": "Any", "LogicalAnd": "All"}
+_SENDABLE = (tf.float32, tf.float64, tf.float16, tf.int64)
+_SAME_BITS = {tf.bfloat16: tf.float16, tf.uint64: tf.int64, tf.complex64: tf.int64}
+
+
+class Collectives:
+    def __init__(self, builder: Builder, mesh: Mesh, devices: Sequence[str]) -> None:
+        self._builder, self._mesh, self._devices = builder, mesh, devices
+        self._spans_processes = not all(map(builder.is_own, devices))
+        self._uses_nccl = groups.can_use_nccl(devices)
+        self.latest: dict[int, Sequence[str]] = {}
+        """For each device, what its next collective waits for."""
+        self.has_written = False
+
+    def __call__(self, transfer: Transfer, refs: Refs, after: Waits) -> Refs:
+        self.has_written = True
+        results: Refs = {}
+        exchange, instance = transfer.exchange, groups.next_instance(self._spans_processes)
+        for members in groups_of(self._mesh, exchange.axes, list(refs)):
+            names = tuple(self._devices[device] for device in members)
+            if exchange.kind == "permute":
+                results |= self._permute(transfer, refs, members, instance)
+                continue
+            group = groups.group_of(names)
+            for device in filter(refs.__contains__, members):
+                self.latest[device] = [*self.latest.get(device, ()), *after.get(device, ())]
+                run = functools.partial(self._node, device, (len(members), group.key, instance))
+                on = self._builder.on(self._devices[device])
+                results[device] = self._on_device(transfer, on, refs[device], group.ranks, run)
+        return {device: results[device] for device in refs}
+
+    def _on_device(
+        self, transfer: Transfer, on: Writer, x: Ref, ranks: Sequence[int], run: Callable[..., Ref]
+    ) -> Ref:
+        """`ranks` has each member's place in the order that the runtime has chosen."""
+        exchange, count, dtype = transfer.exchange, len(ranks), tf.as_dtype(x.dtype)
+        shape: Any = transfer.shape
+        can_merge = exchange.concat_dim is None and not dtype.is_complex
+        merge = {"merge_op": _MERGES[transfer.reducer], "final_op": "Id"}
+        if can_merge and exchange.split_dim is None:
+            return _in_numbers(on, x, lambda x: run("CollectiveReduceV2", x, **merge))
+        if exchange.split_dim is None:
+            stack = _as_bits(on, on.reshape(x, (1, *shape)), lambda x: run("CollectiveGatherV2", x))
+        else:
+            dim = exchange.split_dim
+            shape = (*shape[:dim], shape[dim] // count, *shape[dim + 1 :])
+            x = on.reshape(x, (math.prod(shape[:dim]), count, -1))
+            x = _reordered(on, _swapped(on, x), np.argsort(ranks))
+            if can_merge and self._uses_nccl:
+                total = _in_numbers(on, x, lambda x: run("CollectiveReduceScatterV2", x, **merge))
+                return on.reshape(total, shape)
+            stack = _as_bits(on, x, lambda x: run("CollectiveAllToAllV2", x))
+        if exchange.concat_dim is None:  # CPUs have no reduce-scatter.
+            return on.reshape(on.op(_REDUCTIONS[transfer.reducer], stack, on.ints(0)), shape)
+        dim = exchange.concat_dim
+        stack = on.reshape(_reordered(on, stack, ranks), (count, math.prod(shape[:dim]), -1))
+        joined = _swapped(on, stack)
+        return on.reshape(joined, (*shape[:dim], count * shape[dim], *shape[dim + 1 :]))
+
+    def _permute(self, transfer: Transfer, refs: Refs, members: list[int], instance: int) -> Refs:
+        """Between processes, a send is a broadcast in a group of two."""
+        writers = {device: self._builder.on(self._devices[device]) for device in members}
+        results: Refs = {}
+        # With every other sender first, a ring does not wait for itself all the way round.
+        for pair in sorted(transfer.exchange.pairs, key=lambda pair: (pair[0] % 2, pair)):
+            source, to = (members[index] for index in pair)
+            keys = 2, groups.key_of((self._devices[source], self._devices[to])), instance
+            if source in refs and to in refs:
+                results[to] = writers[to].fetch(refs[source])
+            elif source in refs:
+                bits = _to_bits(writers[source], refs[source])
+                self._node(source, keys, "CollectiveBcastSendV2", bits)
+            elif to in refs:
+                on, dtype = writers[to], tf.as_dtype(refs[to].dtype)
+                sizes = on.const(
+                    np.array([*transfer.shape, *[2] * (dtype == tf.complex128)], np.int64)
+                )
+                attrs = {"T": _carrier(dtype), "Tshape": tf.int64}
+                bits = self._node(to, keys, "CollectiveBcastRecvV2", sizes, **attrs)
+                results[to] = _from_bits(on, bits, dtype)
+        idle = (device for device in members if device in refs and device not in results)
+        return results | {device: writers[device].op("ZerosLike", refs[device]) for device in idle}
+
+    def _node(
+        self,
+        device: int,
+        keys: Sequence[int],
+        op_type: str,
+        x: Ref,
+        **settings: Any,
+    ) -> Ref:
+        """`x` is the operand or, for a receiver, its shape."""
+        builder, place = self._builder, self._devices[device]
+        numbers = list(map(builder.on(place).ints, keys))
+        inputs = [*numbers, x] if "Recv" in op_type else [x, *numbers]
+        settings.setdefault("T", x.dtype)
+        settings["communication_hint"] = "nccl" if self._uses_nccl else "ring"
+        if "Bcast" not in op_type:
+            settings["Nordering_token"] = 0
+        attrs = opdefs.complete_attrs(op_type, opdefs.attr_values(op_type, settings))
+        waits = self.latest.get(device, ())
+        # Collectives find each other by their loops' names too, which differ between processes.
+        # A function that is called has a frame of its own.
+        if builder.depth and self._spans_processes:
+            name, results = builder.called_node(
+                op_type, inputs, attrs, place, waits, {"_noinline": TRUE}
+            )
+        else:
+            name, results = builder.node(op_type, inputs, attrs, place, waits)
+        builder.must_run(name)  # Its peers wait for it, whether or not anything here needs it.
+        self.latest[device] = [name]
+        return results[0]
+
+
+def _swapped(on: Writer, x: Ref) -> Ref:
+    return on.op("Transpose", x, on.ints([1, 0, 2]))
+
+
+def _reordered(on: Writer, stack: Ref, order: Any) -> Ref:
+    if list(order) == sorted(order):
+        return stack
+    return on.op("GatherV2", stack, on.ints(order), on.ints(0))
+
+
+def _in_numbers(on: Writer, x: Ref, run: Callable[[Ref], Ref]) -> Ref:
+    dtype = tf.as_dtype(x.dtype)
+    if dtype in (*_SENDABLE, tf.bfloat16):
+        return run(x)
+    wide = tf.float32 if dtype.is_floating else tf.int64  # GPUs keep int32 on the host.
+    return on.op("Cast", run(on.op("Cast", x, DstT=wide)), DstT=dtype)
+
+
+def _as_bits(on: Writer, x: Ref, run: Callable[[Ref], Ref]) -> Ref:
+    return _from_bits(on, run(_to_bits(on, x)), tf.as_dtype(x.dtype))
+
+
+def _carrier(dtype: tf.DType) -> tf.DType:
+    """The runtime sends only a few dtypes."""
+    if dtype in _SENDABLE or dtype == tf.complex128:
+        return dtype.real_dtype
+    return _SAME_BITS.get(dtype, tf.float32 if dtype.is_floating else tf.int64)
+
+
+def _to_bits(on: Writer, x: Ref) -> Ref:
+    return _converted(on, x, _carrier(tf.as_dtype(x.dtype)), tf.as_dtype(x.dtype))
+
+
+def _from_bits(on: Writer, x: Ref, dtype: tf.DType) -> Ref:
+    return _converted(on, x, dtype, dtype)
+
+
+def _converted(on: Writer, x: Ref, to: tf.DType, original: tf.DType) -> Ref:
+    if original in _SENDABLE:
+        return x
+    if original in _SAME_BITS or original == tf.complex128:
+        return on.op("Bitcast", x, type=to)
+    return on.op("Cast", x, DstT=to)
