@@ -26,11 +26,11 @@ def rounds_argument(description):
     return parser.parse_args().rounds
 
 
-def in_process(function, backend, **options):
-    """Calls a benchmark module's function in a fresh process."""
+def in_process(function, backend, settings=None, /, **options):
+    """Calls a benchmark's function in a fresh process, with `settings` in its environment."""
     module = sys.modules[function.__module__].__spec__.name
     command = [sys.executable, "-c", _WORKER, module, function.__name__, json.dumps(options)]
-    environment = {**os.environ, "KERAS_BACKEND": backend}
+    environment = {**os.environ, "KERAS_BACKEND": backend, **(settings or {})}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{function.__name__}({options}) failed:\n{done.stderr[-3000:]}")

@@ -1,48 +1,162 @@
-"""A data-parallel step on TensorFlow beside `MirroredStrategy`'s, on four virtual devices."""
+"""TensorFlow's steps beside those of `tf.distribute`, and how they grow. On virtual CPUs."""
 
+import argparse
+import json
 import os
+import socket
+import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import measure
 
-DEPTHS = (2, 5, 10, 20)
+MODELS = ("mlp", "transformer", "resnet")
+OURS = {"collectives": "0", "with the CPU's shortcuts": "1"}
+SMALL = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 1, "epochs": 1}
 
 
-def run(side, name, steps=3, epochs=5, **sizes):
+def run(side, name, steps=3, epochs=5, devices=4, **sizes):
     import tensorflow as tf
 
     import keras_dist as kd
+
+    os.environ["KERAS_DIST_CPU_SHORTCUTS"] = OURS.get(side, "1")
+    kd.use_virtual_devices(devices)
+    if side in OURS:
+        kd.initialize()
+        scope = kd.DataParallel().scope()
+    elif side == "mirrored":
+        scope = tf.distribute.MirroredStrategy(kd.list_devices()).scope()
+    else:
+        scope = tf.device("CPU:0")
     from benchmarks import models
 
-    kd.use_virtual_devices(4)
-    if side.startswith("ours"):
-        if side == "ours, replicated work":
-            os.environ["KERAS_DIST_CPU_SHORTCUTS"] = "0"
-        scope = kd.DataParallel().scope()
-    else:
-        scope = tf.distribute.MirroredStrategy(kd.list_devices()).scope()
     with scope:
         model, x, y = getattr(models, name)(**sizes)
     return measure.time_fit(model, x, y, steps, epochs)
 
 
-def main():
-    rounds = measure.rounds_argument(__doc__)
-    rows = []
-    for name in ("mlp", "transformer", "resnet"):
-        sides = ("mirrored", "ours", "ours, replicated work")
-        figures = list(measure.compare(run, "tensorflow", sides, rounds, name=name).values())
-        steps, firsts = ([side[key] for side in figures] for key in ("step", "first"))
-        row = [f"{step * 1e3:.0f} ms ({step / steps[0]:.2f})" for step in steps]
-        rows.append([name, *row, *(f"{s:.1f} s ({s / firsts[0]:.2f})" for s in firsts[:2])])
-    header = ["Model", "Mirrored", "Ours", "Replicated work", "Mirrored's first", "Our first"]
-    measure.print_table(header, rows)
+def multi_worker(name, steps=15):
+    """Keras 3's `fit` fails under this strategy, so a loop of our own runs Keras's train step."""
+    import time
 
-    small = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 1, "epochs": 1}
-    rows = []
-    for depth in DEPTHS:
-        first = measure.in_process(run, "tensorflow", side="ours", depth=depth, **small)["first"]
-        rows.append([depth, f"{first:.1f}", f"{first / depth:.2f}"])
-    measure.print_table(["Transformer layers", "First step, s", "Per layer, s"], rows)
+    import tensorflow as tf
+
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    from benchmarks import models
+
+    with strategy.scope():
+        model, x, y = getattr(models, name)()
+        model.optimizer.build(model.trainable_variables)
+    own = slice(strategy.cluster_resolver.task_id, None, 2)
+    step = tf.function(lambda batch: strategy.run(model.train_step, (batch,))["loss"])
+    marks = []
+    for _ in range(steps + 2):
+        float(step((tf.constant(x[own]), tf.constant(y[own]))))
+        marks.append(time.perf_counter())
+    return {"step": (marks[-1] - marks[1]) / steps}
+
+
+def growth(side, devices):
+    """An MLP under FSDP, with so many devices in each process."""
+    import keras
+    import numpy as np
+
+    import keras_dist as kd
+    from keras_dist.backends.tensorflow.execution import observed
+
+    os.environ["KERAS_DIST_CPU_SHORTCUTS"] = OURS[side]
+    kd.use_virtual_devices(devices)
+    kd.initialize()
+    with kd.FullyShardedDataParallel(kd.DeviceMesh((-1,), ("all",)), batch_dim_name="all").scope():
+        dense = [keras.layers.Dense(128, "relu") for _ in range(3)]
+        model = keras.Sequential([keras.Input((128,)), *dense])
+    model.compile("adam", "mse")
+    x = np.ones((128, 128), "float32")
+    with observed.set(programs := []):
+        first = measure.time_fit(model, x, x, steps=1, epochs=1)["first"]
+    return {"first": first, "nodes": max(len(each.definition.node_def) for each in programs)}
+
+
+def in_processes(count, function, **options):
+    """The first one's figures. They meet on loopback."""
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    addresses = [f"localhost:{probe.getsockname()[1]}" for probe in probes]
+    for probe in probes:
+        probe.close()
+
+    def one(index):
+        task = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+        ours = {
+            "DTENSOR_JOBS": ",".join(addresses),
+            "DTENSOR_NUM_CLIENTS": str(count),
+            "DTENSOR_CLIENT_ID": str(index),
+            "DTENSOR_JOB_NAME": "worker",
+        }
+        settings = {"TF_CONFIG": json.dumps(task)} if function is multi_worker else ours
+        return measure.in_process(function, "tensorflow", settings, **options)
+
+    with ThreadPoolExecutor(count) as pool:
+        return next(iter(list(pool.map(one, range(count)))))
+
+
+def beside(figures, key, unit=1e3, suffix="ms"):
+    return [f"{x[key] * unit:.0f} {suffix} ({x[key] / figures[0][key]:.2f})" for x in figures]
+
+
+def mirrored(rounds):
+    sides = ("mirrored", *OURS)
+    runs = {name: measure.compare(run, "tensorflow", sides, rounds, name=name) for name in MODELS}
+    rows = [[name, *beside(list(own.values()), "step")] for name, own in runs.items()]
+    measure.print_table(["Step on 4 devices", *sides], rows)
+
+
+def two_processes(rounds):
+    def row(name):
+        turns = [
+            [
+                in_processes(2, multi_worker, name=name),
+                in_processes(2, run, side="collectives", name=name, devices=1),
+            ]
+            for _ in range(rounds)
+        ]
+        steps = (statistics.median(x["step"] for x in side) for side in zip(*turns, strict=True))
+        return [name, *beside([{"step": step} for step in steps], "step")]
+
+    measure.print_table(["Step in 2 processes", "multi-worker", "collectives"], map(row, MODELS))
+
+
+def devices(rounds):
+    few, many = (measure.compare(growth, "tensorflow", OURS, rounds, devices=n) for n in (8, 64))
+    rows = [
+        [
+            side,
+            *beside([few[side], many[side]], "nodes", 1, ""),
+            *beside([few[side], many[side]], "first"),
+        ]
+        for side in OURS
+    ]
+    measure.print_table(["FSDP", "Nodes on 8", "On 64", "First step on 8", "On 64"], rows)
+    own = [in_processes(count, growth, side="collectives", devices=4) for count in (2, 4)]
+    measure.print_table(["A process's nodes, of 2", "Of 4"], [beside(own, "nodes", 1, "")])
+
+
+def layers(rounds):
+    sides = ("one device", *OURS)
+    few, many = (
+        measure.compare(run, "tensorflow", sides, rounds, depth=n, **SMALL) for n in (2, 12)
+    )
+    each = [{"first": (many[side]["first"] - few[side]["first"]) / 10} for side in sides]
+    measure.print_table(["First step", *sides], [["each further layer", *beside(each, "first")]])
+
+
+def main():
+    tables = {each.__name__: each for each in (mirrored, two_processes, devices, layers)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--rounds", type=int, default=3, help="processes per side")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        tables[name](arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import pytest
 import keras_dist as kd
 from integration_tests.hosts import scenarios, training
 from integration_tests.parity import (
+    ON_JAX,
     ROOT,
     assert_close,
     assert_fits_alike,
@@ -33,6 +34,9 @@ SCENARIOS += [
     "loops_and_regions",
     "lean_step:fully_sharded",
     "one_sequence",
+    "experts_across",
+    "nested_loops",
+    *["failed_step"] * (not ON_JAX),
     "orbax",
     "backup_of_own_parts",
     "one_process_stops",

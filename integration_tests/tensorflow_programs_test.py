@@ -55,7 +55,8 @@ def test_data_parallel_resnet_gathers_nothing():
     assert step_of(model, normal(8, 8, 8, 3), integers(4, 8)).gathers == []
 
 
-def test_fsdp_gathers_each_weight_at_its_use():
+def test_fsdp_gathers_each_weight_at_its_use(monkeypatch):
+    monkeypatch.setenv("KERAS_DIST_CPU_SHORTCUTS", "0")
     with fsdp().scope():
         model = keras.Sequential(
             [keras.Input((64,))] + [keras.layers.Dense(64, "tanh") for _ in range(4)]
@@ -64,11 +65,10 @@ def test_fsdp_gathers_each_weight_at_its_use():
     step = step_of(model, normal(4, 64), normal(4, 64))
     # Forward for all four layers, and again backward for all but the first.
     assert [(g.from_variables, g.shape) for g in step.gathers] == [(True, (64, 64))] * 7
-    nodes = {node.name: node for node in step.definition.node_def}
-    joins = [node for node in nodes.values() if node.op == "ConcatV2" and "MatMul" in node.name]
-    sent = [nodes[name.partition(":")[0]] for node in joins for name in node.input[:-1]]
-    assert len(sent) == 7 * 4 * 4
-    assert all(any(name.startswith("^") for name in node.input) for node in sent)
+    sent = [node for node in step.definition.node_def if node.op == "CollectiveGatherV2"]
+    assert len(sent) == 7 * 4
+    # All but the first wait for an activation, and not only for the collective before them.
+    assert all(sum(name.startswith("^") for name in node.input) > 1 for node in sent[4:])
 
 
 @pytest.mark.parametrize("name", ["glorot_uniform", "he_normal", "zeros"])

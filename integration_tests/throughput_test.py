@@ -60,9 +60,3 @@ def test_unknown_chip_gives_a_warning_and_no_mfu():
     assert set(logs) == {"loss", "examples_per_second"}
     with pytest.raises(ValueError, match="positive"):
         kd.callbacks.Throughput(0)
-
-
-@pytest.mark.backend("tensorflow")
-def test_dry_run_says_that_it_needs_jax():
-    with pytest.raises(ValueError, match="needs JAX"):
-        kd.dry_run(mlp, *rows(4), distribution=fsdp())

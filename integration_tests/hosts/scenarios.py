@@ -13,6 +13,7 @@ import pytest
 
 import keras_dist as kd
 from integration_tests.context_test import text, transformer
+from integration_tests.experts_test import dense_and_sparse
 from integration_tests.parity import (
     KERNEL_RULES,
     ON_JAX,
@@ -116,6 +117,50 @@ def one_sequence():
     own = x[:, 12 * kd.process_id() :][:, :12]
     held = shards(kd.distribute_tensor(x, fsdp.get_data_layout(x.shape)))
     np.testing.assert_array_equal(np.concatenate([held[key] for key in sorted(held)]), own)
+
+
+def experts_across():
+    mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_expert_parallelism=2)
+    fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", expert_axis="expert")
+    reference, model = dense_and_sparse(fsdp)
+    x, y, _ = text(8, 6)
+    x[:4] = 5
+    assert_fits_alike(reference, model, x, y, batch_size=4)
+    assert shard_shape(model.get_layer("moe_0").up_kernel)[0] == 4
+
+
+def nested_loops():
+    class Looping(keras.layers.Layer):
+        def call(self, x):
+            def inner(_, x):
+                centered = x - keras.ops.mean(x, 0) / 2
+                return keras.ops.cond(
+                    keras.ops.max(x) > 0.9, lambda: centered / keras.ops.max(x), lambda: x * 2
+                )
+
+            return keras.ops.fori_loop(0, 2, lambda _, x: keras.ops.fori_loop(0, 3, inner, x), x)
+
+    distribution = kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all")
+    assert_fits_alike(*twins(lambda: mlp("adam", Looping()), distribution), X[:8], Y[:8], epochs=2)
+
+
+def failed_step():
+    """TensorFlow's kernels refuse values. The row that fails is on one process's device."""
+    import tensorflow as tf
+
+    def with_table():
+        table = keras.layers.Embedding(8, 8)
+        model = keras.Sequential([keras.Input((), dtype="int32"), table, keras.layers.Dense(4)])
+        model.compile("adam", "mse")
+        return model
+
+    reference, model = twins(with_table, fully_sharded())
+    x, y = integers(8, 8), Y[:8]
+    for row, method in ((0, model.train_on_batch), (7, model.fit), (7, model.test_on_batch)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="99"):
+            method(np.where(np.arange(8) == row, 99, x), y)
+        model.save_weights(FOLDER / "failed.weights.h5")
+        assert_fits_alike(reference, model, x, y)
 
 
 def shuffling(distribution):

@@ -109,7 +109,8 @@ class SharedBlocks:
                 return jax.core.eval_jaxpr(jaxpr, operands)
 
             block.__name__ = BLOCK
-            self._jitted[key] = jax.jit(jax.checkpoint(block, policy=_POLICIES[keep]))
+            own = jax.checkpoint(block, policy=_POLICIES[keep]) if keep in KEEPS else block
+            self._jitted[key] = jax.jit(own)
         return with_recipes(self._jitted[key](*closed.consts), closed)
 
 

@@ -30,12 +30,15 @@ class Remat:
     blocks: Sequence[Block]
     rung: int
     policy: Policy
+    shares_code: bool = False
+    """Whether blocks that keep everything are compiled as a loop too."""
 
     def keeps(self) -> dict[Block, Keep]:
-        options, count = backend().autodiff.KEEPS, len(self.blocks)
+        options: list[Keep] = [*backend().autodiff.KEEPS, "everything"]
+        count = len(self.blocks)
         levels = ((self.rung - index - 1) // count for index in range(count))
         return {
-            b: options[level] for b, level in zip(self.blocks, levels, strict=True) if level >= 0
+            b: options[level] for b, level in zip(self.blocks, levels, strict=True) if level >= 0 or self.shares_code
         }
 
     def __call__(self, step: Function) -> Function:
@@ -46,9 +49,9 @@ class Remat:
         return run
 
     def __str__(self) -> str:
-        counts = Counter(self.keeps().values())
+        counts = Counter(keep for keep in self.keeps().values() if keep in _KEPT)
         kept = " and ".join(f"{count} keep {_KEPT[keep]}" for keep, count in counts.items())
-        return f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}"
+        return f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}" if kept else "nothing"
 
 
 class _Trace:

@@ -7,7 +7,7 @@ is the same order on every device, as NCCL requires.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,16 @@ _REDUCTIONS = {"AddN": "Sum", "Mul": "Prod", "Maximum": "Max", "Minimum": "Min"}
 _REDUCTIONS |= {"LogicalOr": "Any", "LogicalAnd": "All"}
 _SENDABLE = (tf.float32, tf.float64, tf.float16, tf.int64)
 _SAME_BITS = {tf.bfloat16: tf.float16, tf.uint64: tf.int64, tf.complex64: tf.int64}
+_LARGEST_ALL_TO_ALL = 11
+"""Without NCCL, the runtime joins two ranks' digits into a key, so 1 to 10 would be 11 to 0."""
+
+
+class _Seat(NamedTuple):
+    """A device's place in one collective."""
+
+    device: int
+    members: Sequence[int]
+    instance: int
 
 
 class Collectives:
@@ -39,45 +49,71 @@ class Collectives:
         results: Refs = {}
         exchange, instance = transfer.exchange, groups.next_instance(self._spans_processes)
         for members in groups_of(self._mesh, exchange.axes, list(refs)):
-            names = tuple(self._devices[device] for device in members)
             if exchange.kind == "permute":
                 results |= self._permute(transfer, refs, members, instance)
                 continue
-            group = groups.group_of(names)
             for device in filter(refs.__contains__, members):
                 self.latest[device] = [*self.latest.get(device, ()), *after.get(device, ())]
-                run = functools.partial(self._node, device, (len(members), group.key, instance))
-                on = self._builder.on(self._devices[device])
-                results[device] = self._on_device(transfer, on, refs[device], group.ranks, run)
+                results[device] = self._on_device(
+                    transfer, refs[device], _Seat(device, members, instance)
+                )
         return {device: results[device] for device in refs}
 
-    def _on_device(
-        self, transfer: Transfer, on: Writer, x: Ref, ranks: Sequence[int], run: Callable[..., Ref]
-    ) -> Ref:
-        """`ranks` has each member's place in the order that the runtime has chosen."""
-        exchange, count, dtype = transfer.exchange, len(ranks), tf.as_dtype(x.dtype)
+    def _on_device(self, transfer: Transfer, x: Ref, seat: _Seat) -> Ref:
+        exchange, count = transfer.exchange, len(seat.members)
+        on, (run, ranks) = self._builder.on(self._devices[seat.device]), self._joined(seat)
         shape: Any = transfer.shape
-        can_merge = exchange.concat_dim is None and not dtype.is_complex
+        can_merge = exchange.concat_dim is None and not tf.as_dtype(x.dtype).is_complex
         merge = {"merge_op": _MERGES[transfer.reducer], "final_op": "Id"}
         if can_merge and exchange.split_dim is None:
             return _in_numbers(on, x, lambda x: run("CollectiveReduceV2", x, **merge))
-        if exchange.split_dim is None:
-            stack = _as_bits(on, on.reshape(x, (1, *shape)), lambda x: run("CollectiveGatherV2", x))
+        if (dim := exchange.split_dim) is None:
+            stack = self._gathered(on, on.reshape(x, (1, *shape)), seat)
         else:
-            dim = exchange.split_dim
             shape = (*shape[:dim], shape[dim] // count, *shape[dim + 1 :])
-            x = on.reshape(x, (math.prod(shape[:dim]), count, -1))
-            x = _reordered(on, _swapped(on, x), np.argsort(ranks))
+            x = _to_front(on, x, math.prod(shape[:dim]), count)
             if can_merge and self._uses_nccl:
+                x = _reordered(on, x, np.argsort(ranks))
                 total = _in_numbers(on, x, lambda x: run("CollectiveReduceScatterV2", x, **merge))
                 return on.reshape(total, shape)
-            stack = _as_bits(on, x, lambda x: run("CollectiveAllToAllV2", x))
-        if exchange.concat_dim is None:  # CPUs have no reduce-scatter.
-            return on.reshape(on.op(_REDUCTIONS[transfer.reducer], stack, on.ints(0)), shape)
-        dim = exchange.concat_dim
-        stack = on.reshape(_reordered(on, stack, ranks), (count, math.prod(shape[:dim]), -1))
-        joined = _swapped(on, stack)
+            stack = self._all_to_all(on, x, seat)
+        if (dim := exchange.concat_dim) is None:  # CPUs have no reduce-scatter.
+            stack = on.reshape(stack, (count, *shape))
+            return on.op(_REDUCTIONS[transfer.reducer], stack, on.ints(0))
+        joined = _to_front(on, stack, count, math.prod(shape[:dim]))
         return on.reshape(joined, (*shape[:dim], count * shape[dim], *shape[dim + 1 :]))
+
+    def _joined(self, seat: _Seat) -> tuple[Callable[..., Ref], Sequence[int]]:
+        """What writes a collective of that group, and each member's place in its results."""
+        group = groups.group_of(tuple(self._devices[device] for device in seat.members))
+        keys = len(seat.members), group.key, seat.instance
+        return functools.partial(self._node, seat.device, keys), group.ranks
+
+    def _gathered(self, on: Writer, x: Ref, seat: _Seat) -> Ref:
+        run, ranks = self._joined(seat)
+        return _reordered(on, _as_bits(on, x, lambda x: run("CollectiveGatherV2", x)), ranks)
+
+    def _all_to_all(self, on: Writer, x: Ref, seat: _Seat) -> Ref:
+        """From a part for each member to a part from each, in stages if the group is too large."""
+        count, done = len(seat.members), 1
+        while done < count:
+            left = count // done
+            sizes = (n for n in range(_LARGEST_ALL_TO_ALL, 1, -1) if left % n == 0)
+            size = left if self._uses_nccl else next(sizes, left)
+            grid = np.reshape(seat.members, (done, size, -1))
+            outer, own, inner = np.argwhere(grid == seat.device)[0]
+            stage = seat._replace(members=grid[outer, :, inner].tolist())
+            x = _to_front(on, x, done, size)
+            if size > _LARGEST_ALL_TO_ALL and not self._uses_nccl:
+                every = self._gathered(on, on.reshape(x, (1, size, -1)), stage)
+                x = on.op("GatherV2", every, on.ints(own), on.ints(1))
+            else:
+                run, ranks = self._joined(stage)
+                x = _reordered(on, x, np.argsort(ranks))
+                x = _as_bits(on, x, functools.partial(run, "CollectiveAllToAllV2"))
+                x = _reordered(on, x, ranks)
+            x, done = _to_front(on, x, size, done), done * size
+        return x
 
     def _permute(self, transfer: Transfer, refs: Refs, members: list[int], instance: int) -> Refs:
         """Between processes, a send is a broadcast in a group of two."""
@@ -134,8 +170,11 @@ class Collectives:
         return results[0]
 
 
-def _swapped(on: Writer, x: Ref) -> Ref:
-    return on.op("Transpose", x, on.ints([1, 0, 2]))
+def _to_front(on: Writer, x: Ref, first: int, second: int) -> Ref:
+    """From the elements of (first, second, the rest) to (second, first, the rest)."""
+    if 1 in (first, second):
+        return on.reshape(x, (second, first, -1))
+    return on.op("Transpose", on.reshape(x, (first, second, -1)), on.ints([1, 0, 2]))
 
 
 def _reordered(on: Writer, stack: Ref, order: Any) -> Ref:
