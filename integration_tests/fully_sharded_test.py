@@ -36,12 +36,12 @@ def test_largest_dimension_that_divides():
     assert list(map(shard_shape, weights)) == [(8, 4), (18, 1), (3, 3, 3, 8), (16,)]
 
 
-def test_matrix_that_nothing_divides_is_reported():
+def test_matrix_that_would_be_much_padding_is_reported():
     def build():
-        return keras.Sequential([keras.Input((7,)), layers.Dense(3, name="odd")])
+        return keras.Sequential([keras.Input((5,)), layers.Dense(2, name="odd")])
 
-    with fsdp().scope(), pytest.warns(kd.LayoutWarning, match=r"odd/kernel' of shape \(7, 3\)"):
-        build().predict(normal(4, 7), verbose=0)
+    with fsdp().scope(), pytest.warns(kd.LayoutWarning, match=r"odd/kernel' of shape \(5, 2\)"):
+        build().predict(normal(4, 5), verbose=0)
     with fsdp(strict=True).scope(), pytest.raises(ValueError, match="odd/kernel"):
         build()
 

@@ -35,6 +35,7 @@ SCENARIOS += [
     "lean_step:fully_sharded",
     "one_sequence",
     "experts_across",
+    "padded_table",
     "nested_loops",
     *["failed_step"] * (not ON_JAX),
     "orbax",

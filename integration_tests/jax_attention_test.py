@@ -70,7 +70,7 @@ def test_kernel_that_gets_only_the_keys_in_view_equals_the_formula(
             lambda *x: keras.ops.dot_product_attention(*x, mask=mask(), is_causal=True), *given
         )
     assert_close(actual, expected, 1e-4)
-    assert lengths == {200, 400, 600}
+    assert lengths == {320, 600}  # Two blocks of rows, of which the first sees half the keys.
 
 
 @pytest.mark.keras_hub

@@ -150,7 +150,7 @@ def test_manual_region_has_the_collectives_that_were_written(compiled):
 
 
 @pytest.mark.parametrize("rules", [None, {".*embeddings": (("batch", "model"), None)}])
-def test_lookup_moves_only_the_rows_asked_for(rules, monkeypatch):
+def test_lookup_moves_only_the_rows_asked_for(rules):
     def build():
         model = keras.Sequential(
             [keras.Input((4,), dtype="int32"), keras.layers.Embedding(4096, 8)]
@@ -158,7 +158,6 @@ def test_lookup_moves_only_the_rows_asked_for(rules, monkeypatch):
         model.compile("adam", "mse")
         return model
 
-    monkeypatch.setattr("keras_dist.parallel.lookup.FEWEST_ELEMENTS", 0)
     x, y = parity.integers(4096, 8, 4) - 9, parity.normal(8, 4, 8)
     x[0] = -1, 0, 0, 4095
     distribution = parity.with_rules(rules) if rules else parity.in_context(2, 2)

@@ -53,7 +53,7 @@ MUTANTS = [
     Mutant(
         "slots are replicated",
         "distributions/base.py",
-        "spec = self.abstract_mesh.fit(shape, follow(leader.decision.spec, dims))",
+        "spec = fit_padded(self.abstract_mesh, shape, follow(leader.decision.spec, dims))",
         "spec = replicated(len(shape))",
         "optimizers_test.py::test_every_optimizer[Adam]",
     ),

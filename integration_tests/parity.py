@@ -136,7 +136,9 @@ def assert_shards(model, *, replicated=False):
         assert len(held) * kd.num_processes() == np.prod(mesh.shape), key
         for device, index in slices_by_device(mesh, whole.shape, axes).items():
             if device in held:
-                np.testing.assert_array_equal(held[device], whole[index], key, strict=True)
+                own = held[device][tuple(map(slice, whole[index].shape))]
+                assert held[device].shape == tuple(part.stop - part.start for part in index), key
+                np.testing.assert_array_equal(own, whole[index], key, strict=True)
         splits.append(shard_shape(variable) != whole.shape)
     is_plain = isinstance(distribution, kd.DataParallel) and not distribution.shard_optimizer
     assert any(splits) or replicated or is_plain, "No variable is sharded."
@@ -149,7 +151,7 @@ def slices_by_device(mesh, shape, axes):
     for device, place in zip(mesh.abstract_mesh.devices, np.ndindex(*mesh.shape), strict=True):
         place, index = dict(zip(mesh.axis_names, place, strict=True)), []
         for length, names in zip(shape, axes, strict=True):
-            start = 0
+            start, length = 0, length + -length % int(np.prod([sizes[name] for name in names]))
             for name in names:
                 length //= sizes[name]
                 start += place[name] * length
@@ -170,13 +172,17 @@ def device_number(device):
 
 
 def shards(x):
-    """What each device really holds, by device number, asked of the backend itself."""
-    value = x.value if isinstance(x, keras.Variable) else x
+    """What each device really holds, padding too, by device number, asked of the backend."""
+    value = x._value if isinstance(x, keras.Variable) else x
     if ON_JAX:
         return {shard.device.id: np.asarray(shard.data) for shard in value.addressable_shards}
     import tensorflow as tf
 
-    parts = tf.experimental.dtensor.unpack(tf.convert_to_tensor(value))
+    if isinstance(value, tf.Variable):
+        handles = tf.experimental.dtensor.unpack(value.handle)
+        parts = [tf.raw_ops.ReadVariableOp(resource=x, dtype=value.dtype) for x in handles]
+    else:
+        parts = tf.experimental.dtensor.unpack(value)
     return {device_number(part.device): np.asarray(part.numpy()) for part in parts}
 
 

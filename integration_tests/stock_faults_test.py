@@ -130,22 +130,21 @@ def odd_model():
 ODD_RULES = {"words/embeddings": ("model", "batch"), "gqa/(query|key)/kernel": (None, "model")}
 
 
-def test_dimension_that_does_not_divide_stays_whole_with_one_warning():
+def test_dimension_that_would_be_much_padding_stays_whole_with_one_warning():
     with pytest.warns(kd.LayoutWarning) as caught:
         reference, model = twins(odd_model, with_rules(ODD_RULES, mesh_of(batch=2, model=4)))
         assert_fits_alike(reference, model, integers(50257, 8, 4), normal(8, 4, 8))
     (message,) = [str(w.message) for w in caught if w.category is kd.LayoutWarning]
-    assert "'words/embeddings' of shape (50257, 8)" in message
-    assert "785.3 KiB per device, not 196.3 KiB" in message
-    assert "gqa/key/kernel" in message
-    assert "gqa/query/kernel" not in message
+    assert "'gqa/key/kernel' of shape (8, 1, 4)" in message
+    assert "128 B per device, not 32 B" in message
+    assert "gqa/query/kernel" not in message and "words/embeddings" not in message
     variables = kd.get_variable_map(model)
-    assert shard_shape(variables["words/embeddings"]) == (50257, 4)
+    assert shard_shape(variables["words/embeddings"]) == (12565, 4)
     assert shard_shape(variables["gqa/query/kernel"]) == (8, 1, 4)
 
 
-def test_strict_refuses_a_dimension_that_does_not_divide():
-    with with_rules(ODD_RULES, strict=True).scope(), pytest.raises(ValueError, match="50257"):
+def test_strict_refuses_a_dimension_that_would_be_much_padding():
+    with with_rules(ODD_RULES, strict=True).scope(), pytest.raises(ValueError, match="gqa/key"):
         odd_model()
 
 

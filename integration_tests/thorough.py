@@ -65,7 +65,7 @@ _BY_BACKEND = {
         r"test_several_inputs_and_outputs",
         r"test_resnet",
         r"test_quantizing_outside_the_scope|test_refused_layout_does_not_cost|test_lists_merged",
-        r"test_dimension_that_does_not_divide_stays|test_single_batches_and_eager_calls\[8",
+        r"test_dimension_that_would_be_much_padding_stays|test_single_batches_and_eager_calls\[8",
         r"test_distributions\[(data|three)|test_stateful_recurrence|test_control_flow",
         r"test_scenario_passes.*\[(lone_calls:fully|loops_and_regions)",
         r"test_every_gpu_compiles.*\[(a100-40gb|h200|l4)",

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests import padding_test
 from integration_tests.context_test import text, transformer
 from integration_tests.experts_test import dense_and_sparse
 from integration_tests.parity import (
@@ -127,6 +128,14 @@ def experts_across():
     x[:4] = 5
     assert_fits_alike(reference, model, x, y, batch_size=4)
     assert shard_shape(model.get_layer("moe_0").up_kernel)[0] == 4
+
+
+def padded_table():
+    mesh = kd.DeviceMesh((-1,), ("fsdp",))
+    fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp")
+    reference, model = twins(padding_test.table_model, fsdp)
+    assert_fits_alike(reference, model, *padding_test.text(), epochs=2)
+    assert shard_shape(model.weights[0]) == (26, 7)
 
 
 def nested_loops():

@@ -159,11 +159,17 @@ class Arrays(Protocol):
     def to_host(self, x: Tensor) -> np.ndarray:
         """A tensor whole, with no copy kept. If others hold shards, every process must ask."""
 
+    def unpadded_on_host(self, variable: keras.Variable) -> np.ndarray:
+        """The value of a variable that is stored padded."""
+
     def samples(self, variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
         """The first few elements of each of this process's shards, by the device's index."""
 
     def place(self, value: Tensor, placement: Placement) -> Tensor:
-        """Puts an array or an untraced tensor on a mesh. A device receives only its shard."""
+        """Puts an array or an untraced tensor on a mesh. A device receives only its shard.
+
+        If it has to be padded, the result is only good for `store`. So it is with `create`.
+        """
 
     def constrain(self, x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
         """Lays out a tensor, traced or not, and lets gradients through. Sizes need not divide."""

@@ -1,5 +1,6 @@
 """What Keras keeps inside a variable, an optimizer, a mesh and a layout."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -49,16 +50,60 @@ def without_storage(
                 return super().value
             if (given := placeholder(self)) is not None:
                 return given
-            return self._maybe_autocast(keras.ops.zeros(self._value.shape, self._value.dtype.name))
+            return self._maybe_autocast(keras.ops.zeros(self.shape, self._value.dtype.name))
 
         def __array__(self, dtype: str | None = None, copy: bool | None = None) -> np.ndarray:
-            return np.zeros(self._value.shape, dtype or self._value.dtype)
+            return np.zeros(self.shape, dtype or self._value.dtype)
 
         def _direct_assign(self, value: Tensor) -> None:
             if is_real():
                 super()._direct_assign(value)
 
     return StandIn
+
+
+@functools.cache
+def with_padding(
+    base: type,
+    trimmed: Callable[[keras.Variable], Tensor],
+    padded: Callable[[keras.Variable, Tensor], Tensor],
+    is_as_stored: Callable[[], bool],
+) -> type:
+    """A class of variables whose storage may be larger than their shape.
+
+    While `is_as_stored` says so, it is the storage that is read and assigned.
+    """
+
+    class Padded(base):
+        may_hold_padding = True
+
+        @property
+        def value(self) -> Tensor:
+            is_plain = self._value.shape == self.shape or is_as_stored()
+            if is_plain or value_in_stateless_scope(self) is not None:
+                return super().value
+            return self._maybe_autocast(trimmed(self))
+
+        def assign(self, value: Tensor) -> Tensor:
+            if not is_as_stored():
+                return super().assign(value)
+            self._value = value
+            return value
+
+        def _direct_assign(self, value: Tensor) -> None:
+            self._value = padded(self, value)
+
+        def __deepcopy__(self, memo: dict[int, object]) -> "Padded":
+            twin = memo[id(self)] = object.__new__(type(self))
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+            return twin
+
+        def __reduce__(self) -> tuple[object, ...]:
+            state = {**vars(self), "_value": keras.ops.array(self.numpy())}
+            return object.__new__, (base,), state
+
+    Padded.__name__ = base.__name__
+    return Padded
 
 
 class OptimizerView(View):

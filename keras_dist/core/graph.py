@@ -6,8 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
+from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Rule, same_dims
 from keras_dist.core.spec import OpenSpec, Spec, replicated
 
@@ -80,6 +82,15 @@ class Graph:
                 self.without_rule[op.name] = self.without_rule.get(op.name, 0) + 1
         self.ops.append(op)
         return op.outputs
+
+    @cached_property
+    def paddable(self) -> frozenset[int]:
+        """The sizes that may be split unevenly: those of the matrices among the variables."""
+        shapes = (state.op.outputs[0].shape for state in self.states)
+        return frozenset(size for shape in shapes if len(shape) > 1 for size in shape)
+
+    def fit(self, mesh: Mesh, shape: Sequence[int], spec: Spec) -> Spec:
+        return mesh.fit(shape, spec, self.paddable)
 
     def label_from(self, first: int, label: str | None) -> None:
         """Gives a label to the latest ops, unless they have one from further inside."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_dist.core.spec import Axes, Spec, used_axes
-from keras_dist.core.types import Device, Shape
+from keras_dist.core.types import Device, Shape, Size
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -74,14 +74,25 @@ class Mesh:
         return flat
 
     def shard_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
-        return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
+        """With the padding of a dimension that does not divide."""
+        return tuple(-(-size // self.count(axes)) for size, axes in zip(shape, spec, strict=True))
+
+    def padded_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
+        """All shards side by side. The padding comes at the end of a dimension."""
+        pairs = zip(shape, spec, strict=True)
+        return tuple(size + -size % self.count(axes) for size, axes in pairs)
+
+    def pads(self, shape: Sequence[Size], spec: Spec) -> bool:
+        return any((size or 0) % self.count(axes) for size, axes in zip(shape, spec, strict=False))
 
     def box(self, device: int, shape: Sequence[int], spec: Spec) -> Box:
-        """The part of a tensor that the device holds."""
+        """The part of a tensor that the device holds, without padding."""
         indices = (self.shard_index(device, axes) for axes in spec)
         return tuple(
-            slice(index * size, (index + 1) * size)
-            for index, size in zip(indices, self.shard_shape(shape, spec), strict=True)
+            slice(min(index * size, whole), min((index + 1) * size, whole))
+            for index, size, whole in zip(
+                indices, self.shard_shape(shape, spec), shape, strict=True
+            )
         )
 
     def dividing_axes(self, size: int | None, axes: Axes) -> Axes:
@@ -92,9 +103,14 @@ class Mesh:
                 kept += (name,)
         return kept
 
-    def fit(self, shape: Sequence[int | None], spec: Spec) -> Spec:
-        """Drops the axes that would make uneven shards."""
-        return tuple(self.dividing_axes(size, axes) for size, axes in zip(shape, spec, strict=True))
+    def fit(self, shape: Sequence[int | None], spec: Spec, paddable: Container[Size] = ()) -> Spec:
+        """Drops the axes that would make uneven shards, unless the size may be padded."""
+        return tuple(
+            axes
+            if size in paddable and self.count(axes) <= 2 * (size or 0)
+            else self.dividing_axes(size, axes)
+            for size, axes in zip(shape, spec, strict=True)
+        )
 
     def splits(self, spec: Spec) -> bool:
         return self.count(used_axes(spec)) > 1

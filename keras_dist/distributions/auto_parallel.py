@@ -17,12 +17,13 @@ from keras_dist.cluster import meetings
 from keras_dist.cluster.topology import as_usable, hardware_of, report_if_unknown, slices_along
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.chips import parse_hardware
-from keras_dist.core.derived_specs import follow, spread
+from keras_dist.core.derived_specs import follow
 from keras_dist.core.errors import NoRoomError, report
 from keras_dist.core.expert_sizes import cheapest_axes
 from keras_dist.core.export import export
 from keras_dist.core.graph import Constraints, Site, Variable
 from keras_dist.core.hardware import check_rate
+from keras_dist.core.padding import spread_padded
 from keras_dist.core.progress import progress
 from keras_dist.core.spec import Axes, replicated, to_public
 from keras_dist.core.types import Nested, StepKind, Transform
@@ -156,7 +157,7 @@ class AutoParallel(BaseDistribution):
     def _spread(self, info: VariableInfo) -> LayoutDecision:
         shape = info.shape
         start = self.split_by_experts(info) or replicated(len(shape))
-        spec = spread(self.abstract_mesh, shape, start, self._order * (len(shape) > 1))
+        spec = spread_padded(self.abstract_mesh, shape, start, self._order * (len(shape) > 1))
         return LayoutDecision(spec, _UNPLANNED if any(spec) else REPLICATED)
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:

@@ -12,9 +12,10 @@ from keras_dist.backends.ownership import owners, process_count, process_index
 from keras_dist.cluster import meetings
 from keras_dist.cluster.meetings import checksum
 from keras_dist.core.axis_roles import AxisRoles
-from keras_dist.core.derived_specs import DimMap, follow, spread
+from keras_dist.core.derived_specs import DimMap, follow
 from keras_dist.core.errors import report
 from keras_dist.core.hardware import parse_bytes
+from keras_dist.core.padding import fit_padded, spread_padded
 from keras_dist.core.spec import (
     Axes,
     Spec,
@@ -223,7 +224,7 @@ class BaseDistribution(Policy):
             return self._fitted(info, spec, pattern, f"The rule {pattern!r}")
         if leader is None or leader.decision is None:
             return self.weight_decision(info, None)
-        spec = self.abstract_mesh.fit(shape, follow(leader.decision.spec, dims))
+        spec = fit_padded(self.abstract_mesh, shape, follow(leader.decision.spec, dims))
         inherited = LayoutDecision(spec, "as its weight" if record.link else "as its kernel")
         return (self.slot_decision if record.link else self.weight_decision)(info, inherited)
 
@@ -251,7 +252,7 @@ class BaseDistribution(Policy):
             )
         asked = pad(spec, len(shape))
         return self._checked(
-            info, LayoutDecision(self.abstract_mesh.fit(shape, asked), reason, asked)
+            info, LayoutDecision(fit_padded(self.abstract_mesh, shape, asked), reason, asked)
         )
 
     def split_by_experts(self, info: VariableInfo) -> Spec | None:
@@ -267,9 +268,9 @@ class BaseDistribution(Policy):
     def spread_decision(
         self, info: VariableInfo, spec: Spec, axes: Axes, reason: str
     ) -> LayoutDecision:
-        """Adds `axes` wherever they divide the variable. A matrix that they don't is reported."""
+        """Adds `axes` where they fit best. A matrix that would be much padding is reported."""
         shape = info.shape
-        spec = spread(self.abstract_mesh, shape, spec, axes)
+        spec = spread_padded(self.abstract_mesh, shape, spec, axes)
         missing = tuple(
             n for n in axes if n not in used_axes(spec) and self.abstract_mesh.sizes[n] > 1
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import keras
 
 from keras_dist.core.axis_roles import AxisRoles
-from keras_dist.core.derived_specs import spread
 from keras_dist.core.export import export
+from keras_dist.core.padding import spread_padded
 from keras_dist.core.spec import Spec, replicated
 from keras_dist.core.types import Device
 from keras_dist.distributions.base import BaseDistribution, batch_axes
@@ -80,5 +80,5 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
 
     def gradient_spec(self, weight: keras.Variable) -> Spec | None:
         shape = tuple(weight.shape)
-        spec = spread(self.abstract_mesh, shape, replicated(len(shape)), self.roles.batch)
+        spec = spread_padded(self.abstract_mesh, shape, replicated(len(shape)), self.roles.batch)
         return spec if self.shard_optimizer else None

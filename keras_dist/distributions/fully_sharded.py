@@ -12,8 +12,9 @@ from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.errors import report
 from keras_dist.core.export import export
-from keras_dist.core.spec import OpenSpec, Spec, replace, replicated, used_axes
-from keras_dist.core.types import Nested, Tensor
+from keras_dist.core.padding import LITTLE_PADDING, padding_share
+from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, replicated, used_axes
+from keras_dist.core.types import Nested, Shape, Tensor
 from keras_dist.distributions import tensor_parallel
 from keras_dist.distributions.base import (
     REPLICATED,
@@ -25,6 +26,8 @@ from keras_dist.distributions.base import (
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
+from keras_dist.model.sizes import is_padded
+from keras_dist.parallel import lookup
 from keras_dist.parallel.experts import blocks
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
@@ -127,12 +130,13 @@ class FullyShardedDataParallel(BaseDistribution):
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
         self.warn_of_idle_axes((*used_axes(tuple(by_argument.values())), *in_rules))
-        if self.abstract_mesh.count(self.roles.weights) == 1 < len(self.abstract_mesh.devices):
+        shards_nothing = self.abstract_mesh.count(self.roles.weights + self.roles.features) == 1
+        if shards_nothing and len(self.abstract_mesh.devices) > 1:
             report(
                 f"FSDP's axes {self.roles.weights} have size 1 on the mesh {self.abstract_mesh}, "
                 "so FSDP shards no weight. Make them larger or, to shard across slices too, "
                 "give batch_dim_name several axes, as in ('data', 'fsdp').",
-                strict=self.strict and not self.roles.features,
+                strict=self.strict,
             )
         for name in self.roles.features:
             said_by_mesh = isinstance(mesh, HybridMesh) and name == "tensor" and not strict
@@ -152,13 +156,22 @@ class FullyShardedDataParallel(BaseDistribution):
             spec, reason = by_experts, "experts"
         elif self.roles.features:
             role = tensor_parallel.role_of(info)
-            count = self.abstract_mesh.count(self.roles.features)
-            dim = next((dim for dim in role.dims if shape[dim] % count == 0), None)
-            if dim is not None:
-                spec, reason = replace(spec, dim, self.roles.features), f"FSDP + {role.name}"
+            if split := self._with_little_padding(shape, role.dims, self.roles.features):
+                spec, reason = split, f"FSDP + {role.name}"
+        elif lookup.is_large_table(info):  # By rows, only the rows that are asked for travel.
+            spec = self._with_little_padding(shape, (0,), self.roles.weights) or spec
         # With no dimension of its own, the tensor axis still takes its share of the memory.
         spec = spread(self.abstract_mesh, shape, spec, self.roles.weights)
         return self.spread_decision(info, spec, self.roles.weights + self.roles.features, reason)
+
+    def _with_little_padding(self, shape: Shape, dims: tuple[int, ...], axes: Axes) -> Spec | None:
+        """The axes on the first of `dims` that they divide, or else nearly divide."""
+        mesh = self.abstract_mesh
+        options = (replace(replicated(len(shape)), dim, axes) for dim in dims)
+        cheap = [spec for spec in options if padding_share(mesh, shape, spec) < LITTLE_PADDING]
+        if mesh.count(axes) == 1 or not cheap:
+            return None
+        return min(cheap, key=lambda spec: mesh.pads(shape, spec))
 
     def gradient_spec(self, weight: keras.Variable) -> Spec | None:
         decision = info_of(weight).decision
@@ -196,11 +209,8 @@ class FullyShardedDataParallel(BaseDistribution):
             return None
         others = tuple(name for name in self.roles.batch if name not in self.roles.weights)
         is_few = math.prod(tokens) < words * self.abstract_mesh.count(others)
-        if (
-            words == layer.output_dim
-            or not is_few
-            or words % self.abstract_mesh.count(self.roles.weights)
-        ):
+        divides = words % self.abstract_mesh.count(self.roles.weights) == 0
+        if words == layer.output_dim or not is_few or not (divides or is_padded(layer, words)):
             return None
         return (others, *replicated(len(tokens) - 1), self.roles.weights)
 

@@ -80,10 +80,10 @@ class Reviewer:
                 f"not {format_bytes(ideal)}"
             )
         report(
-            f"The mesh {self._mesh} does not divide these variables evenly, so a dimension of each "
-            f"is replicated:{bullet_list(lines)}That costs each device {format_bytes(extra)} more, "
-            "and as much again for each optimizer slot. Shard another dimension, pad this one, or "
-            "choose an axis size that divides it.",
+            f"The mesh {self._mesh} does not divide these variables evenly, and over a quarter of "
+            f"each would be padding, so a dimension is replicated:{bullet_list(lines)}That costs "
+            f"each device {format_bytes(extra)} more, and as much again for each optimizer slot. "
+            "Shard another dimension, or choose an axis size that divides this one.",
             strict=self._strict,
         )
 

@@ -46,6 +46,8 @@ def to_host(
     original: Function, variable: keras.Variable, dtype: Any = None, **kwargs: object
 ) -> Nested:
     record = variable_record(variable)
+    if record and record.policy and placing.holds_padding(variable):
+        return np.asarray(backend().arrays.unpadded_on_host(variable), dtype)
     value = variable.value if record and record.policy else None
     if backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value):
         return np.asarray(backend().arrays.to_host(value), dtype)
@@ -172,6 +174,13 @@ def convert_for_variable(
         return original(variable, value, dtype)
     decision, is_shared = record.decision, spans_processes(record.policy.abstract_mesh)
     shape = compat.VariableView(variable).shape  # None while the first value is converted.
+    if decision and shape and record.policy.abstract_mesh.pads(shape, decision.spec):
+        is_host_data = _is_host_data(value) and not compat.in_stateless_scope()  # Assigning pads.
+        return (
+            backend().arrays.host_array(value, dtype)
+            if is_host_data
+            else original(variable, value, dtype)
+        )
     if not _is_host_data(value):
         value = original(variable, value, dtype)
         is_concrete = backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)

@@ -78,18 +78,30 @@ def _note(variable: keras.Variable, policy: Policy, decision: LayoutDecision) ->
     )
 
 
+def holds_padding(variable: keras.Variable) -> bool:
+    """Whether its value is now that of its storage, and that storage is padded."""
+    placement = placement_of(variable)
+    if placement is None or not placement.mesh.pads(variable.shape, placement.spec):
+        return False
+    return not is_stand_in(variable) and compat.value_in_stateless_scope(variable) is None
+
+
+def _moved(variable: keras.Variable, to: Placement) -> Tensor:
+    arrays, value = backend().arrays, compat.stored_value(variable)
+    return arrays.place(arrays.unpadded_on_host(variable) if holds_padding(variable) else value, to)
+
+
 def place_all(infos: Sequence[VariableInfo], policy: Policy, *, override: bool = False) -> None:
     owners = decide(infos, policy, override=override)
     for info, owner in zip(infos, owners, strict=True):
         variable, decision = info.variable, info.decision
-        value = compat.stored_value(variable)
-        if decision is None or value is None:
+        if decision is None or compat.stored_value(variable) is None:
             continue
         if info.record.role == "foreign":
             info.record.policy = owner
         elif placement_of(variable) == Placement(owner.abstract_mesh, decision.spec):
             _note(variable, owner, decision)
         else:
-            install(variable, owner, decision, functools.partial(backend().arrays.place, value))
+            install(variable, owner, decision, functools.partial(_moved, variable))
             info.record.moved_at = next(clock)
         info.record.key = info.key

@@ -12,14 +12,20 @@ from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 from keras_dist.core.types import Function, Tensor
-from keras_dist.model.policy import active_policy, policy_of
+from keras_dist.model.policy import VariableInfo, active_policy, policy_of
 from keras_dist.model.records import variable_record
 from keras_dist.parallel.attention.shards import SCOPE
 from keras_dist.parallel.lora_gradients import is_tuned
 from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.sharding.tensor_layout import constrain
 
 FEWEST_ELEMENTS = 2**24
-"""A smaller table costs little to gather."""
+"""A smaller table costs little to gather, unless few of its rows are asked for."""
+
+
+def is_large_table(info: VariableInfo) -> bool:
+    is_table = isinstance(info.layer, keras.layers.Embedding) and info.variable.name == "embeddings"
+    return is_table and info.shape[0] >= info.shape[1] and math.prod(info.shape) >= FEWEST_ELEMENTS
 
 
 def embed(original: Function, layer: keras.Layer, inputs: Tensor) -> Tensor:
@@ -51,14 +57,19 @@ def _from_shards(table: keras.Variable, ids: Tensor, dtype: str) -> Tensor | Non
         return None
     by_rows, by_columns = mesh.without_unit_axes(record.decision.spec)
     travel = tuple(name for name in by_rows if name in roles.tokens)
-    if not travel or by_columns or math.prod(table.shape) < FEWEST_ELEMENTS:
+    if not travel or by_columns:
         return None
     spec = mesh.without_unit_axes(mesh.fit(shape, roles.batch_spec(shape)))
     asked = math.prod(mesh.shard_shape(shape, spec)) * mesh.count(travel)
-    if asked > 4 * table.shape[0] or not set(travel) <= {name for axes in spec for name in axes}:
+    rows = table.shape[0]
+    most = 4 * rows if math.prod(table.shape) >= FEWEST_ELEMENTS else rows // 4
+    if asked > most or not set(travel) <= {name for axes in spec for name in axes}:
         return None
-    function = _OnShards(mesh, by_rows, travel, table.shape[0], dtype)
-    operands = backend().arrays.read(table.value), ids
+    function = _OnShards(mesh, by_rows, travel, rows, dtype)
+    stored = backend().arrays.read(table.value)
+    if extra := -rows % mesh.count(by_rows):  # As it is stored, so nothing moves.
+        stored = ops.pad(constrain(stored, mesh, (by_rows, ())), ((0, extra), (0, 0)))
+    operands = stored, ids
     with backend().tracer.labelled(SCOPE):
         return backend().manual.map_shards(
             function, mesh, operands, [(by_rows, ()), spec], (*spec, ())

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from keras_dist.core.derived_specs import spread
 from keras_dist.core.graph import Op
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.padding import spread_padded
 from keras_dist.core.spec import Spec, pad, replicated, used_axes
 from keras_dist.planner.memory import LOOKUPS
 from keras_dist.planner.problem import Problem
@@ -24,7 +24,7 @@ def by_batch(problem: Problem, mesh: Mesh, shards_variables: bool) -> list[int]:
     for state in graph.states:
         shape = state.op.outputs[0].shape
         is_sharded = shards_variables and len(shape) > 1
-        targets[state.op] = spread(mesh, shape, replicated(len(shape)), axes * is_sharded)
+        targets[state.op] = spread_padded(mesh, shape, replicated(len(shape)), axes * is_sharded)
     tables = {state.op.outputs[0].shape: targets[state.op] for state in graph.states}
     guides, choices = _guides(problem), list[int]()
     for decision, group in enumerate(problem.grouping.decisions):

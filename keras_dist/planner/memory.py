@@ -69,7 +69,7 @@ class Storage:
 
     def share(self, value: Value, layouts: np.ndarray, is_tiled: bool = True) -> np.ndarray:
         """By layout, as a share of the whole tensor's bytes."""
-        share = 1 / self._enumerator.shards(layouts)
+        share = self._enumerator.growth(layouts, value.shape) / self._enumerator.shards(layouts)
         if not (is_tiled and value.nbytes and value.shape in self.tiled):
             return share
         # A TPU pads one of the two dimensions to its lanes, whichever wastes less. For other ops

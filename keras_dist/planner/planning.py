@@ -37,7 +37,8 @@ class Setting:
 
 
 def problem_of(graph: Graph, setting: Setting) -> Problem:
-    enumerator = Enumerator({name: setting.mesh.sizes[name] for name in setting.order})
+    sizes = {name: setting.mesh.sizes[name] for name in setting.order}
+    enumerator = Enumerator(sizes, graph.paddable)
     across = [setting.slices[name] for name in enumerator.axes]
     return Problem(graph, enumerator, Network(setting.hardware, list(enumerator.sizes), across))
 

@@ -1,14 +1,16 @@
 """The ways to split one op: each mesh axis goes to one of its factors, or to none."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from keras_dist.core.graph import Op
 from keras_dist.core.op_rules import Dims, Rule
+from keras_dist.core.padding import MOST_PADDING
 from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS, state_of
 from keras_dist.core.spec import Axes, OpenSpec, Spec
 from keras_dist.core.types import LayoutLike
@@ -27,11 +29,13 @@ class Strategies:
 
 
 class Enumerator:
-    def __init__(self, sizes: dict[str, int]) -> None:
+    def __init__(self, sizes: dict[str, int], paddable: Container[int] = ()) -> None:
         """Axes that share a dimension do so in the order of `sizes`."""
+        self._paddable = paddable
         self.axes: Axes = tuple(name for name, size in sizes.items() if size > 1)
         self.sizes = np.array([sizes[name] for name in self.axes], int)
         self._known: dict[Hashable, Strategies] = {}
+        self._growths: dict[Hashable, np.ndarray] = {}
 
     def of(self, op: Op, takes_terms: bool = False) -> Strategies:
         """`takes_terms` says that all its inputs may arrive as partial sums."""
@@ -65,7 +69,8 @@ class Enumerator:
             else:
                 kept.append(layouts)
                 works = [factor not in (None, _TERMS) for factor in split]
-                shares.append(self.sizes[works].prod() if works else 1)
+                count = self.sizes[works].prod() if works else 1
+                shares.append(count * min(map(self._filled, layouts, shapes), default=1))
         if not kept:  # The pin does not divide this tensor, so the backend will pad it.
             return self._enumerate(rule, shapes, None, takes_terms)
         table = np.array(kept, np.int8).reshape(len(kept), len(operands), len(self.axes))
@@ -81,11 +86,11 @@ class Enumerator:
     ) -> str | None:
         """Every input and every output counts, so views need no care of their own."""
         for index, (layout, shape) in enumerate(zip(layouts, shapes, strict=True)):
-            counts = dict.fromkeys(layout, 1)
-            for dim, size in zip(layout, self.sizes, strict=True):
-                counts[dim] *= size
             side = "input" if index < len(rule.inputs) else "output"
-            if any(dim >= 0 and (shape[dim] % n or not shape[dim]) for dim, n in counts.items()):
+            sizes = ((shape[dim], count) for dim, count in self._counts(layout).items())
+            if any(not size or (size % n and size not in self._paddable) for size, n in sizes):
+                return f"uneven {side}"
+            if self._filled(layout, shape) < 1 - MOST_PADDING:
                 return f"uneven {side}"
             summed = (d == PARTIAL and f is not _TERMS for d, f in zip(layout, split, strict=True))
             if not rule.reducer and any(summed):
@@ -96,6 +101,26 @@ class Enumerator:
                 if asked is not None and set(asked) & set(self.axes) != set(axes):
                     return "against a pinned layout"
         return None
+
+    def _counts(self, layout: Sequence[int]) -> dict[int, int]:
+        counts = {dim: 1 for dim in layout if dim >= 0}
+        for dim, size in zip(layout, self.sizes.tolist(), strict=True):
+            if dim >= 0:
+                counts[dim] *= size
+        return counts
+
+    def _filled(self, layout: Sequence[int], shape: Sequence[int]) -> float:
+        """The share of the shards that is not padding."""
+        sizes = ((shape[dim], count) for dim, count in self._counts(layout).items())
+        return math.prod(size / (size + -size % count) for size, count in sizes if size)
+
+    def growth(self, layouts: np.ndarray, shape: Sequence[int]) -> np.ndarray | int:
+        """By layout, how many times as large padding makes a tensor."""
+        if all(size % self.sizes.prod() == 0 for size in shape):
+            return 1
+        if (key := (layouts.tobytes(), tuple(shape))) not in self._growths:
+            self._growths[key] = 1 / np.array([self._filled(x, shape) for x in layouts.tolist()])
+        return self._growths[key]
 
     def encode(self, spec: Spec) -> np.ndarray:
         return np.array([state_of(name, spec) for name in self.axes], np.int8)

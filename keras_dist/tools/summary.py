@@ -14,13 +14,13 @@ from rich.text import Text
 from keras_dist.core.export import export
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.mesh import Placement
-from keras_dist.core.spec import replicated, to_public, used_axes
+from keras_dist.core.spec import replicated, to_public
 from keras_dist.distributions.base import REPLICATED
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, is_built, with_future_slots
 from keras_dist.model.policy import Policy, VariableInfo, active_policy
 from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import variable_bytes
+from keras_dist.model.sizes import shard_bytes, variable_bytes
 from keras_dist.parallel.experts.weights import idle_parameters
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.tensor_layout import placement_of
@@ -105,6 +105,9 @@ def _row(info: VariableInfo, policy: Policy | None, *, is_planned: bool) -> _Row
     reason = decision.reason if decision else ""
     if decision and decision.asked:
         reason += f" (uneven: asked {to_public(decision.asked)})"
+    if placement and placement.mesh.pads(info.shape, spec):
+        stored = placement.mesh.padded_shape(info.shape, spec)
+        reason += f" (padded to {stored})"
     group = "Weights" if info.record.role in ("weight", "foreign") else "Optimizer"
     total = variable_bytes(info.variable)
     return _Row(
@@ -114,7 +117,7 @@ def _row(info: VariableInfo, policy: Policy | None, *, is_planned: bool) -> _Row
         str(to_public(spec)),
         reason,
         total,
-        total // placement.mesh.count(used_axes(spec)) if placement else total,
+        shard_bytes(info.variable, placement) if placement else total,
         info.weight.key if info.weight else None,
     )
 

@@ -64,7 +64,8 @@ def _is_symbolic(x: Tensor) -> bool:
 
 def _dry_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
     """Calling a model on a batch is a way to build it. In a dry run that computes nothing."""
-    if any(map(_is_symbolic, keras.tree.flatten((args, kwargs)))):
+    leaves = keras.tree.flatten((args, kwargs))
+    if any(map(_is_symbolic, leaves)) or any(map(backend().arrays.is_traced, leaves)):
         return original(layer, *args, **kwargs)
     outputs = compat.compute_output_spec(lambda: layer(*args, **kwargs))
     return keras.tree.map_structure(

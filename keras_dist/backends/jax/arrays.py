@@ -11,12 +11,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.jax import shardings
+from keras_dist.backends.jax import padding, shardings
 from keras_dist.backends.jax.create import create_sharded
 from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.scopes import is_stand_in
 from keras_dist.core.errors import ProcessError
 from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.padding import corner
 from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, close, replicated
 from keras_dist.core.types import Function, Nested, Shape, Tensor
@@ -59,6 +60,10 @@ def samples(variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
 def place(value: Tensor, placement: Placement) -> Tensor:
     target = native_layout(placement)
     shardings.check_can_run(placement.mesh)
+    if isinstance(value, jax.Array) and placement.mesh.pads(value.shape, placement.spec):
+        if (now := placement_of(value)) and now.mesh == placement.mesh:
+            return padding.padder(placement)(value)
+        value = to_host(value)
     if isinstance(value, jax.Array):
         if value.is_fully_addressable and target.is_fully_addressable:
             return jax.device_put(value, target)
@@ -66,7 +71,7 @@ def place(value: Tensor, placement: Placement) -> Tensor:
         if now and now.mesh.devices == placement.mesh.devices:
             return jax.device_put(value, target)
         value = to_host(value)  # JAX cannot move an array between any two sets of processes.
-    return shardings.from_host(host_array(value, None), target)
+    return shardings.from_host(host_array(value, None), placement)
 
 
 def constrain(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
@@ -92,22 +97,40 @@ def create(make: Callable[[], Tensor], placement: Placement) -> Tensor:
     with jax.core.eval_context():
         if not placement.mesh.splits(placement.spec):
             return place(make(), placement)
-        return create_sharded(make, native_layout(placement))
+        return create_sharded(make, placement)
 
 
 def described(shape: Shape, dtype: np.dtype, like: Tensor) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=like.sharding)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=like.sharding) if is_tensor(like) else like
 
 
 def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
     if not is_stand_in(variable):  # Only it changes its class, so real variables pay nothing.
         variable.__class__ = compat.without_storage(variable.__class__, _description)
     dtype = jax.dtypes.canonicalize_dtype(variable.dtype)
-    return jax.ShapeDtypeStruct(variable.shape, dtype, sharding=native_layout(placement))
+    shape = placement.mesh.padded_shape(variable.shape, placement.spec)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=native_layout(placement))
 
 
 def store(variable: keras.Variable, value: Tensor) -> None:
+    is_new = not is_stand_in(variable) and not hasattr(variable, "may_hold_padding")
+    if is_new and value.shape != variable.shape:
+        variable.__class__ = compat.with_padding(type(variable), _trimmed, _padded, as_stored.get)
     compat.VariableView(variable).storage = value
+
+
+def _trimmed(variable: keras.Variable) -> Tensor:
+    stored = compat.stored_value(variable)
+    return padding.trimmer(variable.shape, placement_of(stored))(stored)
+
+
+def _padded(variable: keras.Variable, value: Tensor) -> Tensor:
+    placement: Any = placement_of(compat.stored_value(variable))
+    return padding.padder(placement)(value) if is_traced(value) else place(value, placement)
+
+
+def unpadded_on_host(variable: keras.Variable) -> np.ndarray:
+    return to_host(compat.stored_value(variable))[corner(variable.shape)]
 
 
 def is_staged(tracer: Any) -> bool:
@@ -118,12 +141,12 @@ def is_staged(tracer: Any) -> bool:
     return trace is not None
 
 
-describing_stand_ins = Scoped(False)
-"""Meanwhile a stand-in's value is its `ShapeDtypeStruct`. Otherwise it is zeros."""
+as_stored = Scoped(False)
+"""Meanwhile a variable's value is its storage: padded, or a stand-in's `ShapeDtypeStruct`."""
 
 
 def _description(variable: keras.Variable) -> Tensor | None:
-    return compat.stored_value(variable) if describing_stand_ins.get() else None
+    return compat.stored_value(variable) if as_stored.get() else None
 
 
 def to_host(x: Tensor) -> np.ndarray:

@@ -128,7 +128,8 @@ def _after(activation: Tensor, has_rules: bool) -> Delay:
         probes = jnp.pad(probes, (0, -len(probes) % split.shards))
         probes = probes.reshape(split.shards, -1)[:, 0].real.astype(jnp.float32)
         zeros = jnp.where(jnp.isfinite(probes), probes * 0, 0).astype(weight.dtype)
-        zeros = jnp.repeat(zeros, weight.shape[split.dim] // split.shards)
+        size = weight.shape[split.dim]
+        zeros = jnp.repeat(zeros, -(-size // split.shards))[:size]
         return weight + jax.lax.broadcast_in_dim(zeros, weight.shape, (split.dim,))
 
     return delay

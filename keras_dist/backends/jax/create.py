@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from keras_dist import compat
+from keras_dist.backends.jax import padding
 from keras_dist.backends.jax.flops import Jaxpr
-from keras_dist.backends.jax.shardings import from_host
+from keras_dist.backends.jax.shardings import from_host, sharding
+from keras_dist.core.mesh import Placement
 from keras_dist.core.types import Size, Tensor
 
 _HLO_ARRAY = re.compile(r"\b(?:pred|[a-z]+\d\w*)\[(\d[\d,]*)\]")
@@ -25,7 +27,7 @@ class _NotShardableError(Exception):
     """Some device would hold an array as large as the variable."""
 
 
-def create_sharded(make: Callable[[], Tensor], target: NamedSharding) -> jax.Array:
+def create_sharded(make: Callable[[], Tensor], target: Placement) -> jax.Array:
     try:
         host = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
@@ -44,7 +46,7 @@ def create_sharded(make: Callable[[], Tensor], target: NamedSharding) -> jax.Arr
         value = from_host(np.asarray(on_host), target)
     for seed, state in zip(seeds, states, strict=True):
         seed.assign(np.asarray(state))
-    return jax.device_put(value, target)
+    return jax.device_put(value, sharding(target.mesh, target.spec))
 
 
 def _trace(make: Callable[[], Tensor]) -> tuple[Any, list[Any]] | None:
@@ -62,7 +64,7 @@ def _trace(make: Callable[[], Tensor]) -> tuple[Any, list[Any]] | None:
         return None
 
 
-def _run_sharded(jaxpr: Jaxpr, constants: list[np.ndarray], target: NamedSharding) -> list[Tensor]:
+def _run_sharded(jaxpr: Jaxpr, constants: list[np.ndarray], target: Placement) -> list[Tensor]:
     """Runs one equation at a time, as eager JAX does. Fusing them would round differently."""
     shape = jaxpr.outvars[0].aval.shape
     if any(_is_full_size(constant.size, shape) for constant in constants):
@@ -100,14 +102,21 @@ def _compile(
     operands: tuple[Size, ...],
     result_shapes: tuple[tuple[int, ...], ...],
     shape: tuple[int, ...],
-    target: NamedSharding,
+    target: Placement,
 ) -> Callable[..., list[Any]]:
     def sharding_for(own_shape: tuple[int, ...]) -> NamedSharding:
-        return target if own_shape == shape else NamedSharding(target.mesh, PartitionSpec())
+        return sharding(target.mesh, target.spec if own_shape == shape else ())
 
-    def step(*args: object) -> list[Tensor]:
-        results = primitive.bind(*args, **dict(params))
-        return list(results) if primitive.multiple_results else [results]
+    def step(*args: Tensor) -> list[Tensor]:
+        pairs = zip(args, operands, strict=True)
+        trimmed = (padding.trim(x, operand.shape, target) for x, operand in pairs)
+        results = primitive.bind(*trimmed, **dict(params))
+        results = list(results) if primitive.multiple_results else [results]
+        return [padding.pad(x, target) if x.shape == shape else x for x in results]
+
+    def stored(x: Any) -> jax.ShapeDtypeStruct:
+        own = target.mesh.padded_shape(shape, target.spec) if x.shape == shape else x.shape
+        return jax.ShapeDtypeStruct(own, x.dtype, weak_type=x.weak_type)
 
     if any(isinstance(value, core.Jaxpr) for _, value in params) and primitive.name != "jit":
         raise _NotShardableError  # Such primitives are not bound from their parameters alone.
@@ -117,8 +126,7 @@ def _compile(
         out_shardings=[sharding_for(result) for result in result_shapes],
     )
     if any(_is_full_size(math.prod(own), shape) for own in result_shapes):
-        abstract = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in operands)
-        text = jitted.lower(*abstract).compile().as_text() or ""
+        text = jitted.lower(*map(stored, operands)).compile().as_text() or ""
         for dims in set(_HLO_ARRAY.findall(text)):
             if _is_full_size(math.prod(map(int, dims.split(","))), shape):
                 raise _NotShardableError

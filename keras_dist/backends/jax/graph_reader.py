@@ -140,7 +140,7 @@ class GraphReader:
         if None in spec:
             op.pin = spec
         else:
-            op.fixed = (self._mesh.fit(op.outputs[0].shape, spec),) * 2  # type: ignore[arg-type]
+            op.fixed = (self._graph.fit(self._mesh, op.outputs[0].shape, spec),) * 2  # type: ignore[arg-type]
 
     def _scan(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends.batches import shapes_of
-from keras_dist.backends.jax import arrays, cpu_schedule
+from keras_dist.backends.jax import arrays, cpu_schedule, padding
 from keras_dist.backends.jax.compiler import JaxLoweredStep, memory_shortage, train_step_options
 from keras_dist.backends.jax.cpu_schedule import BatchSplit
 from keras_dist.backends.jax.shardings import allow_uneven_shards
@@ -41,7 +41,8 @@ class JaxRunner:
         if is_compiled and device.platform == "cpu" and not settings.follows_plan:
             shards = settings.roles.batch_shards
             step = cpu_schedule.just_in_time(step, self._splits, shards, settings.has_rules)
-        step = settings.transform(step)
+        groups = state_variables(model, settings.kind)
+        step = padding.on_padded_state(settings.transform(step), groups, is_compiled)
         if is_compiled:
             step = self._jit(step, f"{settings.kind}_step", is_outermost=not is_stacked)
         if is_compiled and is_stacked:

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.padding import padded_copy
 from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, pad, parse_spec, to_public
 from keras_dist.core.types import Device, Tensor
@@ -65,6 +66,12 @@ def check_can_run(mesh: Mesh) -> None:
         )
 
 
-def from_host(array: np.ndarray, target: NamedSharding) -> jax.Array:
+def from_host(array: np.ndarray, placement: Placement) -> jax.Array:
+    mesh, spec = placement.mesh, placement.spec
+    each = mesh.shard_shape(array.shape, spec)
     # A copy, because on a CPU the device would share memory that the caller may change.
-    return jax.make_array_from_callback(array.shape, target, lambda box: np.array(array[box]))
+    return jax.make_array_from_callback(
+        mesh.padded_shape(array.shape, spec),
+        sharding(mesh, spec),
+        lambda box: padded_copy(array[(*box, ...)], each),
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_dist import compat
-from keras_dist.backends.jax.arrays import describing_stand_ins
+from keras_dist.backends.jax.arrays import as_stored
 from keras_dist.backends.scopes import is_distributed
 from keras_dist.backends.step_protocol import State
 from keras_dist.core import signals
@@ -68,13 +68,13 @@ def get_state(original: Function, model: keras.Model, *args: object, **kwargs: o
     if is_distributed(model):
         set_state(model, None)
         kwargs["purge_model_variables"] = False
-    with describing_stand_ins.set(True):
+    with as_stored.set(True):
         return original(model, *args, **kwargs)
 
 
 def sync_uninterrupted(original: Function, model: keras.Model) -> None:
     is_due = is_distributed(model) and not getattr(model, compat.JAX_STATE_IS_SYNCED, True)
-    with signals.held() if is_due else contextlib.nullcontext():
+    with signals.held() if is_due else contextlib.nullcontext(), as_stored.set(True):
         original(model)
 
 

@@ -12,6 +12,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
 from keras_dist import compat
+from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.scopes import is_stand_in
 from keras_dist.backends.tensorflow import (
     devices,
@@ -20,8 +21,7 @@ from keras_dist.backends.tensorflow import (
     tensors,
     variables,
 )
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Info, Shape
-from keras_dist.backends.tensorflow.spmd.program import Operand
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Shape
 from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec
@@ -71,10 +71,19 @@ def to_host(x: tf.Tensor) -> np.ndarray:
     return np.asarray(read(x).numpy())
 
 
+def unpadded_on_host(variable: keras.Variable) -> np.ndarray:
+    stored = compat.stored_value(variable)
+    placement: Any = placement_of(stored)
+    if is_spread(placement):
+        with tf.init_scope():
+            return to_host(stored)
+    return execution.joined(variables.parts_of(stored), variable.shape, placement)
+
+
 def samples(variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
+    parts = variables.parts_of(compat.stored_value(variable))
     with tf.init_scope(), record.stop_recording():
-        shards: Any = tensors.shards_of(compat.stored_value(variable).read_value())
-        pairs = zip(meshes.own_devices(mesh), shards.parts, strict=True)
+        pairs = zip(meshes.own_devices(mesh), parts, strict=True)
         return {device: tf.reshape(part, [-1])[:64].numpy() for device, part in pairs}
 
 
@@ -84,7 +93,8 @@ def place(value: tf.Tensor, placement: Placement) -> Tensor:
         if isinstance(value, tf.Variable):
             value = value.read_value()
         now = placement_of(value)
-        if now is None or now.mesh != placement.mesh:
+        is_padded = placement.mesh.pads(np.shape(value), placement.spec)
+        if now is None or now.mesh != placement.mesh or is_padded:
             return tensors.from_host(host_array(value, None), placement)
         if now != placement:
             value = execution.relayout(value, placement.mesh, placement.spec)
@@ -113,7 +123,7 @@ def create(make: Callable[[], Tensor], placement: Placement) -> Tensor:
         if value is None:
             with tf.device(devices.host()):
                 value = make()
-        return place(value, placement)
+        return value if isinstance(value, tensors.Shards) else place(value, placement)
 
 
 def _create_sharded(make: Callable[[], Tensor], placement: Placement) -> Tensor:
@@ -135,11 +145,14 @@ def _create_sharded(make: Callable[[], Tensor], placement: Placement) -> Tensor:
         # It needs concrete values, or gave one. If it is simply broken, it raises again.
         return computed[-1] if computed and not tf.is_symbolic_tensor(computed[-1]) else None
     call = execution.Call(function.captured_inputs, mesh)
-    program = execution.partition_function(function._inference_function, call)
+    shape, is_padded = tuple(computed[-1].shape), mesh.pads(computed[-1].shape, placement.spec)
+    program = execution.partition_function(function._inference_function, call, shape * is_padded)
     size = computed[-1].shape.num_elements() * computed[-1].dtype.size
     if program.largest_replicated >= max(size, _SCALAR_LIKE_BYTES):
         with tf.device(devices.host()):
             return function()
+    if is_padded:
+        return tensors.loose_shards(program(call.flat), shape, placement)
     return call.run(program)[0]
 
 
@@ -155,9 +168,7 @@ def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
         )
     mesh, dtype = placement.mesh, tf.as_dtype(variable.dtype)
     part = tf.TensorSpec(mesh.shard_shape(variable.shape, placement.spec), dtype)
-    info = Info(dtype.as_datatype_enum, tuple(variable.shape))
-    operand = Operand(info, mesh.without_unit_axes(placement.spec))
-    return tensors.Shards(placement, [part] * len(meshes.own_devices(mesh)), operand)
+    return tensors.loose_shards([part] * len(meshes.own_devices(mesh)), variable.shape, placement)
 
 
 def _nothing(variable: keras.Variable) -> None:

@@ -25,7 +25,8 @@ from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, RESOURCE, VA
 from keras_dist.backends.tensorflow.spmd.program import Operand, Program
 from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.backends.tensorflow.spmd.variable_ops import SHARDED_CAPTURE
-from keras_dist.core.mesh import Mesh
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.padding import corner
 from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, replicated
 from keras_dist.core.types import Tensor
@@ -90,9 +91,15 @@ class Call:
             keys.append((info.key, plain.device))
         self.key = tuple(keys)
 
-    def partition(self, source: Source, find: Callable[[str], Source], layer: str = "") -> Program:
+    def partition(
+        self,
+        source: Source,
+        find: Callable[[str], Source],
+        layer: str = "",
+        padded: Sequence[int] = (),
+    ) -> Program:
         program = Program(
-            source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader(find)
+            source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader(find), padded
         )
         reports.report_gathers(program.gathers, layer)
         if (programs := observed.get()) is not None:
@@ -157,9 +164,9 @@ def sources_of(function: Any) -> Callable[[str], Source]:
     return find
 
 
-def partition_function(function: Any, call: Call) -> Program:
+def partition_function(function: Any, call: Call, padded: Sequence[int] = ()) -> Program:
     find = sources_of(function)
-    return call.partition(find(tf.compat.as_str(function.name)), find)
+    return call.partition(find(tf.compat.as_str(function.name)), find, padded=padded)
 
 
 def run_function(function: Any, args: Sequence[Tensor]) -> list[Tensor]:
@@ -230,11 +237,16 @@ def to_host(tensor: tf.Tensor, shards: tensors.Shards) -> Any:
         label = f"a gather of an array of shape {shape}"
         with backend().processes.around_gather(label), context.eager_mode():
             return relayout(tensor, mesh, replicated(len(shape)))._numpy()
-    result = np.empty(shape, tensor.dtype.as_numpy_dtype)
-    boxes = (mesh.box(index, shape, spec) for index in meshes.own_devices(mesh))
-    pairs = zip(boxes, shards.parts, strict=True)
+    return joined(shards.parts, shape, shards.placement)
+
+
+def joined(parts: Sequence[Tensor], shape: Sequence[int], placement: Placement) -> np.ndarray:
+    """This process must hold every shard. Their padding is dropped."""
+    mesh, result = placement.mesh, np.empty(shape, parts[0].dtype.as_numpy_dtype)
+    boxes = (mesh.box(index, shape, placement.spec) for index in meshes.own_devices(mesh))
+    pairs = zip(boxes, parts, strict=True)
     for box, part in {repr(box): (box, part) for box, part in pairs}.values():
-        result[box] = part._numpy()
+        result[box] = part._numpy()[corner(result[box].shape)]
     return result
 
 

@@ -89,7 +89,9 @@ class GraphReader:
             op.pin = tuple(None if axes is None else tuple(axes) for axes in asked)
         elif asked is not None:
             op.fixed = (
-                self._mesh.fit(shape, tuple(map(tuple, asked)) or replicated(len(shape))),
+                self._graph.fit(
+                    self._mesh, shape, tuple(map(tuple, asked)) or replicated(len(shape))
+                ),
             ) * 2
         return self._graph.add(op)
 

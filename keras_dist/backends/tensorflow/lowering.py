@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import keras
 
@@ -11,7 +12,6 @@ from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Value
 from keras_dist.backends.tensorflow.tensors import shards_of
 from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Nested
 
 
@@ -29,9 +29,11 @@ class Partitioned:
         program = execution.partition_function(function._inference_function, call)
         infos = [shards.operand.info for shards in map(shards_of, arguments) if shards]
         state = sum(
-            Value(info.content).nbytes // mesh.count(used_axes(info.home or ()))
+            Value(
+                replace(info.content, shape=mesh.shard_shape(info.content.shape or (), info.home))
+            ).nbytes
             for info in infos
-            if info.dtype == RESOURCE and info.content
+            if info.dtype == RESOURCE and info.content and info.home is not None
         )
         counts: Counter[tuple[str, tuple[str, ...], bool]] = Counter()
         sizes = counts.copy()

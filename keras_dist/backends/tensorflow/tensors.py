@@ -21,6 +21,7 @@ from keras_dist.backends.tensorflow.spmd.ir import (
 )
 from keras_dist.backends.tensorflow.spmd.program import Operand
 from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.padding import padded_copy
 from keras_dist.core.spec import replicated
 from keras_dist.core.types import Tensor
 
@@ -117,14 +118,20 @@ def relabel(tensor: tf.Tensor, placement: Placement) -> Tensor:
     )
 
 
-def from_host(array: np.ndarray, placement: Placement) -> Tensor:
-    mesh = placement.mesh
-    parts = []
+def from_host(array: np.ndarray, placement: Placement) -> Tensor | Shards:
+    mesh, spec, parts = placement.mesh, placement.spec, []
     with context.eager_mode():
         for index in meshes.own_devices(mesh):
+            own = array[(*mesh.box(index, array.shape, spec), ...)]
             with tf.device(meshes.device_names(mesh)[index]):
                 # A copy, because on a CPU the tensor could share the caller's memory.
-                parts.append(
-                    tf.constant(np.array(array[mesh.box(index, array.shape, placement.spec)]))
-                )
+                parts.append(tf.constant(padded_copy(own, mesh.shard_shape(array.shape, spec))))
+        if mesh.pads(array.shape, spec):
+            return loose_shards(parts, array.shape, placement)
         return pack_as(parts, placement)
+
+
+def loose_shards(parts: Sequence[Any], shape: Sequence[int], placement: Placement) -> Shards:
+    """What no DTensor can hold: padded parts, or descriptions of parts."""
+    info = Info(parts[0].dtype.as_datatype_enum, tuple(shape))
+    return Shards(placement, parts, Operand(info, placement.mesh.without_unit_axes(placement.spec)))

@@ -68,6 +68,13 @@ def _variable_holding(shard: tf.Tensor, device: str) -> Any:
     return handle
 
 
+def parts_of(variable: MeshVariable) -> list[tf.Tensor]:
+    """This process's shards, with their padding."""
+    shards: Any = tensors.shards_of(variable.handle)
+    with tf.init_scope(), record.stop_recording():
+        return [tf.raw_ops.ReadVariableOp(resource=x, dtype=variable.dtype) for x in shards.parts]
+
+
 def _announce_new_variable(graph: Any) -> None:
     """Makes `tf.function` trace again, as it does after a trace that made a `tf.Variable`.
 

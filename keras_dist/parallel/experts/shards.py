@@ -109,7 +109,8 @@ def _stored_spec(policy: Policy, variable: keras.Variable) -> Spec:
     record = variable_record(variable)
     is_known = record is not None and record.policy is policy and not policy.plans
     decision = record.decision if record and is_known else None
-    return decision.spec if decision else replicated(len(variable.shape))
+    spec = decision.spec if decision else replicated(len(variable.shape))
+    return policy.abstract_mesh.fit(variable.shape, spec)
 
 
 @dataclass(frozen=True)

@@ -41,13 +41,21 @@ class Tiling:
 
 
 def tiling_for(
-    roles: AxisRoles, tokens: int, width: int, classes: int, *, on_cpus: bool, gathers_tokens: bool
+    roles: AxisRoles,
+    tokens: int,
+    width: int,
+    classes: int,
+    *,
+    on_cpus: bool,
+    gathers_tokens: bool,
+    is_padded: bool,
 ) -> Tiling:
     """Along FSDP's axes the tokens travel if they are fewer than the classes, or if told to."""
     mesh = roles.mesh
     replicas = mesh.count(name for name in roles.tokens if name not in roles.weights)
     movable = roles.weights if gathers_tokens or tokens < classes * replicas else ()
-    class_axes = mesh.dividing_axes(classes, roles.outside_batch + movable)
+    class_axes = roles.outside_batch + movable
+    class_axes = class_axes if is_padded else mesh.dividing_axes(classes, class_axes)
     token_axes = tuple(n for n in roles.tokens + roles.outside_batch if n not in class_axes)
     gathered = tuple(name for name in roles.tokens if name in class_axes)
     own_classes = classes // mesh.count(class_axes)

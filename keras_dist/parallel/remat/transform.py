@@ -38,7 +38,9 @@ class Remat:
         count = len(self.blocks)
         levels = ((self.rung - index - 1) // count for index in range(count))
         return {
-            b: options[level] for b, level in zip(self.blocks, levels, strict=True) if level >= 0 or self.shares_code
+            b: options[level]
+            for b, level in zip(self.blocks, levels, strict=True)
+            if level >= 0 or self.shares_code
         }
 
     def __call__(self, step: Function) -> Function:
@@ -51,7 +53,11 @@ class Remat:
     def __str__(self) -> str:
         counts = Counter(keep for keep in self.keeps().values() if keep in _KEPT)
         kept = " and ".join(f"{count} keep {_KEPT[keep]}" for keep, count in counts.items())
-        return f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}" if kept else "nothing"
+        return (
+            f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}"
+            if kept
+            else "nothing"
+        )
 
 
 class _Trace:

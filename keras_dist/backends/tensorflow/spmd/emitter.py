@@ -10,13 +10,13 @@ import numpy as np
 from tensorflow.core.framework import attr_value_pb2
 
 from keras_dist.backends.tensorflow.flops import trips_of
-from keras_dist.backends.tensorflow.spmd import manual_ops, opdefs, variable_ops
+from keras_dist.backends.tensorflow.spmd import manual_ops, opdefs, padding, variable_ops
 from keras_dist.backends.tensorflow.spmd.buckets import Buckets
 from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, Refs, dtypes_of
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.rule import Results, Site, unchanged
-from keras_dist.backends.tensorflow.spmd.transfers import Network, Sharded, Span
+from keras_dist.backends.tensorflow.spmd.transfers import Network, Sharded, Span, local_shape
 from keras_dist.backends.tensorflow.spmd.transport import Transfer, Waits
 from keras_dist.backends.tensorflow.spmd.write_order import is_barrier
 from keras_dist.core.collectives import Exchange
@@ -130,6 +130,13 @@ class Emitter:
         def run(device: int, inputs: list[Ref]) -> list[Ref]:
             return self._node(op, device, inputs)
 
+        if any(map(self._mesh.pads, (value.dims for value in op.inputs), op.wanted)):
+            local = {
+                device: padding.with_neutral_padding(
+                    on, op, rule, local[device], self._mesh, device
+                )
+                for device, on in self._writers.items()
+            }
         site = Site(op, self._mesh, split, self._writers, self.network, local, run)
         if split and self._shares_memory and rule.lowering is unchanged and not rule.window:
             return self._once_for_each_shard(site, (*axes_of(split), *op.outputs[0].partial))
@@ -274,8 +281,8 @@ class Emitter:
         attrs = dict(op.attrs)
         holds_containers = "element_dtype" in attrs and attrs["element_dtype"].type in OPAQUE
         if any(cell.spec) and access.element_shape is not None and not holds_containers:
-            sizes = zip(cell.shape or (), cell.spec, strict=True)
-            shape = [-1 if size is None else size // self._mesh.count(axes) for size, axes in sizes]
+            sizes = local_shape(self._mesh, cell.shape or (), cell.spec)
+            shape = [-1 if size is None else size for size in sizes]
             position = access.element_shape
             inputs[position] = self._writers[device].like(inputs[position], np.array(shape))
         if op.type == "OptionalGetValue":

@@ -6,9 +6,10 @@ if all its users want only shards, so that masks, zeros and broadcasts are never
 
 from __future__ import annotations
 
+import functools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from keras_dist.backends.tensorflow.spmd import manual_ops, variable_ops
@@ -29,7 +30,8 @@ from keras_dist.backends.tensorflow.spmd.splits import Splitter
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Split, axes_of, partial_axes, spec_under
 from keras_dist.core.resharding import common_prefix
-from keras_dist.core.spec import Spec, close, replicated, used_axes
+from keras_dist.core.spec import Spec, close, pad, replicated, used_axes
+from keras_dist.core.types import Size
 
 
 @dataclass(eq=False)
@@ -51,7 +53,7 @@ class Cell:
     def spec_for(self, rank: int) -> Spec:
         return self.spec if any(self.spec) else replicated(rank)
 
-    def admit(self, mesh: Mesh, spec: Spec) -> bool:
+    def admit(self, fit: Callable[[Sequence[Size], Spec], Spec], spec: Spec) -> bool:
         """Takes on the splits of `spec` that add to its own. It only grows, so planning ends."""
         shape = self.shape
         if self.fixed or shape is None or len(spec) != len(shape):
@@ -59,7 +61,7 @@ class Cell:
         old = self.spec_for(len(shape))
         taken = used_axes(old)
         added = (tuple(name for name in axes if name not in taken) for axes in spec)
-        self.spec = mesh.fit(shape, tuple(a or b for a, b in zip(old, added, strict=True)))
+        self.spec = fit(shape, tuple(a or b for a, b in zip(old, added, strict=True)))
         return self.spec != old
 
 
@@ -67,13 +69,21 @@ class Plan:
     """Sets the layouts on a block, whose parameters must have theirs."""
 
     def __init__(
-        self, mesh: Mesh, block: Block, elements: Mapping[Value, Spec], static_only: bool = False
+        self,
+        mesh: Mesh,
+        block: Block,
+        elements: Mapping[Value, Spec],
+        static_only: bool = False,
+        padded: Iterable[int] = (),
     ) -> None:
         """`elements` gives the layout inside each container that is a parameter.
 
         `static_only` leaves tensors of unknown size whole, as those cannot go between processes.
+        Only the sizes in `padded`, and those of padded variables, are ever split unevenly.
         """
         self.mesh, self._static_only = mesh, static_only
+        self._padded = {*padded, *(size for x in block.params for size in _padded_sizes(mesh, x))}
+        self._fit = functools.partial(mesh.fit, paddable=self._padded)
         self.rules: dict[Op, LoweredRule] = {}
         self.splits: dict[Op, Split] = {}
         self.passed_terms: dict[Op, int] = {}
@@ -89,14 +99,15 @@ class Plan:
                 first, *rest = self._constrained(op, op.inputs[0].replicated)
                 # Between the rows and the features of an activation lies its sequence.
                 batch_axes += first + (rest[0] if len(rest) == 2 and not rest[1] else ())
-        self._splitter = Splitter(mesh, tuple(batch_axes))
+        self._splitter = Splitter(mesh, tuple(batch_axes), self._padded)
         for value, spec in elements.items():
             self._fix(self.cell(value), spec)
         self._forward(block)
         while self._grew:
             self._grew = False
             self._forward(block)
-        block.wanted = [value.spec for value in block.results]
+        # A DTensor's shards are even.
+        block.wanted = [mesh.fit(x.dims, pad(x.spec, x.rank), tuple(padded)) for x in block.results]
 
     def cell(self, value: Value) -> Cell:
         if value not in self._cells:
@@ -195,7 +206,7 @@ class Plan:
         spec = tuple(
             None if axes is None else tuple(n for n in axes if n in known) for axes in asked
         )
-        return self.mesh.without_unit_axes(self.mesh.fit(value.dims, close(spec, current)))
+        return self.mesh.without_unit_axes(self._fit(value.dims, close(spec, current)))
 
     def _apply(self, op: Op, split: Split) -> None:
         rule = self.rules[op]
@@ -226,7 +237,7 @@ class Plan:
             return
         cell = self.container_cell(op)
         if access.writes is not None:
-            self._grew |= cell.admit(self.mesh, element.spec[access.stacked :])
+            self._grew |= cell.admit(self._fit, element.spec[access.stacked :])
         spec = replicated(access.stacked) + cell.spec if any(cell.spec) else element.replicated
         if access.writes is not None:
             op.wanted[access.writes] = spec
@@ -269,7 +280,7 @@ class Plan:
     def _agree(self, output: Value, sources: list[Value]) -> Spec:
         cell = self.cell(output)
         for source in sources:
-            self._grew |= cell.admit(self.mesh, source.spec)
+            self._grew |= cell.admit(self._fit, source.spec)
         return cell.spec_for(output.rank)
 
     def refine(self, block: Block) -> None:
@@ -283,7 +294,7 @@ class Plan:
                 result = op.outputs[0]
                 shared = tuple(map(common_prefix, zip(*wishes[result], strict=True)))
                 old = self.splits[op]
-                new = self._splitter.extend(rule, old, rule.outputs[0], shared, result.partial)
+                new = self._splitter.extend(op, rule, old, rule.outputs[0], shared, result.partial)
                 if new != old:
                     self.splits[op] = new
                     op.wanted = [spec_under(new, dims) for dims in rule.inputs]
@@ -292,6 +303,12 @@ class Plan:
                 wishes[value].append(spec if len(spec) == value.rank else value.replicated)
             for inner in op.blocks:
                 self.refine(inner)
+
+
+def _padded_sizes(mesh: Mesh, variable: Value) -> list[int]:
+    shape = (variable.info.content.shape if variable.info.content else None) or ()
+    pairs = zip(shape, variable.info.home or (), strict=False)
+    return [size for size, axes in pairs if size and size % mesh.count(axes)]
 
 
 def _check_stays_local(op: Op) -> None:

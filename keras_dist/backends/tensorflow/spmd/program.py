@@ -41,11 +41,13 @@ class Program:
         mesh: Mesh,
         devices: Sequence[str],
         reader: Reader,
+        padded: Sequence[int] = (),
     ) -> None:
+        """Results may be split unevenly along dimensions of the sizes `padded`."""
         block = reader.read(source, [argument.info for argument in arguments])
         block.prune()
         self._spans_processes = len(set(map(process_of, devices))) > 1
-        plan = _plan(block, arguments, mesh, self._spans_processes)
+        plan = _plan(block, arguments, mesh, self._spans_processes, padded)
         self.gathers: list[Gather] = []
         computed = [value for op in block.walk() for value in op.outputs]
         self.layouts = {(value.dims, value.spec) for value in computed}
@@ -112,14 +114,16 @@ class Program:
             return execute.execute_with_cancellation(*arguments, cancellation) or []
 
 
-def _plan(block: Block, arguments: Sequence[Operand], mesh: Mesh, static_only: bool) -> Plan:
+def _plan(
+    block: Block, arguments: Sequence[Operand], mesh: Mesh, static_only: bool, padded: Sequence[int]
+) -> Plan:
     elements = {}
     for value, argument in zip(block.params, arguments, strict=True):
         if value.info.dtype == VARIANT:
             elements[value] = argument.spec
         elif value.info.dtype != RESOURCE:
             value.spec = pad(argument.spec, value.rank)
-    plan = Plan(mesh, block, elements, static_only)
+    plan = Plan(mesh, block, elements, static_only, padded)
     plan.refine(block)
     return plan
 

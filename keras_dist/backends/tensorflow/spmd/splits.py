@@ -1,8 +1,9 @@
 """Choosing how to split one op, given its rule and how its inputs arrive."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
+from keras_dist.backends.tensorflow.spmd.padding import tolerates_padding
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Dims, Factor, Split, axes_of, partial_axes, spec_under
@@ -11,7 +12,8 @@ from keras_dist.core.spec import Axes, Spec, used_axes
 
 
 class Splitter:
-    def __init__(self, mesh: Mesh, batch_axes: Axes) -> None:
+    def __init__(self, mesh: Mesh, batch_axes: Axes, padded: Container[int]) -> None:
+        self._padded = padded
         self._mesh = mesh
         self._batch_axes = batch_axes
 
@@ -29,14 +31,14 @@ class Splitter:
         for leader in {(dims, value.spec): (dims, value) for dims, value in sharded}.values():
             split: Split = {}
             for dims, value in (leader, *sharded):
-                split = self.extend(rule, split, dims, value.spec)
-            options += (split, *self._with_moved_axes(rule, split, *sharded[0]))
+                split = self.extend(op, rule, split, dims, value.spec)
+            options += (split, *self._with_moved_axes(op, rule, split, *sharded[0]))
         if len(options) == 1:
             return options[0]
         return min(options, key=lambda option: self._cost(op, rule, option))
 
     def extend(
-        self, rule: LoweredRule, split: Split, dims: Dims, spec: Spec, taken: Axes = ()
+        self, op: Op, rule: LoweredRule, split: Split, dims: Dims, spec: Spec, taken: Axes = ()
     ) -> Split:
         """Adds as much of `spec` as is compatible with what is already decided."""
         for factor, axes in zip(dims, spec, strict=True):
@@ -44,20 +46,24 @@ class Splitter:
             if factor is None or axes[: len(present)] != present:
                 continue
             for name in axes[len(present) :]:
-                longer = None if name in taken else self._append(rule, split, factor, name)
+                longer = None if name in taken else self._append(op, rule, split, factor, name)
                 if longer is None:
                     break
                 split = longer
         return split
 
-    def _append(self, rule: LoweredRule, split: Split, factor: Factor, name: str) -> Split | None:
+    def _append(
+        self, op: Op, rule: LoweredRule, split: Split, factor: Factor, name: str
+    ) -> Split | None:
         axes = (*split.get(factor, ()), name)
-        if name in axes_of(split) or rule.sizes[factor] % self._mesh.count(axes):
+        size = rule.sizes[factor]
+        may_pad = size in self._padded and tolerates_padding(op, rule, factor)
+        if name in axes_of(split) or (size % self._mesh.count(axes) and not may_pad):
             return None
         return {**split, factor: axes}
 
     def _with_moved_axes(
-        self, rule: LoweredRule, split: Split, dims: Dims, value: Value
+        self, op: Op, rule: LoweredRule, split: Split, dims: Dims, value: Value
     ) -> Iterator[Split]:
         """An axis that cannot stay on its dimension may move to another instead of gathering."""
         if value.from_variables or rule.window:
@@ -65,7 +71,7 @@ class Splitter:
         kept = [f for f in dims if f is not None and all(f in out for out in rule.outputs if out)]
         moved = split
         for name in used_axes(value.spec):
-            attempts = (self._append(rule, moved, factor, name) for factor in kept)
+            attempts = (self._append(op, rule, moved, factor, name) for factor in kept)
             moved = next((attempt for attempt in attempts if attempt), moved)
         if moved != split:
             yield moved

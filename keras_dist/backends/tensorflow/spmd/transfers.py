@@ -79,6 +79,33 @@ class Network:
         return self.collectives
 
     def reshard(self, x: Sharded, spec: Spec, after: Waits | None = None) -> Refs:
+        """Other axes pad a dimension otherwise, so between two such splits it is whole."""
+        mesh = self._mesh
+        repadded = [
+            have != want and (mesh.pads([size], (have,)) or mesh.pads([size], (want,)))
+            for size, have, want in zip(x.shape, x.spec, spec, strict=True)
+        ]
+        if any(flag and have for flag, have in zip(repadded, x.spec, strict=True)):
+            between = tuple(() if flag else axes for flag, axes in zip(repadded, spec, strict=True))
+            stored = _padded(mesh, x.shape, x.spec)
+            refs, after = self._along_route(x._replace(shape=stored), between, after), None
+            for dim in itertools.compress(range(len(spec)), repadded):
+                refs = self._sliced(refs, len(spec), dim, x.shape[dim], (), [0])
+            x = Sharded(refs, x.shape, between)
+        stored, refs = _padded(mesh, x.shape, spec), x.refs
+        if any(flag and want for flag, want in zip(repadded, spec, strict=True)):
+            widths = [
+                (0, b - a if flag else 0)
+                for flag, a, b in zip(repadded, x.shape, stored, strict=True)
+            ]
+            writers = {
+                ref: self._builder.on(ref.device or self._devices[d]) for d, ref in refs.items()
+            }
+            longer = {ref: on.op("Pad", ref, on.ints(widths)) for ref, on in writers.items()}
+            refs = {device: longer[ref] for device, ref in refs.items()}
+        return self._along_route(x._replace(refs=refs, shape=stored), spec, after)
+
+    def _along_route(self, x: Sharded, spec: Spec, after: Waits | None) -> Refs:
         refs, have = x.refs, x.spec
         for move in route(self._mesh, x.shape, x.spec, spec, x.partial):
             shape = local_shape(self._mesh, x.shape, have)
@@ -120,7 +147,7 @@ class Network:
             if span is None or spec[dim] or span == (0, shape[dim]):
                 continue
             count, whole = self._mesh.count(x.spec[dim]), x.shape[dim] or span[1]
-            each = whole // count
+            each = -(-whole // count)
             length = min(each, span[1] - span[0])
             starts = np.clip(span[0] - each * np.arange(count), 0, each - length)
             refs = self._sliced(refs, len(shape), dim, length, x.spec[dim], starts.tolist())
@@ -156,7 +183,14 @@ class Network:
 
 
 def local_shape(mesh: Mesh, shape: Sequence[Size], spec: Spec) -> tuple[Size, ...]:
-    return tuple(size and size // mesh.count(axes) for size, axes in zip(shape, spec, strict=True))
+    return tuple(
+        size and -(-size // mesh.count(axes)) for size, axes in zip(shape, spec, strict=True)
+    )
+
+
+def _padded(mesh: Mesh, shape: Sequence[Size], spec: Spec) -> tuple[Size, ...]:
+    sizes = zip(local_shape(mesh, shape, spec), spec, strict=True)
+    return tuple(size and size * mesh.count(axes) for size, axes in sizes)
 
 
 def _known(shape: Sequence[Size]) -> list[int]:

@@ -19,7 +19,7 @@ _REFUSING_SOME_VALUES = tuple(
     Cholesky MatrixInverse MatrixSolve Lu SelfAdjointEig Svd
     """.split()
 )
-_DIVISIONS = {"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "Pow"}
+DIVISIONS = {"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "Pow"}
 _NEVER_FAILING = {CONSTRAINT, manual_ops.MANUAL, "Const", *variable_ops.SHARD_BY_SHARD}
 
 
@@ -78,7 +78,7 @@ def _can_fail(op: Op, plan: Plan) -> bool:
     # A gradient uses the indices and shapes that its forward op has accepted.
     if op.type in _NEVER_FAILING or op.type == "NoOp" or "gradient_tape/" in op.name:
         return False
-    if op.type in _DIVISIONS:
+    if op.type in DIVISIONS:
         return tf.as_dtype(op.outputs[0].info.dtype).is_integer and op.const(1) is None
     is_understood = op in plan.rules and all(value.info.is_static for value in op.inputs)
     return op.type.startswith(_REFUSING_SOME_VALUES) or not is_understood

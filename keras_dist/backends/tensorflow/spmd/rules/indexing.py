@@ -26,7 +26,7 @@ def _own_rows(site: Site, device: int, indices: Ref, size: int) -> tuple[Ref, Re
     An index that is out of range is nobody else's, so the kernel reports it as on one device.
     """
     on = site.writers[device]
-    rows = size // site.count(_ROWS)
+    rows = -(-size // site.count(_ROWS))
     start = rows * site.index(device, _ROWS)
 
     def within(low: int, high: int) -> Ref:
@@ -98,7 +98,7 @@ def _summed_segments(site: Site, device: int) -> list[Ref]:
         # The kernel drops negative ids.
         ids, count = (
             _replace_where(on, foreign, -1, local),
-            on.like(count, size // site.count(_ROWS)),
+            on.like(count, -(-size // site.count(_ROWS))),
         )
     return site.run(device, [data, ids, count])
 

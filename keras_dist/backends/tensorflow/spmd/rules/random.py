@@ -18,7 +18,7 @@ PHILOX_OR_AUTO = (1, 3)
 _GROUP = 4
 _DTYPES_IN_GROUPS = (tf.float32, tf.float16, tf.bfloat16, tf.int32)
 # How far the counter moves for each group. Rejection sampling reserves room for its retries.
-_COUNTER_STEP = {
+COUNTER_STEP = {
     "StatelessRandomUniformV2": 1,
     "StatelessRandomUniformIntV2": 1,
     "StatelessRandomNormalV2": 1,
@@ -26,7 +26,7 @@ _COUNTER_STEP = {
 }
 
 
-@rule_for(*_COUNTER_STEP)
+@rule_for(*COUNTER_STEP)
 def _random(op: Op) -> LoweredRule | None:
     result = op.outputs[0]
     if op.xla or op.const(3) not in PHILOX_OR_AUTO or op.inputs[2].dims != (2,):
@@ -44,7 +44,7 @@ def _drawn(site: Site) -> Results:
     shape, spec = shape[first:], spec[first:]
     if rows > 1:
         shape, spec = (rows, *shape), ((), *spec)
-    others, kept = used_axes(spec[1:]), shape[0] // mesh.count(spec[0])
+    others, kept = used_axes(spec[1:]), -(-shape[0] // mesh.count(spec[0]))
     each = -(-kept // mesh.count(others))  # The last may draw rows that are then dropped.
     refs = {}
     for device in site.writers:
@@ -64,7 +64,7 @@ def _draw_rows(site: Site, device: int, start: int, stop: int, row: tuple[int, .
     shape, key, counter, *rest = site.inputs[device]
     count = (stop - start) * math.prod(row)
     groups, extra = divmod(start * math.prod(row), _GROUP)
-    skip = on.like(counter, [groups * _COUNTER_STEP[site.op.type], 0])
+    skip = on.like(counter, [groups * COUNTER_STEP[site.op.type], 0])
     inputs = [on.like(shape, [extra + count]), key, on.op("AddV2", counter, skip), *rest]
     (drawn,) = site.run(device, inputs)
     if extra:

@@ -7,7 +7,7 @@ from keras_dist.backends.tensorflow.spmd.ir import Op
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Site, each_device, rule_for
 from keras_dist.core.op_rules import all_but
 
-_REDUCERS = {
+REDUCERS = {
     "Sum": "AddN",
     "Mean": "AddN",
     "Prod": "Mul",
@@ -18,7 +18,7 @@ _REDUCERS = {
 }
 
 
-@rule_for(*_REDUCERS)
+@rule_for(*REDUCERS)
 def _reduction(op: Op) -> LoweredRule | None:
     if op.const(1) is None:
         return None
@@ -26,7 +26,7 @@ def _reduction(op: Op) -> LoweredRule | None:
     kept = all_but(rank, *op.const(1).flat)
     if not op.attrs["keep_dims"].b:
         kept = [factor for factor in kept if factor is not None]
-    rule = LoweredRule([range(rank)], [kept], _REDUCERS[op.type], linear=op.type == "Sum")
+    rule = LoweredRule([range(rank)], [kept], REDUCERS[op.type], linear=op.type == "Sum")
     if op.type == "Mean":
         rule.lowering = _mean
         if tf.as_dtype(op.outputs[0].info.dtype).is_integer:
@@ -38,7 +38,12 @@ def _reduction(op: Op) -> LoweredRule | None:
 def _mean(site: Site, device: int) -> list[Ref]:
     on = site.writers[device]
     (mean,) = site.run(device, site.inputs[device])
-    terms = site.mesh.count(site.op.outputs[0].partial)
+    (source, _), result = site.op.inputs, site.op.outputs[0]
+    terms: float = site.mesh.count(result.partial)
+    if terms > 1:  # A shard's mean has counted its padding.
+        for size, axes in zip(source.dims, site.op.wanted[0], strict=True):
+            if set(axes) & set(result.partial):
+                terms *= size / (size + -size % site.mesh.count(axes))
     return [mean if terms == 1 else on.op("RealDiv", mean, on.like(mean, terms))]
 
 

@@ -1,0 +1,46 @@
+"""When a variable that its axes do not divide is stored padded, and what that wastes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_dist.core.derived_specs import spread
+from keras_dist.core.mesh import Box, Mesh
+from keras_dist.core.spec import Axes, Spec, replace, used_axes
+
+MOST_PADDING = 0.25
+LITTLE_PADDING = 0.02
+"""Below this share, padding is worth any communication that it saves."""
+
+
+def padding_share(mesh: Mesh, shape: Sequence[int], spec: Spec) -> float:
+    """Of what is stored."""
+    stored = math.prod(mesh.padded_shape(shape, spec))
+    return (stored - math.prod(shape)) / stored if stored else 0
+
+
+def fit_padded(mesh: Mesh, shape: Sequence[int], spec: Spec) -> Spec:
+    """`spec`, unless too much would be padding. Then it loses the axes that do not divide."""
+    is_worth_it = math.prod(shape) and padding_share(mesh, shape, spec) <= MOST_PADDING
+    return spec if is_worth_it else mesh.fit(shape, spec)
+
+
+def spread_padded(mesh: Mesh, shape: Sequence[int], spec: Spec, axes: Axes) -> Spec:
+    """As `spread`. The axes that divide no dimension then go where they need least padding."""
+    spec = spread(mesh, shape, spec, axes)
+    missing = tuple(name for name in axes if name not in used_axes(spec) and mesh.sizes[name] > 1)
+    options = [replace(spec, dim, own + missing) for dim, own in enumerate(spec)]
+    best = min(options, key=lambda option: padding_share(mesh, shape, option), default=spec)
+    return best if fit_padded(mesh, shape, best) == best else spec
+
+
+def corner(shape: Sequence[int]) -> Box:
+    """Where the values lie in a padded array."""
+    return tuple(map(slice, shape))
+
+
+def padded_copy(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    result = np.zeros(shape, array.dtype)
+    result[(*corner(array.shape), ...)] = array
+    return result
