@@ -33,12 +33,13 @@ RULES = {".*embeddings": (("model", "batch"),), ".*head/kernel": (None, "model")
 RULES[".*head/bias"] = ("model",)
 
 
-def table_model(optimizer="adam", words=WORDS, prepare=None, **options):
+def table_model(optimizer=None, words=WORDS, prepare=None, **options):
     table = layers.Embedding(words, 7, "he_normal", name="table")
     head = layers.Dense(words, "softmax", bias_initializer="normal", name="head", **options)
     model = keras.Sequential([keras.Input((3,), dtype="int32"), table, head], name="model")
     if prepare:
         prepare(model)
+    optimizer = optimizer or keras.optimizers.Adam(name="adam")
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
 

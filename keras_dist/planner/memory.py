@@ -139,19 +139,41 @@ class Fusion:
                 needed.update(op.inputs)
         return ops
 
-    def memory(self) -> Memory:
-        grouping, flows, share = self._grouping, self._grouping.flows, self._storage.share
+    def bytes_touched(self, op: Op) -> tuple[float, ...]:
+        """For each input and output, what the op reads or writes of it on all devices."""
+        flows = self._grouping.flows
+        inputs = [flows[x].elements * x.itemsize if x in flows else 0 for x in op.inputs]
+        outputs = [value.nbytes * (value in self.stored) for value in op.outputs]
+        if op.kind == "source":
+            return (0,) * (len(inputs) + len(outputs))
+        if op.kind in ("fused", "view"):
+            read = sum(root.nbytes for root in self.reads[op]) / len(outputs)
+            return (*[0] * len(inputs), *(size and size + min(read, 4 * size) for size in outputs))
+        if op.name in LOOKUPS:
+            inputs[0] = min(inputs[0], outputs[0])
+        return (*inputs, *outputs)
+
+    def lifetimes(self) -> tuple[dict[Op, int], dict[Value, tuple[int, int]]]:
+        """The moment of each op, and the first and last of each stored tensor."""
+        moments: dict[Op, int] = {}
         starts: dict[Value, int] = {}
         stops: dict[Value, int] = {}
-        buffers = []
-        awaited, products = self.awaited(), [0] * _OVERLAP
-        for index, (op, (group, options)) in enumerate(grouping.placed.items()):
+        awaited = self.awaited()
+        for index, op in enumerate(self._grouping.placed):
             # The optimizer's work comes last in the program, but runs once its gradient is there.
             ready = max((starts.get(value, 0) for value in op.inputs), default=0)
-            moment = index if op in awaited else ready
+            moment = moments[op] = index if op in awaited else ready
             starts.update(dict.fromkeys(op.outputs, moment))
             for root in self.reads[op]:
                 stops[root] = max(stops.get(root, 0), moment)
+        stored = (value for value in self._grouping.flows if value in self.stored)
+        return moments, {x: (starts[x], max(stops.get(x, 0), starts[x])) for x in stored}
+
+    def memory(self) -> Memory:
+        grouping, flows, share = self._grouping, self._grouping.flows, self._storage.share
+        (moments, lifetimes), buffers, products = self.lifetimes(), [], [0] * _OVERLAP
+        for op, (group, options) in grouping.placed.items():
+            moment = moments[op]
             if op.kind not in ("product", "opaque"):
                 continue
             for value, layouts in zip(op.inputs, options.layouts, strict=False):
@@ -165,12 +187,10 @@ class Fusion:
         lasting = [value for state in self._graph.states for value in state.op.outputs]
         arriving = [op.inputs[0] for op in self._graph.batch]
         lasting += arriving
-        for value in lasting:
-            starts[value], stops[value] = 0, len(grouping.placed)
+        lifetimes |= dict.fromkeys(lasting, (0, len(grouping.placed)))
         reused = self._returned.difference(lasting) | self._inputs
         for value, flow in flows.items():
             if value in self.stored and value not in reused:
                 nbytes = value.nbytes * share(value, flow.layouts, is_tiled=value not in arriving)
-                stop = max(stops.get(value, 0), starts[value])
-                buffers.append(Buffer(starts[value], stop, flow.group.decision, nbytes))
+                buffers.append(Buffer(*lifetimes[value], flow.group.decision, nbytes))
         return Memory(buffers, sum(value.nbytes for value in lasting if value not in flows))

@@ -11,7 +11,7 @@ from keras_dist.core.graph import Graph, Op, Value
 from keras_dist.core.spec import Spec, replicated
 from keras_dist.planner.costs import Network
 from keras_dist.planner.groups import Group, Grouping
-from keras_dist.planner.memory import LOOKUPS, Fusion, Storage
+from keras_dist.planner.memory import Fusion, Storage
 from keras_dist.planner.relaxation import Link
 from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
@@ -42,7 +42,7 @@ class Problem:
         work: Counter[tuple] = Counter()
         examples = {}
         for op, (group, options) in self.grouping.placed.items():
-            moved = self._bytes_touched(op, fusion)
+            moved = fusion.bytes_touched(op)
             key = (group.decision, options, op.flops, moved, op.name == "variable")
             work[key] += op.runs
             examples[key] = op
@@ -70,20 +70,6 @@ class Problem:
             self.transfers.append((edge, table))
         parts = [Link(*ends, table) for ends, table in links.items()]
         self.costs = Costs(own, parts, fusion.memory())
-
-    def _bytes_touched(self, op: Op, fusion: Fusion) -> tuple[float, ...]:
-        """For each input and output, what the op reads or writes of it on all devices."""
-        flows = self.grouping.flows
-        inputs = [flows[x].elements * x.itemsize if x in flows else 0 for x in op.inputs]
-        outputs = [value.nbytes * (value in fusion.stored) for value in op.outputs]
-        if op.kind == "source":
-            return (0,) * (len(inputs) + len(outputs))
-        if op.kind in ("fused", "view"):
-            read = sum(root.nbytes for root in fusion.reads[op]) / len(outputs)
-            return (*[0] * len(inputs), *(size and size + min(read, 4 * size) for size in outputs))
-        if op.name in LOOKUPS:
-            inputs[0] = min(inputs[0], outputs[0])
-        return (*inputs, *outputs)
 
     def _seconds(self, op: Op, touched: Sequence[float]) -> np.ndarray:
         options, chip = self.grouping.placed[op][1], self.network.hardware

@@ -11,7 +11,6 @@ from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
 from keras_dist.backends.tensorflow.spmd.rules import elementwise, random, reductions
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule
-from keras_dist.backends.tensorflow.spmd.write_order import DIVISIONS
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Factor
 from keras_dist.core.spec import Spec
@@ -32,7 +31,7 @@ _HARMLESS = {
 
 
 def tolerates_padding(op: Op, rule: LoweredRule, factor: Factor) -> bool:
-    if op.type in DIVISIONS and tf.as_dtype(op.outputs[0].info.dtype).is_integer:
+    if op.type in elementwise.DIVISIONS and tf.as_dtype(op.outputs[0].info.dtype).is_integer:
         return False
     operands = zip((*rule.inputs, *rule.outputs), op.inputs + op.outputs, strict=True)
     sizes = {value.dims[dims.index(factor)] for dims, value in operands if factor in dims}

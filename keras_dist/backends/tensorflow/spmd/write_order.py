@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_dist.backends.tensorflow.spmd import manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, Block, Op
 from keras_dist.backends.tensorflow.spmd.planner import Plan
+from keras_dist.backends.tensorflow.spmd.rules.elementwise import DIVISIONS
 
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2", "EagerPyFunc", "PyFunc", "PyFuncStateless"}
 _REFUSING_SOME_VALUES = tuple(
@@ -19,7 +20,6 @@ _REFUSING_SOME_VALUES = tuple(
     Cholesky MatrixInverse MatrixSolve Lu SelfAdjointEig Svd
     """.split()
 )
-DIVISIONS = {"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "Pow"}
 _NEVER_FAILING = {CONSTRAINT, manual_ops.MANUAL, "Const", *variable_ops.SHARD_BY_SHARD}
 
 

@@ -16,6 +16,8 @@ BINARY = """
     MulNoNan NextAfter NotEqual Polygamma Pow RealDiv RightShift SquaredDifference Sub TruncateDiv
     TruncateMod Xdivy Xlog1py Xlogy
 """.split()
+DIVISIONS = {"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "Pow"}
+"""Of integers, these can fail."""
 GRADIENTS = """
     EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
     SoftplusGrad SoftsignGrad SqrtGrad TanhGrad

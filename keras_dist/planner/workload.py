@@ -1,0 +1,90 @@
+"""A job as `search` sees it, and the ways to give devices their roles in it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keras_dist.core.padding import LITTLE_PADDING
+from keras_dist.planner.demands import Demands
+
+_MOST_WEIGHTS = 0.8
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    state_bytes: int
+    """With its slots."""
+    copy_bytes: int
+    """As products take it. None for a table that is only looked up."""
+    gradient_bytes: int
+    features: int
+    """The size of the dimension that a tensor axis would split."""
+    experts: int
+    classes: int
+    """If it is the projection of a fused loss."""
+    block: int | None
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    rows: int
+    length: int
+    """Of the sequence. 1 if the model has none that a context axis could split."""
+    weights: list[Weight]
+    blocks: int
+    demands: Demands
+
+
+class Sizes(NamedTuple):
+    """Of a mesh's axes, in its order."""
+
+    data: int = 1
+    fsdp: int = 1
+    expert: int = 1
+    context: int = 1
+    tensor: int = 1
+
+
+class Arrangement(NamedTuple):
+    inside: Sizes
+    """A node or slice."""
+    across: Sizes
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(*(a * b for a, b in zip(self.inside, self.across, strict=True)))
+
+
+def arrangements(job: Workload, per_node: int, nodes: int) -> Iterator[Arrangement]:
+    """Those in which the tensor, context and expert axes have something that they divide."""
+    matrices = [weight for weight in job.weights if len(weight.shape) > 1]
+    total = sum(weight.state_bytes for weight in matrices)
+    counts = [weight.experts for weight in matrices if weight.experts]
+
+    def splits_most(count: int) -> bool:
+        nearly = (w for w in matrices if -w.features % count < LITTLE_PADDING * w.features)
+        return sum(weight.state_bytes for weight in nearly) >= _MOST_WEIGHTS * total > 0
+
+    tensor_sizes = {1, *filter(splits_most, _divisors(per_node * nodes))}
+    for each in itertools.starmap(
+        Arrangement, itertools.product(*map(_factors, (per_node, nodes)))
+    ):
+        sizes = each.sizes
+        divides = job.length % sizes.context == 0 and math.gcd(*counts or [1]) % sizes.expert == 0
+        if divides and sizes.tensor in tensor_sizes:
+            yield each
+
+
+def _divisors(count: int) -> list[int]:
+    return [size for size in range(1, count + 1) if count % size == 0]
+
+
+def _factors(count: int, first: tuple[int, ...] = ()) -> Iterator[Sizes]:
+    if len(first) == len(Sizes._fields) - 1:
+        yield Sizes(*first, count)
+        return
+    for size in reversed(_divisors(count)):
+        yield from _factors(count // size, (*first, size))

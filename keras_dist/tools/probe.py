@@ -1,0 +1,120 @@
+"""Reading, from one trace with no weights, what `search` must know of a job."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import keras
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.backends.ownership import process_index
+from keras_dist.backends.scopes import labelling_ops
+from keras_dist.core.errors import LayoutWarning
+from keras_dist.core.graph import Graph, Variable
+from keras_dist.core.types import Device, Nested, StepKind, Transform
+from keras_dist.distributions import tensor_parallel
+from keras_dist.distributions.fully_sharded import FullyShardedDataParallel
+from keras_dist.model.inventory import inventory
+from keras_dist.model.policy import VariableInfo
+from keras_dist.model.records import layer_record
+from keras_dist.model.sizes import item_bytes, variable_bytes
+from keras_dist.parallel.experts.weights import expert_count
+from keras_dist.parallel.fused_loss import heads
+from keras_dist.parallel.remat.blocks import repeated_blocks
+from keras_dist.planner.demands import demands_of
+from keras_dist.planner.workload import Weight, Workload
+from keras_dist.sharding.device_mesh import DeviceMesh
+from keras_dist.tools.dry_run import run_dry
+
+
+class _Read(BaseException):
+    """Ends `fit` before its first step."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+
+
+class _Probe(FullyShardedDataParallel):
+    """Asks to plan the step, which is how it gets to see it before anything is compiled."""
+
+    plans = True
+
+    def wants_plan(self, model: keras.Model, kind: StepKind) -> bool:
+        return True
+
+    def plan_step(
+        self, model: keras.Model, kind: StepKind, batch: Nested, share: float, transform: Transform
+    ) -> None:
+        infos = inventory(model)
+        variables = [
+            Variable(
+                s.key, s.shape, item_bytes(s.variable), None, s.weight and s.weight.key, s.variable
+            )
+            for s in infos
+        ]
+        with labelling_ops.set(True):
+            graph, _ = backend().tracer.read_step(
+                model, kind, batch, variables, self.roles, transform
+            )
+        raise _Read(_workload(model, infos, graph))
+
+
+def read_workload(
+    build_model: Callable[[], keras.Model],
+    batch_for: Callable[[keras.Model], Nested],
+    devices: Sequence[Device],
+    verbose: bool,
+) -> Workload:
+    own = (x for x in devices if backend().processes.owner_of(x) == process_index())
+    mesh = DeviceMesh((1,), ("one",), [next(own, devices[0])])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", LayoutWarning)  # The winner's dry run gives its own.
+            run_dry(build_model, batch_for, _Probe(mesh, batch_dim_name="one", remat=None), verbose)
+    except _Read as read:
+        return read.workload
+    raise ValueError("The model's `fit` ran no train step of Keras's, so there is none to read.")
+
+
+def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Workload:
+    blocks = repeated_blocks(model)
+    paths = {compat.scope_path(x): index for index, each in enumerate(blocks) for x in each.layers}
+
+    @functools.cache
+    def block_of(path: str) -> int | None:
+        return paths.get(path, block_of(path.rpartition("/")[0])) if path else None
+
+    weights = [info for info in infos if info.record.role != "slot"]
+    demands = demands_of(graph, block_of, {info.key for info in weights if expert_count(info)})
+    state = {info.key: variable_bytes(info.variable) for info in weights}
+    for slot in (info for info in infos if info.weight):
+        state[slot.weight.key] += variable_bytes(slot.variable)  # type: ignore[union-attr]
+    is_fused = layer_record(model).loss_paths.get("train", "").startswith("fused")
+
+    def described(info: VariableInfo) -> Weight:
+        dims = tensor_parallel.role_of(info).dims if len(info.shape) > 1 else ()
+        classes = heads.classes_of(info.layer) if is_fused and info.layer else 0
+        is_head = classes >= heads.MANY_CLASSES and classes in info.shape
+        size = math.prod(info.shape)
+        return Weight(
+            info.shape,
+            state[info.key],
+            size * demands.copies.get(info.key, 0),
+            variable_bytes(info.variable)
+            * bool(info.variable.trainable and info.record.role == "weight"),
+            info.shape[dims[0]] if dims else 0,
+            expert_count(info) or 0,
+            classes * (is_head and info.key in demands.copies),
+            block_of(info.key),
+        )
+
+    shape = max((op.outputs[0].shape for op in graph.batch), key=len)[:2] if graph.batch else ()
+    rows, length = (*shape, 1, 1)[:2]
+    has_sequence = any(
+        len(x.shape) == 3 and x.shape[:2] == shape for op in graph.ops for x in op.outputs
+    )
+    is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in compat.all_layers(model))
+    length = length if has_sequence and not is_recurrent else 1
+    return Workload(model.name, rows, length, list(map(described, weights)), len(blocks), demands)
