@@ -24,6 +24,5 @@ def compiled(name, meshes):
             mesh, batch_dim_name="fsdp", extra_data_axis="data", remat=remat, **axes
         )
         report = kd.dry_run(build, *batch, distribution=distribution, verbose=False)
-        accessed = report.compiled.cost_analysis()["bytes accessed"]
-        figures.append({**report.to_dict(), "bytes_accessed": accessed})
+        figures.append(report.to_dict())
     return figures

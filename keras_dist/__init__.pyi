@@ -23,6 +23,7 @@ from .sharding.tensor_layout import TensorLayout as TensorLayout
 from .sharding.tensor_layout import get_layout as get_layout
 from .sharding.tensor_layout import distribute_tensor as distribute_tensor
 from .tools.dry_run import dry_run as dry_run
+from .tools.search import search as search
 from .tools.summary import summary as summary
 from .tools.variable_map import get_variable_map as get_variable_map
 from .tools.visualize import visualize as visualize

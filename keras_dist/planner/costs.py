@@ -13,7 +13,7 @@ LAUNCH_SECONDS = 2e-6
 # Passes over a tensor's bytes, read from the TPU compiler's cycles. An all-to-all between the two
 # dimensions of a convolution's tiles must take every tile apart.
 _PACKING_PASSES, _RETILING_PASSES = 4, 16
-_NEVER_HIDDEN = 0.2
+NEVER_HIDDEN = 0.2
 
 
 class Network:
@@ -96,7 +96,7 @@ class Network:
         if is_cpu(self.hardware):  # The same cores move the data.
             return seconds
         is_inside = ((have[:, None] == want[None]) | (np.array(self._across) == 1)).all(-1)
-        return np.maximum(seconds - is_inside * working, _NEVER_HIDDEN * seconds)
+        return np.maximum(seconds - is_inside * working, NEVER_HIDDEN * seconds)
 
     def bytes_moved(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> float:
         """The sizes of the collectives from one layout to another, as a dry run counts them."""

@@ -1,4 +1,4 @@
-"""What a train step needs in all, read from its graph for one device, and sorted by what divides it.
+"""What a train step needs in all, from its graph for one device, sorted by what divides it.
 
 One trace then serves every mesh. Tensor parallelism is followed in the way of Megatron: a product
 with a weight splits the features of a whole input, and makes partial sums of a split one.

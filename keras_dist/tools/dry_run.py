@@ -68,17 +68,21 @@ def dry_run(
     report = keras_dist.dry_run(build_model, np.ones((8, 8)), np.ones((8, 16)), distribution=fsdp)
     ```
     """
-    if isinstance(build_model, keras.layers.Layer) or not callable(build_model):
-        raise TypeError(
-            "build_model must be a function that makes and compiles the model, so that no weights "
-            f"are allocated, but is {build_model!r}."
-        )
+    check_builder(build_model)
     if not isinstance(distribution, Policy):
         raise TypeError(f"Expected one of keras_dist's distributions, but got {distribution!r}.")
     report = run_dry(build_model, lambda _: (x, y, sample_weight), distribution, verbose)
     if verbose:
         print(report)
     return report
+
+
+def check_builder(build_model: object) -> None:
+    if isinstance(build_model, keras.layers.Layer) or not callable(build_model):
+        raise TypeError(
+            "build_model must be a function that makes and compiles the model, so that no weights "
+            f"are allocated, but is {build_model!r}."
+        )
 
 
 def run_dry(

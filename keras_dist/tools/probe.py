@@ -91,12 +91,12 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
     state = {info.key: variable_bytes(info.variable) for info in weights}
     for slot in (info for info in infos if info.weight):
         state[slot.weight.key] += variable_bytes(slot.variable)  # type: ignore[union-attr]
-    is_fused = layer_record(model).loss_paths.get("train", "").startswith("fused")
+    loss_path = layer_record(model).loss_paths.get("train", "")
 
     def described(info: VariableInfo) -> Weight:
         dims = tensor_parallel.role_of(info).dims if len(info.shape) > 1 else ()
-        classes = heads.classes_of(info.layer) if is_fused and info.layer else 0
-        is_head = classes >= heads.MANY_CLASSES and classes in info.shape
+        is_head = info.layer and loss_path.startswith(f"fused with {info.layer.name!r}")
+        classes = heads.classes_of(info.layer) if is_head else 0
         size = math.prod(info.shape)
         return Weight(
             info.shape,
@@ -106,7 +106,7 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
             * bool(info.variable.trainable and info.record.role == "weight"),
             info.shape[dims[0]] if dims else 0,
             expert_count(info) or 0,
-            classes * (is_head and info.key in demands.copies),
+            classes * (classes in info.shape and info.key in demands.copies),
             block_of(info.key),
         )
 

@@ -1,0 +1,108 @@
+"""The peak and the time of a step under FSDP and its other axes, with no compiler."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_dist.core.chips import is_cpu
+from keras_dist.core.hardware import Hardware
+from keras_dist.planner.costs import NEVER_HIDDEN
+from keras_dist.planner.workload import Arrangement, Weight, Workload
+
+_STORING = ("fsdp", "expert", "context")
+_WITH_OTHER_TOKENS = ("data", *_STORING)
+
+
+class Estimate(NamedTuple):
+    """For one device."""
+
+    peak_bytes: int
+    seconds: float
+    limited_by: str
+
+
+class Estimator:
+    def __init__(
+        self, job: Workload, arrangement: Arrangement, hardware: Hardware, remat: bool
+    ) -> None:
+        self._job, self._arrangement, self._chip = job, arrangement, hardware
+        self._sizes, self._remat = arrangement.sizes, remat
+        self._weights = Counter(
+            weight._replace(block=weight.block is not None) for weight in job.weights
+        )
+        self._storing = self._count(_STORING)
+        self.batch_shards = self._count(("data", "fsdp", "expert"))
+
+    def estimate(self) -> Estimate:
+        job, chip = self._job, self._chip
+        demands, shares = job.demands, self._shares(job.rows)
+        more = 1 + self._remat * demands.repeated_flops / (demands.flops or 1)
+        computing = more * demands.flops * shares[1] / chip.flops
+        reading = more * float(demands.touched @ shares) / chip.memory_bandwidth
+        working = max(computing, reading)
+        of_weights = sum(n * self._weight_seconds(weight) for weight, n in self._weights.items())
+        of_activations = self._activation_seconds(more)
+        # As in a plan, weights and gradients travel while the device works, and activations do not.
+        hidden = 0 if is_cpu(chip) else min(working, (1 - NEVER_HIDDEN) * of_weights)
+        parts = {"compute": computing, "memory": reading, "network": of_weights + of_activations}
+        seconds = working + parts["network"] - hidden
+        return Estimate(self.peak_bytes(job.rows), seconds, max(parts, key=parts.__getitem__))
+
+    def peak_bytes(self, rows: int) -> int:
+        job, tensor = self._job, self._sizes.tensor
+        held = job.demands.held_with_remat if self._remat else job.demands.held
+        state = copies = largest = 0.0
+        for weight, count in self._weights.items():
+            state += (
+                count * weight.state_bytes / (self._storing * tensor) ** (len(weight.shape) > 1)
+            )
+            kept = self._count(self._kept_axes(weight, rows))
+            is_brief = weight.block and (
+                self._remat or (weight.experts and kept < self._storing * tensor)
+            )
+            copies += count * weight.copy_bytes / kept * (2 / job.blocks if is_brief else 1)
+            largest = max(largest, weight.gradient_bytes / kept)
+        return math.ceil(state + copies + largest + (self._shares(rows) @ held).max())
+
+    def _shares(self, rows: int) -> np.ndarray:
+        """A device's part of each kind of tensor, for a batch of so many rows."""
+        sizes = self._sizes
+        tokens = math.ceil(rows / self.batch_shards) / self._job.rows / sizes.context
+        return np.array([tokens, tokens / sizes.tensor, 1 / (self._storing * sizes.tensor)])
+
+    def _kept_axes(self, weight: Weight, rows: int) -> tuple[str, ...]:
+        """Those along which a weight stays split while it is used."""
+        if len(weight.shape) < 2:
+            return ()
+        if weight.experts:
+            return ("expert", "tensor")
+        tokens_travel = rows * self._job.length < weight.classes * self._sizes.data
+        is_table = not weight.copy_bytes and weight.shape[0] > weight.shape[1]
+        return (*_STORING, "tensor") if tokens_travel or is_table else ("tensor",)
+
+    def _weight_seconds(self, weight: Weight) -> float:
+        kept = self._kept_axes(weight, self._job.rows)
+        gathered = tuple(name for name in _STORING if name not in kept and len(weight.shape) > 1)
+        summed = tuple(name for name in _WITH_OTHER_TOKENS if name not in (*kept, *gathered))
+        passes = 1 + bool(weight.block and (self._remat or weight.experts))
+        gradient = weight.gradient_bytes and (weight.copy_bytes or weight.gradient_bytes)
+        seconds = passes * self._gather(weight.copy_bytes / self._count(kept), gathered)
+        seconds += self._gather(gradient / self._count(kept), gathered)
+        return seconds + 2 * self._gather(gradient / self._count(kept + gathered), summed)
+
+    def _activation_seconds(self, more: float) -> float:
+        demands, sizes = self._job.demands, self._sizes
+        tokens = self._shares(self._job.rows)[0] * more
+        seconds = 2 * self._gather(demands.summed * tokens, ("tensor",))
+        keys = demands.attended * tokens * sizes.context / sizes.tensor
+        seconds += 3 * self._gather(keys, ("context",))
+        return seconds + 4 * self._gather(demands.routed * tokens * sizes.expert, ("expert",))
+
+    def _count(self, axes: tuple[str, ...]) -> int:
+        return math.prod(getattr(self._sizes, name) for name in axes)
+
+    def _gather(self, nbytes: float, axes: tuple[str, ...]) -> float:
+        inside, across = (math.prod(getattr(x, name) for name in axes) for x in self._arrangement)
+        return self._chip.gather_seconds(nbytes, inside, across) if nbytes else 0

@@ -1,0 +1,178 @@
+"""Finding the best way to run a job: a cost model ranks the meshes, and a dry run checks one."""
+
+import bisect
+from collections.abc import Callable, Iterable
+
+import keras
+
+from keras_dist.cluster.topology import hardware_of, report_if_unknown
+from keras_dist.core.export import export
+from keras_dist.core.hardware import parse_bytes
+from keras_dist.core.progress import progress, shows_progress
+from keras_dist.core.types import Device, Nested, Tensor
+from keras_dist.planner.estimates import Estimator
+from keras_dist.planner.workload import arrangements
+from keras_dist.sharding.device_mesh import flat_devices, resolve_devices
+from keras_dist.sharding.hybrid_mesh import HybridMesh
+from keras_dist.tools.dry_run import check_builder, run_dry
+from keras_dist.tools.probe import read_workload
+from keras_dist.tools.report import Report
+from keras_dist.tools.ways import Way, Ways
+
+_MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
+_DOUBT = 1.15
+"""A predicted peak may be this much too high or too low."""
+
+
+@export
+def search(
+    build_model: Callable[[], keras.Model],
+    x: Tensor,
+    y: Tensor = None,
+    sample_weight: Nested = None,
+    *,
+    devices: Iterable[Device],
+    memory_limit: int | str | None = None,
+    verbose: bool = True,
+) -> Ways:
+    """Ranks the meshes and settings with which a job could run, and checks the best by a dry run.
+
+    No weights are allocated. If the best does not fit after all, the next is checked.
+
+    Args:
+        build_model: As for `dry_run`: makes a new model, compiles it and returns it.
+        x: With `y` and `sample_weight`, one global batch.
+        devices: Real ones, or those of `gpu_devices` or `tpu_devices`.
+        memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
+        verbose: Whether to show progress and print the table.
+
+    Returns:
+        A list, best first. Each way has `.distribution`, `.fits`, `.peak_bytes`, `.step_seconds`,
+        `.largest_batch` and `.code`, the lines to paste. The first also has `.report`.
+
+    ```python
+    def build_model():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16)])
+        model.compile("adam", "mse")
+        return model
+
+    x, y = np.ones((8, 8)), np.ones((8, 16))
+    best = keras_dist.search(build_model, x, y, devices=keras_dist.list_devices())[0]
+    with best.distribution.scope():
+        build_model().fit(x, y)
+    ```
+    """
+    check_builder(build_model)
+    ways = run_search(build_model, lambda _: (x, y, sample_weight), devices, memory_limit, verbose)
+    if verbose:
+        print(ways)
+    return ways
+
+
+def run_search(
+    build_model: Callable[[], keras.Model],
+    batch_for: Callable[[keras.Model], Nested],
+    devices: Iterable[Device],
+    memory_limit: int | str | None,
+    verbose: bool,
+) -> Ways:
+    with shows_progress.set(verbose), progress("Ranking the meshes"):
+        ranking = Ranking(build_model, batch_for, devices, memory_limit)
+    ways = ranking.ways
+    while not ways[0].report:
+        report = run_dry(build_model, batch_for, ways[0].distribution, verbose)
+        ranking.confirm(ways[0], report)
+    return ways
+
+
+class Ranking:
+    def __init__(
+        self,
+        build_model: Callable[[], keras.Model],
+        batch_for: Callable[[keras.Model], Nested],
+        devices: Iterable[Device],
+        memory_limit: int | str | None,
+    ) -> None:
+        asked = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
+        self._devices, self._memory_limit = flat_devices(devices), memory_limit
+        whole = HybridMesh((-1,), (-1,), ("all",), self._devices)
+        (self._per_node,), (self._nodes,) = whole.ici_mesh_shape, whole.dcn_mesh_shape
+        resolved = resolve_devices(self._devices)
+        self._chip = hardware_of(resolved)
+        report_if_unknown(self._chip, strict=False)
+        self._limit = min(asked or self._chip.memory, self._chip.memory)
+        self._job = read_workload(build_model, batch_for, resolved, verbose=False)
+        title = f"Ways to train {self._job.model!r} on {len(resolved)} x {self._chip.name}"
+        self.ways = Ways(title, self._limit)
+        self.ways += self._candidates()
+        self._sort()
+
+    def confirm(self, way: Way, report: Report) -> None:
+        """Takes a dry run's verdict, and puts first what is to be checked next."""
+        way.report, way.fits, way.peak_bytes = report, report.fits, report.peak_bytes
+        rows, factor = self._job.rows, report.peak_bytes / way.predicted_peak_bytes
+        way.largest_batch = self._largest_batch(self._estimator(way), factor)
+        way.largest_batch = (
+            max(way.largest_batch, rows) if way.fits else min(way.largest_batch, rows - 1)
+        )
+        if not way.fits:
+            # Others that are predicted to need no less would fail too.
+            for other in self.ways:
+                if (
+                    not other.report
+                    and other.predicted_peak_bytes > way.predicted_peak_bytes * _DOUBT
+                ):
+                    other.fits = False
+        self._sort()
+        if not self.ways[0].fits:
+            self.ways.devices_needed = self._devices_needed(max(factor, 1))
+        if self.ways[0] is way and way.fits and way.remat and way.peak_bytes * _DOUBT < self._limit:
+            self.ways.notes.append(
+                'remat="auto" would compute less again, and take several compiles to find how much.'
+            )
+
+    def _sort(self) -> None:
+        def rank(way: Way) -> tuple[bool, float]:
+            return not way.fits, way.step_seconds if way.fits else way.peak_bytes
+
+        self.ways.sort(key=rank)
+        # If nothing fits, a dry run of the smallest says why, and one is enough.
+        if not self.ways[0].fits and (checked := [way for way in self.ways if way.report]):
+            self.ways.sort(key=lambda way: way is not min(checked, key=rank))
+
+    def _estimator(self, way: Way) -> Estimator:
+        return Estimator(self._job, way.arrangement, self._chip, bool(way.remat))
+
+    def _candidates(self) -> list[Way]:
+        job, ways = self._job, []
+        for arrangement in arrangements(job, self._per_node, self._nodes):
+            for remat in (None, "full")[: 1 + bool(job.blocks)]:
+                estimator = Estimator(job, arrangement, self._chip, bool(remat))
+                peak, seconds, limited_by = estimator.estimate()
+                figures = peak <= self._limit, peak, peak, seconds, limited_by
+                largest = self._largest_batch(estimator)
+                ways.append(
+                    Way(arrangement, remat, *figures, largest, self._devices, self._memory_limit)
+                )
+        # Devices with no row of their own are a last resort.
+        even = [way for way in ways if job.rows % self._estimator(way).batch_shards == 0]
+        return even if any(way.fits for way in even) else ways
+
+    def _largest_batch(self, estimator: Estimator, factor: float = 1) -> int:
+        def peak(each: int) -> float:
+            return factor * estimator.peak_bytes(each * estimator.batch_shards)
+
+        each = bisect.bisect(range(1, _MOST_ROWS_EACH), self._limit, key=peak)
+        return each * estimator.batch_shards
+
+    def _devices_needed(self, factor: float) -> int | None:
+        """First a larger node, up to eight devices, and then more nodes."""
+        job, per_node, nodes = self._job, self._per_node, self._nodes
+        while per_node * nodes < _MOST_DEVICES:
+            per_node, nodes = (2 * per_node, nodes) if per_node <= 4 else (per_node, 2 * nodes)
+            # The data axis saves no memory, and where the axes lie changes none.
+            options = (x for x in arrangements(job, per_node * nodes, 1) if x.sizes.data == 1)
+            estimators = (Estimator(job, x, self._chip, bool(job.blocks)) for x in options)
+            if any(factor * each.peak_bytes(job.rows) <= self._limit for each in estimators):
+                return per_node * nodes
+        return None

@@ -1,0 +1,18 @@
+"""`keras-dist search`."""
+
+import argparse
+
+from keras_dist.tools.job_arguments import Job, Verdict, add_job_arguments, run_on_job
+
+SUMMARY = "Find the best mesh for a job. Exits with 0 if one fits, 1 if none does, 2 on an error."
+add_arguments = add_job_arguments
+
+
+def run(arguments: argparse.Namespace) -> int:
+    def search(job: Job) -> Verdict:
+        from keras_dist.tools.search import run_search  # noqa: PLC0415
+
+        ways = run_search(*job, arguments.memory_limit, verbose=True)
+        return Verdict(ways[0].fits, str(ways), ways.to_dict())
+
+    return run_on_job(arguments, search)

@@ -1,0 +1,140 @@
+"""What `search` finds: ways to run a job, each with the lines that set it up."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from keras_dist.core.formatting import format_bytes, format_seconds, text_table
+from keras_dist.core.types import Device, Json
+from keras_dist.distributions.base import BaseDistribution
+from keras_dist.distributions.data_parallel import DataParallel
+from keras_dist.distributions.fully_sharded import FullyShardedDataParallel
+from keras_dist.planner.workload import Arrangement, Sizes
+from keras_dist.sharding.hybrid_mesh import HybridMesh
+from keras_dist.tools.report import Report
+
+_ROWS_SHOWN = 12
+
+
+@dataclass(repr=False)
+class Way:
+    """One mesh and one setting of `remat`. Bytes are for one device."""
+
+    arrangement: Arrangement
+    remat: Literal["full"] | None
+    fits: bool
+    peak_bytes: int
+    """The compiler's if there is a `report`, and otherwise `predicted_peak_bytes`."""
+    predicted_peak_bytes: int
+    step_seconds: float
+    """An estimate, from the chip's figures."""
+    limited_by: str
+    largest_batch: int
+    """The most rows that are predicted to fit."""
+    devices: list[Device]
+    memory_limit: int | str | None
+    report: Report | None = None
+    """From a dry run, for those that were checked."""
+
+    @cached_property
+    def distribution(self) -> BaseDistribution:
+        mesh_arguments, kind, options = self._recipe()
+        return kind(HybridMesh(*mesh_arguments, self.devices), **options)
+
+    @property
+    def code(self) -> str:
+        """Three lines, for a script that has imported `keras`, and `keras_dist` as `kd`."""
+        mesh_arguments, kind, options = self._recipe()
+        named = "".join(f", {name}={value!r}" for name, value in options.items())
+        lines = [
+            f"mesh = kd.HybridMesh{mesh_arguments}",
+            f"distribution = kd.{kind.__name__}(mesh{named})",
+            "keras.distribution.set_distribution(distribution)",
+        ]
+        return "\n".join(lines).replace("'", '"')
+
+    def _recipe(self) -> tuple[tuple[Any, Any, tuple[str, ...]], type, dict[str, object]]:
+        sizes = self.arrangement.sizes
+        names = [name for name, size in sizes._asdict().items() if size > 1]
+        options: dict[str, object] = {}
+        kind: type = DataParallel
+        if set(names) - {"data"}:
+            kind, options["batch_dim_name"] = FullyShardedDataParallel, "fsdp"
+            roles = {name: f"{name}_axis" for name in names if name != "fsdp"}
+            options |= {role.replace("data", "extra_data"): name for name, role in roles.items()}
+            names = [name for name in Sizes._fields if name in (*names, "fsdp")]
+        options["remat"] = self.remat
+        if self.memory_limit is not None:
+            options["memory_limit"] = self.memory_limit
+        axes = tuple(names or ["data"])
+        inside, across = (tuple(getattr(x, name) for name in axes) for x in self.arrangement)
+        return (inside, across, axes), kind, options
+
+    @property
+    def mesh(self) -> str:
+        """Such as "data=2 across, fsdp=8", where "across" means nodes or slices."""
+        inside, across = (side._asdict().items() for side in self.arrangement)
+        parts = [f"{name}={size} across" for name, size in across if size > 1]
+        return ", ".join(parts + [f"{name}={n}" for name, n in inside if n > 1]) or "one device"
+
+    def to_dict(self) -> Json:
+        names = """remat fits peak_bytes predicted_peak_bytes step_seconds limited_by largest_batch
+            code""".split()
+        return {
+            "inside": self.arrangement.inside._asdict(),
+            "across": self.arrangement.across._asdict(),
+            **{name: getattr(self, name) for name in names},
+            "report": self.report and self.report.to_dict(),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Way {self.mesh}, remat={self.remat!r}: {', '.join(self.cells()[2:])}>"
+
+    def cells(self) -> list[str]:
+        peak = format_bytes(self.peak_bytes) + " (dry run)" * bool(self.report)
+        limit = self.limited_by if self.fits else "does not fit"
+        return [self.mesh, str(self.remat), peak, format_seconds(self.step_seconds), limit]
+
+
+@dataclass(repr=False, eq=False)
+class Ways(list[Way]):
+    """A list, best first. Printing it gives the table and the advice."""
+
+    title: str
+    memory_bytes: int
+    devices_needed: int | None = None
+    """If nothing fits: how many devices would, as far as any number does."""
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> Json:
+        return {
+            "fits": self[0].fits,
+            "memory_bytes": self.memory_bytes,
+            "devices_needed": self.devices_needed,
+            "ways": [way.to_dict() for way in self],
+        }
+
+    def __repr__(self) -> str:
+        best, header = self[0], ["Mesh", "Remat", "Peak", "Estimated step", "Limited by"]
+        lines = [
+            f"{self.title}, with {format_bytes(self.memory_bytes)} each:",
+            text_table([header, *(way.cells() for way in self[:_ROWS_SHOWN])]),
+            *[f"  and {len(self) - _ROWS_SHOWN} more"] * (len(self) > _ROWS_SHOWN),
+        ]
+        if largest := max(way.largest_batch for way in self):
+            roomiest = next(way for way in self if way.largest_batch == largest)
+            own = f"{best.largest_batch:,} rows in the first way, and " * best.fits
+            lines.append(
+                f"The largest batch that would fit is about {own}{largest:,} rows with "
+                f"{roomiest.mesh} and remat={roomiest.remat!r}."
+            )
+        if best.fits:
+            return "\n".join([*lines, *self.notes, "To run the first way:", "", best.code])
+        more = (
+            f"About {self.devices_needed:,} devices would"
+            if self.devices_needed
+            else "Nor would more devices"
+        )
+        advice = [f"  - {line}" for line in (best.report.advice if best.report else ())]
+        advice = [line for line in advice if "more chips" not in line]
+        return "\n".join([*lines, f"Nothing fits. {more}, for the same batch.", *advice])
