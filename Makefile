@@ -52,13 +52,14 @@ mutants: $(READY)
 
 sweep: $(READY)
 	$(MAKE) --no-print-directory test PYTEST_ARGS=--thorough
+	KERAS_DIST_CPU_SHORTCUTS=1 $(MAKE) --no-print-directory test-tensorflow
 	for backend in tensorflow jax; do for suite in sweep backbones 'backbones --remat'; do \
 		KERAS_BACKEND=$$backend $(BIN)/python -m integration_tests.$$suite --jobs 2 || exit 1; \
 	done; done
 
 benchmarks: compilers
-	for name in gpu large_models long_context experts lean_step compile_time dry_run_memory jax_overhead \
-		tensorflow_speed fully_sharded checkpoints long_job \
+	for name in gpu large_models long_context experts padding search lean_step compile_time \
+		dry_run_memory jax_overhead tensorflow_speed fully_sharded checkpoints long_job \
 		$$(test -e $(VENV)/.tpu-compiler && echo planning_time tpu planner); do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; \
 	done

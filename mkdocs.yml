@@ -27,6 +27,7 @@ nav:
   - Getting started: index.md
   - coming-from.md
   - Sharding a model:
+      - search.md
       - choosing.md
       - layouts.md
       - auto-parallel.md
@@ -34,6 +35,8 @@ nav:
   - Large jobs:
       - large-models.md
       - dry-runs.md
+      - long-context.md
+      - experts.md
       - attention.md
       - lora.md
   - Where it runs:

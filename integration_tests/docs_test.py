@@ -20,6 +20,7 @@ BIN = Path(sys.executable).parent
 DEMO, LLAMA, LAUNCH = "make demo ARGS", "python examples/train_llama.py", "keras-dist launch"
 FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset"
 MPIRUN, SMOLLM2 = "mpirun", "python examples/finetune_smollm2.py"
+LONG, SEARCH = "python examples/finetune_long_context.py", "keras-dist search my_model.py"
 
 
 def snippets(language, *pages):
@@ -46,7 +47,7 @@ def shell(line, folder=ROOT, **environment):
 
 
 def test_every_command_has_a_test():
-    starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2
+    starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2, LONG, SEARCH
     assert sorted(COMMANDS) == sorted(map(command, starts))
 
 
@@ -83,6 +84,22 @@ def test_launching_the_script_for_many_hosts(tmp_path):
 def test_dry_run_of_a_file(tmp_path):
     (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
     assert re.search("fits.*temporaries.*MFU", shell(command(FILE), tmp_path), re.S)
+
+
+@pytest.mark.backend("jax")
+def test_search_from_a_shell(tmp_path):
+    (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
+    found = json.loads(shell(f"{command(SEARCH)} --json", tmp_path))
+    assert found["fits"] and found["ways"][0]["report"]["compiled_for"] == "h100"
+    assert {way["across"]["fsdp"] for way in found["ways"]} == {1, 2}
+    printed = shell(f"{command(SEARCH)} --memory-limit 100KiB; test $? = 1", tmp_path)
+    assert re.search(r"Nothing fits\. About \d+ devices would", printed)
+
+
+@pytest.mark.keras_hub
+def test_long_context_example_learns():
+    losses = list(map(float, re.findall(r"mean loss (\S+)", shell(command(LONG)))))
+    assert len(losses) == 3 and losses[2] < losses[0]
 
 
 @pytest.mark.backend("jax")

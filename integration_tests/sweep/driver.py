@@ -130,7 +130,7 @@ def run_cases(
 
 
 def _worker_environment():
-    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ}
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", "KERAS_DIST_CPU_SHORTCUTS": "0", **os.environ}
     environment.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", PYTHONFAULTHANDLER="1")
     # Each program runs once, so time spent on optimizing its machine code is wasted.
     environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
