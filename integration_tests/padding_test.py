@@ -101,7 +101,7 @@ def test_lora_and_quantization(mode):
 @pytest.mark.parametrize("distribution", [fsdp_2d, fsdp], ids=["tensor", "fsdp"])
 def test_padded_vocabulary_in_the_fused_loss(distribution, monkeypatch):
     def build():
-        tokens, table = keras.Input((3,), dtype="int32"), layers.ReversibleEmbedding(4099, 6)
+        tokens, table = keras.Input((3,), dtype="int32"), layers.ReversibleEmbedding(4097, 6)
         model = keras.Model(tokens, table(ops.tanh(table(tokens) * 20), reverse=True))
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile("adam", loss, metrics=["accuracy"])
@@ -109,11 +109,11 @@ def test_padded_vocabulary_in_the_fused_loss(distribution, monkeypatch):
 
     monkeypatch.setattr(fusion, "FEWEST_LOGITS", 1)
     reference, model = twins(build, distribution())
-    assert_fits_alike(reference, model, *text(4099), epochs=2)
+    assert_fits_alike(reference, model, *text(4097), epochs=2)
     assert layer_record(model).loss_paths["train"].startswith("fused")
-    assert shard_shape(model.weights[0]) == ((1025, 6) if distribution is fsdp else (2050, 3))
-    report = kd.dry_run(build, *text(4099), distribution=distribution(), verbose=False)
-    whole = [use for use in report.collectives if use.bytes / use.count >= 4099 * 6 * 4]
+    assert shard_shape(model.weights[0]) == ((1025, 6) if distribution is fsdp else (2049, 3))
+    report = kd.dry_run(build, *text(4097), distribution=distribution(), verbose=False)
+    whole = [use for use in report.collectives if use.bytes / use.count >= 4097 * 6 * 4]
     assert whole == []
 
 

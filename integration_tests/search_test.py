@@ -66,7 +66,7 @@ def test_when_nothing_fits_it_says_how_many_devices_would():
     ].fits
 
 
-def test_one_sequence_is_split_by_context():
+def test_one_sequence_is_split_by_context(short_is_long):
     ways = kd.search(context_test.transformer, *context_test.text(1, 64), devices=FOUR)
     assert ways[0].report.fits and {way.distribution.roles.batch_shards for way in ways} == {1}
     assert {way.arrangement.sizes.context for way in ways} >= {2, 4}

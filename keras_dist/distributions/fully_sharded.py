@@ -26,7 +26,7 @@ from keras_dist.distributions.base import (
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
-from keras_dist.model.sizes import is_padded
+from keras_dist.model.sizes import padded_axes
 from keras_dist.parallel import lookup
 from keras_dist.parallel.experts import blocks
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
@@ -210,7 +210,7 @@ class FullyShardedDataParallel(BaseDistribution):
         others = tuple(name for name in self.roles.batch if name not in self.roles.weights)
         is_few = math.prod(tokens) < words * self.abstract_mesh.count(others)
         divides = words % self.abstract_mesh.count(self.roles.weights) == 0
-        if words == layer.output_dim or not is_few or not (divides or is_padded(layer, words)):
+        if words == layer.output_dim or not is_few or not (divides or padded_axes(layer, words)):
             return None
         return (others, *replicated(len(tokens) - 1), self.roles.weights)
 

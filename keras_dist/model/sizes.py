@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.core.mesh import Placement
+from keras_dist.core.spec import Axes
 from keras_dist.sharding.tensor_layout import placement_of
 
 
@@ -30,11 +31,13 @@ def shard_bytes(variable: keras.Variable, placement: Placement) -> int:
     return math.prod(shape) * item_bytes(variable)
 
 
-def is_padded(layer: keras.Layer, size: int) -> bool:
-    """Whether the layer stores a dimension of that size padded."""
-    return any(
-        own == size and size % placement.mesh.count(axes)
-        for variable in compat.own_variables(layer)
+def padded_axes(layer: keras.Layer, size: int) -> Axes:
+    """Those of a dimension of that size, if the layer stores one padded."""
+    found = (
+        axes
+        for variable in compat.own_variables(layer)[::-1]
         if (placement := placement_of(variable))
         for own, axes in zip(variable.shape, placement.spec, strict=True)
+        if own == size and size % placement.mesh.count(axes)
     )
+    return next(found, ())

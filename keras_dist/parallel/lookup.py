@@ -10,17 +10,18 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes
+from keras_dist.core.spec import Axes, Spec, used_axes
 from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import VariableInfo, active_policy, policy_of
 from keras_dist.model.records import variable_record
 from keras_dist.parallel.attention.shards import SCOPE
 from keras_dist.parallel.lora_gradients import is_tuned
 from keras_dist.parallel.manual.local_tensors import on_shard
-from keras_dist.sharding.tensor_layout import constrain
+from keras_dist.sharding.tensor_layout import constrain, constrain_gradient
 
 FEWEST_ELEMENTS = 2**24
 """A smaller table costs little to gather, unless few of its rows are asked for."""
+_ROWS_WORTH_A_TRACE = 4096
 
 
 def is_large_table(info: VariableInfo) -> bool:
@@ -50,21 +51,27 @@ def embed(original: Function, layer: keras.Layer, inputs: Tensor) -> Tensor:
 def _from_shards(table: keras.Variable, ids: Tensor, dtype: str) -> Tensor | None:
     """None where the partitioner does as well by itself."""
     policy, record, kernels = active_policy(), variable_record(table), backend().kernels
-    if policy is None or policy.plans or not record or not record.decision or not kernels:
+    if policy is None or policy.plans or not record or not record.decision:
         return None
     mesh, roles, shape = policy.abstract_mesh, policy.roles, tuple(ids.shape)
-    if record.policy is not policy or compat.in_symbolic_scope() or kernels.in_manual_region():
+    is_local = kernels and kernels.in_manual_region()
+    if record.policy is not policy or compat.in_symbolic_scope() or is_local:
         return None
     by_rows, by_columns = mesh.without_unit_axes(record.decision.spec)
-    travel = tuple(name for name in by_rows if name in roles.tokens)
+    travel, rows = tuple(name for name in by_rows if name in roles.tokens), table.shape[0]
     if not travel or by_columns:
+        return None
+    if not all(isinstance(size, int) for size in shape):
+        if rows >= _ROWS_WORTH_A_TRACE:
+            backend().origins.require_sizes(True)
         return None
     spec = mesh.without_unit_axes(mesh.fit(shape, roles.batch_spec(shape)))
     asked = math.prod(mesh.shard_shape(shape, spec)) * mesh.count(travel)
-    rows = table.shape[0]
     most = 4 * rows if math.prod(table.shape) >= FEWEST_ELEMENTS else rows // 4
-    if asked > most or not set(travel) <= {name for axes in spec for name in axes}:
+    if asked > most or not set(travel) <= set(used_axes(spec)):
         return None
+    if not kernels:
+        return ops.cast(_by_layouts(table, ids, mesh, spec, travel), dtype)
     function = _OnShards(mesh, by_rows, travel, rows, dtype)
     stored = backend().arrays.read(table.value)
     if extra := -rows % mesh.count(by_rows):  # As it is stored, so nothing moves.
@@ -74,6 +81,13 @@ def _from_shards(table: keras.Variable, ids: Tensor, dtype: str) -> Tensor | Non
         return backend().manual.map_shards(
             function, mesh, operands, [(by_rows, ()), spec], (*spec, ())
         )
+
+
+def _by_layouts(table: keras.Variable, ids: Tensor, mesh: Mesh, spec: Spec, travel: Axes) -> Tensor:
+    """TensorFlow's gradient must stay sparse, so there the lookup stays Keras's own op."""
+    gathered = tuple(tuple(name for name in axes if name not in travel) for axes in spec)
+    rows = ops.take(table, constrain(ids, mesh, gathered), axis=0)
+    return constrain_gradient(constrain(rows, mesh, (*spec, ())), mesh, (*gathered, ()))
 
 
 @dataclass(frozen=True)

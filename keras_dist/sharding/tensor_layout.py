@@ -10,7 +10,7 @@ from keras_dist.core.errors import report
 from keras_dist.core.export import export
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec, Spec, pad, parse_spec, replicated, to_public, used_axes
-from keras_dist.core.types import LayoutLike, Tensor
+from keras_dist.core.types import Function, LayoutLike, Tensor
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, public_mesh
 
 
@@ -162,3 +162,13 @@ def constrain(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
     if compat.in_symbolic_scope() and backend().arrays.is_traced(x):
         return x
     return compat.with_notes_of(x, backend().arrays.constrain(x, mesh, spec))
+
+
+def constrain_gradient(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
+    """On TensorFlow, `constrain` leaves the backward pass to the partitioner."""
+
+    @keras.ops.custom_gradient
+    def same(x: Tensor) -> tuple[Tensor, Function]:
+        return x, lambda upstream: constrain(upstream, mesh, spec)
+
+    return compat.with_notes_of(x, same(x))

@@ -164,15 +164,11 @@ def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
     """Its handles have no values. A traced step reads and writes them, and is never run."""
     if not is_stand_in(variable):
         variable.__class__ = compat.without_storage(
-            variable.__class__, _nothing, tf.inside_function
+            variable.__class__, compat.stored_value, tf.inside_function
         )
     mesh, dtype = placement.mesh, tf.as_dtype(variable.dtype)
     part = tf.TensorSpec(mesh.shard_shape(variable.shape, placement.spec), dtype)
     return tensors.loose_shards([part] * len(meshes.own_devices(mesh)), variable.shape, placement)
-
-
-def _nothing(variable: keras.Variable) -> None:
-    """No description ever stands for a value here."""
 
 
 store = variables.store

@@ -58,6 +58,15 @@ class MeshVariable(dtensor.DVariable):
         return devices.host()
 
 
+class _EmptyVariable(MeshVariable):
+    """That of a dry run. Outside a traced function it reads as zeros."""
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        if tf.executing_eagerly():
+            return tf.zeros(self.shape, self.dtype)
+        return super()._read_variable_op(no_copy)
+
+
 def _variable_holding(shard: tf.Tensor, device: str) -> Any:
     with tf.device(device):
         handle = tf.raw_ops.VarHandleOp(
@@ -95,7 +104,8 @@ def store(variable: keras.Variable, value: tf.Tensor | tensors.Shards) -> None:
         # Weight decay's exclusions match this name, so it is the one that `tf.Variable` gives.
         scoped = f"{tf.get_current_name_scope()}/{variable.name}".lstrip("/")
         name = scoped if old is None else old.name.rpartition(":")[0]
-        compat.VariableView(variable).storage = MeshVariable(
+        kind = _EmptyVariable if isinstance(shards.parts[0], tf.TensorSpec) else MeshVariable
+        compat.VariableView(variable).storage = kind(
             shards=shards, name=name, unique_id=unique_id, trainable=variable.trainable
         )
     if old is not None:

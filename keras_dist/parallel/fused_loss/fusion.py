@@ -18,7 +18,7 @@ from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Shape, StepKind, Tensor, Transform
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import is_padded
+from keras_dist.model.sizes import padded_axes
 from keras_dist.parallel.fused_loss import eligibility, heads
 from keras_dist.parallel.fused_loss.tiles import Measure, Results, TiledHead
 from keras_dist.parallel.fused_loss.tiling import FEWEST_LOGITS, tiling_for
@@ -216,6 +216,7 @@ def _tokens_of(fusion: _Fusion, y_true: Tensor, y_pred: Tensor) -> Shape:
 def _tiled_head(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> TiledHead:
     logits, policy = compat.origin_of(y_pred), fusion.policy
     classes = y_pred.shape[-1]
+    is_free = policy.plans and backend().traits.has_uneven_shards
     tiling = tiling_for(
         policy.head_roles(),
         math.prod(tokens),
@@ -224,8 +225,7 @@ def _tiled_head(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> TiledHead:
         on_cpus=platform_of(policy.abstract_mesh) == "cpu",
         # Without groups, the projection's gradient would be reduced after every tile.
         gathers_tokens=not backend().autodiff.CAN_VECTORIZE,
-        is_padded=is_padded(logits.head.layer, classes)
-        or (policy.plans and backend().traits.has_uneven_shards),
+        padded_axes=None if is_free else padded_axes(logits.head.layer, classes),
     )
     fusion.paths.append(
         f"fused with {logits.head.layer.name!r}, in {tiling.tiles} tiles, because its logits "

@@ -18,7 +18,7 @@ from keras_dist.core.types import Nested, Shape, Tensor
 from keras_dist.model.records import variable_record
 from keras_dist.parallel.fused_loss.heads import Logits, classes_of
 from keras_dist.parallel.fused_loss.tiling import Tiling
-from keras_dist.sharding.tensor_layout import constrain
+from keras_dist.sharding.tensor_layout import constrain, constrain_gradient
 
 
 class Measure(NamedTuple):
@@ -111,7 +111,11 @@ class TiledHead:
         head, rows = self._logits.head, hidden.shape[0]
         tokens = (*[1] * (len(head.hidden.shape) - 2), rows)  # An einsum needs the same rank.
         with head.scopes(), compat.inner_stateless_scope(self._variables, weights):
-            logits = self._logits.finish(head.call(ops.reshape(hidden, (*tokens, -1))))
+            logits, tiling = head.call(ops.reshape(hidden, (*tokens, -1))), self._tiling
+            if not backend().autodiff.CAN_VECTORIZE:  # Or the projection's gradient is made whole.
+                spec = (*replicated(len(tokens) - 1), tiling.token_axes, tiling.class_axes)
+                logits = constrain_gradient(logits, tiling.mesh, spec)
+            logits = self._logits.finish(logits)
         return [
             ops.reshape(measure.function(ops.reshape(own, tokens), logits), (rows,))
             for measure, own in zip(measures, labels, strict=True)

@@ -48,14 +48,16 @@ def tiling_for(
     *,
     on_cpus: bool,
     gathers_tokens: bool,
-    is_padded: bool,
+    padded_axes: Axes | None,
 ) -> Tiling:
-    """Along FSDP's axes the tokens travel if they are fewer than the classes, or if told to."""
+    """Along FSDP's axes the tokens travel if they are fewer than the classes, or if told to.
+
+    The classes are stored padded over `padded_axes`. With None, they may be padded in any way.
+    """
     mesh = roles.mesh
     replicas = mesh.count(name for name in roles.tokens if name not in roles.weights)
     movable = roles.weights if gathers_tokens or tokens < classes * replicas else ()
-    class_axes = roles.outside_batch + movable
-    class_axes = class_axes if is_padded else mesh.dividing_axes(classes, class_axes)
+    class_axes = _class_axes(mesh, classes, roles.outside_batch + movable, padded_axes)
     token_axes = tuple(n for n in roles.tokens + roles.outside_batch if n not in class_axes)
     gathered = tuple(name for name in roles.tokens if name in class_axes)
     own_classes = classes // mesh.count(class_axes)
@@ -65,3 +67,13 @@ def tiling_for(
     rows = math.ceil(each / max(math.ceil(each / rows), _FEWEST_TILES))
     grid = roles.batch, roles.sequence
     return Tiling(mesh, class_axes, token_axes, gathered, math.ceil(each / rows), rows, grid)
+
+
+def _class_axes(mesh: Mesh, classes: int, wanted: Axes, stored: Axes | None) -> Axes:
+    if stored is None:
+        return wanted
+    if not stored or not set(stored) <= set(wanted):
+        return mesh.dividing_axes(classes, wanted)
+    finer = (*stored, *(name for name in wanted if name not in stored))
+    # Padding it anew would gather the projection.
+    return finer if -classes % mesh.count(finer) == -classes % mesh.count(stored) else stored

@@ -79,11 +79,13 @@ class Network:
         return self.collectives
 
     def reshard(self, x: Sharded, spec: Spec, after: Waits | None = None) -> Refs:
-        """Other axes pad a dimension otherwise, so between two such splits it is whole."""
+        """Between two splits that pad it differently, a dimension is whole."""
         mesh = self._mesh
         repadded = [
-            have != want and (mesh.pads([size], (have,)) or mesh.pads([size], (want,)))
-            for size, have, want in zip(x.shape, x.spec, spec, strict=True)
+            old != new
+            for old, new in zip(
+                _padded(mesh, x.shape, x.spec), _padded(mesh, x.shape, spec), strict=True
+            )
         ]
         if any(flag and have for flag, have in zip(repadded, x.spec, strict=True)):
             between = tuple(() if flag else axes for flag, axes in zip(repadded, spec, strict=True))
