@@ -52,6 +52,19 @@ _ON_BOTH = [
     r"test_full_remat_gives_one_devices_numbers\[(shared|flat|chain)",
     r"test_auto_computes_again_only_what_it_must\[automatic",
     r"test_function_selects_layers|test_larger_batch_is_fitted_again",
+    r"test_family_takes_the_path|expert_families_test|test_long_context_example",
+    r"test_context_combines.*\[(alone|three|data|automatic)|test_context_with_remat",
+    r"test_generate_under_a_context|test_lengths_that_vary|test_layer_along.*\[(lstm|pooling)",
+    r"test_layer_trains_as_the_definition_does\[(?!experts\])|test_plan_chooses_to_split",
+    r"test_layer_saves_and_loads_in_mixed|test_load_is_logged|test_experts_that_do_not",
+    r"test_layer_equals_the_definition.*\[(3-1|4-4|16-2)",
+    r"test_op_equals_the_formula\[(?!packed-context|bias-2d)",
+    r"test_keras_layer_has_one_devices.*\[(dot|grouped|window)|test_what_still.*\[(sorted|ret)",
+    r"test_softmax_over_padding.*\[(fsdp|tensor|zero|auto)|see_no_padding\[(?!options)",
+    r"test_lora_and_quantization|test_files_and_moves.*\[(m.keras|backup|orbax)",
+    r"test_padded_vocabulary.*\[fsdp|test_step_moves_only.*\[(rows|replicas)|test_plan_pads",
+    r"search_test.*(one_sequence|expert_axis|nothing_fits|limit_makes)|test_search_from_a_shell",
+    r"test_scenario_passes.*\[(one_sequence|experts_across|padded_table)",
 ]
 _BY_BACKEND = {
     "jax": [
@@ -78,6 +91,8 @@ _BY_BACKEND = {
         r"test_layer_with_a_region_trains|test_llama_block_has_two_all_reduces_forward\[2",
         r"test_head_gives_one_devices_numbers\[lora|test_loss_scaling_in_half",
         r"test_key_value_cache_is_sharded|test_model_and_plan_go_on|test_data_sources",
+        r"test_kernel_equals_the_definition\[even|test_scenario_passes.*\[nested_loops",
+        r"only_the_keys_in_view.*\[blind|test_tpu_kernel_equals_the_formula\[static",
         r"test_batch_that_does_not_divide\[65|test_half_precision_attention_compiles.*32-1",
     ],
     "tensorflow": [
@@ -112,6 +127,8 @@ _BY_BACKEND = {
         r"test_every_optimizer\[(options|Adafactor|AdamW|Multi|Muon|ScheduleFree)",
         r"test_scenario_passes.*\[(own_parts|one_process|caught_exit|lone_calls|disagreements)",
         r"test_key_value_cache_is_sharded|test_several_slices|test_rule_on_a_slot",
+        r"test_context_combines|test_keras_layer_has_one_devices|test_more_than_ten.*13",
+        r"test_only_active_parameters|test_winner_that_does_not_fit",
         r"test_optimizer_built_for_the_map|test_threads_predict.*auto|test_repeated_paths_get",
     ],
 }
@@ -128,7 +145,7 @@ _ON_OTHER_VERSIONS = [
     r"test_full_remat_gives_one_devices_numbers\[busy|test_like_blocks_compile_as_one",
     r"test_head_gives_one_devices_numbers\[tied",
     r"test_region_of_a_functional_model|one_devices_numbers\[mlp",
-    r"test_op_equals_the_formula\[sizes1|test_tpu_kernel_equals_the_formula\[dense",
+    r"test_op_equals_the_formula\[bias-2d|test_users_see_only|test_tpu_kernel_equals_the_formula\[dense",
     r"test_scenario_passes.*\[(files|orbax|idle_watcher)",
 ]
 
