@@ -95,7 +95,7 @@ def with_padding(
 
         def __deepcopy__(self, memo: dict[int, object]) -> "Padded":
             twin = memo[id(self)] = object.__new__(type(self))
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            twin.__dict__.update(copy.deepcopy(vars(self), memo))
             return twin
 
         def __reduce__(self) -> tuple[object, ...]:

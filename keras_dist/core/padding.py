@@ -41,6 +41,6 @@ def corner(shape: Sequence[int]) -> Box:
 
 
 def padded_copy(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    result = np.zeros(shape, array.dtype)
-    result[(*corner(array.shape), ...)] = array
+    result = np.zeros_like(array, shape=shape)
+    result[corner(np.shape(array))] = array
     return result

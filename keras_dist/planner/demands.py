@@ -60,6 +60,9 @@ def demands_of(
         for value, nbytes in zip(op.inputs + op.outputs, fusion.bytes_touched(op), strict=True):
             demands.touched[flow.shares.get(value, Share.WEIGHTS)] += nbytes * op.runs
 
+    # Where attention is not one op, its keys and values are taken to be in a Llama's proportion.
+    demands.attended = demands.attended or demands.summed / 4
+
     (moments, lifetimes), blocks = fusion.lifetimes(), _blocks_of(grouping.placed, block_of)
     lasting = {x for state in graph.states for x in state.op.outputs}
     lasting |= {value for value, _, _ in graph.returns}
@@ -161,9 +164,8 @@ class _Flow:
         return Share.TOKENS
 
     def _note_attention(self, given: list[Value]) -> None:
-        """Its backward pass takes them once more."""
         sizes = [value.nbytes for value in given if len(value.shape) == 4 and value.itemsize > 1]
-        self._demands.attended += sum(sorted(sizes[:3])[:2]) / 2
+        self._demands.attended += sum(sorted(sizes[:3])[:2])
 
 
 def _sizes(value: Value) -> tuple[int, ...]:

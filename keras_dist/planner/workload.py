@@ -84,7 +84,7 @@ def _divisors(count: int) -> list[int]:
 
 def _factors(count: int, first: tuple[int, ...] = ()) -> Iterator[Sizes]:
     if len(first) == len(Sizes._fields) - 1:
-        yield Sizes(*first, count)
+        yield Sizes._make((*first, count))
         return
     for size in reversed(_divisors(count)):
         yield from _factors(count // size, (*first, size))

@@ -50,7 +50,12 @@ class _Probe(FullyShardedDataParallel):
         infos = inventory(model)
         variables = [
             Variable(
-                s.key, s.shape, item_bytes(s.variable), None, s.weight and s.weight.key, s.variable
+                s.key,
+                s.shape,
+                item_bytes(s.variable),
+                None,
+                s.weight.key if s.weight else None,
+                s.variable,
             )
             for s in infos
         ]

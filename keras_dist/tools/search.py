@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 import keras
 
@@ -20,6 +21,7 @@ from keras_dist.tools.report import Report
 from keras_dist.tools.ways import Way, Ways
 
 _MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
+_REMATS: tuple[Literal["full"] | None, ...] = None, "full"
 _DOUBT = 1.15
 """A predicted peak may be this much too high or too low."""
 
@@ -146,7 +148,7 @@ class Ranking:
     def _candidates(self) -> list[Way]:
         job, ways = self._job, []
         for arrangement in arrangements(job, self._per_node, self._nodes):
-            for remat in (None, "full")[: 1 + bool(job.blocks)]:
+            for remat in _REMATS if job.blocks else (None,):
                 estimator = Estimator(job, arrangement, self._chip, bool(remat))
                 peak, seconds, limited_by = estimator.estimate()
                 figures = peak <= self._limit, peak, peak, seconds, limited_by
@@ -159,8 +161,8 @@ class Ranking:
         return even if any(way.fits for way in even) else ways
 
     def _largest_batch(self, estimator: Estimator, factor: float = 1) -> int:
-        def peak(each: int) -> float:
-            return factor * estimator.peak_bytes(each * estimator.batch_shards)
+        def peak(each: int) -> int:
+            return int(factor * estimator.peak_bytes(each * estimator.batch_shards))
 
         each = bisect.bisect(range(1, _MOST_ROWS_EACH), self._limit, key=peak)
         return each * estimator.batch_shards

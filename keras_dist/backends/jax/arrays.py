@@ -115,7 +115,9 @@ def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
 def store(variable: keras.Variable, value: Tensor) -> None:
     is_new = not is_stand_in(variable) and not hasattr(variable, "may_hold_padding")
     if is_new and value.shape != variable.shape:
-        variable.__class__ = compat.with_padding(type(variable), _trimmed, _padded, as_stored.get)
+        variable.__class__ = compat.with_padding(
+            variable.__class__, _trimmed, _padded, as_stored.get
+        )
     compat.VariableView(variable).storage = value
 
 

@@ -73,5 +73,5 @@ def from_host(array: np.ndarray, placement: Placement) -> jax.Array:
     return jax.make_array_from_callback(
         mesh.padded_shape(array.shape, spec),
         sharding(mesh, spec),
-        lambda box: padded_copy(array[(*box, ...)], each),
+        lambda box: padded_copy(array[box], each),
     )

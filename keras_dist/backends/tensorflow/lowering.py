@@ -1,14 +1,16 @@
 """A dry run's figures, from the partitioned step. No compiler sees the whole of it."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 import keras
+import tensorflow as tf
 
 from keras_dist.backends.step_protocol import CompiledStep, StepSettings
 from keras_dist.backends.tensorflow import execution, tracer
-from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Value
+from keras_dist.backends.tensorflow.spmd.ir import OPAQUE
+from keras_dist.backends.tensorflow.spmd.transfers import local_shape
 from keras_dist.backends.tensorflow.tensors import shards_of
 from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.mesh import Mesh
@@ -29,11 +31,10 @@ class Partitioned:
         program = execution.partition_function(function._inference_function, call)
         infos = [shards.operand.info for shards in map(shards_of, arguments) if shards]
         state = sum(
-            Value(
-                replace(info.content, shape=mesh.shard_shape(info.content.shape or (), info.home))
-            ).nbytes
+            math.prod(local_shape(mesh, info.content.shape or (), info.home))
+            * tf.as_dtype(info.content.dtype).size
             for info in infos
-            if info.dtype == RESOURCE and info.content and info.home is not None
+            if info.content and info.home is not None and info.content.dtype not in OPAQUE
         )
         counts: Counter[tuple[str, tuple[str, ...], bool]] = Counter()
         sizes = counts.copy()

@@ -122,7 +122,7 @@ def from_host(array: np.ndarray, placement: Placement) -> Tensor | Shards:
     mesh, spec, parts = placement.mesh, placement.spec, []
     with context.eager_mode():
         for index in meshes.own_devices(mesh):
-            own = array[(*mesh.box(index, array.shape, spec), ...)]
+            own = array[mesh.box(index, array.shape, spec)]
             with tf.device(meshes.device_names(mesh)[index]):
                 # A copy, because on a CPU the tensor could share the caller's memory.
                 parts.append(tf.constant(padded_copy(own, mesh.shard_shape(array.shape, spec))))
