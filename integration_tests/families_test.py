@@ -8,8 +8,16 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
-from integration_tests.parity import ROOT, assert_fits_alike, in_context, integers, normal, twins
-from integration_tests.programs import squares_in_step
+from integration_tests.parity import (
+    ON_JAX,
+    ROOT,
+    assert_fits_alike,
+    in_context,
+    integers,
+    normal,
+    twins,
+)
+from integration_tests.programs import shapes_in_step, squares_in_step
 
 pytestmark = [pytest.mark.keras_hub, pytest.mark.usefixtures("short_is_long")]
 
@@ -65,8 +73,12 @@ def test_family_takes_the_path_that_the_manual_says(name):
     said = "\n".join(str(x.message) for x in caught if x.category is kd.LayoutWarning)
     holds, gathers = "The attention layer" in said, "work along the sequence" in said
     path = "Holds its scores" if holds else "Gathers the sequence" if gathers else "Tiles"
-    assert path == paths_in_manual()[name], said
-    assert holds == bool(squares_in_step(model, batch, length)), said
+    by_backend = {"Tiles on JAX": "Tiles" if ON_JAX else "Gathers the sequence"}
+    assert path == by_backend.get(paths_in_manual()[name], paths_in_manual()[name]), said
+    if holds:  # Relative positions run both ways.
+        assert any({length, 2 * length} <= set(shape) for shape in shapes_in_step(model, batch))
+    else:
+        assert not squares_in_step(model, batch, length)
 
 
 def test_manual_lists_every_causal_language_model():

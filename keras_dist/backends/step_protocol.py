@@ -144,7 +144,7 @@ class Tracer(Protocol):
         """Notes what is being traced, such as a layer, so that messages about ops can name it."""
 
 
-Keep: TypeAlias = Literal["everything", "products", "inputs"]
+Keep: TypeAlias = Literal["products", "inputs"]
 """What a rematerialized block keeps for the backward pass, from more memory to less."""
 
 
@@ -161,8 +161,7 @@ class Autodiff(Protocol):
     """Function transformations that `keras.ops` lacks."""
 
     @property
-    def KEEPS(self) -> Sequence[Keep]:
-        """Those that save memory."""
+    def KEEPS(self) -> Sequence[Keep]: ...
 
     @property
     def CAN_VECTORIZE(self) -> bool:

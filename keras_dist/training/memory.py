@@ -26,7 +26,6 @@ from keras_dist.parallel.remat.blocks import Block, repeated_blocks, selected_bl
 from keras_dist.parallel.remat.transform import Remat
 
 _logger = logging.getLogger("keras_dist")
-_BLOCKS_WORTH_A_LOOP = 8
 _BYTES_PER_UNIT = 64
 """More than any layer keeps, for each element of the batch and each unit of a weight's width."""
 
@@ -67,15 +66,7 @@ class MemoryBudget:
         return blocks
 
     def transform(self) -> Remat | None:
-        remat = Remat(self._blocks, self.rung, self._policy, self._shares_code)
-        return remat if self.rung or self._shares_code else None
-
-    @functools.cached_property
-    def _shares_code(self) -> bool:
-        """An accelerator's compiler takes seconds for each copy of a block."""
-        policy = self._policy
-        is_deep = len(self._blocks) >= _BLOCKS_WORTH_A_LOOP and backend().traits.knows_peak
-        return is_deep and not policy.plans and platform_of(policy.abstract_mesh) != "cpu"
+        return Remat(self._blocks, self.rung, self._policy) if self.rung else None
 
     def must_check(self, batch: Nested) -> bool:
         """Whether the batch is the largest so far, and the step could be too large with it."""

@@ -109,8 +109,7 @@ class SharedBlocks:
                 return jax.core.eval_jaxpr(jaxpr, operands)
 
             block.__name__ = BLOCK
-            own = jax.checkpoint(block, policy=_POLICIES[keep]) if keep in KEEPS else block
-            self._jitted[key] = jax.jit(own)
+            self._jitted[key] = jax.jit(jax.checkpoint(block, policy=_POLICIES[keep]))
         return with_recipes(self._jitted[key](*closed.consts), closed)
 
 

@@ -30,17 +30,12 @@ class Remat:
     blocks: Sequence[Block]
     rung: int
     policy: Policy
-    shares_code: bool = False
-    """Whether blocks that keep everything are compiled as a loop too."""
 
     def keeps(self) -> dict[Block, Keep]:
-        options: list[Keep] = [*backend().autodiff.KEEPS, "everything"]
-        count = len(self.blocks)
+        options, count = backend().autodiff.KEEPS, len(self.blocks)
         levels = ((self.rung - index - 1) // count for index in range(count))
         return {
-            b: options[level]
-            for b, level in zip(self.blocks, levels, strict=True)
-            if level >= 0 or self.shares_code
+            b: options[level] for b, level in zip(self.blocks, levels, strict=True) if level >= 0
         }
 
     def __call__(self, step: Function) -> Function:
@@ -51,13 +46,9 @@ class Remat:
         return run
 
     def __str__(self) -> str:
-        counts = Counter(keep for keep in self.keeps().values() if keep in _KEPT)
+        counts = Counter(self.keeps().values())
         kept = " and ".join(f"{count} keep {_KEPT[keep]}" for keep, count in counts.items())
-        return (
-            f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}"
-            if kept
-            else "nothing"
-        )
+        return f"of {len(self.blocks)} blocks, from {self.blocks[0].name!r} on, {kept}"
 
 
 class _Trace:
