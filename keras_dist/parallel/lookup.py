@@ -75,7 +75,9 @@ def _from_shards(table: keras.Variable, ids: Tensor, dtype: str) -> Tensor | Non
     function = _OnShards(mesh, by_rows, travel, rows, dtype)
     stored = backend().arrays.read(table.value)
     if extra := -rows % mesh.count(by_rows):  # As it is stored, so nothing moves.
-        stored = ops.pad(constrain(stored, mesh, (by_rows, ())), ((0, extra), (0, 0)))
+        stored = ops.pad(
+            constrain(stored, mesh, (by_rows, ())), ((0, extra), (0, 0)), constant_values=-0.0
+        )
     operands = stored, ids
     with backend().tracer.labelled(SCOPE):
         return backend().manual.map_shards(

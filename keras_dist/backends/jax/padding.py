@@ -29,7 +29,8 @@ def pad(x: Tensor, placement: Placement) -> Tensor:
     if stored == x.shape:
         return x
     widths = [(0, total - size) for total, size in zip(stored, x.shape, strict=True)]
-    return _held(jnp.pad(_held(x, placement), widths), placement)
+    # XLA would share plain zeros with those that a gradient starts from, and so store them.
+    return _held(jnp.pad(_held(x, placement), widths, constant_values=-0.0), placement)
 
 
 def _held(x: Tensor, placement: Placement) -> Tensor:
