@@ -1,28 +1,95 @@
 """`search` beside XLA's GPU compiler for every candidate, and beside real steps on virtual CPUs."""
 
+import argparse
+import statistics
+import time
+
+from benchmarks import measure
+
 MODELS = ["small", "many words", "one sequence", "experts"]
-ROLES = ("data", "fsdp", "expert", "context", "tensor")
 
 
-def _builder(name):
+def _ranking(name):
     import keras
 
+    import keras_dist as kd
     from benchmarks.jobs import GPU_JOBS
+    from keras_dist.tools.search import Ranking
 
     job = GPU_JOBS[name]
-    return lambda: job.build(keras.optimizers.AdamW()), job.batch
+
+    def build():
+        return job.build(keras.optimizers.AdamW())
+
+    ranking = Ranking(build, lambda _: (*job.batch, None), kd.gpu_devices("h100-8"), None)
+    return ranking.ways, build, job.batch
 
 
-def compiled(name, meshes):
+def compiled(name):
+    """Each mesh, with the setting of remat that ranks first for it."""
     import keras_dist as kd
 
-    (build, batch), figures = _builder(name), []
-    for sizes, remat in meshes:
-        mesh = kd.DeviceMesh(tuple(sizes), ROLES, kd.gpu_devices("h100-8"))
-        axes = {f"{role}_axis": role for role in ROLES[2:]}
-        distribution = kd.FullyShardedDataParallel(
-            mesh, batch_dim_name="fsdp", extra_data_axis="data", remat=remat, **axes
-        )
-        report = kd.dry_run(build, *batch, distribution=distribution, verbose=False)
-        figures.append(report.to_dict())
-    return figures
+    (ways, build, batch), steps, errors = _ranking(name), [], []
+    firsts = {way.arrangement: way for way in reversed(ways)}
+    for way in (way for way in ways if firsts[way.arrangement] is way):
+        report = kd.dry_run(build, *batch, distribution=way.distribution, verbose=False)
+        steps.append(report.step_seconds if report.fits else float("inf"))
+        errors.append(way.predicted_peak_bytes / report.peak_bytes - 1)
+    return [
+        ways[0].mesh,
+        f"{steps[0] / min(steps):.3f}",
+        f"{errors[0]:+.0%}",
+        f"{min(errors):+.0%} to {max(errors):+.0%}",
+        f"{sum(abs(error) <= 0.15 for error in errors)} of {len(errors)}",
+    ]
+
+
+def ranked(name):
+    start = time.perf_counter()
+    ways = _ranking(name)[0]
+    return [f"{time.perf_counter() - start:.1f}", len(ways), ways[0].mesh, ways[0].remat]
+
+
+def timed(name):
+    import keras
+
+    import keras_dist as kd
+
+    kd.use_virtual_devices(4)
+    from benchmarks import models
+
+    _, x, y = getattr(models, name)()
+    ways = kd.search(lambda: getattr(models, name)()[0], x, y, devices=kd.list_devices())
+    ways, steps = [way for way in ways if way.remat is None], []
+    for way in ways:
+        keras.distribution.set_distribution(way.distribution)
+        steps.append(measure.time_fit(getattr(models, name)()[0], x, y)["step"])
+    agreement = statistics.correlation(range(len(ways)), [sorted(steps).index(x) for x in steps])
+    return [len(ways), ways[0].mesh, f"{steps[0] / min(steps):.2f}", f"{agreement:.2f}"]
+
+
+TABLES = {
+    compiled: (
+        MODELS,
+        ["Winner", "Its step over the best", "Error of its peak", "Of all", "Within 15%"],
+    ),
+    ranked: (["8B"], ["Seconds, imports included", "Ways", "Winner", "Remat"]),
+    timed: (["mlp", "transformer"], ["Meshes", "Winner", "Over the fastest", "Rank correlation"]),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    kinds = [function.__name__ for function in TABLES]
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--models", nargs="+", help="by default, all of each table")
+    arguments = parser.parse_args()
+    for function, (names, header) in TABLES.items():
+        if function.__name__ in arguments.only:
+            chosen = (name for name in names if name in (arguments.models or names))
+            rows = ([name, *measure.in_process(function, "jax", name=name)] for name in chosen)
+            measure.print_table(["Model", *header], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -58,7 +58,10 @@ def demands_of(
         flow.follow(op)
         demands.flops += op.flops * op.runs
         for value, nbytes in zip(op.inputs + op.outputs, fusion.bytes_touched(op), strict=True):
-            demands.touched[flow.shares.get(value, Share.WEIGHTS)] += nbytes * op.runs
+            share = flow.shares.get(value, Share.WEIGHTS)
+            if op.runs > 1:  # A loop over tiles of tokens is shorter on each of several devices.
+                share = min(share, Share.FEATURES)
+            demands.touched[share] += nbytes * op.runs
 
     # Where attention is not one op, its keys and values are taken to be in a Llama's proportion.
     demands.attended = demands.attended or demands.summed / 4

@@ -9,10 +9,17 @@ import numpy as np
 from keras_dist.core.chips import is_cpu
 from keras_dist.core.hardware import Hardware
 from keras_dist.planner.costs import NEVER_HIDDEN
+from keras_dist.planner.demands import Share
 from keras_dist.planner.workload import Arrangement, Weight, Workload
 
 _STORING = ("fsdp", "expert", "context")
 _WITH_OTHER_TOKENS = ("data", *_STORING)
+
+# These were fitted to what XLA's GPU compiler makes of the models of `benchmarks.search`.
+_ACTIVATIONS = np.array([1.5, 0.9, 0])
+"""By share, what is held over what the graph says."""
+_HEAD_GRADIENTS, _EXPERT_GRADIENTS, _KEY_GRADIENTS = 3, 1.8, 3
+"""How many tensors of that size one layer's backward pass holds."""
 
 
 class Estimate(NamedTuple):
@@ -39,7 +46,7 @@ class Estimator:
         job, chip = self._job, self._chip
         demands, shares = job.demands, self._shares(job.rows)
         more = 1 + self._remat * demands.repeated_flops / (demands.flops or 1)
-        computing = more * demands.flops * shares[1] / chip.flops
+        computing = more * demands.flops * shares[Share.FEATURES] / chip.flops
         reading = more * float(demands.touched @ shares) / chip.memory_bandwidth
         working = max(computing, reading)
         of_weights = sum(n * self._weight_seconds(weight) for weight, n in self._weights.items())
@@ -51,20 +58,26 @@ class Estimator:
         return Estimate(self.peak_bytes(job.rows), seconds, max(parts, key=parts.__getitem__))
 
     def peak_bytes(self, rows: int) -> int:
-        job, tensor = self._job, self._sizes.tensor
+        job, sizes, shares = self._job, self._sizes, self._shares(rows)
         held = job.demands.held_with_remat if self._remat else job.demands.held
-        state = copies = largest = 0.0
+        blocks, shards = job.blocks or 1, self._storing * sizes.tensor
+        state = copies = 0.0
+        gradients = held[Share.WEIGHTS].max() / shards
         for weight, count in self._weights.items():
-            state += (
-                count * weight.state_bytes / (self._storing * tensor) ** (len(weight.shape) > 1)
-            )
+            state += count * weight.state_bytes / (shards if len(weight.shape) > 1 else 1)
             kept = self._count(self._kept_axes(weight, rows))
-            is_brief = weight.block and (
-                self._remat or (weight.experts and kept < self._storing * tensor)
-            )
-            copies += count * weight.copy_bytes / kept * (2 / job.blocks if is_brief else 1)
-            largest = max(largest, weight.gradient_bytes / kept)
-        return math.ceil(state + copies + largest + (self._shares(rows) @ held).max())
+            copy, gradient = weight.copy_bytes / kept, weight.gradient_bytes / kept
+            if kept == shards and weight.copy_bytes in (weight.gradient_bytes, weight.state_bytes):
+                copy = 0  # It is used as it is stored.
+            if weight.experts:  # One layer's are held at a time.
+                copy = (copy + _EXPERT_GRADIENTS * gradient) / (blocks if weight.block else 1)
+            elif weight.block and self._remat:
+                copy *= 2 / blocks  # The next block's are on their way.
+            copies += count * copy
+            gradients = max(gradients, gradient * (_HEAD_GRADIENTS if weight.classes else 1))
+        keys = job.demands.attended * shares[Share.FEATURES] * sizes.context * (sizes.context > 1)
+        keys *= (not self._remat) + _KEY_GRADIENTS / blocks
+        return math.ceil(state + copies + gradients + keys + (shares * _ACTIVATIONS @ held).max())
 
     def _shares(self, rows: int) -> np.ndarray:
         """A device's part of each kind of tensor, for a batch of so many rows."""
@@ -94,7 +107,7 @@ class Estimator:
 
     def _activation_seconds(self, more: float) -> float:
         demands, sizes = self._job.demands, self._sizes
-        tokens = self._shares(self._job.rows)[0] * more
+        tokens = self._shares(self._job.rows)[Share.TOKENS] * more
         seconds = 2 * self._gather(demands.summed * tokens, ("tensor",))
         keys = demands.attended * tokens * sizes.context / sizes.tensor
         seconds += 3 * self._gather(keys, ("context",))

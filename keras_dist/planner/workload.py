@@ -17,7 +17,7 @@ class Weight(NamedTuple):
     state_bytes: int
     """With its slots."""
     copy_bytes: int
-    """As products take it. None for a table that is only looked up."""
+    """As products take it. Zero for a table that is only looked up."""
     gradient_bytes: int
     features: int
     """The size of the dimension that a tensor axis would split."""
