@@ -14,11 +14,13 @@ from keras_dist.planner.workload import Arrangement, Weight, Workload
 
 _STORING = ("fsdp", "expert", "context")
 _WITH_OTHER_TOKENS = ("data", *_STORING)
+_PASSES_OVER_A_COPY = 5
+"""A gathered weight is written and read twice, and its gradient written and read."""
 
 # These were fitted to what XLA's GPU compiler makes of the models of `benchmarks.search`.
 _ACTIVATIONS = np.array([1.5, 0.9, 0])
 """By share, what is held over what the graph says."""
-_HEAD_GRADIENTS, _EXPERT_GRADIENTS, _KEY_GRADIENTS = 3, 1.8, 3
+_HEAD_GRADIENTS, _EXPERT_GRADIENTS, _KEY_GRADIENTS = 2.5, 1.4, 3
 """How many tensors of that size one layer's backward pass holds."""
 
 
@@ -47,7 +49,11 @@ class Estimator:
         demands, shares = job.demands, self._shares(job.rows)
         more = 1 + self._remat * demands.repeated_flops / (demands.flops or 1)
         computing = more * demands.flops * shares[Share.FEATURES] / chip.flops
-        reading = more * float(demands.touched @ shares) / chip.memory_bandwidth
+        touched = more * float(demands.touched @ shares)
+        for weight, count in self._weights.items():
+            whole = 1 / self._count(self._kept_axes(weight, job.rows)) - shares[Share.WEIGHTS]
+            touched += count * _PASSES_OVER_A_COPY * weight.copy_bytes * whole
+        reading = touched / chip.memory_bandwidth
         working = max(computing, reading)
         of_weights = sum(n * self._weight_seconds(weight) for weight, n in self._weights.items())
         of_activations = self._activation_seconds(more)
@@ -55,7 +61,9 @@ class Estimator:
         hidden = 0 if is_cpu(chip) else min(working, (1 - NEVER_HIDDEN) * of_weights)
         parts = {"compute": computing, "memory": reading, "network": of_weights + of_activations}
         seconds = working + parts["network"] - hidden
-        return Estimate(self.peak_bytes(job.rows), seconds, max(parts, key=parts.__getitem__))
+        return Estimate(
+            self.peak_bytes(job.rows), float(seconds), max(parts, key=parts.__getitem__)
+        )
 
     def peak_bytes(self, rows: int) -> int:
         job, sizes, shares = self._job, self._sizes, self._shares(rows)

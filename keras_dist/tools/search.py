@@ -1,6 +1,7 @@
 """Finding the best way to run a job: a cost model ranks the meshes, and a dry run checks one."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterable
 from typing import Literal
 
@@ -22,8 +23,7 @@ from keras_dist.tools.ways import Way, Ways
 
 _MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
 _REMATS: tuple[Literal["full"] | None, ...] = None, "full"
-_DOUBT = 1.15
-"""A predicted peak may be this much too high or too low."""
+_ROOM_WORTH_A_NOTE = 1.15
 
 
 @export
@@ -117,30 +117,30 @@ class Ranking:
         way.largest_batch = (
             max(way.largest_batch, rows) if way.fits else min(way.largest_batch, rows - 1)
         )
-        if not way.fits:
-            # Others that are predicted to need no less would fail too.
-            for other in self.ways:
-                if (
-                    not other.report
-                    and other.predicted_peak_bytes > way.predicted_peak_bytes * _DOUBT
-                ):
-                    other.fits = False
+        for other in self.ways if not way.fits else ():
+            if not other.report and other.remat == way.remat:  # Likely to be as far off.
+                other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
+                other.fits = other.peak_bytes <= self._limit
+                other.largest_batch = self._largest_batch(self._estimator(other), factor)
         self._sort()
-        if not self.ways[0].fits:
-            self.ways.devices_needed = self._devices_needed(max(factor, 1))
-        if self.ways[0] is way and way.fits and way.remat and way.peak_bytes * _DOUBT < self._limit:
+        if self.ways[0].report and not self.ways[0].fits:
+            self.ways.devices_needed = self._devices_needed(self.ways[0])
+        if (
+            self.ways[0] is way
+            and way.fits
+            and way.remat
+            and way.peak_bytes * _ROOM_WORTH_A_NOTE < self._limit
+        ):
             self.ways.notes.append(
                 'remat="auto" would compute less again, and take several compiles to find how much.'
             )
 
     def _sort(self) -> None:
-        def rank(way: Way) -> tuple[bool, float]:
-            return not way.fits, way.step_seconds if way.fits else way.peak_bytes
+        def rank(way: Way) -> tuple[bool, float, bool]:
+            figure = way.step_seconds if way.fits else way.peak_bytes
+            return not way.fits, figure, way.fits != bool(way.report)
 
         self.ways.sort(key=rank)
-        # If nothing fits, a dry run of the smallest says why, and one is enough.
-        if not self.ways[0].fits and (checked := [way for way in self.ways if way.report]):
-            self.ways.sort(key=lambda way: way is not min(checked, key=rank))
 
     def _estimator(self, way: Way) -> Estimator:
         return Estimator(self._job, way.arrangement, self._chip, bool(way.remat))
@@ -167,14 +167,16 @@ class Ranking:
         each = bisect.bisect(range(1, _MOST_ROWS_EACH), self._limit, key=peak)
         return each * estimator.batch_shards
 
-    def _devices_needed(self, factor: float) -> int | None:
+    def _devices_needed(self, smallest: Way) -> int | None:
         """First a larger node, up to eight devices, and then more nodes."""
         job, per_node, nodes = self._job, self._per_node, self._nodes
+        # What was not predicted need not shrink with more devices.
+        unforeseen = max(smallest.peak_bytes - smallest.predicted_peak_bytes, 0)
         while per_node * nodes < _MOST_DEVICES:
             per_node, nodes = (2 * per_node, nodes) if per_node <= 4 else (per_node, 2 * nodes)
             # The data axis saves no memory, and where the axes lie changes none.
             options = (x for x in arrangements(job, per_node * nodes, 1) if x.sizes.data == 1)
             estimators = (Estimator(job, x, self._chip, bool(job.blocks)) for x in options)
-            if any(factor * each.peak_bytes(job.rows) <= self._limit for each in estimators):
+            if any(each.peak_bytes(job.rows) + unforeseen <= self._limit for each in estimators):
                 return per_node * nodes
         return None

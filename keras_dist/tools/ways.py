@@ -24,7 +24,7 @@ class Way:
     remat: Literal["full"] | None
     fits: bool
     peak_bytes: int
-    """The compiler's if there is a `report`, and otherwise `predicted_peak_bytes`."""
+    """The compiler's if there is a `report`, and otherwise the prediction, corrected by others'."""
     predicted_peak_bytes: int
     step_seconds: float
     """An estimate, from the chip's figures."""
