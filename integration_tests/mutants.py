@@ -37,10 +37,10 @@ MUTANTS = [
     ),
     Mutant(
         "a reduction leaves one device out",
-        "backends/tensorflow/spmd/transfers.py",
+        "backends/tensorflow/spmd/transport.py",
         'on.op("AddN", terms)',
         'on.op("AddN", terms[1:])',
-        "training_test.py::test_distributions[2d]",
+        "tensorflow_collectives_test.py::test_training_keeps_one_devices_numbers[copies]",
         "tensorflow",
     ),
     Mutant(

@@ -147,6 +147,8 @@ def nested_loops():
                     keras.ops.max(x) > 0.9, lambda: centered / keras.ops.max(x), lambda: x * 2
                 )
 
+            fixed = keras.ops.stop_gradient(x)
+            x += keras.ops.while_loop(lambda y: keras.ops.max(y) > 0.3, lambda y: y / 2, fixed)
             return keras.ops.fori_loop(0, 2, lambda _, x: keras.ops.fori_loop(0, 3, inner, x), x)
 
     distribution = kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all")

@@ -29,6 +29,7 @@ class MixtureOfExperts(keras.layers.Layer):
         gated: Whether the activation multiplies a second projection, as in SwiGLU.
         balance_loss: The factor of a loss, added in training, that is 1 under even routing and
             grows as the load tilts. Masked tokens do not count.
+        kwargs: Those of any layer, such as `name` and `dtype`.
 
     ```python
     layer = keras_dist.layers.MixtureOfExperts(8, 2, 64, balance_loss=0.01)

@@ -18,6 +18,10 @@ class ExpertLoad(keras.metrics.Mean):
     It is 1 under even routing, and `num_experts / top_k` if all tokens choose alike. Each batch
     counts once, padding included. It needs one of keras-dist's distributions.
 
+    Args:
+        name: Its key in the logs.
+        dtype: That of its result.
+
     ```python
     metrics = [keras_dist.metrics.ExpertLoad()]
     ```

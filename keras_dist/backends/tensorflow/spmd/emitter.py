@@ -169,6 +169,11 @@ class Emitter:
         uses_resource = any(value.info.dtype == RESOURCE for value in op.inputs)
         place = self._devices[self.own[0] if device is None else device]
         place = "" if device is None and uses_resource else place
+        if op.type == "AddN" and len(inputs) > 2 and inputs[0].dtype not in OPAQUE:
+            # Its kernel starts from whichever buffer is free, so replicas would drift apart.
+            on = self.builder.on(place)
+            inputs = [functools.reduce(functools.partial(on.op, "AddV2"), inputs[:-1]), inputs[-1]]
+            attrs = {**attrs, "N": attr_value_pb2.AttrValue(i=2)}
         write: Any = self.builder.node
         if op.xla and op.type.startswith(_NEEDS_XLA):
             write = functools.partial(self.builder.called_node, marks={"_XlaMustCompile": TRUE})
@@ -289,6 +294,17 @@ class Emitter:
             attrs |= opdefs.attr_values(op.type, {"output_shapes": [None]})
         return self._node(op, device, inputs, attrs)
 
+    def _after_collectives(self, outputs: list[Ref]) -> list[Ref]:
+        """In a loop, a device's part in a collective is pruned if only another's result is used."""
+        latest = [name for names in self.network.collectives.latest.values() for name in names]
+        first = self._writers[self.own[0]]
+        return [
+            first.op("Identity", x, after=latest)
+            if latest and x.device == first.device and x.dtype not in OPAQUE
+            else x
+            for x in outputs
+        ]
+
     def _control_flow(self, op: Op) -> None:
         """One loop or conditional carries the values of all devices. Constants stay out of it."""
         is_loop = op.type == "While"
@@ -312,6 +328,8 @@ class Emitter:
             else:
                 own = (inner.on_own_devices(results[index]) for index in returned)
                 outputs = [ref for refs in own for ref in refs.values()]
+            if is_loop:
+                outputs = inner._after_collectives(outputs)
             functions.append(inner.builder.finish(outputs))
             has_collectives |= inner.network.collectives.has_written
             runs = trips_of(op) if is_loop else 1

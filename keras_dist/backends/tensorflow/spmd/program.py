@@ -1,6 +1,7 @@
 """A function partitioned for particular arguments, ready to run."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -106,12 +107,23 @@ class Program:
 
     def _execute(self, tensors: list[Tensor], cancellation: Any) -> list[Tensor]:
         ctx = context.context()
-        options = tuple(x for pair in ctx.function_call_options.as_attrs().items() for x in pair)
+        attrs = ctx.function_call_options.as_attrs()
+        attrs["config_proto"] = _keeping_sums(attrs["config_proto"])
+        options = tuple(x for pair in attrs.items() for x in pair)
         arguments = self.definition.signature.name, self._result_count, tensors, options, ctx
         with ctx.device(None):
             if cancellation is None:
                 return execute.quick_execute(*arguments) or []
             return execute.execute_with_cancellation(*arguments, cancellation) or []
+
+
+@functools.cache
+def _keeping_sums(config: bytes) -> bytes:
+    """That optimizer merges sums into an AddN, whose order differs between replicas."""
+    parsed = tf.compat.v1.ConfigProto.FromString(config)
+    rewrites = parsed.graph_options.rewrite_options
+    rewrites.arithmetic_optimization = rewrites.OFF
+    return parsed.SerializeToString()
 
 
 def _plan(
