@@ -48,7 +48,7 @@ def timed(side):
     return measure.time_fit(model, x, labels, steps=1, epochs=4)
 
 
-def compiled(name, nodes, expert):
+def compiled(name, nodes, expert, remat):
     import keras
 
     import keras_dist as kd
@@ -56,7 +56,9 @@ def compiled(name, nodes, expert):
 
     job, devices = GPU_JOBS[name], kd.gpu_devices("h100-8", nodes)
     mesh = kd.DeviceMesh((-1, expert), ("fsdp", "expert"), devices)
-    distribution = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", expert_axis="expert")
+    distribution = kd.FullyShardedDataParallel(
+        mesh, batch_dim_name="fsdp", expert_axis="expert", remat=remat
+    )
     report = kd.dry_run(
         lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=distribution
     )
@@ -65,7 +67,8 @@ def compiled(name, nodes, expert):
     sizes = [list(map(int, shape.split(","))) for shape in gathered]
     # The first tiles are the only products with all of a device's experts as their batch.
     own = EXPERTS // expert
-    tiles = {int(x) for x in re.findall(rf"bf16\[{own},(\d+),{2 * INNER}\]", text)} - {WIDTH}
+    tiles = {int(x) for x in re.findall(rf"bf16\[{own},(\d+),{2 * INNER}\]", text)}
+    tiles -= {WIDTH, WIDTH * expert // len(devices)}  # The weights, and their shards.
     rows = own * min(tiles) * len(devices)
     return [
         f"{report.peak_bytes / 2**30:.2f}",
@@ -85,13 +88,13 @@ def step_rows(rounds):
 
 
 def compiled_rows():
-    for name, nodes, expert in [
-        ("experts", 1, 8),
-        ("experts", 1, 1),
-        ("30B-A3B", 2, 8),
-        ("30B-A3B", 2, 16),
+    for name, nodes, expert, remat in [
+        ("experts", 1, 8, "auto"),
+        ("experts", 1, 1, "auto"),
+        ("30B-A3B", 2, 8, "full"),
+        ("30B-A3B", 2, 16, "full"),
     ]:
-        options = {"name": name, "nodes": nodes, "expert": expert}
+        options = {"name": name, "nodes": nodes, "expert": expert, "remat": remat}
         yield [name, nodes, expert, *measure.in_process(compiled, "jax", **options)]
 
 

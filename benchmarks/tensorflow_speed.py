@@ -103,14 +103,14 @@ def beside(figures, key, unit=1e3, suffix="ms"):
     return [f"{x[key] * unit:.0f} {suffix} ({x[key] / figures[0][key]:.2f})" for x in figures]
 
 
-def mirrored(rounds):
-    sides = ("mirrored", *OURS)
+def mirrored(rounds, ours):
+    sides = ("mirrored", *ours)
     runs = {name: measure.compare(run, "tensorflow", sides, rounds, name=name) for name in MODELS}
     rows = [[name, *beside(list(own.values()), "step")] for name, own in runs.items()]
     measure.print_table(["Step on 4 devices", *sides], rows)
 
 
-def two_processes(rounds):
+def two_processes(rounds, ours):
     def row(name):
         turns = [
             [
@@ -125,23 +125,23 @@ def two_processes(rounds):
     measure.print_table(["Step in 2 processes", "multi-worker", "collectives"], map(row, MODELS))
 
 
-def devices(rounds):
-    few, many = (measure.compare(growth, "tensorflow", OURS, rounds, devices=n) for n in (8, 64))
+def devices(rounds, ours):
+    few, many = (measure.compare(growth, "tensorflow", ours, rounds, devices=n) for n in (8, 64))
     rows = [
         [
             side,
             *beside([few[side], many[side]], "nodes", 1, ""),
             *beside([few[side], many[side]], "first"),
         ]
-        for side in OURS
+        for side in ours
     ]
     measure.print_table(["FSDP", "Nodes on 8", "On 64", "First step on 8", "On 64"], rows)
     own = [in_processes(count, growth, side="collectives", devices=4) for count in (2, 4)]
     measure.print_table(["A process's nodes, of 2", "Of 4"], [beside(own, "nodes", 1, "")])
 
 
-def layers(rounds):
-    sides = ("one device", *OURS)
+def layers(rounds, ours):
+    sides = ("one device", *ours)
     few, many = (
         measure.compare(run, "tensorflow", sides, rounds, depth=n, **SMALL) for n in (2, 12)
     )
@@ -154,9 +154,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     parser.add_argument("--rounds", type=int, default=3, help="processes per side")
+    parser.add_argument("--shortcuts", action="store_true", help="also time the CPU's shortcuts")
     arguments = parser.parse_args()
     for name in arguments.only:
-        tables[name](arguments.rounds)
+        tables[name](arguments.rounds, list(OURS)[: 1 + arguments.shortcuts])
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from keras_dist.core.errors import NoRoomError, report
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.hardware import GIB
 from keras_dist.core.ladder import lowest_that_fits
+from keras_dist.core.progress import progress
 from keras_dist.core.types import Json, Nested
 from keras_dist.model.inventory import every_variable
 from keras_dist.model.policy import Policy
@@ -102,7 +103,9 @@ class MemoryBudget:
         def peak_at(rung: int) -> int:
             if rung not in peaks:
                 self.rung = rung
-                peaks[rung] = self._agreed(measure())
+                task = f"Finding the memory of choice {len(peaks) + 1} of what to rematerialize"
+                with progress(task, is_dry_run() and is_first_process()):
+                    peaks[rung] = self._agreed(measure())
             return peaks[rung]
 
         knots = self._knots
