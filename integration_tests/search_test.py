@@ -23,13 +23,13 @@ def wide():
 
 
 def test_pasted_lines_train_as_one_device(capsys):
-    ways = kd.search(mlp, *rows(16), devices=kd.list_devices())
+    ways = kd.search(mlp, *rows(16), devices=kd.list_devices()[2:6])
     best, printed = ways[0], capsys.readouterr().out
     assert best.fits and best.peak_bytes == best.report.peak_bytes
     assert [way.step_seconds for way in ways] == sorted(way.step_seconds for way in ways)
     assert best.code in printed and "largest batch" in printed and "Limited by" in printed
     for way in ways:
-        names = {"keras": keras, "kd": kd}
+        names = {}
         exec(way.code, names)
         assert keras.distribution.distribution() is names["distribution"]
         assert names["distribution"].roles == way.distribution.roles

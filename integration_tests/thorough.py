@@ -145,7 +145,7 @@ _ON_OTHER_VERSIONS = [
     r"test_full_remat_gives_one_devices_numbers\[busy|test_like_blocks_compile_as_one",
     r"test_head_gives_one_devices_numbers\[tied",
     r"test_region_of_a_functional_model|one_devices_numbers\[mlp",
-    r"test_op_equals_the_formula\[bias-2d|test_users_see_only|test_tpu_kernel_equals_the_formula\[dense",
+    r"test_op_equals_the_formula\[bias-2d|test_users_see_only|over_padding.*rules|test_tpu_kernel_equals_the_formula\[dense",
     r"test_scenario_passes.*\[(files|orbax|idle_watcher)",
 ]
 

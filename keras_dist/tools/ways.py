@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from keras_dist.backends import backend
 from keras_dist.core.formatting import format_bytes, format_seconds, text_table
 from keras_dist.core.types import Device, Json
 from keras_dist.distributions.base import BaseDistribution
 from keras_dist.distributions.data_parallel import DataParallel
 from keras_dist.distributions.fully_sharded import FullyShardedDataParallel
 from keras_dist.planner.workload import Arrangement, Sizes
+from keras_dist.sharding.device_mesh import flat_devices, resolve_devices
 from keras_dist.sharding.hybrid_mesh import HybridMesh
 from keras_dist.tools.report import Report
 
@@ -43,15 +45,23 @@ class Way:
 
     @property
     def code(self) -> str:
-        """Three lines, for a script that has imported `keras`, and `keras_dist` as `kd`."""
+        """The imports, and three lines that set the distribution."""
         mesh_arguments, kind, options = self._recipe()
         named = "".join(f", {name}={value!r}" for name, value in options.items())
         lines = [
-            f"mesh = kd.HybridMesh{mesh_arguments}",
+            "import keras",
+            "import keras_dist as kd",
+            "",
+            f"mesh = kd.HybridMesh{(*mesh_arguments, *self._some_devices())}",
             f"distribution = kd.{kind.__name__}(mesh{named})",
             "keras.distribution.set_distribution(distribution)",
         ]
         return "\n".join(lines).replace("'", '"')
+
+    def _some_devices(self) -> list[list[str]]:
+        """Their names, if they are only a part of this job's. Otherwise the mesh takes all."""
+        own, every = resolve_devices(self.devices), resolve_devices(flat_devices(None))
+        return [list(map(backend().devices.name_of, own))] if set(own) < set(every) else []
 
     def _recipe(self) -> tuple[tuple[Any, Any, tuple[str, ...]], type, dict[str, object]]:
         sizes = self.arrangement.sizes
