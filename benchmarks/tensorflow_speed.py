@@ -110,7 +110,9 @@ def mirrored(rounds, ours):
     measure.print_table(["Step on 4 devices", *sides], rows)
 
 
-def two_processes(rounds, ours):
+def two_processes(rounds, _):
+    """With one device in each process, there are no shortcuts to take."""
+
     def row(name):
         turns = [
             [
