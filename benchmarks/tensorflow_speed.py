@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import measure
@@ -14,13 +15,13 @@ OURS = {"collectives": "0", "with the CPU's shortcuts": "1"}
 SMALL = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 1, "epochs": 1}
 
 
-def run(side, name, steps=3, epochs=5, devices=4, **sizes):
+def run(side, name, steps=3, epochs=5, **sizes):
     import tensorflow as tf
 
     import keras_dist as kd
 
     os.environ["KERAS_DIST_CPU_SHORTCUTS"] = OURS.get(side, "1")
-    kd.use_virtual_devices(devices)
+    kd.use_virtual_devices(4)
     if side in OURS:
         kd.initialize()
         scope = kd.DataParallel().scope()
@@ -35,10 +36,29 @@ def run(side, name, steps=3, epochs=5, devices=4, **sizes):
     return measure.time_fit(model, x, y, steps, epochs)
 
 
+def in_one_epoch(name, steps=15):
+    """As in the peer's loop below, no epoch ends among the steps that are timed."""
+    import keras
+    import numpy as np
+
+    import keras_dist as kd
+
+    kd.use_virtual_devices(1)
+    kd.initialize()
+    keras.distribution.set_distribution(kd.DataParallel())
+    from benchmarks import models
+
+    (model, x, y), marks = getattr(models, name)(), []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: marks.append(time.perf_counter())
+    )
+    data = (np.concatenate([each] * (steps + 2)) for each in (x, y))
+    model.fit(*data, batch_size=len(y), shuffle=False, verbose=0, callbacks=[clock])
+    return {"step": (marks[-1] - marks[1]) / steps}
+
+
 def multi_worker(name, steps=15):
     """Keras 3's `fit` fails under this strategy, so a loop of our own runs Keras's train step."""
-    import time
-
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -117,7 +137,7 @@ def two_processes(rounds, _):
         turns = [
             [
                 in_processes(2, multi_worker, name=name),
-                in_processes(2, run, side="collectives", name=name, devices=1),
+                in_processes(2, in_one_epoch, name=name),
             ]
             for _ in range(rounds)
         ]

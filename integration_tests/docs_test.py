@@ -93,7 +93,7 @@ def test_search_from_a_shell(tmp_path):
     assert found["fits"] and found["ways"][0]["report"]["compiled_for"] == "h100"
     assert {way["across"]["fsdp"] for way in found["ways"]} == {1, 2}
     printed = shell(f"{command(SEARCH)} --memory-limit 100KiB; test $? = 1", tmp_path)
-    assert re.search(r"Nothing fits\. About \d+ devices would", printed)
+    assert re.search(r"Nothing fits\. About [\d,]+ devices would", printed)
 
 
 @pytest.mark.keras_hub
