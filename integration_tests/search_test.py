@@ -37,6 +37,16 @@ def test_pasted_lines_train_as_one_device(capsys):
     assert_fits_alike(*twins(mlp, best.distribution), *rows(16), batch_size=16)
 
 
+def test_recurrent_model_gets_no_context_axis():
+    def build():
+        model = keras.Sequential([keras.Input((12, 5)), layers.SimpleRNN(8), layers.Dense(2)])
+        model.compile("sgd", "mse")
+        return model
+
+    ways = kd.search(build, np.ones((2, 12, 5)), np.ones((2, 2)), devices=FOUR, verbose=False)
+    assert ways[0].report.fits and all(way.arrangement.sizes.context == 1 for way in ways)
+
+
 def test_limit_makes_it_shard():
     ways = kd.search(wide, X, X, devices=FOUR, memory_limit=STATE, verbose=False)
     assert ways[0].report.fits and ways[0].report.optimizer_bytes < STATE / 2

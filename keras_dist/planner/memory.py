@@ -147,7 +147,7 @@ class Fusion:
         if op.kind == "source":
             return (0,) * (len(inputs) + len(outputs))
         if op.kind in ("fused", "view"):
-            read = sum(root.nbytes for root in self.reads[op]) / len(outputs)
+            read = sum(root.nbytes for root in self.reads[op]) / max(len(outputs), 1)
             return (*[0] * len(inputs), *(size and size + min(read, 4 * size) for size in outputs))
         if op.name in LOOKUPS:
             inputs[0] = min(inputs[0], outputs[0])
