@@ -50,7 +50,7 @@ def in_one_epoch(name, steps=15):
 
     (model, x, y), marks = getattr(models, name)(), []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: marks.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter())
     )
     data = (np.concatenate([each] * (steps + 2)) for each in (x, y))
     model.fit(*data, batch_size=len(y), shuffle=False, verbose=0, callbacks=[clock])
