@@ -1,6 +1,7 @@
 """TensorFlow's steps beside those of `tf.distribute`, and how they grow. On virtual CPUs."""
 
 import argparse
+import itertools
 import json
 import os
 import socket
@@ -12,16 +13,19 @@ from benchmarks import measure
 
 MODELS = ("mlp", "transformer", "resnet")
 OURS = {"collectives": "0", "with the CPU's shortcuts": "1"}
-SMALL = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 1, "epochs": 1}
+SMALL = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 2}
 
 
-def run(side, name, steps=3, epochs=5, **sizes):
+def run(side, name, steps=12, devices=4, **sizes):
+    """The steps are those of one epoch, since `tf.distribute` takes long to start another."""
+    import keras
+    import numpy as np
     import tensorflow as tf
 
     import keras_dist as kd
 
     os.environ["KERAS_DIST_CPU_SHORTCUTS"] = OURS.get(side, "1")
-    kd.use_virtual_devices(4)
+    kd.use_virtual_devices(devices)
     if side in OURS:
         kd.initialize()
         scope = kd.DataParallel().scope()
@@ -33,31 +37,20 @@ def run(side, name, steps=3, epochs=5, **sizes):
 
     with scope:
         model, x, y = getattr(models, name)(**sizes)
-    return measure.time_fit(model, x, y, steps, epochs)
-
-
-def in_one_epoch(name, steps=15):
-    """As in the peer's loop below, no epoch ends among the steps that are timed."""
-    import keras
-    import numpy as np
-
-    import keras_dist as kd
-
-    kd.use_virtual_devices(1)
-    kd.initialize()
-    keras.distribution.set_distribution(kd.DataParallel())
-    from benchmarks import models
-
-    (model, x, y), marks = getattr(models, name)(), []
+    data, marks = [np.concatenate([each] * steps) for each in (x, y)], [time.perf_counter()]
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter())
     )
-    data = (np.concatenate([each] * (steps + 2)) for each in (x, y))
     model.fit(*data, batch_size=len(y), shuffle=False, verbose=0, callbacks=[clock])
-    return {"step": (marks[-1] - marks[1]) / steps}
+    return _times(marks)
 
 
-def multi_worker(name, steps=15):
+def _times(marks):
+    first, *later = (end - start for start, end in itertools.pairwise(marks))
+    return {"first": first, "step": statistics.median(later)}
+
+
+def multi_worker(name, steps=12):
     """Keras 3's `fit` fails under this strategy, so a loop of our own runs Keras's train step."""
     import tensorflow as tf
 
@@ -69,11 +62,11 @@ def multi_worker(name, steps=15):
         model.optimizer.build(model.trainable_variables)
     own = slice(strategy.cluster_resolver.task_id, None, 2)
     step = tf.function(lambda batch: strategy.run(model.train_step, (batch,))["loss"])
-    marks = []
-    for _ in range(steps + 2):
+    marks = [time.perf_counter()]
+    for _ in range(steps):
         float(step((tf.constant(x[own]), tf.constant(y[own]))))
         marks.append(time.perf_counter())
-    return {"step": (marks[-1] - marks[1]) / steps}
+    return _times(marks)
 
 
 def growth(side, devices):
@@ -137,7 +130,7 @@ def two_processes(rounds, _):
         turns = [
             [
                 in_processes(2, multi_worker, name=name),
-                in_processes(2, in_one_epoch, name=name),
+                in_processes(2, run, side="collectives", name=name, devices=1),
             ]
             for _ in range(rounds)
         ]

@@ -1,6 +1,5 @@
 """`FullyShardedDataParallel` shards a model with no rules."""
 
-import contextlib
 
 import keras
 import numpy as np
@@ -151,11 +150,9 @@ def test_convolutions_pair_up_through_normalization():
 @pytest.mark.parametrize("sizes", [(1, 4, 1), (1, 1, 4), (1, 1, 1), (2, 2, 2)])
 def test_axes_of_size_one_are_harmless(sizes):
     mesh = mesh_of(**dict(zip(("data", "fsdp", "tensor"), sizes, strict=True)))
-    is_idle = sizes[1] == 1 < np.prod(sizes)
-    with pytest.warns(kd.LayoutWarning, match="size 1") if is_idle else contextlib.nullcontext():
-        distribution = kd.FullyShardedDataParallel(
-            mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor"
-        )
+    distribution = kd.FullyShardedDataParallel(
+        mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor", strict=True
+    )
     reference, model = twins(mlp, distribution)
     assert_fits_alike(reference, model, *rows(18), batch_size=8, replicated=sizes[1:] == (1, 1))
     assert np.prod(shard_shape(model.weights[0])) == 8 * 16 // (sizes[1] * sizes[2])
