@@ -58,7 +58,7 @@ _ON_BOTH = [
     r"test_layer_trains_as_the_definition_does\[(?!experts\])|test_plan_chooses_to_split",
     r"test_layer_saves_and_loads_in_mixed|test_load_is_logged|test_experts_that_do_not",
     r"test_layer_equals_the_definition.*\[(3-1|4-4|16-2)",
-    r"test_op_equals_the_formula\[(?!packed-context|bias-2d)",
+    r"test_op_equals_the_formula\[(?!packed-context|bias-2d|cross-context)",
     r"test_keras_layer_has_one_devices.*\[(dot|grouped|window)|test_what_still.*\[(sorted|ret)",
     r"test_softmax_over_padding.*\[(fsdp|tensor|zero|auto)|see_no_padding\[(?!options)",
     r"test_lora_and_quantization|test_files_and_moves.*\[(m.keras|backup|orbax)",
