@@ -1,6 +1,5 @@
 """`FullyShardedDataParallel` shards a model with no rules."""
 
-
 import keras
 import numpy as np
 import pytest
