@@ -45,7 +45,7 @@ def timed(side):
     model = Qwen3MoeCausalLM(backbone, preprocessor=None)
     tokens, labels = np.random.default_rng(0).integers(0, 1024, (2, 8, 256), "int32")
     x = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
-    return measure.time_fit(model, x, labels, steps=1, epochs=4)
+    return measure.time_fit(model, x, labels, steps=5)
 
 
 def compiled(name, nodes, expert, remat):

@@ -37,7 +37,7 @@ def _job(side, shape):
 
 
 def peak(side, shape):
-    measure.time_fit(*_job(side, shape), steps=1, epochs=4)
+    measure.time_fit(*_job(side, shape), steps=5)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 

@@ -49,29 +49,25 @@ def compare(function, backend, sides, rounds, **options):
     }
 
 
-def time_fit(model, x, y, steps=3, epochs=5):
-    """Seconds until the first step has ended, and per step in the median of the later epochs."""
+def time_fit(model, x, y, steps=12):
+    """Times the steps of one epoch, since `tf.distribute` takes long to start another."""
     import keras
     import numpy as np
 
-    rows = len(y)
-    x, y = keras.tree.map_structure(lambda a: np.concatenate([a] * steps), (x, y))
-    marks = {"first": [], "epochs": []}
+    def mark(batch, logs):
+        float(logs["loss"])  # Waits for the step.
+        marks.append(time.perf_counter())
 
-    class Clock(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            if not marks["first"]:
-                float(logs["loss"])
-                marks["first"].append(time.perf_counter())
+    data = keras.tree.map_structure(lambda a: np.concatenate([a] * steps), (x, y))
+    clock, marks = keras.callbacks.LambdaCallback(on_train_batch_end=mark), [time.perf_counter()]
+    model.fit(*data, batch_size=len(y), shuffle=False, verbose=0, callbacks=[clock])
+    return step_times(marks)
 
-        def on_epoch_end(self, epoch, logs=None):
-            marks["epochs"].append(time.perf_counter())
 
-    start = time.perf_counter()
-    model.fit(
-        x, y, batch_size=rows, epochs=epochs + 1, shuffle=False, verbose=0, callbacks=[Clock()]
-    )
-    return {"first": marks["first"][0] - start, "step": np.median(np.diff(marks["epochs"])) / steps}
+def step_times(marks):
+    """Seconds until the first step has ended, and the median of the later steps'."""
+    first, *later = (end - start for start, end in itertools.pairwise(marks))
+    return {"first": first, "step": statistics.median(later)}
 
 
 def print_table(header, rows):

@@ -26,12 +26,11 @@ def _ranking(name):
 
 
 def compiled(name):
-    """Each mesh, with the setting of remat that ranks first for it."""
+    """Every mesh, with every setting of remat."""
     import keras_dist as kd
 
     (ways, build, batch), steps, errors = _ranking(name), [], []
-    firsts = {way.arrangement: way for way in reversed(ways)}
-    for way in (way for way in ways if firsts[way.arrangement] is way):
+    for way in ways:
         report = kd.dry_run(build, *batch, distribution=way.distribution, verbose=False)
         steps.append(report.step_seconds if report.fits else float("inf"))
         errors.append(way.predicted_peak_bytes / report.peak_bytes - 1)

@@ -1,7 +1,6 @@
 """TensorFlow's steps beside those of `tf.distribute`, and how they grow. On virtual CPUs."""
 
 import argparse
-import itertools
 import json
 import os
 import socket
@@ -17,9 +16,6 @@ SMALL = {"name": "transformer", "width": 32, "batch": 8, "length": 8, "steps": 2
 
 
 def run(side, name, steps=12, devices=4, **sizes):
-    """The steps are those of one epoch, since `tf.distribute` takes long to start another."""
-    import keras
-    import numpy as np
     import tensorflow as tf
 
     import keras_dist as kd
@@ -37,17 +33,7 @@ def run(side, name, steps=12, devices=4, **sizes):
 
     with scope:
         model, x, y = getattr(models, name)(**sizes)
-    data, marks = [np.concatenate([each] * steps) for each in (x, y)], [time.perf_counter()]
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter())
-    )
-    model.fit(*data, batch_size=len(y), shuffle=False, verbose=0, callbacks=[clock])
-    return _times(marks)
-
-
-def _times(marks):
-    first, *later = (end - start for start, end in itertools.pairwise(marks))
-    return {"first": first, "step": statistics.median(later)}
+    return measure.time_fit(model, x, y, steps)
 
 
 def multi_worker(name, steps=12):
@@ -66,7 +52,7 @@ def multi_worker(name, steps=12):
     for _ in range(steps):
         float(step((tf.constant(x[own]), tf.constant(y[own]))))
         marks.append(time.perf_counter())
-    return _times(marks)
+    return measure.step_times(marks)
 
 
 def growth(side, devices):
@@ -86,7 +72,7 @@ def growth(side, devices):
     model.compile("adam", "mse")
     x = np.ones((128, 128), "float32")
     with observed.set(programs := []):
-        first = measure.time_fit(model, x, x, steps=1, epochs=1)["first"]
+        first = measure.time_fit(model, x, x, steps=2)["first"]
     return {"first": first, "nodes": max(len(each.definition.node_def) for each in programs)}
 
 

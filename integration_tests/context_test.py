@@ -23,6 +23,7 @@ from integration_tests.parity import (
     twins,
 )
 from integration_tests.programs import squares_in_step
+from keras_dist.core import scores
 from keras_dist.model.records import layer_record
 
 pytestmark = [
@@ -84,6 +85,15 @@ def test_context_with_remat_and_the_fused_loss():
     record = layer_record(model)
     assert record.loss_paths["train"].startswith("fused") and "4 keep only" in record.remat_choice
     assert not squares_in_step(model, (x, y, weights), 520)
+
+
+def test_scores_of_a_short_sequence_stay_split(monkeypatch):
+    monkeypatch.setattr(scores, "LONG_SCORES", 2**30)
+    peaks = [
+        kd.dry_run(transformer, *text(1, 512), distribution=in_context(n), verbose=False).peak_bytes
+        for n in (2, 8)
+    ]
+    assert peaks[1] < 0.35 * peaks[0]
 
 
 def test_devices_hold_only_their_tokens():

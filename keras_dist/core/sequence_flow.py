@@ -30,7 +30,10 @@ def gathering_ops(graph: Graph, axes: Axes, harmless: Collection[str]) -> Iterat
             factors = {op.rule.inputs[place][dim] for place, dim in given}
             for value, dims in zip(op.outputs, op.rule.outputs, strict=False):
                 split[value] = {dim for dim, own in enumerate(dims) if own in factors - {None}}
-            is_gathered = None in factors
+            # Scores have the sequence twice, and stay split if either dimension can.
+            whole = {place for place, _ in given}
+            whole -= {place for place, dim in given if op.rule.inputs[place][dim] is not None}
+            is_gathered = bool(whole)
             if is_gathered and is_harmless:
                 _keep_dims(op, given, split)
         if given and is_gathered and not is_harmless:
