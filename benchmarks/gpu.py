@@ -1,7 +1,7 @@
 """Stock Keras's layouts beside ours, by XLA's GPU compiler. Every figure is from compile time."""
 
 import argparse
-import time
+import os
 
 from benchmarks import measure
 
@@ -14,11 +14,14 @@ def start_clock():
     """Gives the CPU seconds from now to the end of the last compile, which leaves reports out."""
     import jax
 
-    marks, original = [time.process_time()], jax.stages.Lowered.compile
+    def now():
+        return sum(os.times()[:4])  # The assembler is a process of its own.
+
+    marks, original = [now()], jax.stages.Lowered.compile
 
     def compile_and_mark(*args, **kwargs):
         compiled = original(*args, **kwargs)
-        marks.append(time.process_time())
+        marks.append(now())
         return compiled
 
     jax.stages.Lowered.compile = compile_and_mark

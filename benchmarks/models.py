@@ -48,10 +48,10 @@ def resnet(batch=32, size=32):
     return _compiled(model), x, RNG.integers(0, 10, batch)
 
 
-def llama(batch=8, length=64, vocabulary=4096):
+def llama(batch=8, length=64, vocabulary=4096, depth=2):
     from keras_hub.models import LlamaBackbone, LlamaCausalLM
 
-    backbone = LlamaBackbone(vocabulary, 2, 8, 256, 1024, 4)
+    backbone = LlamaBackbone(vocabulary, depth, 8, 256, 1024, 4)
     tokens, targets = RNG.integers(0, vocabulary, (2, batch, length), "int32")
     x = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
     return _compiled(LlamaCausalLM(backbone=backbone, preprocessor=None)), x, targets

@@ -57,6 +57,23 @@ def test_no_weight_gather_crosses_nodes_with_an_extra_data_axis():
     assert crossing[0] == {"all-reduce"} and "all-gather" in crossing[1]
 
 
+def test_updates_of_like_blocks_share_their_kernels():
+    def lines_to_compile(depth):
+        def build():
+            pairs = ([keras.layers.Dense(64, "tanh") for _ in range(2)] for _ in range(depth))
+            model = keras.Sequential([keras.Input((64,)), *map(keras.Sequential, pairs)])
+            model.compile("adam", "mse")
+            return model
+
+        x = shaped(64, 64)
+        fsdp = kd.FullyShardedDataParallel(on_gpus(), batch_dim_name="fsdp", remat="full")
+        text = dry_run(build, x, x, fsdp).compiled.as_text()
+        bodies = re.findall(r"^%fused_.*?\n(.*?)^}", text, re.M | re.S)
+        return sum(x.count("\n") for x in {re.sub(r"%\S+|metadata=.*", "", y) for y in bodies})
+
+    assert 0 < lines_to_compile(16) < 1.2 * lines_to_compile(4)
+
+
 def test_accuracy_over_split_logits_moves_a_few_bytes_for_each_token():
     def classifier(**options):
         head = keras.layers.Dense(4096, use_bias=False, name="head")

@@ -108,7 +108,37 @@ class Peeking(layers.Layer):
         return x
 
 
-MODELS = [busy, unlike, tuned, shared, flat, chain]
+class Summing(layers.Layer):
+    """It has ops of its own between its blocks."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.blocks, self.supports_masking = [Residual() for _ in range(depth)], True
+        self.dropout = layers.Dropout(0.2)
+
+    def call(self, first):
+        x = first
+        for block in self.blocks:
+            x = (x + first) * 0.5 + ops.tanh(self.dropout(block(x)))
+        return x
+
+
+def summing(depth=5):
+    return stack([Summing(depth)])
+
+
+def nested(depth=5):
+    blocks = [keras.Sequential([Residual(), layers.Dense(8)]) for _ in range(depth)]
+    for block in blocks:
+        block.supports_masking = True
+    return stack(blocks)
+
+
+def plain(depth):
+    return stack([Residual() for _ in range(depth)])
+
+
+MODELS = [busy, unlike, tuned, shared, flat, chain, summing, nested]
 MODELS.append(pytest.param(lambda: stack([Peeking()]), id="peeking"))
 
 
@@ -229,15 +259,16 @@ def test_block_that_would_get_wrong_gradients_is_left_alone():
 
 
 @pytest.mark.backend("jax")
-def test_like_blocks_compile_as_one_and_the_step_only_once(compiled):
+@pytest.mark.parametrize("build", [plain, summing, nested])
+def test_like_blocks_compile_as_one_and_the_step_only_once(build, compiled):
     def products(depth):
         with fsdp(remat="full", memory_limit="1GiB").scope():
-            model = stack([Residual() for _ in range(depth)])
+            model = build(depth)
         model.fit(*data(8), batch_size=4, verbose=0)
         (executable,) = compiled.pop("train_step")
         return executable.hlo_modules()[0].to_string().count(" dot(")
 
-    assert products(3) == products(9) > 0
+    assert products(5) == products(9) > 0
 
 
 @pytest.mark.backend("jax")

@@ -1,5 +1,6 @@
 """Comparing, pruning and evaluating parts of jaxprs."""
 
+import functools
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -103,15 +104,18 @@ class Fingerprints:
         )
         return equation.primitive, operands, self._params(equation)
 
+    def of_op(self, equation: Equation) -> Hashable:
+        """Whichever variables it is applied to."""
+        return equation.primitive, self._names({}, equation.invars), self._params(equation)
+
+    def _names(self, places: dict[core.Var, int], atoms: Sequence[Any]) -> Hashable:
+        return tuple(
+            (self._value(x.val) if isinstance(x, core.Literal) else _place(places, x), x.aval)
+            for x in atoms
+        )
+
     def _structure(self, jaxpr: Jaxpr) -> Hashable:
-        places: dict[core.Var, int] = {}
-
-        def names(atoms: Sequence[Any]) -> Hashable:
-            return tuple(
-                (self._value(x.val) if isinstance(x, core.Literal) else _place(places, x), x.aval)
-                for x in atoms
-            )
-
+        names = functools.partial(self._names, {})
         inputs = names([*jaxpr.constvars, *jaxpr.invars])
         equations = tuple(
             (e.primitive, names(e.invars), names(e.outvars), self._params(e)) for e in jaxpr.eqns

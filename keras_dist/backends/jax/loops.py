@@ -5,8 +5,9 @@ gradient goes through these loops, so an iteration can pick its weights and need
 """
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -37,9 +38,11 @@ def evaluate_with_loops(closed: core.ClosedJaxpr, arguments: Sequence[Tensor]) -
     jaxpr = closed.jaxpr
     given = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True)
     values, rows, pending = dict(given), dict[core.Var, _Row](), list(jaxpr.eqns)
-    for run in _runs(jaxpr):
+    for calls in _runs(jaxpr):
+        if len(run := _with_ops_between(pending, calls)) < _FEWEST_ITERATIONS:
+            continue
         parts = _around(pending, run)
-        loop = _Loop(run)
+        loop = _Loop(jaxpr, run)
         if parts and loop.is_regular:
             before, pending = parts
             evaluate(jaxpr, before, values)
@@ -49,8 +52,12 @@ def evaluate_with_loops(closed: core.ClosedJaxpr, arguments: Sequence[Tensor]) -
     return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in jaxpr.outvars]
 
 
+def _is_block(equation: Equation) -> bool:
+    return bool(equation.params.get("name") == BLOCK)
+
+
 def _runs(jaxpr: Jaxpr) -> Iterator[list[Iteration]]:
-    calls = [e for e in jaxpr.eqns if e.params.get("name") == BLOCK and not e.effects]
+    calls = [e for e in jaxpr.eqns if _is_block(e) and not e.effects]
     fingerprints = Fingerprints()
     kinds = [fingerprints.of(call.params["jaxpr"].jaxpr) for call in calls]
     start = 0
@@ -66,6 +73,34 @@ def _runs(jaxpr: Jaxpr) -> Iterator[list[Iteration]]:
         if length := covered(period):
             yield [calls[first : first + period] for first in range(start, start + length, period)]
         start += length or 1
+
+
+def _with_ops_between(equations: list[Equation], run: list[Iteration]) -> list[Iteration]:
+    """Adds what leads from one block to the next, such as a residual sum, as far as it repeats."""
+    calls = {id(call) for iteration in run for call in iteration}
+    downstream, from_run = [], set[core.Var]()
+    for equation in equations:
+        if id(equation) in calls or not from_run.isdisjoint(variables_of(equation.invars)):
+            downstream.append(equation)
+            from_run.update(equation.outvars)
+    path, needed = [], set[core.Var]()
+    for equation in reversed(downstream):
+        if id(equation) in calls or not needed.isdisjoint(equation.outvars):
+            path.append(equation)
+            needed.update(variables_of(equation.invars))
+    firsts, iterations = {id(iteration[0]) for iteration in run}, list[list[Equation]]()
+    for equation in reversed(path):
+        if id(equation) in firsts:
+            iterations.append([])
+        iterations[-1].append(equation)
+    if len(iterations) < len(run) or any(equation.effects for equation in path):
+        return []
+    fingerprints = Fingerprints()
+
+    def kind(iteration: Iteration) -> Hashable:
+        return tuple(None if id(e) in calls else fingerprints.of_op(e) for e in iteration)
+
+    return max((list(like) for _, like in itertools.groupby(iterations, kind)), key=len)
 
 
 def _around(
@@ -94,8 +129,8 @@ def _around(
 class _Loop:
     """A column holds what stands at one place among the operands or results of each iteration."""
 
-    def __init__(self, run: list[Iteration]) -> None:
-        self._count = len(run)
+    def __init__(self, parent: Jaxpr, run: list[Iteration]) -> None:
+        self._parent, self._count = parent, len(run)
         self._operands, self._results = (
             list(zip(*([x for e in calls for x in getattr(e, side)] for calls in run), strict=True))
             for side in ("invars", "outvars")
@@ -154,18 +189,33 @@ class _Loop:
                 if not isinstance(var, core.Literal):
                     rows[var] = _Row(stack, position)
                     if var not in values:
-                        values[var] = jax.lax.index_in_dim(stack, position, keepdims=False)
+                        values[var] = _row_of(stack, position)
         for place, result in self._carried.items():
             values[self._results[result][-1]] = last[place]
 
     def _iteration(self, operands: dict[int, Tensor]) -> list[Tensor]:
         results: list[Tensor] = []
         place = 0
-        for call in self._first:
-            own = range(place, place := place + len(call.invars))
+        for equation in self._first:
+            own = range(place, place := place + len(equation.invars))
             given = [results[self._inner[p]] if p in self._inner else operands[p] for p in own]
-            results += core.jaxpr_as_fun(call.params["jaxpr"])(*given)
+            if _is_block(equation):
+                results += core.jaxpr_as_fun(equation.params["jaxpr"])(*given)
+            else:
+                pairs = zip(equation.invars, given, strict=True)
+                values = {atom: x for atom, x in pairs if not isinstance(atom, core.Literal)}
+                evaluate(self._parent, [equation], values)
+                results += [values[var] for var in equation.outvars]
         return results
+
+
+def _row_of(stack: Tensor, position: int) -> Tensor:
+    """With the position hidden, XLA's kernels that read the rows are alike and compiled once.
+
+    It would otherwise merge them, as readers of one stack, into large kernels that all differ.
+    """
+    stack, index = jax.lax.optimization_barrier((stack, position))
+    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
 def _source(atom: Any, rows: dict[core.Var, _Row], read: Any) -> Tensor | _Row:
