@@ -87,13 +87,22 @@ def test_context_with_remat_and_the_fused_loss():
     assert not squares_in_step(model, (x, y, weights), 520)
 
 
-def test_scores_of_a_short_sequence_stay_split(monkeypatch):
+def flattening():
+    """As KerasHub's routers of experts do."""
+    tokens = keras.Input((512,), dtype="int32")
+    x = keras.ops.reshape(layers.Embedding(12, 64)(tokens), (-1, 64))
+    model = keras.Model(tokens, keras.ops.reshape(layers.Dense(12, "softmax")(x), (-1, 512, 12)))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model
+
+
+@pytest.mark.parametrize("build", [transformer, flattening])
+def test_short_scores_and_flattened_batches_stay_split(build, monkeypatch):
     monkeypatch.setattr(scores, "LONG_SCORES", 2**30)
-    peaks = [
-        kd.dry_run(transformer, *text(1, 512), distribution=in_context(n), verbose=False).peak_bytes
-        for n in (2, 8)
-    ]
-    assert peaks[1] < 0.35 * peaks[0]
+    few, many = (
+        kd.dry_run(build, *text(2, 512), distribution=in_context(n), verbose=False) for n in (2, 8)
+    )
+    assert many.peak_bytes < 0.35 * few.peak_bytes
 
 
 def test_devices_hold_only_their_tokens():

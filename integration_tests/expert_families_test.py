@@ -1,11 +1,14 @@
 """KerasHub's mixtures of experts, against the stock model on one device."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
 
 import keras_dist as kd
 from integration_tests.parity import (
+    ON_JAX,
     assert_close,
     assert_fits_alike,
     integers,
@@ -70,7 +73,9 @@ def is_dense(model, batch):
 def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
     reference, model = twins(lambda: causal_lm(name), DISTRIBUTIONS[distribution]())
     batch = batch_for(model)
-    assert_fits_alike(reference, model, *batch, batch_size=ROWS, epochs=2, tolerance=1e-4)
+    gathers = (name, distribution) == ("Qwen3_5Moe", "all axes") and not ON_JAX  # It convolves.
+    with pytest.warns(kd.LayoutWarning, match="along the sequence") if gathers else nullcontext():
+        assert_fits_alike(reference, model, *batch, batch_size=ROWS, epochs=2, tolerance=1e-4)
     assert not is_dense(model, batch)
     if distribution != "data":
         matrices = [w for w in expert_weights(model) if len(w.shape) > 1]

@@ -128,6 +128,7 @@ _BY_BACKEND = {
         r"test_every_optimizer\[(options|Adafactor|AdamW|Multi|Muon|ScheduleFree)",
         r"test_scenario_passes.*\[(own_parts|one_process|caught_exit|lone_calls|disagreements)",
         r"test_key_value_cache_is_sharded|test_several_slices|test_rule_on_a_slot",
+        r"test_short_scores.*transformer",
         r"test_context_combines|test_keras_layer_has_one_devices|test_more_than_ten.*13",
         r"test_only_active_parameters|test_winner_that_does_not_fit",
         r"test_optimizer_built_for_the_map|test_threads_predict.*auto|test_repeated_paths_get",

@@ -251,7 +251,7 @@ class Traits(NamedTuple):
     has_uneven_shards: bool
     """Inside a step."""
     ops_with_halos: tuple[str, ...]
-    """Those for which a device fetches only the elements that it needs from its neighbours."""
+    """Those for which a device fetches only the elements that it needs from the others."""
 
 
 class Backend(NamedTuple):
