@@ -90,8 +90,8 @@ def test_context_with_remat_and_the_fused_loss():
 def flattening():
     """As KerasHub's routers of experts do."""
     tokens = keras.Input((512,), dtype="int32")
-    x = keras.ops.reshape(layers.Embedding(12, 64)(tokens), (-1, 64))
-    model = keras.Model(tokens, keras.ops.reshape(layers.Dense(12, "softmax")(x), (-1, 512, 12)))
+    x = keras.ops.reshape(layers.Embedding(16, 64)(tokens), (-1, 64))
+    model = keras.Model(tokens, keras.ops.reshape(layers.Dense(16, "softmax")(x), (-1, 512, 16)))
     model.compile("sgd", "sparse_categorical_crossentropy")
     return model
 
@@ -103,6 +103,8 @@ def test_short_scores_and_flattened_batches_stay_split(build, monkeypatch):
         kd.dry_run(build, *text(2, 512), distribution=in_context(n), verbose=False) for n in (2, 8)
     )
     assert many.peak_bytes < 0.35 * few.peak_bytes
+    x, y, weights = text(2, 512)
+    assert_fits_alike(*twins(build, in_context(4)), x, y, sample_weight=weights)
 
 
 def test_devices_hold_only_their_tokens():

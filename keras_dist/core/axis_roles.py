@@ -1,5 +1,6 @@
 """What each axis of a mesh is for."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,7 +46,12 @@ class AxisRoles:
         return pad((self.batch, () if is_short else self.sequence), len(shape) + 2)[: len(shape)]
 
     def activation_spec(self, shape: Sequence[Size]) -> Spec:
-        """As `batch_spec`, but the last dimension holds features and is never a sequence."""
+        """As `batch_spec`, but the last dimension holds features and is never a sequence.
+
+        A matrix may have a row for each token, so its rows take the sequence's axes too.
+        """
+        if len(shape) == 2 and (shape[0] or math.inf) >= self.mesh.count(self.tokens):
+            return self.tokens, ()
         return (*self.batch_spec(shape[:-1]), ()) if len(shape) > 1 else self.batch_spec(shape)
 
     def batch_placement(self, shape: Sequence[int], stacked: int = 0) -> Placement:

@@ -28,7 +28,6 @@ from keras_dist.model.policy import RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import padded_axes
 from keras_dist.parallel import lookup
-from keras_dist.parallel.experts import blocks
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
 from keras_dist.sharding.tensor_layout import constrain
@@ -216,8 +215,6 @@ class FullyShardedDataParallel(BaseDistribution):
 
     def _output_spec(self, layer: keras.Layer, output: Tensor) -> OpenSpec:
         spec = self.roles.activation_spec(tuple(output.shape))
-        if len(spec) == 2 and blocks.running.get():
-            spec = (self.roles.tokens, ())
         if not self.roles.features:
             return self._logits_spec(layer, output) or spec
         weight = tensor_parallel.main_weight(layer)

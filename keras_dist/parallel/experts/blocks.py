@@ -17,8 +17,8 @@ from keras_dist.parallel.attention.layers import rows_that_see
 from keras_dist.parallel.experts import families
 from keras_dist.parallel.experts.shards import mix
 
-running: Scoped[tuple[keras.Layer, families.Family] | None] = Scoped(None)
-"""The block that is being called. In it, a matrix has a row for each token of the batch."""
+_running: Scoped[tuple[keras.Layer, families.Family] | None] = Scoped(None)
+"""The block that is being called."""
 
 
 @dataclass
@@ -49,12 +49,12 @@ def call_block(original: Function, layer: keras.Layer, *args: object, **kwargs: 
         return original(layer, *args, **kwargs)
     if family.masks_by_rows and kwargs.get("attention_mask") is not None:
         kwargs["attention_mask"] = rows_that_see(policy, kwargs["attention_mask"])
-    with running.set((layer, family)):
+    with _running.set((layer, family)):
         return original(layer, *args, **kwargs)
 
 
 def call_bank(original: Function, layer: keras.Layer, *args: Tensor, **kwargs: object) -> Nested:
-    block, family = running.get() or (None, None)
+    block, family = _running.get() or (None, None)
     if family is None or layer is not getattr(block, family.bank) or not layer.built:
         return original(layer, *args, **kwargs)
     variables = [getattr(layer, name) for name in family.weights]

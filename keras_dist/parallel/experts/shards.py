@@ -101,7 +101,7 @@ def _on_mesh(
         function, mesh, operands, [spec, spec, (split,), *specs], spec
     )
     result = ops.reshape(result[: sides[0], : sides[1]] if is_padded else result, shape)
-    own = pad((roles.tokens,), 2) if len(shape) == 2 else roles.activation_spec(shape)
+    own = roles.activation_spec(shape)
     return constrain(result, mesh, own) if spare and not policy.plans else result
 
 
