@@ -27,9 +27,16 @@ pytestmark = [
 ]
 EXPERTS, ROWS, LENGTH = 12, 4, 10
 FAMILIES = ["Qwen3Moe", "Mixtral", "QwenMoe", "Qwen3_5Moe", "GptOss", "Gemma4"]
+
+
+def is_decoder(layer):
+    """Some of the tiny models have only one, and so nothing that repeats."""
+    return "Decoder" in type(layer).__name__
+
+
 DISTRIBUTIONS = {
     "experts": lambda: with_experts(4),
-    "all axes": lambda: with_experts(2, context=2, tensor=2, remat="full"),
+    "all axes": lambda: with_experts(2, context=2, tensor=2, remat=is_decoder),
     "data": lambda: kd.DataParallel(mesh_of(batch=2)),
 }
 

@@ -88,8 +88,6 @@ class Plan:
         self.splits: dict[Op, Split] = {}
         self.passed_terms: dict[Op, int] = {}
         """How many of an op's first inputs it takes as partial sums."""
-        self.written_as: dict[Value, Spec] = {}
-        """For a value that is resharded as soon as it is made, the layout that its op gives."""
         self.accesses: dict[Op, Access] = {}
         self._cells: dict[Value, Cell] = {}
         self._grew = False
@@ -228,7 +226,7 @@ class Plan:
 
         If they stayed there, the next product would be whole on every device.
         """
-        self.written_as.pop(after, None)
+        after.written_as = ()
         if {before.rank, after.rank} != {2, 3} or before.dims[-1] != after.dims[-1]:
             return
         *outer, tokens, features = after.spec
@@ -236,7 +234,7 @@ class Plan:
         spec = *outer, tokens + moved, tuple(name for name in features if name not in moved)
         is_activation = not before.from_variables and not after.partial
         if moved and is_activation and self.mesh.fit(after.dims, spec) == spec:
-            self.written_as[after], after.spec = after.spec, spec
+            after.written_as, after.spec = after.spec, spec
 
     def _can_pass_partial_sums(self, op: Op) -> bool:
         """Whether to add up terms first and reduce across devices once, later."""
@@ -310,7 +308,7 @@ class Plan:
         for op in reversed(block.ops):
             rule = self.rules.get(op)
             result = op.outputs[0] if rule and len(op.outputs) == 1 else None
-            if rule and result and wishes[result] and result not in self.written_as:
+            if rule and result and wishes[result] and not result.written_as:
                 shared = tuple(map(common_prefix, zip(*wishes[result], strict=True)))
                 old = self.splits[op]
                 new = self._splitter.extend(op, rule, old, rule.outputs[0], shared, result.partial)
