@@ -6,7 +6,7 @@ with a weight splits the features of a whole input, and makes partial sums of a 
 
 import enum
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,9 +47,9 @@ class Demands:
 
 
 def demands_of(
-    graph: Graph, block_of: Callable[[str], int | None], experts: Collection[str]
+    graph: Graph, block_of: Mapping[str, int | None], experts: Collection[str]
 ) -> Demands:
-    """`block_of` gives the repeated block of a layer's path. `experts` are the keys of theirs."""
+    """`block_of` has the repeated block of each layer's path. `experts` are the keys of theirs."""
     enumerator, demands = Enumerator({}), Demands()
     grouping = Grouping(graph, enumerator)
     fusion = Fusion(graph, grouping, Storage(enumerator, {}))
@@ -91,14 +91,14 @@ def demands_of(
     return demands
 
 
-def _blocks_of(ops: Collection[Op], block_of: Callable[[str], int | None]) -> dict[Op, int]:
+def _blocks_of(ops: Collection[Op], block_of: Mapping[str, int | None]) -> dict[Op, int]:
     """An op that belongs to no layer goes with its neighbours, if they are of one block."""
     blocks: dict[Op, int] = {}
     latest, between = None, list[Op]()
     for op in ops:
         between.append(op)
-        if op.label and "/" in op.label:
-            block = block_of(op.label)
+        if op.label in block_of:
+            block = block_of[op.label]
             if block is not None:
                 blocks |= dict.fromkeys(between if block == latest else [op], block)
             latest, between = block, []

@@ -18,10 +18,12 @@ _PASSES_OVER_A_COPY = 5
 """A gathered weight is written and read twice, and its gradient written and read."""
 
 # These were fitted to what XLA's GPU compiler makes of the models of `benchmarks.search`.
-_ACTIVATIONS = np.array([1.5, 0.9, 0])
+_ACTIVATIONS = np.array([1.5, 0.8, 0])
 """By share, what is held over what the graph says."""
-_HEAD_GRADIENTS, _EXPERT_GRADIENTS, _KEY_GRADIENTS = 2.5, 1.4, 3
+_HEAD_GRADIENTS, _EXPERT_GRADIENTS, _KEY_GRADIENTS = 2.1, 1.4, 1.6
 """How many tensors of that size one layer's backward pass holds."""
+_WHOLE_SEQUENCE = 0.7
+"""Under a context axis, the part of one block's activations that is held for all tokens."""
 
 
 class Estimate(NamedTuple):
@@ -70,7 +72,9 @@ class Estimator:
         held = job.demands.held_with_remat if self._remat else job.demands.held
         blocks, shards = job.blocks or 1, self._storing * sizes.tensor
         state = copies = 0.0
-        gradients = held[Share.WEIGHTS].max() / shards
+        # The graph has a fused head's gradient several times, where the compiler has one sum.
+        is_fused = any(weight.classes for weight in self._weights)
+        gradients = 0 if is_fused else held[Share.WEIGHTS].max() / shards
         for weight, count in self._weights.items():
             state += count * weight.state_bytes / (shards if len(weight.shape) > 1 else 1)
             kept = self._count(self._kept_axes(weight, rows))
@@ -85,7 +89,10 @@ class Estimator:
             gradients = max(gradients, gradient * (_HEAD_GRADIENTS if weight.classes else 1))
         keys = job.demands.attended * shares[Share.FEATURES] * sizes.context * (sizes.context > 1)
         keys *= (not self._remat) + _KEY_GRADIENTS / blocks
-        return math.ceil(state + copies + gradients + keys + (shares * _ACTIVATIONS @ held).max())
+        of_block = job.demands.held[Share.TOKENS].max() * shares[Share.TOKENS] / blocks
+        of_others = keys + _WHOLE_SEQUENCE * of_block * (sizes.context - 1)
+        activations = (shares * _ACTIVATIONS @ held).max()
+        return math.ceil(state + copies + gradients + of_others + activations)
 
     def _shares(self, rows: int) -> np.ndarray:
         """A device's part of each kind of tensor, for a batch of so many rows."""

@@ -20,6 +20,7 @@ from keras_dist.model.inventory import inventory
 from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import item_bytes, variable_bytes
+from keras_dist.parallel.attention.shards import SCOPE
 from keras_dist.parallel.experts.weights import expert_count
 from keras_dist.parallel.fused_loss import heads
 from keras_dist.parallel.remat.blocks import repeated_blocks
@@ -92,7 +93,9 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
         return paths.get(path, block_of(path.rpartition("/")[0])) if path else None
 
     weights = [info for info in infos if info.record.role != "slot"]
-    demands = demands_of(graph, block_of, {info.key for info in weights if expert_count(info)})
+    labels = {op.label for op in graph.ops if op.label and op.label not in (SCOPE, model.name)}
+    experts = {info.key for info in weights if expert_count(info)}
+    demands = demands_of(graph, {label: block_of(label) for label in labels}, experts)
     state = {info.key: variable_bytes(info.variable) for info in weights}
     for slot in (info for info in infos if info.weight):
         state[slot.weight.key] += variable_bytes(slot.variable)  # type: ignore[union-attr]
