@@ -9,6 +9,8 @@ import keras_dist as kd
 from integration_tests import context_test, experts_test
 from integration_tests.parity import assert_fits_alike, mlp, rows, twins
 from keras_dist.planner.estimates import Estimator
+from keras_dist.sharding.device_mesh import resolve_devices
+from keras_dist.tools.probe import read_workload
 
 pytestmark = pytest.mark.filterwarnings("error::keras_dist.LayoutWarning")
 FOUR = kd.list_devices()[:4]
@@ -35,6 +37,12 @@ def test_pasted_lines_train_as_one_device(capsys):
         assert names["distribution"].roles == way.distribution.roles
     keras.distribution.set_distribution(None)
     assert_fits_alike(*twins(mlp, best.distribution), *rows(16), batch_size=16)
+
+
+def test_head_is_no_part_of_what_remat_computes_again():
+    text, devices = context_test.text(4, 64), resolve_devices(FOUR)
+    job = read_workload(lambda: context_test.transformer(8192, 2), lambda _: text, devices, False)
+    assert 0 < job.demands.repeated_flops < 0.05 * job.demands.flops  # With the head, a third.
 
 
 def test_recurrent_model_gets_no_context_axis():
