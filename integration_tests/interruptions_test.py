@@ -1,6 +1,7 @@
 """Whenever a signal or an error ends `fit`, the model holds the state of a whole step."""
 
 import contextlib
+import gc
 import itertools
 import os
 import random
@@ -82,6 +83,14 @@ def _ctrl_c_raises():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
+def _earlier_objects_frozen():
+    """On TensorFlow an interrupted call collects garbage, which takes seconds after many tests."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def causes_of(error):
