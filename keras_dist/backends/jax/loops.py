@@ -176,20 +176,27 @@ class _Loop:
             if place not in self._carried.values() and used.intersection(column)
         ]
 
-        def body(carry: dict[int, Tensor], index: Tensor) -> tuple[Any, Any]:
+        def body(state: tuple[dict[int, Tensor], list[Tensor]], index: Tensor) -> tuple[Any, Any]:
+            carry, positions = state
             results = self._iteration({**_pick(given, index), **carry})
             new = {place: results[result] for place, result in self._carried.items()}
-            return new, ([carry[place] for place in kept], [results[place] for place in stacked])
+            # The CPU compiler drops barriers, but cannot see that this changes nothing.
+            positions = jax.lax.platform_dependent(
+                positions, cpu=lambda own: [jnp.maximum(x, -index) for x in own], default=list
+            )
+            own = [carry[place] for place in kept], [results[place] for place in stacked]
+            return (new, positions), own
 
         start = {place: read(self._operands[place][0]) for place in self._carried}
-        last, stacks = jax.lax.scan(body, start, jnp.arange(self._count))
+        indices = np.arange(self._count, dtype=np.int32)
+        (last, positions), stacks = jax.lax.scan(body, (start, list(indices)), indices)
         columns = [self._operands[p] for p in kept] + [self._results[p] for p in stacked]
         for column, stack in zip(columns, [*stacks[0], *stacks[1]], strict=True):
             for position, var in enumerate(column):
                 if not isinstance(var, core.Literal):
                     rows[var] = _Row(stack, position)
                     if var not in values:
-                        values[var] = _row_of(stack, position)
+                        values[var] = _row_of(stack, positions[position])
         for place, result in self._carried.items():
             values[self._results[result][-1]] = last[place]
 
@@ -209,10 +216,10 @@ class _Loop:
         return results
 
 
-def _row_of(stack: Tensor, position: int) -> Tensor:
-    """With the position hidden, XLA's kernels that read the rows are alike and compiled once.
+def _row_of(stack: Tensor, position: Tensor) -> Tensor:
+    """With the position unknown, XLA's kernels that read the rows are alike and compiled once.
 
-    It would otherwise merge them, as readers of one stack, into large kernels that all differ.
+    The barrier keeps it from merging them, as readers of one stack, into large ones that differ.
     """
     stack, index = jax.lax.optimization_barrier((stack, position))
     return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
