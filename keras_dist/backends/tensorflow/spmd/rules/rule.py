@@ -38,8 +38,7 @@ class Site:
     @property
     def result_shape(self) -> tuple[int, ...]:
         """Of one shard of the first result."""
-        result = self.op.outputs[0]
-        return self.mesh.shard_shape(result.dims, result.written_as or result.spec)
+        return self.mesh.shard_shape(self.op.outputs[0].dims, self.op.outputs[0].spec)
 
 
 Results: TypeAlias = dict[int, list[Ref]]
