@@ -96,7 +96,7 @@ def flattening():
     return model
 
 
-@pytest.mark.parametrize("build", [transformer, flattening] if ON_JAX else [transformer])
+@pytest.mark.parametrize("build", [transformer, flattening])
 def test_short_scores_and_flattened_batches_stay_split(build, monkeypatch):
     monkeypatch.setattr(scores, "LONG_SCORES", 2**30)
     few, many = (

@@ -80,7 +80,7 @@ def is_dense(model, batch):
 def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
     reference, model = twins(lambda: causal_lm(name), DISTRIBUTIONS[distribution]())
     batch = batch_for(model)
-    gathers = distribution == "all axes" and name != "Gemma4" and not ON_JAX
+    gathers = (name, distribution) == ("Qwen3_5Moe", "all axes") and not ON_JAX  # It convolves.
     with pytest.warns(kd.LayoutWarning, match="along the sequence") if gathers else nullcontext():
         assert_fits_alike(reference, model, *batch, batch_size=ROWS, epochs=2, tolerance=1e-4)
     assert not is_dense(model, batch)

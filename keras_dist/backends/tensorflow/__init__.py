@@ -16,7 +16,7 @@ _TRAITS = Traits(
     knows_peak=False,
     branches_per_device=False,
     has_uneven_shards=False,
-    ops_with_halos=("StridedSlice", "Slice"),
+    ops_with_halos=("StridedSlice", "Slice", "Reshape"),
 )
 BACKEND = Backend(
     devices,

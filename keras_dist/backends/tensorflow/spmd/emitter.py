@@ -81,6 +81,9 @@ class Emitter:
             by_device = self._write(op, self._inputs(op))
             for index, value in enumerate(op.outputs):
                 self.refs[value] = {device: own[index] for device, own in by_device.items()}
+                if value.written_as:
+                    written = Sharded(self.refs[value], value.dims, value.written_as)
+                    self.refs[value] = self.network.reshard(written, value.spec)
                 self._buckets.note_written(value)
         self.builder.label = "result"
         return [self._laid_out(*pair) for pair in zip(block.results, block.wanted, strict=True)]

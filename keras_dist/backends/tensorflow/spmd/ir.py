@@ -104,6 +104,8 @@ class Value:
     partial: Axes = ()
     """The devices along these axes hold terms that `reducer` has yet to combine."""
     reducer: str = "AddN"
+    written_as: Spec = ()
+    """The layout that its op gives, if it is resharded at once."""
     from_variables: bool = False
     uses: int = 0
 

@@ -93,12 +93,15 @@ class Plan:
         self._grew = False
         leading = (value.spec[0] for value in block.params if value.spec)
         batch_axes = [name for axes in leading for name in axes]
+        self._sequence_axes = set[str]()
         for op in block.walk():
             self._classify(op)
             if op.type == CONSTRAINT and op.outputs[0].rank:
                 first, *rest = self._constrained(op, op.inputs[0].replicated)
                 # Between the rows and the features of an activation lies its sequence.
-                batch_axes += first + (rest[0] if len(rest) == 2 and not rest[1] else ())
+                sequence = rest[0] if len(rest) == 2 and not rest[1] else ()
+                batch_axes += first + sequence
+                self._sequence_axes.update(sequence)
         self._splitter = Splitter(mesh, tuple(batch_axes), self._padded)
         for value, spec in elements.items():
             self._fix(self.cell(value), spec)
@@ -182,6 +185,8 @@ class Plan:
                 value.from_variables = op.type == "ReadVariableOp" or all(variable or [False])
             if op in self.rules:
                 self._apply(op, self._splitter.choose(op, self.rules[op]))
+                if op.type == "Reshape":
+                    self._keep_tokens_split(op.inputs[0], op.outputs[0])
             elif op in self.accesses:
                 self._container(op, self.accesses[op])
             elif op.blocks:
@@ -218,6 +223,22 @@ class Plan:
             value.spec = spec_under(split, dims)
             value.partial = passed + (partial_axes(split, dims) if rule.reducer else ())
             value.reducer = rule.reducer or "AddN"
+
+    def _keep_tokens_split(self, before: Value, after: Value) -> None:
+        """While rows and a sequence are merged or parted, the sequence's axes lie on the features.
+
+        If they stayed there, the next product would be whole on every device.
+        """
+        after.written_as = ()
+        if {before.rank, after.rank} != {2, 3} or before.dims[-1] != after.dims[-1]:
+            return
+        *outer, tokens, features = after.spec
+        of_tokens = self._sequence_axes.intersection(before.spec[-2])
+        moved = tuple(name for name in features if name in of_tokens)
+        spec = *outer, tokens + moved, tuple(name for name in features if name not in moved)
+        is_activation = not before.from_variables and not after.partial
+        if moved and is_activation and self.mesh.fit(after.dims, spec) == spec:
+            after.written_as, after.spec = after.spec, spec
 
     def _can_pass_partial_sums(self, op: Op) -> bool:
         """Whether to add up terms first and reduce across devices once, later."""
@@ -290,8 +311,8 @@ class Plan:
             wishes[value].append(spec)
         for op in reversed(block.ops):
             rule = self.rules.get(op)
-            if rule and len(op.outputs) == 1 and wishes[op.outputs[0]]:
-                result = op.outputs[0]
+            result = op.outputs[0] if rule and len(op.outputs) == 1 else None
+            if rule and result and wishes[result] and not result.written_as:
                 shared = tuple(map(common_prefix, zip(*wishes[result], strict=True)))
                 old = self.splits[op]
                 new = self._splitter.extend(op, rule, old, rule.outputs[0], shared, result.partial)

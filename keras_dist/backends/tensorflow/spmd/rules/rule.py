@@ -38,7 +38,8 @@ class Site:
     @property
     def result_shape(self) -> tuple[int, ...]:
         """Of one shard of the first result."""
-        return self.mesh.shard_shape(self.op.outputs[0].dims, self.op.outputs[0].spec)
+        result = self.op.outputs[0]
+        return self.mesh.shard_shape(result.dims, result.written_as or result.spec)
 
 
 Results: TypeAlias = dict[int, list[Ref]]
