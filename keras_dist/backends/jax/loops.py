@@ -75,16 +75,21 @@ def _runs(jaxpr: Jaxpr) -> Iterator[list[Iteration]]:
         start += length or 1
 
 
+def _downstream(equations: list[Equation], sources: set[int]) -> list[Equation]:
+    """The equations whose ids are `sources`, and all that depend on them."""
+    found, made = [], set[core.Var]()
+    for equation in equations:
+        if id(equation) in sources or not made.isdisjoint(variables_of(equation.invars)):
+            found.append(equation)
+            made.update(equation.outvars)
+    return found
+
+
 def _with_ops_between(equations: list[Equation], run: list[Iteration]) -> list[Iteration]:
     """Adds what leads from one block to the next, such as a residual sum, as far as it repeats."""
     calls = {id(call) for iteration in run for call in iteration}
-    downstream, from_run = [], set[core.Var]()
-    for equation in equations:
-        if id(equation) in calls or not from_run.isdisjoint(variables_of(equation.invars)):
-            downstream.append(equation)
-            from_run.update(equation.outvars)
     path, needed = [], set[core.Var]()
-    for equation in reversed(downstream):
+    for equation in reversed(_downstream(equations, calls)):
         if id(equation) in calls or not needed.isdisjoint(equation.outvars):
             path.append(equation)
             needed.update(variables_of(equation.invars))
@@ -107,23 +112,15 @@ def _around(
     equations: list[Equation], run: list[Iteration]
 ) -> tuple[list[Equation], list[Equation]] | None:
     """The equations to trace before the loop and after it. None if one must come in between."""
-    calls = {id(call) for iteration in run for call in iteration}
-    last = next(index for index, equation in enumerate(equations) if equation is run[-1][-1])
-    before, after, from_run, delayed = [], [], set(), set[core.Var]()
-    for equation in equations[: last + 1]:
-        operands = variables_of(equation.invars)
-        if id(equation) in calls:
-            if not delayed.isdisjoint(operands):
-                return None
-            from_run.update(equation.outvars)
-        elif from_run.isdisjoint(operands) and delayed.isdisjoint(operands):
-            before.append(equation)
-        elif equation.effects:
-            return None
-        else:
-            after.append(equation)
-            delayed.update(equation.outvars)
-    return before, after + equations[last + 1 :]
+    inside = {id(equation): equation for iteration in run for equation in iteration}
+    end = 1 + next(index for index, equation in enumerate(equations) if equation is run[-1][-1])
+    dependent = {id(equation): equation for equation in _downstream(equations[:end], set(inside))}
+    before = [equation for equation in equations[:end] if id(equation) not in dependent]
+    after = [equation for key, equation in dependent.items() if key not in inside]
+    read = {var for equation in inside.values() for var in variables_of(equation.invars)}
+    if any(equation.effects or not read.isdisjoint(equation.outvars) for equation in after):
+        return None
+    return before, after + equations[end:]
 
 
 class _Loop:
