@@ -97,8 +97,8 @@ def _blocks_of(ops: Collection[Op], block_of: Mapping[str, int | None]) -> dict[
     latest, between = None, list[Op]()
     for op in ops:
         between.append(op)
-        if op.label in block_of or (op.flops and not op.label):  # A fused head has no label.
-            block = block_of.get(op.label or "")
+        if op.label in block_of:
+            block = block_of[op.label]
             if block is not None:
                 blocks |= dict.fromkeys(between if block == latest else [op], block)
             latest, between = block, []

@@ -89,7 +89,10 @@ class TiledHead:
         scales = token_weights if is_training else ops.zeros(tokens)
         parts = (hidden, labels, ops.reshape(scales, tokens))
         tiles = keras.tree.map_structure(lambda x: self._cut(ops.stop_gradient(x), tokens), parts)
-        sums, stacks = autodiff.scan(one_tile, sums, tiles)
+        head = self._logits.head.layer
+        path = compat.scope_path(head) or head.name
+        with keras.name_scope("fused_loss"), backend().tracer.labelled(path):
+            sums, stacks = autodiff.scan(one_tile, sums, tiles)
         joined = [self._join(stack, tokens) for stack in stacks]
         totals = [
             self._as_stored(ops.sum(total, 0), self._variables[i])
