@@ -259,8 +259,8 @@ def test_block_that_would_get_wrong_gradients_is_left_alone():
 
 
 @pytest.mark.backend("jax")
-@pytest.mark.parametrize("build", [plain, summing, nested])
-def test_like_blocks_compile_as_one_and_the_step_only_once(build, compiled):
+@pytest.mark.parametrize(("build", "few"), [(plain, 3), (summing, 5), (nested, 5)])
+def test_like_blocks_compile_as_one_and_the_step_only_once(build, few, compiled):
     def products(depth):
         with fsdp(remat="full", memory_limit="1GiB").scope():
             model = build(depth)
@@ -268,7 +268,7 @@ def test_like_blocks_compile_as_one_and_the_step_only_once(build, compiled):
         (executable,) = compiled.pop("train_step")
         return executable.hlo_modules()[0].to_string().count(" dot(")
 
-    assert products(5) == products(9) > 0
+    assert products(few) == products(9) > 0
 
 
 @pytest.mark.backend("jax")
