@@ -97,7 +97,7 @@ def _blocks_of(ops: Collection[Op], block_of: Mapping[str, int | None]) -> dict[
     latest, between = None, list[Op]()
     for op in ops:
         between.append(op)
-        if op.label in block_of:
+        if op.label and op.label in block_of:
             block = block_of[op.label]
             if block is not None:
                 blocks |= dict.fromkeys(between if block == latest else [op], block)
