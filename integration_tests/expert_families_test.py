@@ -8,7 +8,6 @@ import pytest
 
 import keras_dist as kd
 from integration_tests.parity import (
-    ON_JAX,
     assert_close,
     assert_fits_alike,
     integers,
@@ -80,7 +79,8 @@ def is_dense(model, batch):
 def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
     reference, model = twins(lambda: causal_lm(name), DISTRIBUTIONS[distribution]())
     batch = batch_for(model)
-    gathers = (name, distribution) == ("Qwen3_5Moe", "all axes") and not ON_JAX  # It convolves.
+    # Its linear attention sums along each chunk of 64 tokens, and here there is only one.
+    gathers = (name, distribution) == ("Qwen3_5Moe", "all axes")
     with pytest.warns(kd.LayoutWarning, match="along the sequence") if gathers else nullcontext():
         assert_fits_alike(reference, model, *batch, batch_size=ROWS, epochs=2, tolerance=1e-4)
     assert not is_dense(model, batch)

@@ -29,6 +29,8 @@ EVERY_OPTIMIZER = {
     if issubclass(cls, O.Optimizer) and cls is not O.Optimizer
 }
 EVERY_OPTIMIZER["SGD"] = lambda: O.SGD(momentum=0.9)
+# Ftrl divides a difference of close roots by its rate, so the default magnifies their rounding.
+EVERY_OPTIMIZER["Ftrl"] = lambda: O.Ftrl(learning_rate=0.1)
 EVERY_OPTIMIZER["options"] = lambda: O.AdamW(
     use_ema=True, ema_overwrite_frequency=2, gradient_accumulation_steps=2, global_clipnorm=0.1
 )
