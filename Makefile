@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
-VERSIONS ?= requirements/keras-hub.txt
+LOCK ?= requirements/locked.txt
+EXTRAS ?= jax,tensorflow,hub
 KERAS_BACKEND ?= jax
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python \
+	--constraints $(LOCK) --build-constraints $(LOCK)
+RESOLVE := $(BIN)/python -m uv pip compile --quiet --upgrade --universal --no-header --no-annotate \
+	pyproject.toml requirements/test.txt --extra cuda --extra tensorflow
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Tests start many processes, each of which would compile the source of Keras and its backend anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jax test-tensorflow compilers lint docs mutants sweep benchmarks
+.PHONY: demo test test-jax test-tensorflow compilers lint docs mutants sweep benchmarks lock
 .NOTPARALLEL:
 
 # The TPU compiler comes with the test set-up. It must not look for a cloud metadata server.
@@ -64,16 +68,22 @@ benchmarks: compilers
 		$(BIN)/python -m benchmarks.$$name || exit 1; \
 	done
 
-$(READY): pyproject.toml requirements/test.txt $(VERSIONS)
+# Every package of the two test environments is pinned, so that no new release can change them.
+lock: $(READY)
+	$(RESOLVE) --python-version 3.11 --extra hub requirements/lint.txt requirements/docs.txt \
+		--output-file requirements/locked.txt
+	$(RESOLVE) --python-version 3.14 --output-file requirements/locked-newest.txt
+
+$(READY): pyproject.toml requirements/test.txt $(LOCK)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet uv
-	$(INSTALL) -e '.[jax,tensorflow]' -r requirements/test.txt -r $(VERSIONS)
+	$(BIN)/python -m pip install --quiet --constraint $(LOCK) uv
+	$(INSTALL) -e '.[$(EXTRAS)]' -r requirements/test.txt
 	touch $@
 
 $(VENV)/.gpu-compiler: $(READY)
-	$(INSTALL) -e '.[cuda]' -r $(VERSIONS)
+	$(INSTALL) -e '.[cuda]'
 	touch $@
 
 $(VENV)/.tpu-compiler: $(READY)
-	$(INSTALL) -e '.[tpu]' -r $(VERSIONS)
+	$(INSTALL) -e '.[tpu]'
 	touch $@

@@ -107,6 +107,23 @@ def test_save_in_several_files_that_stops_at_any_rename_is_the_old_or_the_new(
     assert not list(tmp_path.glob("m_*.*.weights.h5"))
 
 
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_save_in_shards_touches_only_the_files_of_its_own_index(scheme, tmp_path):
+    """The first of the others has the very name that Keras gives to a shard."""
+    others = {f"m_{name}.weights.h5" for name in ("00001", "00500", "00002.0123abcd", "best")}
+    for name in others:
+        (tmp_path / name).write_text(name)
+    loaded, path = large(), tmp_path / "m.weights.json"
+    for size in (2**17, 2**17, 2**18, 2**17):
+        (saved := large()).save_weights(f"{scheme}{path}", max_shard_size=size / 2**30)
+        loaded.load_weights(path)
+        assert_close(loaded.get_weights(), saved.get_weights(), 0)
+        named = set(keras.tree.flatten(json.loads(path.read_text())["weight_map"]))
+        assert set(os.listdir(tmp_path)) == {path.name, *named, *others}
+        assert (len(named) > 1) == (size == 2**17)
+        assert all((tmp_path / name).read_text() == name for name in others)
+
+
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
 def test_remote_path(name, tmp_path):
     saved, model, path = large(), large(), f"file://{tmp_path}/{name}"

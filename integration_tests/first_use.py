@@ -1,6 +1,7 @@
 """The README's snippet and then plain Keras, as a user runs them after installing the wheel.
 
 It imports nothing from the tests, and is run outside the checkout: python first_use.py README.md
+Under the launcher, the processes share its eight devices.
 """
 
 import re
@@ -14,7 +15,8 @@ import numpy as np
 import keras_dist as kd
 
 assert kd.__file__.startswith(sysconfig.get_path("purelib")), kd.__file__
-kd.use_virtual_devices(8)
+kd.initialize()
+kd.use_virtual_devices(8 // kd.num_processes())
 
 
 def trained():

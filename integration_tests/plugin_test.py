@@ -4,6 +4,7 @@ import inspect
 import re
 import subprocess
 import sys
+import types
 import zipfile
 
 import keras
@@ -13,6 +14,7 @@ import pytest
 import keras_dist as kd
 from integration_tests import boundaries
 from integration_tests.parity import ON_JAX, ROOT, run_python
+from keras_dist.compat import patching
 
 
 def test_import_needs_no_keras():
@@ -101,7 +103,8 @@ def test_missing_target_is_refused_and_leaves_everything_untouched():
 
         rows = [row for row in patching.rows() if row.when()]
         everywhere = [place for row in rows for place in patching.places_of(row)]
-        needed = [place for row in rows if row.action != "add" for place in patching.places_of(row)]
+        required = [row for row in rows if row.action != "add" and row.optional is None]
+        needed = [place for row in required for place in patching.places_of(row)]
 
         def state():
             return [vars(owner).get(name) for owner, name in everywhere]
@@ -134,6 +137,30 @@ def test_missing_target_is_refused_and_leaves_everything_untouched():
     refused, targets = map(int, printed.split()[:2])
     assert refused > 0.85 * targets > 70
     assert re.search(r"Model.export[^:]*supports Keras 3\.15 and 3\.16", printed)
+
+
+def test_workaround_steps_aside_when_its_target_has_changed(monkeypatch, caplog):
+    owner = types.ModuleType("library")
+    vars(owner).update(size=len, table={}, broken=lambda: [][0])
+
+    def row(target, wrapper, **options):
+        targets = target if ":" in target else lambda: [(owner, target)]
+        return patching.Patch(targets, wrapper, f"Mends {target}.", optional=10, **options)
+
+    rows = [
+        row("size", lambda original, devices: -original(devices.flat)),
+        row("table", lambda table: table["gone"], action="replace"),
+        row("broken", lambda original: original()),
+        row("keras:no_such_name", print),
+    ]
+    kd.DataParallel()
+    monkeypatch.setattr(patching, "rows", lambda: rows)
+    with caplog.at_level(10, "keras_dist"):
+        patching.install()
+        assert (owner.size(np.ones((2, 3))), owner.size([1, 2]), owner.table) == (-6, 2, {})
+        with pytest.raises(IndexError):
+            owner.broken()
+    assert set(re.findall(r"Mends (\S+)\.", caplog.text)) == {"size", "table", "keras:no_such_name"}
 
 
 def public_objects():

@@ -1,7 +1,8 @@
-"""Replacing a `.weights.json` index and its shards, so that the old or the new save always loads.
+"""Publishing a `.weights.json` index and its shards, so that the old or the new save always loads.
 
 The shards of both have the same names. So the index first points to copies under other names,
-while the usual names are replaced behind it.
+while the usual names are replaced behind it. A file that the old index does not name belongs to
+somebody else, such as `ModelCheckpoint`, and is neither overwritten nor removed.
 """
 
 import json
@@ -11,43 +12,68 @@ import shutil
 import uuid
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
+
+from keras_dist.core.types import Json
 
 _INDEX_SUFFIX = ".weights.json"
 _SHARD_SUFFIX = ".weights.h5"
+_COPY_MARK = ".keras-dist-"
+_REPLACING = "keras_dist_replacing"
+"""In an index that points to copies: the shards that are ours, should the save be killed."""
 
 
-def index_to_replace(staging: Path, existing: Callable[[str], bool]) -> Path | None:
-    """The index of the staged shards, if the destination has one of that name."""
+class Destination(NamedTuple):
+    names: Collection[str]
+    """Of the files that the folder holds."""
+    read: Callable[[str], bytes]
+    publish: Callable[[Path, str], None]
+    """Puts a file there atomically under a name, and may consume it."""
+    remove: Callable[[str], None]
+
+
+def staged_index(staging: Path) -> Path | None:
     indexes = staging.glob(f"*{_INDEX_SUFFIX}") if any(staging.glob(f"*{_SHARD_SUFFIX}")) else ()
-    return next((index for index in indexes if existing(index.name)), None)
+    return next(iter(indexes), None)
 
 
-def replace_save(
-    index: Path,
-    old_names: Collection[str],
-    publish: Callable[[Path, str], None],
-    remove: Callable[[str], None],
-) -> None:
-    """Moves a staged index and the shards beside it to a destination that holds `old_names`.
+def publish_save(index: Path, to: Destination) -> None:
+    """Moves a staged index and the shards beside it to their destination."""
+    shards = {file.name: file for file in sorted(index.parent.glob(f"*{_SHARD_SUFFIX}"))}
+    contents, old = json.loads(index.read_bytes()), _files_of_old_save(index.name, shards, to)
+    suffix = f"{_COPY_MARK}{uuid.uuid4().hex[:8]}{_SHARD_SUFFIX}"
+    copies = {x: x.removesuffix(_SHARD_SUFFIX) + suffix for x in shards if x in to.names}
+    for name, file in shards.items():
+        own = _duplicate(file, copies[name]) if name in copies else file
+        to.publish(own, own.name)
+    replaced = sorted(old.intersection(copies))
+    if replaced:
+        to.publish(
+            _written(index, _renamed(contents, copies) | {_REPLACING: sorted(old)}), index.name
+        )
+        for name in replaced:
+            to.publish(shards[name], name)
+    displaced = {name: copy for name, copy in copies.items() if name not in old}
+    to.publish(_written(index, _renamed(contents, displaced)), index.name)
+    for name in (*map(copies.__getitem__, replaced), *old.difference(shards)):
+        to.remove(name)
 
-    `publish(file, name)` puts a file there atomically, and may consume it.
-    """
-    shards = sorted(index.parent.glob(f"*{_SHARD_SUFFIX}"))
-    # An earlier replacement may have been killed while its index pointed to its own copies.
-    token = uuid.uuid4().hex[:8]
-    copies = {
-        s.name: f"{s.name.removesuffix(_SHARD_SUFFIX)}.{token}{_SHARD_SUFFIX}" for s in shards
-    }
-    for shard in shards:
-        publish(_duplicate(shard, copies[shard.name]), copies[shard.name])
-    publish(_index_of_copies(index, copies), index.name)
-    for file in (*shards, index):
-        publish(file, file.name)
-    base = re.escape(shards[0].name.rpartition("_")[0])
-    is_shard = re.compile(rf"{base}_\d{{5}}(\.[0-9a-f]{{8}})?{re.escape(_SHARD_SUFFIX)}").fullmatch
-    for name in (*copies.values(), *filter(is_shard, old_names)):
-        if name not in copies:
-            remove(name)
+
+def _files_of_old_save(index_name: str, shards: Collection[str], to: Destination) -> set[str]:
+    """Those that its index names, and the copies that a killed save of it has left."""
+    base = re.escape(min(shards).rpartition("_")[0])
+    copy = rf"{base}_\d+{re.escape(_COPY_MARK)}[0-9a-f]{{8}}{re.escape(_SHARD_SUFFIX)}"
+    found = set(filter(re.compile(copy).fullmatch, to.names))
+    if index_name not in to.names:
+        return found
+    try:
+        contents = json.loads(to.read(index_name))
+        named = {*contents.get(_REPLACING, ())}
+        for names in contents["weight_map"].values():
+            named.update([names] if isinstance(names, str) else names)
+    except (ValueError, KeyError, TypeError, AttributeError):  # A damaged index names nothing.
+        return found
+    return found | {name for name in to.names if name in named and name.endswith(_SHARD_SUFFIX)}
 
 
 def _duplicate(file: Path, name: str) -> Path:
@@ -59,12 +85,14 @@ def _duplicate(file: Path, name: str) -> Path:
     return copy
 
 
-def _index_of_copies(index: Path, copies: dict[str, str]) -> Path:
-    contents = json.loads(index.read_bytes())
-    contents["weight_map"] = {
-        path: copies[names] if isinstance(names, str) else [copies[name] for name in names]
+def _renamed(contents: Json, new: dict[str, str]) -> Json:
+    weight_map = {
+        path: new.get(names, names) if isinstance(names, str) else [new.get(x, x) for x in names]
         for path, names in contents["weight_map"].items()
     }
-    written = index.with_name(f"{index.name}.copies")
-    written.write_text(json.dumps(contents, indent=4))
-    return written
+    return contents | {"weight_map": weight_map}
+
+
+def _written(index: Path, contents: Json) -> Path:
+    index.write_text(json.dumps(contents, indent=4))
+    return index

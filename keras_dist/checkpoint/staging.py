@@ -10,6 +10,7 @@ import keras
 
 from keras_dist import compat
 from keras_dist.checkpoint import sharded_weights
+from keras_dist.checkpoint.sharded_weights import Destination
 from keras_dist.core.files.atomic_write import flush, move_into_place, staging
 
 _files = compat.files_module
@@ -38,9 +39,15 @@ def _upload(folder: Path, parent: str) -> None:
         _files.copy(str(file), f"{parent}/{name}.writing")
         move(f"{parent}/{name}.writing", f"{parent}/{name}")
 
-    if index := sharded_weights.index_to_replace(folder, lambda n: _files.exists(f"{parent}/{n}")):
-        old = _files.listdir(parent)
-        sharded_weights.replace_save(index, old, publish, lambda n: _files.remove(f"{parent}/{n}"))
+    def read(name: str) -> bytes:
+        with _files.File(f"{parent}/{name}", "rb") as file:
+            return file.read()
+
+    if index := sharded_weights.staged_index(folder):
+        _files.makedirs(parent)
+        names = set(_files.listdir(parent))
+        to = Destination(names, read, publish, lambda name: _files.remove(f"{parent}/{name}"))
+        sharded_weights.publish_save(index, to)
         return
     written = (file for file in folder.rglob("*") if file.is_file())
     finals = {
@@ -74,11 +81,14 @@ def _publish(staged: Path, target: Path) -> None:
         flush(file)
         move_into_place(file, final(name))
 
-    if index := sharded_weights.index_to_replace(staged.parent, lambda name: final(name).exists()):
-        old = os.listdir(target.parent)
-        sharded_weights.replace_save(index, old, publish, lambda name: final(name).unlink())
+    if index := sharded_weights.staged_index(staged.parent):
+        names = {*os.listdir(target.parent), *[staged.name] * target.exists()}
+        to = Destination(
+            names, lambda name: final(name).read_bytes(), publish, lambda name: final(name).unlink()
+        )
+        sharded_weights.publish_save(index, to)
         return
-    for file in sorted(files, key=lambda file: file.suffix == ".json"):  # An index comes last.
+    for file in sorted(files, key=lambda file: file.suffix == ".json"):  # A config comes last.
         is_inside = file.is_relative_to(staged)
         move_into_place(file, target / file.relative_to(staged) if is_inside else final(file.name))
 

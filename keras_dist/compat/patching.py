@@ -4,18 +4,23 @@ import contextlib
 import functools
 import importlib
 import inspect
+import logging
+import operator
 import pkgutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from keras_dist.compat.lookup import unsupported_keras
-from keras_dist.core.types import Function
+from keras_dist.core.types import Function, unchanged
 
 Targets: TypeAlias = str | Sequence[str] | Callable[[], Iterable[tuple[object, str]]]
 """Each is "module:attribute". A function finds owners and names among what is loaded by now."""
 
 _ABSENT = object()
+_SIGNS_OF_CHANGE = (AttributeError, ImportError, LookupError, TypeError)
+"""What a wrapper raises when its target takes or holds other things than it was written for."""
+_logger = logging.getLogger("keras_dist")
 
 
 class Patch(NamedTuple):
@@ -27,6 +32,11 @@ class Patch(NamedTuple):
     """Until it is true, the row waits for a later `install`."""
     action: Literal["wrap", "replace", "add"] = "wrap"
     """To replace, `wrapper` makes a new value from the old. To add, it makes one from the name."""
+    optional: int | None = None
+    """For a workaround, which a job can do without: the logging level at which it steps aside.
+
+    It does so if its target is missing or has changed. The target must be safe to call again.
+    """
 
 
 class _State:
@@ -53,22 +63,56 @@ def install() -> None:
         made = set()
         wrap = functools.cache(wrapped)  # A function that has several names stays one function.
         for patch in (row for row in rows() if row.when()):
-            for owner, name in places_of(patch):
+            for owner, name in _found(patch):
                 if (owner, name, patch.wrapper) in _State.made:
                     continue
                 made.add((owner, name, patch.wrapper))
-                old = pending.get((owner, name)) or getattr(owner, name, _ABSENT)
+                old: Any = pending.get((owner, name)) or getattr(owner, name, _ABSENT)
                 if patch.action == "add":
                     pending[owner, name] = patch.wrapper(name) if old is _ABSENT else old
                 elif patch.action == "replace":
-                    pending[owner, name] = patch.wrapper(old)
-                else:
+                    pending[owner, name] = _guarded(patch, unchanged)(old)
+                elif patch.optional is None:
                     pending[owner, name] = wrap(old, patch.wrapper)
+                else:
+                    pending[owner, name] = wrapped(old, _guarded(patch, operator.call))
         for (owner, name), value in pending.items():
             _State.replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
             setattr(owner, name, value)
         _State.made |= made
         _State.is_installed = True
+
+
+def _found(patch: Patch) -> list[tuple[object, str]]:
+    try:
+        return list(places_of(patch))
+    except ImportError as error:
+        if patch.optional is None:
+            raise
+        _step_aside(patch.optional, patch.reason, repr(error.__cause__))
+        return []
+
+
+def _guarded(patch: Patch, fallback: Function) -> Function:
+    """The row's wrapper. If an optional one trips over its target, `fallback` is called instead."""
+    if (level := patch.optional) is None:
+        return patch.wrapper
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        try:
+            return patch.wrapper(*args, **kwargs)
+        except _SIGNS_OF_CHANGE as error:
+            cause = repr(error)
+        result = fallback(*args, **kwargs)  # If the caller is at fault, this raises too.
+        _step_aside(level, patch.reason, cause)
+        return result
+
+    return wrapper
+
+
+@functools.cache
+def _step_aside(level: int, reason: str, cause: str) -> None:
+    _logger.log(level, "A workaround is off, as its target has changed (%s): %s", cause, reason)
 
 
 def uninstall() -> None:

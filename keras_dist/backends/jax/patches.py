@@ -1,5 +1,7 @@
 """JAX's rows of the table of patches."""
 
+import logging
+
 from keras_dist import compat
 from keras_dist.backends.jax import arrays, trainer, trainer_state
 from keras_dist.backends.jax.kernels import convolutions, extremes
@@ -36,29 +38,34 @@ PATCHES = [
         extremes.with_rules_for_cpus,
         "A maximum across CPUs drops NaN.",
         action="replace",
+        optional=logging.WARNING,
     ),
     Patch(
         "jax._src.array:ArrayImpl.__array__",
         arrays.convert_to_numpy,
         "Keras and users convert results, which JAX refuses across processes.",
         when=lambda: PROCESSES.count() > 1,
+        optional=logging.DEBUG,
     ),
     Patch(
         "jax._src.array:ArrayImpl.__reduce__",
         arrays.pickle,
-        "The same, for pickles.",
+        "JAX refuses to pickle an array that spans processes.",
         when=lambda: PROCESSES.count() > 1,
+        optional=logging.DEBUG,
     ),
     Patch(
         "jax._src.compiler:_get_cache_key",
         cache_key,
         "On CPUs, a cached program deadlocks with a peer's that was just compiled.",
         when=lambda: PROCESSES.count() > 1,
+        optional=logging.DEBUG,
     ),
     Patch(
         "jax._src.lib:_jax.make_gloo_tcp_collectives",
         gloo_on_loopback,
         "CPUs of a local job would talk over the host's outer interface.",
         when=lambda: PROCESSES.is_loopback,
+        optional=logging.WARNING,
     ),
 ]

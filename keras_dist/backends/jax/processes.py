@@ -137,5 +137,6 @@ def gloo_on_loopback(original: Function, *args: object, **kwargs: object) -> obj
 
 def cache_key(original: Function, options: object, *, devices: Any, **kw: object) -> str | None:
     """None skips the persistent cache. On CPUs only the first process would ever find its entry."""
-    processes = {device.process_index for device in devices.flat if device.platform == "cpu"}
+    listed = getattr(devices, "flat", devices)  # An array before JAX 0.12.2, and then a list.
+    processes = {device.process_index for device in listed if device.platform == "cpu"}
     return None if len(processes) > 1 else original(options, devices=devices, **kw)

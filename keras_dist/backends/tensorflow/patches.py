@@ -1,5 +1,7 @@
 """TensorFlow's rows of the table of patches."""
 
+import logging
+
 from keras_dist.backends.tensorflow import dispatch, products, trainer
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
@@ -17,11 +19,17 @@ _DISPATCH = [
     (f"{_CONCRETE}._call_flat", dispatch.call_traced, "Captured weights may have moved."),
     (f"{_PYTHON}.framework.ops:_EagerTensorBase._numpy", dispatch.numpy, "Joins the shards."),
     (f"{_PYTHON}.eager.context:Context.device", dispatch.device_scope, "DTensor would take over."),
-    (_CONSTANT, dispatch.uninterrupted, "A Ctrl-C while it hashes the value aborts the process."),
-    (_PIPELINE, dispatch.uninterrupted, "One while it traces may leave it in graph mode."),
+]
+_HOLDING_CTRL_C = [
+    (_CONSTANT, "A Ctrl-C while it hashes the value aborts the process."),
+    (_PIPELINE, "A Ctrl-C while it traces may leave TensorFlow in graph mode."),
 ]
 PATCHES = [
     *(Patch(*row, action="replace") for row in _DISPATCH),
+    *(
+        Patch(target, dispatch.uninterrupted, reason, action="replace", optional=logging.DEBUG)
+        for target, reason in _HOLDING_CTRL_C
+    ),
     Patch(targets.MATMUL, products.matmul, "Keras merges the rows and the tokens, both split."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
     Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if XLA was asked for."),

@@ -11,8 +11,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax._src import sharding_impls
-from jax._src.interpreters import mlir
 from jax.extend import core
 
 from keras_dist.core.types import Function, Tensor
@@ -54,14 +52,17 @@ def _scatter(
 
 
 def _lowering(primitive: core.Primitive, reduction: str, function: Function) -> object:
+    from jax._src.interpreters import mlir  # noqa: PLC0415  The patch must be able to step aside.
+
     stock = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
+    stock_rule = stock.rule
     ours = mlir.lower_fun(functools.partial(function, primitive, reduction), multiple_results=False)
 
     def rule(context: Any, *args: object, **params: Any) -> Tensor:
-        axes, operand = context.module_context.axis_context, context.avals_in[0]
-        is_partitioned = isinstance(axes, sharding_impls.ShardingContext) and axes.num_devices > 1
+        axes, operand = getattr(context.module_context, "axis_context", None), context.avals_in[0]
+        is_partitioned = getattr(axes, "num_devices", 1) > 1  # A manual region's has no count.
         may_lose_nan = is_partitioned and operand.dtype.name in _INTEGERS and operand.size
-        return (ours if may_lose_nan else stock.rule)(context, *args, **params)
+        return (ours if may_lose_nan else stock_rule)(context, *args, **params)
 
     # Inlined, as an addition is. JAX's versions say that with values of different types.
     return dataclasses.replace(mlir._lowerings[lax.add_p], rule=rule)
