@@ -41,7 +41,7 @@ def stock(name, layout, tensor):
     job = jobs.JOBS[name]
     mesh = _mesh(job, tensor)
     devices = np.array(mesh.abstract_mesh.devices).reshape(mesh.shape)
-    return _figures(stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh)
+    return _figures(stock_step.trace(job.build, job.batch, devices, layout).lower().compile(), mesh)
 
 
 def ours(name, tensor=1, flash_attention=True, planned=False, limit=None):

@@ -5,7 +5,7 @@ import os
 
 from benchmarks import measure
 
-COLUMNS = ["Peak, GiB", "Collectives, GiB", "Count", "Overlapped", "CPU seconds"]
+COLUMNS = ["Peak, GiB", "Collectives, GiB", "Count", "Estimated step, ms", "CPU seconds"]
 MODELS = ["small", "many words", "one sequence", "experts", "8B"]
 LONGEST = ["8B at 128k", "8B at 256k"]
 
@@ -38,9 +38,22 @@ def figures_of(compiled, mesh, clock):
         "peak": (peak - stats.alias_size_in_bytes) / 2**30,
         "bytes": sum(each.bytes for each in collectives) / 2**30,
         "count": sum(each.count for each in collectives),
-        "overlapped": program.overlapping_share(),
         "seconds": clock(),
     }
+
+
+def compiled_as_in_a_dry_run(traced, mesh):
+    """For a peer's step: with stand-ins for cuDNN, and with its time by XLA's schedule."""
+    from keras_dist.backends.jax.compiler import JaxLoweredStep
+    from keras_dist.backends.scopes import dry_run_hook
+    from keras_dist.core.chips import chip_named
+
+    devices = mesh.abstract_mesh.devices
+    with dry_run_hook.set(print):
+        step = JaxLoweredStep(traced, 1, devices[0])
+        return step.compile(
+            mesh.abstract_mesh, [0] * len(devices), chip_named(devices[0].device_kind)
+        )
 
 
 def _job_and_mesh(name, tensor):
@@ -59,9 +72,8 @@ def stock(name, tensor):
     job, mesh = _job_and_mesh(name, tensor)
     devices = np.array(mesh.abstract_mesh.devices).reshape(mesh.shape)
     layout, clock = "hand FSDP" if tensor == 1 else "hand Megatron", start_clock()
-    return figures_of(
-        stock_step.lower(job.build, job.batch, devices, layout).compile(), mesh, clock
-    )
+    step = compiled_as_in_a_dry_run(stock_step.trace(job.build, job.batch, devices, layout), mesh)
+    return {**figures_of(step.executable, mesh, clock), "step": 1e3 * step.timing.seconds}
 
 
 def ours(name, tensor, flash_attention=True):
@@ -78,19 +90,20 @@ def ours(name, tensor, flash_attention=True):
     fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="batch", tensor_axis="model")
     clock = start_clock()
     report = kd.dry_run(lambda: job.build(keras.optimizers.AdamW()), *job.batch, distribution=fsdp)
-    return figures_of(report.compiled, mesh, clock)
+    return {**figures_of(report.compiled, mesh, clock), "step": 1e3 * report.step_seconds}
 
 
 def rows_for(name, tensor):
     def row(label, own):
-        peak, moved = (f"{own[key]:.2f} ({own[key] / peer[key]:.2f})" for key in ("peak", "bytes"))
+        keys = "peak", "bytes", "step"
+        peak, moved, step = (f"{own[key]:.2f} ({own[key] / peer[key]:.2f})" for key in keys)
         return [
             name,
             label,
             peak,
             moved,
             own["count"],
-            f"{own['overlapped']:.0%}",
+            step,
             f"{own['seconds']:.0f}",
         ]
 

@@ -19,7 +19,8 @@ class Job:
 
 
 def _compiled(model, optimizer):
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, weighted_metrics=None)  # KerasHub would add an accuracy.
     return model
 
 
@@ -68,7 +69,7 @@ def experts(optimizer, vocabulary=32000, depth=2, heads=16):
     return _compiled(Qwen3MoeCausalLM(backbone, preprocessor=None, compile=False), optimizer)
 
 
-def gemma_with_lora(optimizer):
+def gemma(optimizer, rank=None):
     """The shape of Gemma 2 9B."""
     from keras_hub.models import GemmaBackbone, GemmaCausalLM
 
@@ -81,7 +82,8 @@ def gemma_with_lora(optimizer):
         final_logit_soft_cap=30,
         use_sliding_window_attention=True,
     )
-    backbone.enable_lora(16)
+    if rank:
+        backbone.enable_lora(rank)
     return _compiled(GemmaCausalLM(backbone, preprocessor=None, compile=False), optimizer)
 
 
@@ -136,7 +138,8 @@ GPU_JOBS = {
     ),
     "8B": llama_job("h100-8", 8, 8192, 32, 4096, 32, 14336, **_EIGHT_BILLION),
     "70B": llama_job("h100-8", 64, 8192, 80, 8192, 64, 28672, **_EIGHT_BILLION),
-    "9B with LoRA": Job(gemma_with_lora, token_batch(8, 8192), "h100-8"),
+    "9B": Job(gemma, token_batch(8, 8192), "h100-8"),
+    "9B with LoRA": Job(functools.partial(gemma, rank=16), token_batch(8, 8192), "h100-8"),
     "8B at 128k": llama_job("h100-8", 1, 2**17, 32, 4096, 32, 14336, **_EIGHT_BILLION),
     "8B at 256k": llama_job("h100-8", 1, 2**18, 32, 4096, 32, 14336, **_EIGHT_BILLION),
 }

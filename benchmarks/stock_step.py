@@ -1,4 +1,4 @@
-"""Stock Keras's train step, lowered with no weights allocated and no hook of ours."""
+"""Stock Keras's train step, traced with no weights allocated and no hook of ours."""
 
 import jax
 import keras
@@ -40,7 +40,7 @@ def _axes_under(layout, shape):
     return lambda weight: getattr(layout_map[weight.path], "axes", ())
 
 
-def lower(build, batch, devices, layout):
+def trace(build, batch, devices, layout):
     """`devices` is a grid with the axes batch and model. `layout` is a name, or rules."""
     mesh, axes_of = Mesh(devices, ("batch", "model")), _axes_under(layout, devices.shape)
 
@@ -68,4 +68,4 @@ def lower(build, batch, devices, layout):
         shardings = jax.tree.map(lambda x: x.sharding, state)
         step = jax.jit(model.train_step, donate_argnums=0, out_shardings=(None, shardings))
         rows = () if len(batch[1]) % len(devices) else ("batch",)
-        return step.lower(state, jax.tree.map(lambda x: abstract(x, rows), batch))
+        return step.trace(state, jax.tree.map(lambda x: abstract(x, rows), batch))

@@ -42,7 +42,7 @@ def lowered_steps(build, distribution, *uses):
     steps = []
 
     def lower_only(lowered):
-        steps.append(lowered.traced.lower())
+        steps.append(lowered.lowered)
         raise KeyboardInterrupt
 
     with dry_run_hook.set(lower_only):

@@ -12,7 +12,7 @@ class Elementwise(NamedTuple):
     function: Callable[..., Tensor]
     """Equal for equal ops, so that like layers can share their code."""
     operands: Sequence[Tensor]
-    kind: Literal["cast", "multiply", "divide", "select", "subtract"] | None = None
+    kind: Literal["add", "cast", "divide", "multiply", "select", "subtract", "tanh"] | None = None
 
 
 class View(NamedTuple):

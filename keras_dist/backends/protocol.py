@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from keras_dist.backends.attention import AttentionKernels
 from keras_dist.backends.origins import Origins
+from keras_dist.backends.trials import Trusts
 from keras_dist.core.chips import Chip
 from keras_dist.core.job import Job
 from keras_dist.core.tpus import Topology
@@ -36,13 +37,6 @@ class Shard(NamedTuple):
     """The mesh axes along which it can differ."""
     shape: tuple[Size, ...]
     dtype: Any
-
-
-@dataclass(frozen=True)
-class AttentionOptions:
-    is_causal: bool
-    soft_cap: float | None
-    use_kernels: bool = field(default=True, kw_only=True)
 
 
 class Manual(Protocol):
@@ -187,50 +181,6 @@ class Arrays(Protocol):
         """Makes a placed tensor the storage of a Keras variable."""
 
 
-class Kernel(Protocol):
-    """Attention on one device. Tensors are (batch, tokens, heads, width)."""
-
-    @property
-    def row_unit(self) -> int:
-        """A block of a long sequence's rows is a multiple of this."""
-
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask_of: Callable[[list[Tensor]], Tensor] | None,
-        leaves: Sequence[tuple[Tensor, bool]],
-        blocks: int,
-    ) -> Tensor:
-        """Takes the rows in `blocks`. Flagged leaves have the rows in their third dimension."""
-
-
-class Kernels(Protocol):
-    """`operands` are query, key and value, and `changes` are bias, mask and scale."""
-
-    def choose(
-        self,
-        operands: Sequence[Tensor],
-        changes: tuple[Tensor, Tensor, float],
-        options: AttentionOptions,
-        mesh: Mesh,
-        is_long: bool,
-    ) -> Kernel | None: ...
-
-    def in_manual_region(self) -> bool:
-        """Ours, or one of the framework's own."""
-
-    def without_mesh(
-        self,
-        operands: Sequence[Tensor],
-        changes: tuple[Tensor, Tensor, float],
-        options: AttentionOptions,
-        is_long: bool,
-    ) -> Tensor:
-        """By ordinary ops, which the partitioner lays out."""
-
-
 class Traits(NamedTuple):
     """Where frameworks, or Keras's code for them, behave differently."""
 
@@ -263,10 +213,10 @@ class Backend(NamedTuple):
     tracer: Tracer
     autodiff: Autodiff
     origins: Origins
-    kernels: Kernels | None
+    kernels: AttentionKernels | None
     """For attention. With none, Keras's own op is safe on any device."""
-    grouped_matmul: Callable[[Device, str], Function | None]
-    """For experts: the kernel for a device and a dtype, if there is one."""
+    grouped_matmul: Callable[[Mesh, str, Trusts], Function | None]
+    """For experts: the kernel for a mesh and a dtype, if there is one."""
     traits: Traits
     patches: Sequence[Patch]
     """Its rows of the table of patches."""

@@ -10,6 +10,7 @@ from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.graph import Constraints, Graph, Site, Variable
+from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
 
@@ -37,6 +38,12 @@ class StepSettings(NamedTuple):
     has_rules: bool
 
 
+class Timing(NamedTuple):
+    seconds: float
+    exposed_seconds: float
+    """The part in which the device only waits for collectives."""
+
+
 class CompiledStep(NamedTuple):
     """The compiler's figures for one step on one device."""
 
@@ -45,6 +52,8 @@ class CompiledStep(NamedTuple):
     flops: float
     bytes_accessed: float
     collectives: list[CollectiveUse]
+    timing: Timing | None = None
+    """By the compiler's schedule, if it has one."""
 
 
 class LoweredStep(Protocol):
@@ -52,7 +61,11 @@ class LoweredStep(Protocol):
     notes: list[str]
     """Where its program differs from a real run's."""
 
-    def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
+    @property
+    def lowered(self) -> object:
+        """The framework's program before it is compiled, if it has such a thing."""
+
+    def compile(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> CompiledStep:
         """`slices` has the slice of each of the mesh's devices."""
 
 
@@ -77,6 +90,11 @@ class Trainer(Protocol):
         self, model: keras.Model, settings: StepSettings, stock: Callable[[], Function]
     ) -> Runner:
         """`stock` makes Keras's own step function."""
+
+    def compiling_for(
+        self, model: keras.Model, roles: AxisRoles, memory_limit: int | None
+    ) -> AbstractContextManager[object]:
+        """Functions that other code compiles meanwhile get the options of a predict step."""
 
     def sync(self, model: keras.Model) -> None:
         """Writes back whatever the trainer holds apart from the variables."""
@@ -176,7 +194,10 @@ class Autodiff(Protocol):
         """As `jax.lax.scan`. One iteration ends before the next begins."""
 
     def repeat(self, count: int, body: Callable[[Tensor, Nested], Nested], carry: Nested) -> Nested:
-        """As `jax.lax.fori_loop`. One iteration ends before the next begins."""
+        """As `jax.lax.fori_loop`. One iteration ends before the next begins.
+
+        A `count` that is a tensor is for rare work, so estimates take it for 0.
+        """
 
     def add_at(self, stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:
         """Adds `x` to one item of a stack, in place where the compiler can."""

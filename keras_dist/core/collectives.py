@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 from keras_dist.core.types import Shape, Size
@@ -103,3 +104,10 @@ class CollectiveUse:
     count: int
     bytes: int
     """The sum of their sizes on one device, each at its larger end."""
+
+    def seconds(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> float:
+        """At the links' full speed. `slices` has the slice of each of the mesh's devices."""
+        group = (mesh.holder(0, self.axes, index) for index in range(mesh.count(self.axes)))
+        across = len({slices[device] for device in group}) if self.crosses_slices else 1
+        once = chip.gather_seconds(self.bytes / self.count, mesh.count(self.axes) // across, across)
+        return once * self.count * (2 if self.kind == "all-reduce" else 1)

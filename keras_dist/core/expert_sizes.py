@@ -4,6 +4,7 @@ from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.spec import Axes
 
 _ALIGNED_FROM, _ALIGNMENT = 64, 8
+_KERNEL_ROWS = 512
 
 
 def tile_rows(tokens: int, top_k: int, experts: int) -> int:
@@ -15,6 +16,15 @@ def tile_rows(tokens: int, top_k: int, experts: int) -> int:
     if not isinstance(rows, int):
         return rows
     return min(tokens, rows if rows < _ALIGNED_FROM else rows // _ALIGNMENT * _ALIGNMENT)
+
+
+def kernel_rows(tokens: int, top_k: int, own_experts: int, shards: int) -> int:
+    """The rows of one grouped matmul: a quarter above a device's mean load, if it can get more.
+
+    The kernel multiplies only those in use. Routing varies far less by device than by expert.
+    """
+    rows = min(-(-5 * tokens * top_k // (4 * shards)), tokens * min(top_k, own_experts))
+    return -(-rows // _KERNEL_ROWS) * _KERNEL_ROWS
 
 
 def tiles_per_round(experts: int) -> int:

@@ -15,8 +15,10 @@ _FEWEST_TILES = 8
 _SHORTEST_SIDE = 64
 # An accelerator needs large products to be busy, and a CPU gains from what stays in its cache.
 _TILE_SCORES, _TILE_SCORES_ON_CPUS = 2**25, 2**20
-_KERNEL_ROWS, _KERNEL_MASK = 128, 2**28
-"""A kernel takes at least so many rows at a time, and at most so large a mask."""
+_MOST_PADDED_HEADS = 2
+"""A kernel that skips what is masked makes up for this many times the heads."""
+KERNEL_SCORES: float = 128 * 128
+"""From this many scores for each head, a layer's own are replaced by a GPU kernel's."""
 
 
 def is_long(rows: Size, columns: Size) -> bool:
@@ -34,6 +36,8 @@ class Tiling:
     row_tiles: int
     """On each device."""
     column_tiles: int
+    context: Axes = ()
+    """Those of the heads' axes that split the tokens outside attention."""
 
     @property
     def local(self) -> tuple[int, ...]:
@@ -42,33 +46,45 @@ class Tiling:
 
 
 def tiling_for(
-    mesh: Mesh,
-    axes: tuple[Axes, Axes, Axes],
-    shape: tuple[int, ...],
-    *,
-    on_cpus: bool,
-    kernel_rows: int = 0,
+    mesh: Mesh, axes: tuple[Axes, Axes, Axes], shape: tuple[int, ...], *, on_cpus: bool
 ) -> Tiling:
-    """`kernel_rows` is what a kernel's blocks of rows must be a multiple of, if one is used."""
-    for_kernel = kernel_rows > 0
     batch, heads, rows, columns = shape
-    if rows < mesh.count(axes[2]) ** 2:
-        axes = (*axes[:2], ())
+    axes = _with_enough_rows(mesh, axes, rows)
     for_batch, for_heads, for_rows = map(mesh.count, axes)
     own_batch, own_rows = -(-batch // for_batch), -(-rows // for_rows)
-    if for_kernel:
-        counts = [_kernel_blocks(own_rows, own_batch * columns, is_long(rows, columns)), 1]
-    else:
-        budget = _TILE_SCORES_ON_CPUS if on_cpus else _TILE_SCORES
-        counts = _tile_counts(own_rows, columns, budget // (own_batch * heads // for_heads))
-    unit = 1
-    if for_kernel and (counts[0] > 1 or for_rows > 1):
-        unit = kernel_rows if is_long(rows, columns) else 2
-    units = [for_rows * math.lcm(counts[0] * unit, for_rows), math.lcm(counts[1], for_rows)]
-    if rows == columns and not for_kernel:  # The diagonal then runs through the tiles' corners.
+    budget = _TILE_SCORES_ON_CPUS if on_cpus else _TILE_SCORES
+    counts = _tile_counts(own_rows, columns, budget // (own_batch * heads // for_heads))
+    units = [for_rows * math.lcm(counts[0], for_rows), math.lcm(counts[1], for_rows)]
+    if rows == columns:  # The diagonal then runs through the tiles' corners.
         units = [math.lcm(*units)] * 2
-    padded = (-(-size // unit) * unit for size, unit in zip(shape[2:], units, strict=True))
-    return Tiling(mesh, axes, shape, (own_batch * for_batch, heads, *padded), *counts)
+    return Tiling(mesh, axes, shape, _rounded_up(shape, (for_batch, 1, *units)), *counts)
+
+
+def tiling_for_kernel(
+    mesh: Mesh, axes: tuple[Axes, Axes, Axes], shape: tuple[int, ...], keeps_rows_split: bool
+) -> Tiling:
+    """A kernel knows a causal mask only over whole sequences, so the context axis takes heads.
+
+    That is DeepSpeed's Ulysses. Where the heads are too few, devices get some of the rows instead.
+    """
+    for_batch, for_heads, context = mesh.without_unit_axes(axes)
+    count = mesh.count(for_heads + context)
+    if not keeps_rows_split and -(-shape[1] // count) * count <= _MOST_PADDED_HEADS * shape[1]:
+        padded = _rounded_up(shape, (mesh.count(for_batch), count, 1, 1))
+        return Tiling(mesh, (for_batch, for_heads + context, ()), shape, padded, 1, 1, context)
+    axes = _with_enough_rows(mesh, axes, shape[2])
+    units = mesh.count(for_batch), 1, mesh.count(axes[2]) ** 2, mesh.count(axes[2])
+    return Tiling(mesh, axes, shape, _rounded_up(shape, units), 1, 1)
+
+
+def _with_enough_rows(
+    mesh: Mesh, axes: tuple[Axes, Axes, Axes], rows: int
+) -> tuple[Axes, Axes, Axes]:
+    return (*axes[:2], ()) if rows < mesh.count(axes[2]) ** 2 else axes
+
+
+def _rounded_up(shape: tuple[int, ...], units: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // unit) * unit for size, unit in zip(shape, units, strict=True))
 
 
 def _tile_counts(rows: int, columns: int, budget: int) -> list[int]:
@@ -78,21 +94,3 @@ def _tile_counts(rows: int, columns: int, budget: int) -> list[int]:
         if math.prod(sides) <= budget or max(sides) <= _SHORTEST_SIDE:
             return counts
         counts[sides.index(max(sides))] *= 2
-
-
-def _kernel_blocks(rows: int, mask_per_row: int, is_split: bool) -> int:
-    count = 1
-    while is_split and rows >= 2 * count * _KERNEL_ROWS:
-        if count >= _FEWEST_TILES and rows // count * mask_per_row <= _KERNEL_MASK:
-            break
-        count *= 2
-    return count
-
-
-def view_step(columns: int, widths: int, block_rows: int) -> int:
-    """A kernel that skips nothing is compiled for `widths` lengths of keys, this far apart.
-
-    Under a causal mask, the keys that a block of rows sees then end where a length does.
-    """
-    step = 2 * -(-columns // (2 * widths))
-    return -(-step // block_rows) * block_rows if block_rows < 2 * step else step

@@ -37,7 +37,7 @@ from keras_dist.distributions.base import (
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, info_of, inventory
-from keras_dist.model.policy import RematChoice, VariableInfo
+from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision, Planned, layer_record
 from keras_dist.model.sizes import item_bytes
 from keras_dist.planner.plan import Plan
@@ -72,6 +72,7 @@ class AutoParallel(BaseDistribution):
         remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+            `"auto"` does so where it is faster, or where the memory is needed.
 
     ```python
     mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
@@ -96,7 +97,7 @@ class AutoParallel(BaseDistribution):
         auto_shard_dataset: bool = True,
         strict: bool = False,
         remat: RematChoice = "auto",
-        fused_loss: bool = True,
+        fused_loss: FusedLossChoice = "auto",
     ):
         mesh = as_mesh(device_mesh)
         axes = batch_axes(mesh, batch_dim_name)

@@ -31,7 +31,13 @@ from keras_dist.distributions import derived_variables
 from keras_dist.distributions.review import Reviewer
 from keras_dist.model.inventory import info_of
 from keras_dist.model.placing import decide
-from keras_dist.model.policy import Policy, RematChoice, VariableInfo, install_patches
+from keras_dist.model.policy import (
+    FusedLossChoice,
+    Policy,
+    RematChoice,
+    VariableInfo,
+    install_patches,
+)
 from keras_dist.model.records import LayoutDecision
 from keras_dist.parallel.experts.weights import expert_count
 from keras_dist.sharding import rules
@@ -97,16 +103,16 @@ class BaseDistribution(Policy):
         strict: bool,
         remat: RematChoice,
         memory_limit: int | str | None,
-        fused_loss: bool,
+        fused_loss: FusedLossChoice,
     ):
         if not callable(remat) and remat not in ("auto", "full", None):
             error = ValueError if isinstance(remat, str) else TypeError
             raise error(
                 f"remat must be 'auto', 'full', None or a function of a layer, but is {remat!r}."
             )
-        if fused_loss not in (True, False):
-            raise TypeError(f"fused_loss must be True or False, but is {fused_loss!r}.")
-        self.remat, self.fused_loss = remat, bool(fused_loss)
+        if fused_loss not in ("auto", True, False):
+            raise TypeError(f"fused_loss must be 'auto', True or False, but is {fused_loss!r}.")
+        self.remat, self.fused_loss = remat, fused_loss
         if memory_limit is not None:
             self.memory_limit = parse_bytes(memory_limit, "memory_limit")
         self.roles = roles

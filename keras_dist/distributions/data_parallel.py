@@ -10,7 +10,7 @@ from keras_dist.core.padding import spread_padded
 from keras_dist.core.spec import Spec, replicated
 from keras_dist.core.types import Device
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.model.policy import RematChoice, VariableInfo
+from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 
@@ -30,6 +30,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+            `"auto"` does so where it is faster, or where the memory is needed.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -48,7 +49,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         strict: bool = False,
         remat: RematChoice = "auto",
         memory_limit: int | str | None = None,
-        fused_loss: bool = True,
+        fused_loss: FusedLossChoice = "auto",
     ):
         if device_mesh is not None and devices is not None:
             raise ValueError("Give DataParallel a device_mesh or devices, not both.")

@@ -24,7 +24,7 @@ from keras_dist.distributions.base import (
     named_axes,
 )
 from keras_dist.model.inventory import info_of
-from keras_dist.model.policy import RematChoice, VariableInfo
+from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import padded_axes
 from keras_dist.parallel import lookup
@@ -65,6 +65,7 @@ class FullyShardedDataParallel(BaseDistribution):
         remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+            `"auto"` does so where it is faster, or where the memory is needed.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -91,7 +92,7 @@ class FullyShardedDataParallel(BaseDistribution):
         strict: bool = False,
         remat: RematChoice = "auto",
         memory_limit: int | str | None = None,
-        fused_loss: bool = True,
+        fused_loss: FusedLossChoice = "auto",
     ):
         mesh = as_mesh(device_mesh)
         by_argument = {

@@ -5,7 +5,7 @@ import keras
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.export import export
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.model.policy import RematChoice
+from keras_dist.model.policy import FusedLossChoice, RematChoice
 from keras_dist.sharding.device_mesh import as_mesh
 
 
@@ -22,6 +22,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         remat: Which blocks the backward pass computes again, to save memory: `"auto"` for as few
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
+            `"auto"` does so where it is faster, or where the memory is needed.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -42,7 +43,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         strict: bool = False,
         remat: RematChoice = "auto",
         memory_limit: int | str | None = None,
-        fused_loss: bool = True,
+        fused_loss: FusedLossChoice = "auto",
     ):
         if device_mesh is None:
             device_mesh = getattr(layout_map, "device_mesh", None)

@@ -18,6 +18,7 @@ from keras_dist.core.types import Nested, StepKind, Transform
 from keras_dist.model.records import LayoutDecision, VariableRecord
 
 RematChoice: TypeAlias = Literal["auto", "full"] | Callable[[keras.Layer], bool] | None
+FusedLossChoice: TypeAlias = Literal["auto"] | bool
 
 
 @dataclass(eq=False)
@@ -48,7 +49,7 @@ class Policy(compat.Distribution):
     # These have defaults because a pickle of release 0.1.0 lacks them.
     remat: RematChoice = "auto"
     memory_limit: int | None = None
-    fused_loss = True
+    fused_loss: FusedLossChoice = "auto"
     plans = False
     """Whether it chooses layouts from the steps."""
 

@@ -84,6 +84,8 @@ class LayerRecord:
     finalized_at: int = -1
     is_dry: bool = False
     """Whether it was made in a dry run."""
+    attention: str = ""
+    """How its latest trace computed attention, and why."""
     warned_of_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
     context_reviews: set[str] = field(default_factory=set)
@@ -94,6 +96,8 @@ class LayerRecord:
     """What its train step rematerializes, and why."""
     loss_paths: dict[str, str] = field(default_factory=dict)
     """For each kind of step, whether its latest trace fused the loss, and why."""
+    loss_bytes: int = 0
+    """What the loss took in its latest train step, by estimate. 0 if no path takes less."""
     compared: int = -1
     """How many weights it had when the processes last compared their values."""
     plan: Any = None

@@ -13,12 +13,14 @@ from keras_dist.parallel.attention.layers import PROBES
 _seen: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def generating_classes(base: type[keras.Model] = keras.Model) -> Iterator[tuple[type, str]]:
+def generating_classes(
+    method: str, base: type[keras.Model] = keras.Model
+) -> Iterator[tuple[type, str]]:
     for subclass in base.__subclasses__():
         for owner in subclass.__mro__:
             if {"generate", "make_generate_function"} <= vars(owner).keys():
-                yield owner, "generate"
-        yield from generating_classes(subclass)
+                yield owner, method
+        yield from generating_classes(method, subclass)
 
 
 def device_probes() -> Iterator[tuple[object, str]]:

@@ -98,7 +98,10 @@ PATCHES = [
           step.make_step, "The step function is a `Step`."),
     Patch(_each(_TRAINER, *entry_points.STEPPING_METHODS), entry_points.under_own_distribution,
           "Prepares the model, and checks that all processes make the same call."),
-    Patch(keras_hub.generating_classes, entry_points.generate, "The same, with a sampler's seeds."),
+    Patch(lambda: keras_hub.generating_classes("generate"), entry_points.generate,
+          "Prepares the model and its sampler's seeds, and runs it under its distribution."),
+    Patch(lambda: keras_hub.generating_classes("make_generate_function"),
+          entry_points.make_generate_function, "Gives `generate` the compiler's options."),
     Patch(targets.SYMBOLIC_BUILD, entry_points.uninterrupted_build, "Defers Ctrl-C."),
     Patch(f"{_CALLBACKS}.on_train_begin", entry_points.begin_training, "Finds dead LoRA adapters."),
     # Several processes

@@ -10,7 +10,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import dry_run_hook, is_stand_in, using
 from keras_dist.backends.step_protocol import CompiledStep, LoweredStep
-from keras_dist.cluster.topology import hardware_of, platform_of, slices_along, slices_of
+from keras_dist.cluster.topology import hardware_of, platform_of, slices_of
 from keras_dist.core.chips import CHIPS, GPUS, is_cpu
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.export import export
@@ -22,6 +22,7 @@ from keras_dist.model.policy import Policy
 from keras_dist.model.preparation import remembered_policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device
+from keras_dist.parallel.attention import layers as attention
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
@@ -55,7 +56,8 @@ def dry_run(
         verbose: Whether to show progress and print the report.
 
     Returns:
-        A report with `.fits`, `.peak_bytes`, `.flops`, `.collectives`, `.compiled` and `.plan`.
+        A report with `.fits`, `.peak_bytes`, `.flops`, `.collectives`, `.step_seconds`,
+        `.exposed_seconds`, `.attention`, `.lowered`, `.compiled` and `.plan`.
 
     ```python
     def build_model():
@@ -99,7 +101,9 @@ def run_dry(
             raise ValueError("build_model must only build: in a dry run, steps cannot be run.")
         found["lowered"], mesh = lowered, distribution.abstract_mesh
         with progress(f"Compiling for {len(mesh.devices)} devices"):
-            found["compiled"] = lowered.compile(mesh, slices_of(mesh.devices))
+            found["compiled"] = lowered.compile(
+                mesh, slices_of(mesh.devices), _chip_of(distribution)
+            )
         raise _Compiled
 
     # The real model, built next, must get the names and seeds that it would have had.
@@ -174,6 +178,10 @@ def _first_step(
     raise ValueError(f"The `fit` of {model.name!r} ran no compiled step. Give it one whole batch.")
 
 
+def _chip_of(policy: Policy) -> Hardware:
+    return getattr(policy, "hardware", None) or hardware_of(policy.abstract_mesh.devices)
+
+
 def _report(
     model: keras.Model,
     policy: Any,
@@ -181,10 +189,8 @@ def _report(
     lowered: LoweredStep | None = None,
     compiled: CompiledStep | None = None,
 ) -> Report:
-
     mesh, infos = policy.abstract_mesh, inventory(model)
-    devices = hardware_of(mesh.devices)
-    hardware = getattr(policy, "hardware", None) or devices
+    devices, hardware = hardware_of(mesh.devices), _chip_of(policy)
     memory = min((policy.memory_limit or hardware.memory), hardware.memory)
     peak = compiled.peak_bytes if compiled else 0
     if shortage is not None:
@@ -202,6 +208,8 @@ def _report(
         model_flops=lowered.model_flops if lowered else 0,
         notes=lowered.notes if lowered else [],
         compiled=compiled and compiled.executable,
+        lowered=lowered and lowered.lowered,
+        attention=attention.paths_in(model),
         plan=layer_record(model).plan,
         compiled_for=devices.name,
         platform=platform_of(mesh),
@@ -234,14 +242,14 @@ def _add_costs(report: Report, compiled: CompiledStep) -> None:
     mesh, chip = report.mesh, report.hardware
     # The compiler counts a loop's body once, and a kernel not at all.
     report.flops, report.collectives = max(compiled.flops, report.flops), compiled.collectives
-    network = 0.0
-    for each in report.collectives:
-        across = slices_along(mesh, each.axes) if each.crosses_slices else 1
-        inside = mesh.count(each.axes) // slices_along(mesh, each.axes)
-        once = chip.gather_seconds(each.bytes / each.count, inside, across)
-        network += once * each.count * (2 if each.kind == "all-reduce" else 1)
-    moving = compiled.bytes_accessed / chip.memory_bandwidth
-    if chip.name in CHIPS or chip.name != report.compiled_for:
+    if chip.name not in CHIPS and chip.name == report.compiled_for:
+        if not is_cpu(chip):
+            report.notes.append(
+                f"There are no figures for the chip {chip.name!r}, so no estimates."
+            )
+    elif compiled.timing:
+        report.step_seconds, report.exposed_seconds = compiled.timing
+    else:
+        network = sum(x.seconds(mesh, slices_of(mesh.devices), chip) for x in report.collectives)
+        moving = compiled.bytes_accessed / chip.memory_bandwidth
         report.step_seconds = max(report.flops / chip.flops, moving, network)
-    elif not is_cpu(chip):
-        report.notes.append(f"There are no figures for the chip {chip.name!r}, so no estimates.")

@@ -16,6 +16,17 @@ _ON_CPUS = (
 )
 
 
+def attention_lines(paths: dict[str, str]) -> list[str]:
+    """One for each kernel in use, with the first layer that takes it."""
+    layers: dict[str, list[str]] = {}
+    for name, path in paths.items():
+        layers.setdefault(path, []).append(name)
+    return [
+        f"Attention in {first!r}{f' and {len(others)} more' * bool(others)}: {path}."
+        for path, (first, *others) in layers.items()
+    ]
+
+
 @dataclass(repr=False)
 class Report:
     """Bytes and `flops` are for one device. Printing it gives the whole report."""
@@ -37,7 +48,13 @@ class Report:
     """The model's products and convolutions, forward and backward, on all devices together."""
     collectives: list[CollectiveUse] = field(default_factory=list)
     step_seconds: float | None = None
-    """A roofline estimate. None for CPUs, whose figures are not known."""
+    """An estimate: by XLA's schedule on GPUs, by a roofline on TPUs, and None for CPUs."""
+    exposed_seconds: float | None = None
+    """The part of it that is spent waiting for collectives. None without a schedule."""
+    lowered: Any = None
+    """JAX's lowered step as the chip would get it, also where stand-ins had to be compiled."""
+    attention: dict[str, str] = field(default_factory=dict)
+    """For each attention layer's path, its kernel and why."""
     compiled: Any = None
     """JAX's object. None if the compiler refused the step for lack of memory."""
     plan: Any = None
@@ -72,13 +89,14 @@ class Report:
         """The figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
-            memory_source notes loss remat""".split()
+            memory_source notes loss remat attention""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
             "chip": self.hardware.name,
             "collectives": list(map(dataclasses.asdict, self.collectives)),
             "estimated_step_seconds": self.step_seconds,
+            "estimated_exposed_seconds": self.exposed_seconds,
             "estimated_mfu": self.mfu,
             "planned_layouts": self.plan
             and {key: to_public(spec) for key, spec in self.plan.variables.items()},
@@ -100,6 +118,7 @@ class Report:
             f"The limit is {self.memory_source}.",
             f"Loss: {self.loss}.",
             f"Rematerialized: {self.remat}.",
+            *attention_lines(self.attention),
             *[_ON_CPUS] * (self.compiled_for == "cpu"),
             *self.notes,
             f"FLOPs per step: {self.flops:.3g} on each chip; the model needs "
@@ -108,9 +127,13 @@ class Report:
         if self.compiled is not None:
             lines += self._collective_lines()
         if self.step_seconds:
+            method, waits = "a roofline", ""
+            if self.exposed_seconds is not None:
+                method = "XLA's schedule"
+                waits = f", of which {format_seconds(self.exposed_seconds)} waiting for collectives"
             lines.append(
-                f"Estimates, by a roofline and not by a run: {format_seconds(self.step_seconds)} "
-                f"per step, MFU {self.mfu:.0%}, with the figures of {self.hardware.name}"
+                f"Estimates, by {method} and not by a run: {format_seconds(self.step_seconds)} per "
+                f"step{waits}, MFU {self.mfu:.0%}, with the figures of {self.hardware.name}"
             )
         if self.advice:
             lines += ["What to try:", *(f"  - {line}" for line in self.advice)]

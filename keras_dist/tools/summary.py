@@ -21,10 +21,12 @@ from keras_dist.model.inventory import check_is_layer, is_built, with_future_slo
 from keras_dist.model.policy import Policy, VariableInfo, active_policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import shard_bytes, variable_bytes
+from keras_dist.parallel.attention.layers import paths_in
 from keras_dist.parallel.experts.weights import idle_parameters
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.tools.printing import plain, show
+from keras_dist.tools.report import attention_lines
 
 _LARGEST_SHOWN = 5
 _SMALL_SHARE = 0.01
@@ -223,7 +225,7 @@ def _step_lines(model: keras.Model, policy: Policy | None) -> list[Text]:
         return []
     remat = model.train_function and layer_record(model).remat_choice
     lines = [f"Loss: {fusion.describe(model, policy)}", *[f"Rematerialized: {remat}"] * bool(remat)]
-    return list(map(plain, lines))
+    return list(map(plain, lines + attention_lines(paths_in(model))))
 
 
 def _largest_replicated(rows: list[_Row]) -> list[Text]:

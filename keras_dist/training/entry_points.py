@@ -115,6 +115,13 @@ def generate(original: Function, model: keras.Model, *args: object, **kwargs: ob
     return under_own_distribution(original, model, *args, **kwargs)
 
 
+def make_generate_function(original: Function, model: keras.Model) -> Function:
+    if (policy := policy_of(model)) is None or model.generate_function is not None:
+        return original(model)
+    with backend().trainer.compiling_for(model, policy.roles, policy.compiler_memory_limit()):
+        return original(model)
+
+
 @contextlib.contextmanager
 def _calling(
     method: Function,

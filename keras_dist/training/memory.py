@@ -1,6 +1,7 @@
-"""Choosing how much a train step rematerializes, so that it fits the memory."""
+"""Choosing a train step's loss path and how much it rematerializes, so that it fits the memory."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -23,12 +24,36 @@ from keras_dist.model.inventory import every_variable
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device
+from keras_dist.parallel.fused_loss import fusion
 from keras_dist.parallel.remat.blocks import Block, repeated_blocks, selected_blocks
 from keras_dist.parallel.remat.transform import Remat
 
 _logger = logging.getLogger("keras_dist")
 _BYTES_PER_UNIT = 64
 """More than any layer keeps, for each element of the batch and each unit of a weight's width."""
+_UNMEASURED_SHARE = 0.25
+
+
+def limit_of(policy: Policy) -> int | None:
+    """The bytes that a step may take on a device. None on a chip whose memory is not known."""
+    limits = policy.memory_limit, known_memory(policy.abstract_mesh.devices)
+    return _agreed(policy, min(filter(None, limits), default=None))
+
+
+def unmeasured_loss_room(model: keras.Model, policy: Policy) -> float:
+    """What the loss may take in a step whose peak no compiler is asked for."""
+    limit = limit_of(policy)
+    return 0 if limit is None else _UNMEASURED_SHARE * (limit - _state_bytes(model))
+
+
+def _state_bytes(model: keras.Model) -> int:
+    return sum(map(bytes_per_device, every_variable(model)))
+
+
+def _agreed(policy: Policy, value: Json) -> Json:
+    """Processes must choose alike, though their devices may report other figures."""
+    is_shared = spans_processes(policy.abstract_mesh)
+    return meetings.from_first("a step's memory", lambda: value) if is_shared else value
 
 
 class MemoryBudget:
@@ -37,12 +62,13 @@ class MemoryBudget:
     def __init__(self, model: keras.Model, policy: Policy) -> None:
         self._model, self._policy = model, policy
         self._blocks = self._find_blocks()
+        layer_record(model).loss_bytes = 0
         top = len(self._blocks) * len(backend().autodiff.KEEPS)
         self.is_automatic = policy.remat == "auto"
         every = range(0, top + 1, len(self._blocks) or 1)
         self._knots = list(every) if self.is_automatic else [top]
         self.rung = self._knots[0]
-        self._checked_elements = 0
+        self._checked_elements = self._loss_changes = 0
         self._note(
             f"remat={policy.remat!r}"
             if isinstance(policy.remat, str | None)
@@ -79,39 +105,58 @@ class MemoryBudget:
             return False
         if policy.memory_limit is not None:
             return True
-        if len(self._knots) == 1 or self.limit is None:
+        has_choices = len(self._knots) > 1 or fusion.applies(model, "train", policy)
+        if not has_choices or self.limit is None:
             return False
         longest = max(
             size or 1 for x in keras.tree.flatten(batch) for size in (1, *getattr(x, "shape", ()))
         )
         units = sum(max(w.shape, default=0) + longest for w in model.weights)
-        bound = 4 * self._state_bytes() + _BYTES_PER_UNIT * elements * units
+        bound = 4 * _state_bytes(self._model) + _BYTES_PER_UNIT * elements * units
         if bound <= self.limit:
             self._note("the step fits")
         return bound > self.limit
 
     @functools.cached_property
     def limit(self) -> int | None:
-        """None on a chip whose memory is not known."""
-        limits = self._policy.memory_limit, known_memory(self._policy.abstract_mesh.devices)
-        return self._agreed(min(filter(None, limits), default=None))
+        return limit_of(self._policy)
+
+    @functools.cached_property
+    def loss_room(self) -> float:
+        """What the loss may take. At first that is all but the state, and `fit` may lower it."""
+        if self._policy.plans or self.limit is None:
+            return unmeasured_loss_room(self._model, self._policy)
+        return self.limit - _state_bytes(self._model)
+
+    @property
+    def choice(self) -> tuple[int, int]:
+        """Steps that are made under equal choices are equal."""
+        return self.rung, self._loss_changes
 
     def fit(self, measure: Callable[[], int]) -> None:
-        """`measure` gives the peak of the step on the present rung."""
-        limit, peaks = self.limit or 0, dict[int, int]()
+        """`measure` gives the peak of the step under the present choice."""
+        limit, peaks, numbers = self.limit or 0, dict[int, int](), itertools.count(1)
 
         def peak_at(rung: int) -> int:
             if rung not in peaks:
                 self.rung = rung
-                task = f"Finding the memory of choice {len(peaks) + 1} of what to rematerialize"
+                task = f"Finding the step's memory under choice {next(numbers)}"
                 with progress(task, is_dry_run() and is_first_process()):
-                    peaks[rung] = self._agreed(measure())
+                    peaks[rung] = _agreed(self._policy, measure())
             return peaks[rung]
 
-        knots = self._knots
+        knots, record = self._knots, layer_record(self._model)
         # A large step compiles far sooner as a loop of blocks, and is never smaller without one.
-        if len(knots) > 2 and self._state_bytes() > GIB and peak_at(knots[1]) > limit:
-            knots = knots[1:]
+        is_large = len(knots) > 2 and _state_bytes(self._model) > GIB
+        while True:
+            needs_loop = is_large and peak_at(knots[1]) > limit
+            excess = peak_at(knots[needs_loop]) - limit
+            if excess <= 0 or not record.loss_bytes:
+                break
+            # A smaller loss costs less time than computing blocks again.
+            self.loss_room, self._loss_changes = record.loss_bytes - excess, self._loss_changes + 1
+            peaks.clear()
+        knots = knots[needs_loop:]
         found = lowest_that_fits(knots, peak_at, limit)
         self.rung = min(peaks, key=peaks.__getitem__) if found is None else found
         figures = f"{format_bytes(peaks[self.rung])} of {format_bytes(limit)} a device"
@@ -154,14 +199,6 @@ class MemoryBudget:
             choice = layer_record(self._model).remat_choice
             _logger.log(level, "Rematerialized in %r: %s.", self._model.name, choice)
 
-    def _state_bytes(self) -> int:
-        return sum(map(bytes_per_device, every_variable(self._model)))
-
-    def _agreed(self, value: Json) -> Json:
-        """Processes must choose alike, though their devices may report other figures."""
-        is_shared = spans_processes(self._policy.abstract_mesh)
-        return meetings.from_first("a step's memory", lambda: value) if is_shared else value
-
     def _refuse(self, needed: int, limit: int) -> None:
         policy, is_exact = self._policy, backend().traits.knows_peak
         remedies = ["a smaller batch with gradient_accumulation_steps", "mixed_bfloat16", "LoRA"]
@@ -176,7 +213,7 @@ class MemoryBudget:
         message = (
             f"The train step of {self._model.name!r} needs {'' if is_exact else 'an estimated '}"
             f"{format_bytes(needed)} on each device, and the limit is {format_bytes(limit)}. "
-            f"Weights and optimizer state take {format_bytes(self._state_bytes())} of that. "
+            f"Weights and optimizer state take {format_bytes(_state_bytes(self._model))} of that. "
             f"Rematerialized: {self.transform() or 'nothing'}. Try {', '.join(remedies)}, more "
             f"devices{', or a higher memory_limit' if policy.memory_limit else ''}."
         )

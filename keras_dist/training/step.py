@@ -24,7 +24,7 @@ from keras_dist.parallel.experts import load
 from keras_dist.parallel.fused_loss import fusion
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import placement_of
-from keras_dist.training.memory import MemoryBudget
+from keras_dist.training.memory import MemoryBudget, unmeasured_loss_room
 
 _PLANS_TRIED = 3
 _MARGIN = 0.97
@@ -57,7 +57,7 @@ class Step:
     def _inner_transforms(self) -> dict[str, Transform]:
         """Those that change which ops the step has, and so must come before its plan."""
         remat = self._budget and self._budget.transform()
-        fused = fusion.transform(self.model, self.kind, self.policy)
+        fused = self._fused_loss()
         # A plan sets the layouts of single ops, which the blocks of a loop would have to share.
         makes_loops = bool(remat) and not self.policy.plans
         simplify = functools.partial(backend().tracer.simplify, makes_loops=makes_loops)
@@ -68,6 +68,16 @@ class Step:
             "expert load": load.transform(self.model, self.kind),
         }
         return {name: transform for name, transform in found.items() if transform}
+
+    def _fused_loss(self) -> Transform | None:
+        if not fusion.applies(self.model, self.kind, self.policy):
+            return None
+        room = self._budget.loss_room if self._budget else self._unmeasured_loss_room
+        return fusion.transform(self.model, self.kind, self.policy, room)
+
+    @functools.cached_property
+    def _unmeasured_loss_room(self) -> float:
+        return unmeasured_loss_room(self.model, self.policy)
 
     def __call__(self, *arguments: Nested) -> Nested:
         inputs = backend().trainer.take_inputs(self.model, self.kind, arguments)
@@ -136,10 +146,10 @@ class Step:
     def _fit_memory(self, budget: MemoryBudget, inputs: StepInputs, is_first: bool) -> None:
         batch, before = max(inputs.batches, key=elements_of), budget.rung
         if budget.must_check(batch):
-            runners = {before: self._runner}
+            runners = {budget.choice: self._runner}
 
             def measure() -> int:
-                runner = runners[budget.rung] = runners.get(budget.rung) or self._compile()
+                runner = runners[budget.choice] = runners.get(budget.choice) or self._compile()
                 return runner.peak_bytes(inputs)
 
             if backend().traits.makes_slots_in_step:
@@ -149,7 +159,7 @@ class Step:
             except BaseException:
                 self._budget = self._runner = None
                 raise
-            self._runner = runners[budget.rung]
+            self._runner = runners[budget.choice]
         if is_first or budget.rung != before:
             budget.log()
 

@@ -1,7 +1,8 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
 from keras_dist.backends.jax import arrays, autodiff, devices, origins, tracer, trainer
-from keras_dist.backends.jax.kernels import attention, megablox
+from keras_dist.backends.jax.kernels import grouped_matmul
+from keras_dist.backends.jax.kernels.attention import choice
 from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
 from keras_dist.backends.jax.processes import PROCESSES
@@ -31,8 +32,8 @@ BACKEND = Backend(
     tracer,
     autodiff,
     origins,
-    attention,
-    megablox.choose,
+    choice,
+    grouped_matmul.choose,
     _TRAITS,
     PATCHES,
 )

@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist.backends.jax import op_rules
-from keras_dist.backends.jax.flops import REPEATED, Jaxpr, inner_jaxprs
+from keras_dist.backends.jax.flops import REPEATED, Jaxpr, expecting, inner_jaxprs
 from keras_dist.backends.jax.jaxprs import Fingerprints
 from keras_dist.backends.jax.origins import with_recipes
 from keras_dist.backends.step_protocol import Keep
@@ -41,7 +41,8 @@ def gradient(
 
 
 def repeat(count: int, body: Callable[[Tensor, Nested], Nested], carry: Nested) -> Nested:
-    return jax.lax.fori_loop(0, count, body, carry)
+    with contextlib.nullcontext() if isinstance(count, int) else expecting(0):
+        return jax.lax.fori_loop(0, count, body, carry)
 
 
 def add_at(stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:

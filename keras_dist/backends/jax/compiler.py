@@ -2,44 +2,77 @@
 
 import dataclasses
 import functools
+import math
 import re
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import keras
+from jax.interpreters.mlir import ir
 
-from keras_dist.backends.jax import cpu_schedule, gpus, hlo, tpus
-from keras_dist.backends.jax.flops import has_name, model_flops
-from keras_dist.backends.jax.kernels.local_attention import CUDNN_STAND_IN
-from keras_dist.backends.step_protocol import CompiledStep, StepSettings
+from keras_dist import compat
+from keras_dist.backends.jax import gpus, hlo, stand_ins, timeline, tpus
+from keras_dist.backends.jax.flops import model_flops
+from keras_dist.backends.jax.shardings import can_run, own_device
+from keras_dist.backends.jax.trainer_state import state_variables
+from keras_dist.backends.scopes import is_dry_run
+from keras_dist.backends.step_protocol import CompiledStep, Timing
+from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.chips import chip_named
 from keras_dist.core.errors import NoRoomError
+from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.types import Device, Json
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Device, Function, Json, StepKind
+
+options_for_jit: Scoped[Json] = Scoped(None)
+"""The compiler's options for a function that KerasHub is about to hand to `jax.jit`."""
+
+_UNIQUE = "keras_dist.dry_run"
+_NO_DURATIONS = (
+    "XLA's schedule has no durations for this step and chip, so each op is priced by its bytes "
+    "and FLOPs."
+)
 
 
 class JaxLoweredStep:
-    def __init__(self, traced: jax.stages.Traced, steps: int) -> None:
+    def __init__(self, traced: jax.stages.Traced, steps: int, device: Device) -> None:
         """`steps` is how many the traced function runs."""
-        self.traced, self._steps = traced, steps
+        self._traced, self._steps, self._device = traced, steps, device
         self.model_flops = model_flops(traced.jaxpr.jaxpr) / steps
-        self.notes = []
-        if has_name(traced.jaxpr.jaxpr, CUDNN_STAND_IN):
-            self.notes.append(
-                "cuDNN cannot compile without a GPU, so a blockwise path of about its memory "
-                "stands in for its attention kernel."
-            )
+        self.notes: list[str] = []
+        self._spans: dict[str, timeline.Span] = {}
+
+    @functools.cached_property
+    def lowered(self) -> jax.stages.Lowered:
+        return self._traced.lower()
 
     @functools.cached_property
     def _executable(self) -> Any:
-        return self.traced.lower().compile()
+        if not is_dry_run() or not gpus.is_nvidia(self._device):
+            return self.lowered.compile()
+        module: Any = self.lowered.compiler_ir()
+        calls = [] if can_run(self._device) else stand_ins.cudnn_calls(module)
+        self.notes += [stand_ins.NOTE] * bool(calls)
+        with tempfile.TemporaryDirectory() as folder, stand_ins.in_place_of(calls):
+            options = timeline.dump_options(folder) | (stand_ins.OPTIONS if calls else {})
+            # A program that JAX finds in its cache leaves no timeline, so this one is made new.
+            module.operation.attributes[_UNIQUE] = ir.StringAttr.get(folder, module.context)
+            try:
+                executable = self.lowered.compile(options)
+            finally:
+                del module.operation.attributes[_UNIQUE]
+            self._spans = timeline.read_spans(folder)
+        return executable
 
     def peak_bytes(self) -> int:
         stats = self._executable.memory_analysis()
         peak = stats.argument_size_in_bytes + stats.output_size_in_bytes
         return peak + stats.temp_size_in_bytes - stats.alias_size_in_bytes
 
-    def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
+    def compile(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> CompiledStep:
         executable, peak, steps = self._executable, self.peak_bytes(), self._steps
         program = hlo.Program(executable.as_text())
         costs = executable.cost_analysis() or {}
@@ -50,17 +83,49 @@ class JaxLoweredStep:
         # The compiler counts a loop's body once. Each byte is at least written and read.
         flops = max(costs.get("flops", 0), program.product_flops() / steps)
         accessed = costs.get("bytes accessed", 2 * peak)
-        return CompiledStep(executable, peak, flops, accessed, collectives)
+        if not gpus.is_nvidia(self._device):
+            return CompiledStep(executable, peak, flops, accessed, collectives)
+
+        def link_seconds(collective: hlo.Instruction) -> float:
+            use = program.use_of(collective, mesh, slices)
+            return use.seconds(mesh, slices, chip) if use else 0
+
+        # XLA's durations are for the chip that it compiled for.
+        is_same_chip = chip.name == getattr(chip_named(self._device.device_kind), "name", None)
+        spans = self._spans if is_same_chip else {}
+        if not spans:
+            self.notes.append(_NO_DURATIONS)
+        if repeated := program.count(r"\.remat\d*$"):
+            self.notes.append(f"XLA itself rematerializes {repeated} ops, to save memory.")
+        timing = timeline.Replay(program, spans, chip, link_seconds).timing()
+        timing = Timing(*(seconds / steps for seconds in timing))
+        return CompiledStep(
+            executable, peak, program.product_flops() / steps, accessed, collectives, timing
+        )
 
 
-def train_step_options(model: keras.Model, settings: StepSettings, gathers: bool) -> Json:
-    """`gathers` says whether some weight is all-gathered to meet the batch."""
-    device: Device = settings.roles.mesh.devices[0]
+def step_options(
+    model: keras.Model, kind: StepKind, roles: AxisRoles, memory_limit: int | None
+) -> Json:
+    """The compiler's options for a step of any kind, `generate` included."""
+    device = own_device(roles.mesh)
     if device.platform == "tpu":
-        return tpus.compiler_options(len(model.weights), settings.memory_limit)
-    if gpus.is_nvidia(device):
-        return gpus.compiler_options()
-    return cpu_schedule.CPU_OPTIONS if device.platform == "cpu" and gathers else None
+        return tpus.compiler_options(len(model.weights), memory_limit)
+    if not gpus.is_nvidia(device):
+        return None
+    policies = (layer.dtype_policy for layer in compat.all_layers(model))
+    has_float8 = any(policy.quantization_mode == "float8" for policy in policies)
+    variables = [v for group in state_variables(model, kind) for v in group]
+    stored = map(compat.stored_value, variables)
+    held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in stored)
+    return gpus.compiler_options(
+        device, roles.mesh.count(roles.tokens), has_float8, held, memory_limit
+    )
+
+
+def jit(original: Function, *args: object, **kwargs: object) -> object:
+    options = options_for_jit.get()
+    return original(*args, **({"compiler_options": options} if options else {}) | kwargs)
 
 
 def memory_shortage(error: BaseException) -> NoRoomError | None:

@@ -9,9 +9,8 @@ import numpy as np
 from jax.experimental import mesh_utils
 
 from keras_dist.backends.jax import gpus, shardings, tpus
-from keras_dist.backends.jax.kernels.cudnn import Shape
 from keras_dist.core.mesh import stack_slices
-from keras_dist.core.types import Device
+from keras_dist.core.types import Device, Shape
 
 gpu_memory_share = gpus.memory_share
 compile_only_gpus = gpus.compile_only_devices

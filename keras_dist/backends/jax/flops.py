@@ -1,12 +1,17 @@
 """The FLOPs that a model needs: its products and convolutions, without what is recomputed."""
 
 import math
+import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist.core.flop_shares import share_in
+from keras_dist.core.types import Tensor
 
 Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
@@ -14,6 +19,26 @@ Equation: TypeAlias = Any
 
 REPEATED = "computed_again"
 """A named scope, for what a backward pass of our own repeats."""
+_NOTED = "model FLOPs: "
+KERNEL_SCOPE = re.compile(r"kernel_of_(\d+)_flops")
+TRIPS_SCOPE = re.compile(r"expecting_(\d+)_trips\)*/while$")
+FIRST_BRANCH = "expecting_the_first_branch"
+"""A named scope, for a `switch` whose other branches are for unusual batches."""
+
+
+def noting_flops(x: Tensor, flops: float) -> Tensor:
+    """`x`, with a note of the model's FLOPs in a kernel that makes or reads it."""
+    return checkpoint_name(x, f"{_NOTED}{flops}")
+
+
+def priced(flops: float) -> AbstractContextManager[object]:
+    """Kernels that are traced meanwhile do that much work together, which XLA cannot know."""
+    return jax.named_scope(f"kernel_of_{round(flops)}_flops")
+
+
+def expecting(trips: int) -> AbstractContextManager[object]:
+    """For a loop whose length depends on data: how long it is for an ordinary batch."""
+    return jax.named_scope(f"expecting_{trips}_trips")
 
 
 def inner_jaxprs(equation: Equation) -> Iterator[Any]:
@@ -21,15 +46,6 @@ def inner_jaxprs(equation: Equation) -> Iterator[Any]:
         for item in value if isinstance(value, tuple | list) else (value,):
             if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
                 yield getattr(item, "jaxpr", item)
-
-
-def has_name(jaxpr: Jaxpr, name: str) -> bool:
-    """Whether the program marks some tensor with this `checkpoint_name`."""
-    return any(
-        equation.params.get("name") == name
-        or any(has_name(inner, name) for inner in inner_jaxprs(equation))
-        for equation in jaxpr.eqns
-    )
 
 
 def manual_specs(equation: Equation) -> list[Any]:
@@ -62,8 +78,10 @@ def flops_of(equation: Equation) -> float:
         # Dilating the input puts zeros between its elements, which need no products.
         result = equation.outvars[0].aval.size
         return 2.0 * result * per_result / math.prod(params["lhs_dilation"])
+    if name == "name" and params["name"].startswith(_NOTED):
+        return float(params["name"].removeprefix(_NOTED))
     if name == "pallas_call":
-        return _kernel_flops(equation)
+        return getattr(params.get("cost_estimate"), "flops", 0)
     inner = list(map(model_flops, inner_jaxprs(equation)))
     if name == "cond":
         return max(inner)
@@ -72,12 +90,3 @@ def flops_of(equation: Equation) -> float:
         axes = {axis for e in entries for axis in (e if isinstance(e, tuple) else (e,))}
         return sum(inner) * math.prod(params["mesh"].shape[axis] for axis in axes)
     return sum(inner) * (params["length"] if name == "scan" else 1)
-
-
-def _kernel_flops(equation: Equation) -> float:
-    """Each of Splash's three kernels stands for two of attention's six products."""
-    if "splash" in str(equation.params.get("name") or equation.source_info.name_stack):
-        floats = (var.aval for var in equation.invars if var.aval.dtype.kind not in "iub")
-        query, key = next(floats), next(floats)
-        return 4.0 * query.size * key.shape[-2]
-    return getattr(equation.params.get("cost_estimate"), "flops", 0)

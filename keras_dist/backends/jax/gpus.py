@@ -1,6 +1,7 @@
 """NVIDIA GPUs under JAX: devices that only compile, their memory, and the compiler's options."""
 
 import functools
+import operator
 import os
 from importlib import metadata
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from jax._src.lib import cuda_versions
 from jax.experimental import topologies
 
 from keras_dist.backends.jax.shardings import can_run
-from keras_dist.core.chips import Chip
+from keras_dist.core.chips import Chip, chip_named
+from keras_dist.core.scoped import Scoped
+from keras_dist.core.types import Function
 
 _SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
 _RESERVED_SHARED_MEMORY = 1024
@@ -21,17 +24,26 @@ _MIB = 2**20
 _OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_all_reduce_combine_threshold_bytes": 128 * _MIB,
-    "xla_gpu_all_gather_combine_threshold_bytes": 128 * _MIB,
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": 64 * _MIB,
+    "xla_gpu_all_gather_combine_threshold_bytes": 64 * _MIB,
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+    # We choose what to compute again, and say so. XLA's own pass would do it silently.
+    "xla_disable_hlo_passes": "rematerialization",
 }
+_GRADIENTS_TOGETHER = 64 * _MIB
+_FLOAT8_SINCE = (8, 9)
+_SCHEDULERS_SHARE, _SCHEDULERS_PERCENT = 0.8, 95
+"""XLA schedules for 80% of the card, whatever JAX has taken of it, less a margin of 5%."""
 
 
 class Gpu(NamedTuple):
     capability: tuple[int, ...]
     cudnn_version: int
-    can_run: bool
+
+
+_asked_about: Scoped[Gpu | None] = Scoped(None)
+answering_as = _asked_about.set
+"""Meanwhile JAX's checks before a cuDNN call are about this GPU, and not about the process's."""
 
 
 @functools.cache
@@ -39,10 +51,23 @@ def with_cudnn(device: jax.Device) -> Gpu | None:
     """None for any device but an NVIDIA GPU with cuDNN."""
     if not is_nvidia(device):
         return None
-    capability = tuple(map(int, device.compute_capability.split(".")))
     if not can_run(device):
-        return Gpu(capability, _CUDNN_OF_DRY_RUNS, can_run=False)
-    return Gpu(capability, cuda_versions.cudnn_get_version(), True) if cuda_versions else None
+        return Gpu(capability_of(device), _CUDNN_OF_DRY_RUNS)
+    return Gpu(capability_of(device), cuda_versions.cudnn_get_version()) if cuda_versions else None
+
+
+def capability_of(device: jax.Device) -> tuple[int, ...]:
+    return tuple(map(int, device.compute_capability.split(".")))
+
+
+def answer_check(original: Function, *wanted: str) -> object:
+    """Stands for each of those checks."""
+    if (gpu := _asked_about.get()) is None:
+        return original(*wanted)
+    if not wanted:
+        return gpu.cudnn_version
+    compare = operator.eq if original.__name__.endswith("_equal") else operator.ge
+    return compare(gpu.capability, tuple(map(int, wanted[0].split("."))))
 
 
 def is_nvidia(device: jax.Device) -> bool:
@@ -50,10 +75,28 @@ def is_nvidia(device: jax.Device) -> bool:
     return getattr(device, "compute_capability", "").replace(".", "").isdecimal()
 
 
-def compiler_options() -> dict[str, bool | int]:
-    """Those of MaxText's GPU recipes that the user has not set."""
+def compiler_options(
+    device: jax.Device,
+    shards: int,
+    has_float8: bool = False,
+    held: int = 0,
+    memory_limit: int | None = None,
+) -> dict[str, bool | int | str]:
+    """Those that the user has not set. `held` is the bytes of the step's state on one device."""
+    # XLA measures a reduce-scatter by its result. Too large a limit merges all of a block's, and
+    # then nothing is left to overlap them with.
+    options: dict[str, bool | int | str] = {
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": _GRADIENTS_TOGETHER // shards,
+        **_OPTIONS,
+    }
+    if has_float8 and capability_of(device) >= _FLOAT8_SINCE:
+        options["xla_gpu_enable_triton_gemm"] = False  # Triton's matmuls would be in bfloat16.
+    if (chip := chip_named(device.device_kind)) is not None:
+        room = min(memory_limit or chip.memory, memory_share() * chip.memory) - held
+        share = room / max(_SCHEDULERS_SHARE * chip.memory - held, 1)
+        options["xla_gpu_memory_limit_slop_factor"] = max(int(_SCHEDULERS_PERCENT * share), 1)
     users_own = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in _OPTIONS.items() if name not in users_own}
+    return {name: value for name, value in options.items() if name not in users_own}
 
 
 def memory_share() -> float:
@@ -111,7 +154,7 @@ def _target_config(chip: Chip) -> str:
             core_count: {cores.multiprocessors} fpus_per_core: {cores.fpus}
             clock_rate_ghz: {cores.clock_ghz} l2_cache_size: {cores.l2_cache}
             memory_bandwidth: {int(hardware.memory_bandwidth)}
-            device_memory_size: {int(memory_share() * hardware.memory)}
+            device_memory_size: {hardware.memory}
             cuda_compute_capability {{
                 major: {major} minor: {minor} feature_extension: {features}
             }}

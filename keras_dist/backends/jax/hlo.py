@@ -1,70 +1,142 @@
-"""Reading a compiled XLA program's text: its collectives, and the compiler's count of cycles."""
+"""Reading a compiled XLA program's text: its collectives, FLOPs and bytes."""
 
 import functools
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from keras_dist.backends.jax.flops import FIRST_BRANCH, KERNEL_SCOPE, TRIPS_SCOPE
 from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 
 _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?[\w.-]+ = (.*?) ([a-z][a-z-]*)\(")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][a-z-]*)\(([^)]*)")
 _CALLEE = re.compile(r"\b(calls|body|to_apply|\w+_computations?)=(\{[^}]*\}|%?[\w.-]+)")
-_NAME = re.compile(r"%[\w.-]+")
+_NAME = re.compile(r"%([\w.-]+)")
 _CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=|ensions":)[{[]([^]}]*)')
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
+    name: str
     result: str
     opcode: str
+    operands: list[str]
     line: str
     computation: str
-    runs: int
+    runs: float = 1
+
+    @property
+    def scheduling_name(self) -> str:
+        """Its name when the program was scheduled."""
+        return _attribute(self.line, "scheduling_name") or self.name
+
+    @property
+    def is_synchronous(self) -> bool:
+        return '"is_sync":true' in self.line
+
+    @property
+    def kernel_scope(self) -> str:
+        """For a call of a `priced` kernel, the scopes up to the one with its price."""
+        scopes = _attribute(self.line, "op_name") if self.opcode == "custom-call" else ""
+        is_kernel = re.search("cudnn.fmha|mosaic_gpu", _attribute(self.line, "custom_call_target"))
+        return scopes[: found.end()] if is_kernel and (found := KERNEL_SCOPE.search(scopes)) else ""
+
+    @property
+    def kernel_flops(self) -> float:
+        """Of all kernels in that scope together."""
+        return float(KERNEL_SCOPE.findall(self.kernel_scope)[-1])
 
 
 class Program:
     def __init__(self, text: str) -> None:
-        self._computations: dict[str, list[str]] = {}
-        self._entry = ""
-        lines: list[str] = []
+        self._computations: dict[str, dict[str, Instruction]] = {}
+        self._entry = name = ""
         for line in text.splitlines():
             if header := _HEADER.match(line):
-                lines = self._computations[header[2]] = []
-                self._entry = header[2] if header[1] else self._entry
-            else:
-                lines.append(line)
+                self._computations[name := header[2]] = {}
+                self._entry = name if header[1] else self._entry
+            elif name and (match := _INSTRUCTION.match(line)):
+                own = Instruction(*match.group(1, 2, 3), _NAME.findall(match[4]), line, name)
+                self._computations[name][own.name] = own
+
+    def instructions_of(self, computation: str | None = None) -> list[Instruction]:
+        """In the order in which they run. By default the entry's."""
+        return list(self._computations.get(computation or self._entry, {}).values())
+
+    def bodies_of(self, caller: Instruction) -> list[tuple[str, float]]:
+        """The computations that it calls, and how often each runs for an ordinary batch."""
+        names = [x for _, own in _CALLEE.findall(caller.line) for x in re.findall(r"[\w.-]+", own)]
+        scopes = _attribute(caller.line, "op_name")
+        if caller.opcode == "conditional":
+            is_first = scopes.removesuffix("/cond").endswith(FIRST_BRANCH)
+            return [(names[0], 1)] if is_first else [(name, 1 / len(names)) for name in names]
+        return [(name, self._trips(caller) if caller.opcode == "while" else 1) for name in names]
+
+    def collective_in(self, each: Instruction) -> Instruction | None:
+        """The collective that it is, or starts."""
+        inner = self._inside(each) if each.opcode.endswith("-start") else []
+        return next((x for x in (each, *inner) if x.opcode.removesuffix("-start") in _KINDS), None)
+
+    def operand_types(self, each: Instruction) -> str:
+        return " ".join(x.result for x in self._operands(each))
+
+    def flops_of(self, each: Instruction) -> float:
+        """Of its matmuls, those in a fusion included."""
+        return sum(map(self._own_flops, (each, *self._inside(each))))
+
+    def bytes_moved(self, each: Instruction) -> int:
+        """Read and written. A slice is read only as far as it is used, and written in place."""
+        inner = self._inside(each)
+        opcodes = {x.opcode for x in (each, *inner)}
+        result = _total_bytes(
+            inner[-1].result if each.opcode.endswith("-start") and inner else each.result
+        )
+        sizes = [_total_bytes(x.result) for x in self._operands(each)]
+        if "dynamic-update-slice" in opcodes:
+            return 2 * sum(size for size in sizes if size < result)
+        is_part = opcodes & {"dynamic-slice", "slice", "gather"} and not opcodes & {"reduce", "dot"}
+        return result + sum(min(size, 2 * result) if is_part else size for size in sizes)
+
+    def count(self, pattern: str) -> int:
+        """Of the instructions whose names match."""
+        return sum(bool(re.search(pattern, x.name)) for x in self._instructions)
+
+    def _operands(self, each: Instruction) -> list[Instruction]:
+        known = self._computations[each.computation]
+        return [known[name] for name in each.operands if name in known]
+
+    def _inside(self, each: Instruction) -> list[Instruction]:
+        return [x for name, _ in self.bodies_of(each) for x in self._walk(name)]
 
     @functools.cached_property
-    def _instructions(self) -> list[_Instruction]:
+    def _instructions(self) -> list[Instruction]:
         return list(self._walk(self._entry))
 
-    def _walk(self, computation: str, runs: int = 1) -> Iterator[_Instruction]:
-        for line in self._computations.get(computation, ()):
-            if match := _INSTRUCTION.match(line):
-                yield _Instruction(match[1], match[2], line, computation, runs)
-                trips = self._trips(line) if match[2] == "while" else 1
-                for _, names in _CALLEE.findall(line):
-                    for name in re.findall(r"[\w.-]+", names):
-                        yield from self._walk(name, runs * trips)
+    def _walk(self, computation: str, runs: float = 1) -> Iterator[Instruction]:
+        for each in self.instructions_of(computation):
+            yield each._replace(runs=runs)
+            for name, times in self.bodies_of(each):
+                yield from self._walk(name, runs * times)
 
-    def _trips(self, loop: str) -> int:
+    def _trips(self, loop: Instruction) -> int:
         """A loop whose length depends on data counts once."""
-        if known := re.search(r'known_trip_count":\{"n":"(\d+)"', loop):
+        if known := re.search(r'known_trip_count":\{"n":"(\d+)"', loop.line):
             return int(known[1])
-        name = re.findall(r"condition=%?([\w.-]+)", loop)[0]
-        condition = "\n".join(self._computations.get(name, ()))
+        if expected := TRIPS_SCOPE.search(_attribute(loop.line, "op_name")):
+            return int(expected[1])
+        name = re.findall(r"condition=%?([\w.-]+)", loop.line)[0]
+        condition = "\n".join(x.line for x in self.instructions_of(name))
         bounds = re.findall(r"[su]\d+\[\]\S* constant\((\d+)\)", condition)
         return int(bounds[0]) if len(bounds) == 1 and "direction=LT" in condition else 1
 
-    def cycles(self) -> int:
+    def cycles(self) -> float:
         """The TPU compiler's estimates, summed. They omit Pallas kernels, and ignore overlap."""
         return sum(
             int(cycles) * instruction.runs
@@ -73,59 +145,79 @@ class Program:
         )
 
     def product_flops(self) -> float:
-        """Of one device's matrix products, for a compiler that gives no cost analysis."""
-        shapes, flops = {}, 0.0
-        for instruction in self._instructions:
-            array = _ARRAY.search(instruction.result)
-            shape = shapes[_NAME.findall(instruction.line)[0]] = _numbers(array and array[3])
-            summed = _CONTRACTED.search(instruction.line)
-            if summed and instruction.opcode in ("dot", "custom-call"):
-                operand = shapes[_NAME.findall(instruction.line)[1]]
-                depth = math.prod(operand[dim] for dim in _numbers(summed[1]))
-                flops += 2.0 * math.prod(shape) * depth * instruction.runs
-        return flops
+        """Of one device's matmuls and priced kernels."""
+        kernels = {(x.computation, x.kernel_scope): x for x in self._instructions if x.kernel_scope}
+        total = sum(x.kernel_flops * x.runs for x in kernels.values())
+        return total + sum(self._own_flops(x) * x.runs for x in self._instructions)
 
-    def overlapping_share(self) -> float:
-        """Of a GPU program's collective bytes, those that travel while something is computed."""
-        sizes = Counter[bool]()
-        for instruction in _distinct(self._instructions):
-            overlaps = instruction.opcode.endswith("-start")
-            overlaps &= '"is_sync":true' not in instruction.line
-            is_result_smaller = instruction.opcode == "reduce-scatter"
-            scale = len(_groups(instruction.line)[0]) if is_result_smaller else 1
-            sizes[overlaps] += _bytes_of(instruction) * scale * instruction.runs
-        return sizes[True] / (sizes.total() or 1)
+    def _own_flops(self, each: Instruction) -> float:
+        summed = _CONTRACTED.search(each.line) if each.opcode in ("dot", "custom-call") else None
+        if not summed or "fmha" in _attribute(each.line, "custom_call_target"):
+            return 0
+        result, operand = (_shape(x.result) for x in (each, self._operands(each)[0]))
+        return 2.0 * math.prod(result) * math.prod(operand[dim] for dim in _numbers(summed[1]))
+
+    def use_of(
+        self, collective: Instruction, mesh: Mesh, slices: Sequence[int]
+    ) -> CollectiveUse | None:
+        """One run of it. None if nothing travels, as over axes of size one."""
+        line = collective.line
+        if collective.opcode.startswith(("send", "recv")):
+            kind = _megascale(line, "transfer_type").lower().replace("_", "-")
+            groups = [_peers_in_other_slices(line, slices)]
+        else:
+            kind = collective.opcode.removesuffix("-start")
+            numbered = [
+                i for i, own in enumerate(slices) if not self._is_per_slice or own == slices[0]
+            ]
+            groups = [[numbered[i] for i in own] for own in _groups(line)] or [numbered]
+        if all(len(group) == 1 for group in groups):
+            return None
+        nbytes = _bytes_of(collective)
+        nbytes *= len(groups[0]) if collective.opcode == "reduce-scatter" else 1
+        if kind == "all-reduce" and collective.computation.startswith("all-reduce-scatter"):
+            kind = "reduce-scatter"
+        crosses = any(len({slices[i] for i in group}) > 1 for group in groups)
+        return CollectiveUse(kind, _axes_within(mesh, groups), crosses, 1, nbytes)
+
+    @functools.cached_property
+    def _is_per_slice(self) -> bool:
+        """A program for several TPU slices numbers the devices of only one."""
+        return any("_xla_megascale" in instruction.line for instruction in self._instructions)
 
     def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[CollectiveUse]:
         """`slices` has the slice of each of the mesh's devices."""
-        # A program for several TPU slices numbers the devices of one, and reaches the others
-        # through the host.
-        per_slice = any("_xla_megascale" in instruction.line for instruction in self._instructions)
-        numbered = [i for i, own in enumerate(slices) if not per_slice or own == slices[0]]
-        counts: Counter[tuple[str, Axes, bool]] = Counter()
+        counts: defaultdict[tuple[str, Axes, bool], float] = defaultdict(float)
         sizes = counts.copy()
         for instruction in _distinct(self._instructions):
-            if instruction.opcode.startswith(("send", "recv")):
-                kind = _megascale(instruction.line, "transfer_type").lower().replace("_", "-")
-                groups = [_peers_in_other_slices(instruction.line, slices)]
-            else:
-                kind = instruction.opcode.removesuffix("-start")
-                groups = [[numbered[i] for i in own] for own in _groups(instruction.line)]
-                groups = groups or [numbered]
-            nbytes = _bytes_of(instruction)
-            if instruction.opcode == "reduce-scatter":
-                nbytes *= len(groups[0])
-            if kind == "all-reduce" and instruction.computation.startswith("all-reduce-scatter"):
-                kind = "reduce-scatter"
-            crosses = any(len({slices[i] for i in group}) > 1 for group in groups)
-            key = (kind, _axes_within(mesh, groups), crosses)
-            if any(len(group) > 1 for group in groups):  # Over axes of size one nothing travels.
-                counts[key] += instruction.runs
-                sizes[key] += nbytes * instruction.runs
-        return [CollectiveUse(*key, counts[key], nbytes) for key, nbytes in sizes.most_common()]
+            if instruction.runs and (use := self.use_of(instruction, mesh, slices)):
+                counts[use.kind, use.axes, use.crosses_slices] += instruction.runs
+                sizes[use.kind, use.axes, use.crosses_slices] += use.bytes * instruction.runs
+        order = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        return [CollectiveUse(*key, math.ceil(counts[key]), round(sizes[key])) for key in order]
 
 
-def _distinct(instructions: Sequence[_Instruction]) -> Iterator[_Instruction]:
+def done_name(start: str) -> str:
+    return start.replace("-start", "-done")
+
+
+def _attribute(line: str, name: str) -> str:
+    start = line.find(f'{name}="')
+    return "" if start < 0 else line[start + len(name) + 2 : line.index('"', start + len(name) + 2)]
+
+
+def _shape(text: str) -> list[int]:
+    array = _ARRAY.search(text)
+    return _numbers(array and array[3])
+
+
+def _total_bytes(text: str) -> int:
+    return sum(
+        math.prod(_numbers(dims)) * int(bits or 8) // 8 for _, bits, dims in _ARRAY.findall(text)
+    )
+
+
+def _distinct(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     """A collective that overlaps other work is repeated in each fusion that carries it on."""
     seen = set()
     for instruction in instructions:
@@ -183,17 +275,13 @@ def _range(shape: str, order: str | None) -> np.ndarray:
     return np.arange(math.prod(sizes)).reshape(sizes).transpose(_numbers(order) or None)
 
 
-def _bytes_of(instruction: _Instruction) -> int:
-    def total(text: str) -> int:
-        arrays = _ARRAY.findall(text)
-        return sum(math.prod(_numbers(dims)) * int(bits or 8) // 8 for _, bits, dims in arrays)
-
+def _bytes_of(instruction: Instruction) -> int:
     opcode = instruction.opcode
     if opcode == "all-reduce-start" or not (opcode.endswith("-start") or opcode == "recv"):
-        return total(instruction.result)
+        return _total_bytes(instruction.result)
     # These give a tuple of their operands, their results and some bookkeeping.
     inside = re.sub(r"\{[^}]*\}", "", instruction.result).removeprefix("(")
-    return max(map(total, re.findall(r"\([^)]*\)|\w+\[[\d,]*\]", inside)))
+    return max(map(_total_bytes, re.findall(r"\([^)]*\)|\w+\[[\d,]*\]", inside)))
 
 
 def _axes_within(mesh: Mesh, groups: Sequence[Sequence[int]]) -> Axes:

@@ -140,7 +140,11 @@ class Fingerprints:
             return tuple(map(self._value, value))
         if isinstance(value, float | np.generic) or getattr(value, "shape", None) == ():
             return np.asarray(value).tobytes()
-        return value if isinstance(value, Hashable) else id(value)
+        try:
+            hash(value)
+        except TypeError:
+            return id(value)
+        return value
 
 
 def _place(places: dict[core.Var, int], var: core.Var) -> int:

@@ -34,6 +34,8 @@ _KINDS: dict[str, Any] = {
     "div": "divide",
     "select_n": "select",
     "sub": "subtract",
+    "add": "add",
+    "tanh": "tanh",
 }
 _COPIES = ("name", "copy", "copy_p", "sharding_constraint")
 

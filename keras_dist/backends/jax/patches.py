@@ -1,14 +1,17 @@
 """JAX's rows of the table of patches."""
 
 import logging
+import sys
 
 from keras_dist import compat
-from keras_dist.backends.jax import arrays, trainer, trainer_state
+from keras_dist.backends.jax import arrays, compiler, gpus, trainer, trainer_state
 from keras_dist.backends.jax.kernels import convolutions, extremes
 from keras_dist.backends.jax.kernels.cross_entropy import sparse_crossentropy
 from keras_dist.backends.jax.processes import PROCESSES, cache_key, gloo_on_loopback
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
+
+_CUDNN_CHECKS = "check_cudnn_version check_compute_capability is_cuda_compute_capability_equal"
 
 PATCHES = [
     Patch(targets.PLACE_JAX_BATCH, trainer.place_batch, "Batches differ in their rows."),
@@ -25,6 +28,12 @@ PATCHES = [
         trainer_state.with_private_state,
         "Gives each call that state.",
     ),
+    Patch(
+        "jax:jit",
+        compiler.jit,
+        "KerasHub compiles `generate` itself, and takes no compiler options.",
+        when=lambda: "keras_hub" in sys.modules,
+    ),
     Patch(targets.SPARSE_CROSSENTROPY, sparse_crossentropy, "Keras one-hot encodes the labels."),
     Patch(
         ["jax.lax:conv_general_dilated", "jax.lax:conv_transpose"],
@@ -39,6 +48,12 @@ PATCHES = [
         "A maximum across CPUs drops NaN.",
         action="replace",
         optional=logging.WARNING,
+    ),
+    Patch(
+        [f"jax._src.cudnn.fused_attention_stablehlo:{name}" for name in _CUDNN_CHECKS.split()],
+        gpus.answer_check,
+        "They ask the process's own GPU, which a dry run does not have.",
+        optional=logging.DEBUG,
     ),
     Patch(
         "jax._src.array:ArrayImpl.__array__",

@@ -11,7 +11,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends.batches import shapes_of
 from keras_dist.backends.jax import arrays, cpu_schedule, padding
-from keras_dist.backends.jax.compiler import JaxLoweredStep, memory_shortage, train_step_options
+from keras_dist.backends.jax.compiler import JaxLoweredStep, memory_shortage, step_options
 from keras_dist.backends.jax.cpu_schedule import BatchSplit
 from keras_dist.backends.jax.shardings import allow_uneven_shards
 from keras_dist.backends.jax.trainer_state import set_state, state_variables
@@ -20,7 +20,7 @@ from keras_dist.core import signals
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.spec import replicated
-from keras_dist.core.types import Device, Function, Nested, Tensor
+from keras_dist.core.types import Device, Function, Json, Nested, Tensor
 
 _SCAN = "multi_step_scan"
 
@@ -76,11 +76,13 @@ class JaxRunner:
             cause = compat.why_not_jitted(self._model)
             raise ValueError(f"The model {self._model.name!r} has no compiled step: {cause}")
         state, batches = inputs.arguments()
-        first = next(batches)
+        first, device = next(batches), self._settings.roles.mesh.devices[0]
         if self._is_stacked and not compat.is_short_stack(first):
-            return JaxLoweredStep(self._jitted[_SCAN].trace(state, first), len(inputs.batches))
+            return JaxLoweredStep(
+                self._jitted[_SCAN].trace(state, first), len(inputs.batches), device
+            )
         step = self._jitted[f"{self._settings.kind}_step"]
-        return JaxLoweredStep(step.trace(state, inputs.batches[0]), 1)
+        return JaxLoweredStep(step.trace(state, inputs.batches[0]), 1, device)
 
     def _predict_step(self, state: State, data: Nested) -> Nested:
         outputs, non_trainable = self._model.predict_step(state, data)
@@ -99,20 +101,22 @@ class JaxRunner:
             return outputs, [None if new is old else new for old, new in pairs]
 
         step.__name__ = changes.__name__ = name
-        model, groups = self._model, state_variables(self._model, self._settings.kind)
+        groups = state_variables(self._model, self._settings.kind)
         layouts = tuple([compat.stored_value(v).sharding for v in group] for group in groups)
-        if self._settings.kind != "train":  # It neither consumes nor copies the weights.
-            self._jitted[name] = jax.jit(changes, out_shardings=(None, jax.tree.leaves(layouts)))
-            return functools.partial(self._run_borrowing_state, self._jitted[name])
         # Only the outermost jitted function may have options.
-        options = train_step_options(model, self._settings, any(self._splits))
-        self._jitted[name] = jax.jit(
-            step,
-            donate_argnums=0,
-            out_shardings=(None, layouts),
-            compiler_options=options if is_outermost else None,
-        )
+        jit = functools.partial(jax.jit, compiler_options=self._options() if is_outermost else None)
+        if self._settings.kind != "train":  # It neither consumes nor copies the weights.
+            self._jitted[name] = jit(changes, out_shardings=(None, jax.tree.leaves(layouts)))
+            return functools.partial(self._run_borrowing_state, self._jitted[name])
+        self._jitted[name] = jit(step, donate_argnums=0, out_shardings=(None, layouts))
         return functools.partial(self._run_consuming_state, self._jitted[name])
+
+    def _options(self) -> Json:
+        settings, mesh = self._settings, self._settings.roles.mesh
+        device: Device = mesh.devices[0]
+        if device.platform != "cpu":
+            return step_options(self._model, settings.kind, settings.roles, settings.memory_limit)
+        return cpu_schedule.CPU_OPTIONS if settings.kind == "train" and any(self._splits) else None
 
     def _run_consuming_state(self, jitted: Function, state: State, data: Nested) -> Nested:
         """The old state is gone afterwards, so the new must be findable whatever happens next."""

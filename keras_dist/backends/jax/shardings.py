@@ -57,6 +57,12 @@ def can_run(device: Device) -> bool:
         return False
 
 
+def own_device(mesh: Mesh) -> Device:
+    """The first of a mesh's devices that this process can use, or else the first of all."""
+    own = (x for x in mesh.devices if can_run(x) and x.process_index == jax.process_index())
+    return next(own, mesh.devices[0])
+
+
 def check_can_run(mesh: Mesh) -> None:
     if not can_run(mesh.devices[0]):
         raise ValueError(

@@ -13,6 +13,7 @@ from keras_dist.backends.jax import arrays, compiler, trainer_state
 from keras_dist.backends.jax.runner import JaxRunner
 from keras_dist.backends.scopes import active_roles, is_dry_run
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.types import Function, Nested, StepKind, Tensor
 
 contexts_restored = contextlib.nullcontext
@@ -69,3 +70,11 @@ def place_batch(original: Function, data: Nested, layouts: Nested = None, **kwar
         return jax.device_put(x, layout) if isinstance(x, jax.Array) else original(x, layout)
 
     return keras.tree.map_structure(place, data)
+
+
+def compiling_for(
+    model: keras.Model, roles: AxisRoles, memory_limit: int | None
+) -> contextlib.AbstractContextManager[object]:
+    return compiler.options_for_jit.set(
+        compiler.step_options(model, "predict", roles, memory_limit)
+    )

@@ -28,7 +28,7 @@ BACKEND = Backend(
     autodiff,
     origins,
     None,
-    lambda device, dtype: None,
+    lambda mesh, dtype, trusts: None,
     _TRAITS,
     PATCHES,
 )

@@ -13,11 +13,14 @@ from keras_dist.backends.tensorflow.spmd.ir import OPAQUE
 from keras_dist.backends.tensorflow.spmd.transfers import local_shape
 from keras_dist.backends.tensorflow.tensors import shards_of
 from keras_dist.core.collectives import CollectiveUse
+from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.types import Nested
 
 
 class Partitioned:
+    lowered = None
+
     def __init__(self, model: keras.Model, settings: StepSettings, batch: Nested) -> None:
         self._step = tracer.concrete_step(model, settings.kind, batch, settings.transform)
         self.model_flops = tracer.train_flops(model, batch)
@@ -25,7 +28,7 @@ class Partitioned:
             "On TensorFlow the peak is an estimate, from the order of the partitioned step's ops."
         ]
 
-    def compile(self, mesh: Mesh, slices: Sequence[int]) -> CompiledStep:
+    def compile(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> CompiledStep:
         function, arguments = self._step
         call = execution.Call(arguments, mesh)
         program = execution.partition_function(function._inference_function, call)

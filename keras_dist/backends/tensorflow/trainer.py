@@ -21,6 +21,7 @@ from keras_dist.backends.tensorflow.lowering import Partitioned
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.backends.tensorflow.origins import may_be_long
 from keras_dist.core import scores, signals
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Function, Nested, Shape, StepKind
@@ -191,3 +192,9 @@ def note_jit_compile(
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments
     original(model, *args, **kwargs)
     vars(model)[_ASKED_FOR_XLA] = given.get("jit_compile") is True
+
+
+def compiling_for(
+    model: keras.Model, roles: AxisRoles, memory_limit: int | None
+) -> AbstractContextManager[object]:
+    return contextlib.nullcontext()

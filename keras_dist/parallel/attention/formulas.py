@@ -86,6 +86,14 @@ class Formula:
         result = value_of(self.result)
         return ops.reshape(result, (1,) * (4 - len(result.shape)) + tuple(result.shape))
 
+    @property
+    def leaf_numbers(self) -> frozenset[int]:
+        needed = {self.result}
+        for slot in reversed(range(self.result + 1)):
+            needed.update(self.steps[slot].arguments if slot in needed else ())
+        functions = (self.steps[slot].function for slot in needed)
+        return frozenset(each.number for each in functions if isinstance(each, Leaf))
+
 
 def _look_up(leaf: Tensor, index: Tensor = None) -> Tensor:
     *shape, entries = leaf.shape
@@ -160,6 +168,18 @@ class Builder:
             self._wholes[key] = whole
         return self._wholes[key]
 
+    def kind_of(self, slot: Slot) -> str | None:
+        return self._kinds.get(slot)
+
+    def function_of(self, slot: Slot) -> Function | Leaf | None:
+        return list(self._steps)[slot].function
+
+    def arguments_of(self, slot: Slot) -> tuple[Slot, ...]:
+        return list(self._steps)[slot].arguments
+
+    def uses_argument(self, slot: Slot) -> bool:
+        return slot == self.argument or any(map(self.uses_argument, self.arguments_of(slot)))
+
     def has_pattern(self, slot: Slot) -> bool:
         """Whether the step depends on the column in some other way than by its argument."""
         function, arguments = list(self._steps)[slot]
@@ -168,10 +188,7 @@ class Builder:
 
     def is_linear(self, slot: Slot) -> bool:
         """Whether the step is the formula's argument, times a factor that does not depend on it."""
-        steps = list(self._steps)
-
-        def uses(slot: Slot) -> bool:
-            return slot == self.argument or any(map(uses, steps[slot].arguments))
+        steps, uses = list(self._steps), self.uses_argument
 
         def is_zero(slot: Slot) -> bool:
             function, arguments = steps[slot]

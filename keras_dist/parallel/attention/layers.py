@@ -10,8 +10,9 @@ from keras import ops
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.protocol import AttentionOptions
+from keras_dist.backends.attention import AttentionOptions
 from keras_dist.cluster.topology import platform_of
+from keras_dist.core import scores
 from keras_dist.core.errors import report
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.scoped import Scoped
@@ -30,8 +31,7 @@ _KERAS_LAYERS = (
     keras.layers.GroupQueryAttention,
     keras.layers.Attention,
 )
-# Their fused and unfused branches compute the same. Qwen-MoE's differ in the sliding window.
-_SAME_EITHER_WAY = ("keras_hub.src.models.gemma", "keras_hub.src.models.mixtral")
+_SHORT = "the plain formula, because the sequence is short"
 PROBES = {"running_on_tpu": "tpu", "running_on_gpu": "gpu"}
 
 
@@ -40,11 +40,10 @@ class _Call:
     """A known attention layer that is being called."""
 
     policy: Policy
-    may_be_redirected: bool
     notes: Notes | None
     """None unless its sequences may be long, and its ops can be read."""
-    redirected: bool = False
-    """On one of these devices the layer would have computed attention itself."""
+    has_kernels: bool = False
+    """If so, short sequences are read too."""
     owners: dict[int, keras.Layer] = field(default_factory=dict)
     """The layer that took each softmax."""
 
@@ -68,8 +67,9 @@ def dot_product_attention(original: Function, *args: object, **kwargs: object) -
         return original(*args, **kwargs)
     flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
     # On an accelerator, Keras would call a kernel whatever the layouts are.
-    has_kernels = backend().kernels and platform_of(policy.abstract_mesh) != "cpu"
-    is_needed = has_kernels or soft_cap is not None or (call and call.redirected)
+    mesh, kernels = policy.abstract_mesh, backend().kernels
+    has_kernels = kernels and (platform_of(mesh) != "cpu" or kernels.exist_for(mesh))
+    is_needed = has_kernels or soft_cap is not None
     is_long = are_long(query.shape[1], key.shape[1])
     dtype = keras.backend.result_type(*(x.dtype for x in (query, key, value)))
     # Shapes alone are wanted in a symbolic scope, and some sizes may be unknown there.
@@ -78,6 +78,7 @@ def dot_product_attention(original: Function, *args: object, **kwargs: object) -
     is_known = _knows_sizes([query, key, value, bias, mask], is_long or soft_cap is not None)
     can_tile = is_known and backend().origins.can_read() and not on_shard()
     if not is_needed and not (is_long and (can_tile or backend().kernels)):
+        _note_path(_SHORT if not is_long else "the plain formula, because its ops cannot be read")
         return original(*args, **kwargs)
     use_kernels = keras.config.is_flash_attention_enabled() is not False if flash is None else flash
     options = AttentionOptions(bool(given["is_causal"]), soft_cap, use_kernels=bool(use_kernels))
@@ -86,12 +87,7 @@ def dot_product_attention(original: Function, *args: object, **kwargs: object) -
         if key.shape[2] != value.shape[2]:
             key, value = operands[1:3]
     cast = [ops.cast(x, dtype) for x in (query, key, value)]
-    result = _attend(policy, cast, bias, mask, given["scale"], options)
-    if call and call.redirected and mask is not None:
-        # The layer's own softmax gives zeros for a row that may see no key.
-        sees = ops.any(mask.reshape((1,) * (4 - mask.ndim) + mask.shape), -1, keepdims=True)
-        return ops.where(sees.swapaxes(1, 2), result, 0)
-    return result
+    return _attend(policy, cast, bias, mask, given["scale"], options)
 
 
 def _attend(
@@ -102,21 +98,42 @@ def _attend(
     scale: Tensor,
     options: AttentionOptions,
 ) -> Tensor:
-    (query, key, value), kernels, mesh = operands, backend().kernels, policy.abstract_mesh
+    (query, key, value), kernels = operands, backend().kernels
     op.check(query, key, value, bias, mask)
     batch, rows, heads, width = query.shape
     scale = 1 / math.sqrt(width) if scale is None else scale
     if backend().arrays.is_tensor(scale):
         query, scale = ops.cast(query * ops.cast(scale, query.dtype), query.dtype), 1.0
     changes, is_long = (bias, mask, float(scale)), are_long(rows, key.shape[1])
-    kernel = kernels.choose(operands, changes, options, mesh, is_long) if kernels else None
-    if kernels and not kernel and (not is_long or kernels.in_manual_region()):
+    if kernels and kernels.in_manual_region():
+        _note_path("plain ops, because it is inside a manual region")
         return kernels.without_mesh((query, key, value), changes, options, is_long)
     builder = Builder((batch, heads, rows, key.shape[1]))
     by_head = op.Operands(*(ops.swapaxes(x, 1, 2) for x in (query, key, value)))
-    result = op.dot_product_attention(policy, builder, by_head, changes, options, kernel)
+    formulas = op.formulas_of(builder, ops.dtype(query), changes, options)
+    result, path = op.attend(policy, builder, by_head, formulas, options.use_kernels)
+    _note_path(path)
+    if result is None and kernels:
+        return kernels.without_mesh((query, key, value), changes, options, is_long)
     _warn_of_dense_ops(policy, builder)
+    result = op.blockwise(policy, builder, by_head, formulas) if result is None else result
     return ops.swapaxes(result, 1, 2)
+
+
+def _note_path(path: str) -> None:
+    if not compat.in_symbolic_scope() and (layer := _attending_layer()) is not None:
+        layer_record(layer).attention = path
+
+
+def paths_in(model: keras.Layer) -> dict[str, str]:
+    """For each attention layer's path, how its latest trace computed it, and why."""
+    found: dict[str, str] = {}
+    for layer in compat.all_layers(model):
+        if path := layer_record(layer).attention:
+            name = compat.scope_path(layer) or layer.name
+            copies = sum(key.partition("#")[0] == name for key in found)
+            found[f"{name}#{copies + 1}" if copies else name] = path
+    return found
 
 
 def _knows_sizes(tensors: Sequence[Tensor], is_long: bool) -> bool:
@@ -142,16 +159,17 @@ def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: 
         return original(layer, *args, **kwargs)
     longest = max(map(_tokens_in, tensors), key=lambda count: count or math.inf)
     is_long = are_long(longest, longest)
-    is_read = _knows_sizes(tensors, is_long) and is_long and backend().origins.can_read()
+    kernels = backend().kernels
+    has_kernels = bool(kernels and kernels.exist_for(policy.abstract_mesh))
+    has_kernels = has_kernels and layer.compute_dtype in ("bfloat16", "float16")
+    is_large = is_long or (has_kernels and (longest or 0) ** 2 >= scores.KERNEL_SCORES)
+    is_read = _knows_sizes(tensors, is_long) and is_large and backend().origins.can_read()
     # Scores that are returned are needed whole, so the tiles would only add work.
     is_read = (
         is_read and layer.built and not on_shard() and not kwargs.get("return_attention_scores")
     )
-    if is_read and (kernels := backend().kernels) and kernels.in_manual_region():
-        is_read = False
-    modules = (owner.__module__ for owner in type(layer).__mro__)
-    may_be_redirected = is_long and any(name.startswith(_SAME_EITHER_WAY) for name in modules)
-    call = _Call(policy, may_be_redirected, Notes() if is_read else None)
+    is_read = is_read and not (kernels and kernels.in_manual_region())
+    call = _Call(policy, Notes() if is_read else None, has_kernels)
     with _call.set(call):
         if call.notes is None:
             return original(layer, *args, **kwargs)
@@ -161,8 +179,8 @@ def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: 
             (args, kwargs),
             compat.all_layers(layer),
         )
-    for key, (_, scores) in call.notes.softmaxes.items():
-        _warn_of_scores(policy, call.owners[key], tuple(scores.shape))
+    for key, (_, held) in call.notes.softmaxes.items():
+        _warn_of_scores(policy, call.owners[key], tuple(held.shape))
     return result
 
 
@@ -180,7 +198,12 @@ def _reading(x: Tensor) -> _Call | None:
 
 
 def _is_large(x: Tensor) -> bool:
-    return len(x.shape) > 2 and are_long(*tuple(x.shape)[-2:])
+    if len(x.shape) <= 2:
+        return False
+    call, sides = _reading(x), tuple(x.shape)[-2:]
+    return are_long(*sides) or bool(
+        call and call.has_kernels and math.prod(sides) >= scores.KERNEL_SCORES
+    )
 
 
 def einsum(original: Function, subscripts: str, *operands: Tensor, **kwargs: object) -> Tensor:
@@ -201,6 +224,8 @@ def _product(equation: str | None, operands: Sequence[Tensor], result: Tensor) -
     with _call.set(None):
         recognizer = Recognizer(call.notes, product)
         tiled = recognizer.attention(call.policy)
+    if recognizer.path:
+        _note_path(recognizer.path)
     if tiled is None:
         return result
     _warn_of_dense_ops(call.policy, recognizer.builder)
@@ -209,7 +234,15 @@ def _product(equation: str | None, operands: Sequence[Tensor], result: Tensor) -
 
 def softmax(original: Function, x: Tensor, axis: int = -1) -> Tensor:
     result, policy = original(x, axis), active_policy()
-    if policy is None or not _is_large(result) or axis not in (-1, len(result.shape) - 1):
+    if policy is None or axis not in (-1, len(result.shape) - 1):
+        return result
+    if _call.get() and len(result.shape) > 2:
+        _note_path(
+            "the plain formula, because it is no attention that we know"
+            if _is_large(result)
+            else _SHORT
+        )
+    if not _is_large(result):
         return result
     call, shape, layer = _reading(result), tuple(result.shape), _attending_layer()
     if call and call.notes:
@@ -261,6 +294,8 @@ def _attending_layer() -> keras.Layer | None:
 
 def _warn_of_scores(policy: Policy, layer: keras.Layer | None, shape: Sequence[Size]) -> None:
     rows, columns = (size or 0 for size in shape[-2:])
+    if not are_long(rows, columns):
+        return
     _warn_once(
         policy,
         layer,
@@ -292,9 +327,4 @@ def answer_probe(original: Callable[[], bool]) -> bool:
     call, asked = _call.get(), PROBES[original.__name__]
     if call is None:
         return original()
-    platform = platform_of(call.policy.abstract_mesh)
-    # On a TPU these layers use the op for everything, and ours can do as much on any device.
-    if call.may_be_redirected and platform != "tpu":
-        call.redirected = True
-        return asked == "tpu"
-    return asked == platform
+    return asked == platform_of(call.policy.abstract_mesh)

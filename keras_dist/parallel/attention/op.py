@@ -1,5 +1,7 @@
 """`dot_product_attention` on a mesh: by a kernel where one applies, and otherwise blockwise."""
 
+import dataclasses
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -9,9 +11,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_dist.backends.protocol import AttentionOptions, Kernel
+from keras_dist.backends import backend
+from keras_dist.backends.attention import AttentionOptions, FusedAttention, Problem
 from keras_dist.cluster.topology import platform_of
-from keras_dist.core.scores import Tiling, tiling_for
+from keras_dist.core.scores import Tiling, is_long, tiling_for, tiling_for_kernel
+from keras_dist.core.spec import Axes
 from keras_dist.core.types import Tensor
 from keras_dist.model.policy import Policy
 from keras_dist.parallel.attention.formulas import (
@@ -21,11 +25,15 @@ from keras_dist.parallel.attention.formulas import (
     ROWS,
     Builder,
     Cast,
-    Formula,
     Slot,
 )
 from keras_dist.parallel.attention.online import Blockwise, RowMaxima
+from keras_dist.parallel.attention.parts import UnknownStepError, take_apart
 from keras_dist.parallel.attention.shards import on_shards
+from keras_dist.parallel.kernel_trials import trusts_under
+
+_FEWEST_KERNEL_TOKENS = 16
+"""With fewer, as in decoding, the scores are smaller than the keys."""
 
 
 class Operands(NamedTuple):
@@ -36,26 +44,33 @@ class Operands(NamedTuple):
     value: Tensor
 
 
+class Formulas(NamedTuple):
+    """A layer's attention, as steps of a builder."""
+
+    scores: Slot
+    """From the products of queries and keys."""
+    weights: Slot | None = None
+    """From the softmax."""
+    sink: Tensor = None
+    """(batch, heads, rows)."""
+
+
 @dataclass(frozen=True)
 class _ByKernel:
     tiling: Tiling
-    kernel: Kernel
-    mask: Formula | None
+    kernel: FusedAttention
+    has_sink: bool
 
     def __call__(self, operands: list[Tensor]) -> Tensor:
-        query, *others = (ops.squeeze(x, dim) for x, dim in zip(operands, (3, 2, 2), strict=False))
-        key, value = (x[:, :, : self.tiling.shape[COLUMNS]] for x in others)
-        leaves, mask = operands[3:], self.mask
-        by_rows = [x.shape[ROWS] == self.tiling.local[ROWS] for x in leaves]
-        query, key, value = (ops.swapaxes(x, 1, 2) for x in (query, key, value))
-        return self.kernel(
-            query,
-            key,
-            value,
-            (lambda tile: mask(None, tile)[..., : self.tiling.shape[COLUMNS]]) if mask else None,
-            list(zip(leaves, by_rows, strict=True)),
-            self.tiling.row_tiles,
-        ).swapaxes(1, 2)
+        columns, padded = self.tiling.shape[COLUMNS], self.tiling.padded[COLUMNS]
+        query, key, value, sink, *leaves = (
+            x[:, :, :, :columns] if x.shape[COLUMNS] == padded != columns else x for x in operands
+        )
+        by_token = (
+            ops.swapaxes(ops.squeeze(x, dim), 1, 2) for x, dim in ((query, 3), (key, 2), (value, 2))
+        )
+        sink = sink[..., 0, 0] if self.has_sink else None
+        return ops.swapaxes(self.kernel(*by_token, sink, leaves), 1, 2)
 
 
 def check(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor) -> None:
@@ -79,50 +94,92 @@ def check(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor)
             )
 
 
-def dot_product_attention(
-    policy: Policy,
-    builder: Builder,
-    operands: Operands,
-    changes: tuple[Tensor, Tensor, float],
-    options: AttentionOptions,
-    kernel: Kernel | None,
-) -> Tensor:
-    """`changes` are the bias, the mask and the scale."""
-    bias, mask, scale = changes
-    wide = keras.backend.result_type(operands.query.dtype, "float32")
-    sees = None if mask is None else builder.apply(Cast("bool"), builder.read(mask))
-    own = _tiling(policy, builder, kernel.row_unit if kernel else 0)
-    is_causal_by_kernel = kernel and sees is None and own.mesh.count(own.axes[ROWS]) == 1
-    if options.is_causal and not is_causal_by_kernel:
+def formulas_of(
+    builder: Builder, dtype: str, changes: tuple[Tensor, Tensor, float], options: AttentionOptions
+) -> Formulas:
+    """Those of `keras.ops.dot_product_attention`. `changes` are bias, mask and scale."""
+    (bias, mask, scale), apply = changes, builder.apply
+    wide = keras.backend.result_type(dtype, "float32")
+    sees = None if mask is None else apply(Cast("bool"), builder.read(mask))
+    if options.is_causal:
         places = (builder.constant(0) if x is None else x for x in builder.axes[ROWS:])
-        earlier = builder.apply(operator.ge, *places)
-        sees = earlier if sees is None else builder.apply(ops.logical_and, sees, earlier)
-    if kernel:
-        function = _ByKernel(own, kernel, None if sees is None else builder.formula(sees))
-        return on_shards(function, own, [*_like_leaves(operands, own), *builder.leaves])
-    scores = builder.apply(operator.mul, builder.argument, builder.constant(scale, wide))
+        earlier = apply(operator.ge, *places)
+        sees = earlier if sees is None else apply(ops.logical_and, sees, earlier)
+    scores = apply(operator.mul, builder.argument, builder.constant(scale, wide), kind="multiply")
     if bias is not None:
-        scores = builder.apply(operator.add, scores, builder.apply(Cast(wide), builder.read(bias)))
+        scores = apply(operator.add, scores, apply(Cast(wide), builder.read(bias)), kind="add")
     if options.soft_cap is not None:
         cap = builder.constant(options.soft_cap, wide)
-        capped = builder.apply(ops.tanh, builder.apply(operator.truediv, scores, cap))
-        scores = builder.apply(operator.mul, capped, cap)
+        capped = apply(ops.tanh, apply(operator.truediv, scores, cap, kind="divide"), kind="tanh")
+        scores = apply(operator.mul, capped, cap, kind="multiply")
     if sees is not None:
         # A finite number, so that a row with no key to see averages them all.
         hidden = builder.constant(-0.7 * float(np.finfo(wide).max), wide)
-        scores = builder.apply(ops.where, sees, scores, hidden)
-    return blockwise(policy, builder, operands, scores)
+        scores = apply(_select, sees, hidden, scores, kind="select")
+    return Formulas(scores)
 
 
-def blockwise(
-    policy: Policy,
-    builder: Builder,
-    operands: Operands,
-    scores: Slot,
-    weights: Slot | None = None,
-    sink: Tensor = None,
-) -> Tensor:
-    """The result is (batch, heads, rows, width), and a sink is (batch, heads, rows)."""
+def _select(flags: Tensor, if_false: Tensor, if_true: Tensor) -> Tensor:
+    return ops.where(flags, if_true, if_false)
+
+
+def attend(
+    policy: Policy, builder: Builder, operands: Operands, formulas: Formulas, use_kernels: bool
+) -> tuple[Tensor | None, str]:
+    """The result, and which path gives it and why. It is None where the plain formula is best."""
+    result, why = _fused(policy, builder, operands, formulas, use_kernels)
+    if result is not None:
+        return result, why
+    if is_long(*builder.shape[ROWS:]):
+        return blockwise(policy, builder, operands, formulas), f"a loop over tiles, because {why}"
+    return None, f"the plain formula, because {why}"
+
+
+def _fused(
+    policy: Policy, builder: Builder, operands: Operands, formulas: Formulas, use_kernels: bool
+) -> tuple[Tensor | None, str]:
+    """The result by a kernel, and which that is and why. If none applies: None, and the reason."""
+    kernels, mesh, shape = backend().kernels, policy.abstract_mesh, builder.shape
+    if kernels is None or not kernels.exist_for(mesh):
+        return None, "no kernel runs here"
+    if not use_kernels:
+        return None, "flash attention is turned off"
+    if min(shape[ROWS:]) < _FEWEST_KERNEL_TOKENS or 0 in shape:
+        return None, "the tokens are few"
+    try:
+        constant = functools.partial(kernels.constant, leaves=builder.leaves)
+        parts = take_apart(builder, *formulas[:2], formulas.sink is not None, constant)
+    except UnknownStepError as error:
+        return None, str(error)
+    # A mask that comes with the batch is large, and every device would need all of it.
+    is_dense = any(
+        x.shape[HEADS] == 1 and min(x.shape[ROWS : COLUMNS + 1]) > 1 for x in builder.leaves
+    )
+    own = tiling_for_kernel(mesh, _axes(policy, shape), shape, keeps_rows_split=is_dense)
+    query, key, value = operands
+    dtype = keras.backend.result_type(*map(ops.dtype, operands))
+    problem = Problem(
+        parts.scores,
+        builder.leaves,
+        shape,
+        dtype,
+        (key.shape[-1], value.shape[-1]),
+        is_grouped=key.shape[HEADS] < shape[HEADS],
+        has_whole_rows=mesh.count(own.axes[ROWS]) == 1,
+    )
+    if isinstance(kernel := kernels.choose(problem, mesh, trusts_under(policy)), str):
+        return None, kernel
+    for factor in parts.query_factors:
+        query = query * factor(None, builder.leaves)
+    cast = Operands(*(ops.cast(x, dtype) for x in (query, key, value)))
+    given = [*_like_leaves(cast, own), _sinks(formulas.sink), *builder.leaves]
+    result = on_shards(_ByKernel(own, kernel, formulas.sink is not None), own, given)
+    return result if parts.output_factor == 1 else result * parts.output_factor, kernel.description
+
+
+def blockwise(policy: Policy, builder: Builder, operands: Operands, formulas: Formulas) -> Tensor:
+    """The result is (batch, heads, rows, width)."""
+    scores, weights, sink = formulas
     own, (batch, _, rows, columns) = _tiling(policy, builder), builder.shape
     function = Blockwise(
         own,
@@ -131,29 +188,39 @@ def blockwise(
         has_sink=sink is not None,
         may_skip=builder.has_pattern(scores),
     )
-    sinks = ops.zeros((1,) * 5) if sink is None else ops.reshape(sink, (*sink.shape, 1, 1))
     real = ops.ones((batch, 1, rows, 1, 1), "bool"), ops.ones((1, 1, 1, columns, 1), "bool")
-    return on_shards(function, own, [*_like_leaves(operands, own), sinks, *real, *builder.leaves])
+    return on_shards(
+        function, own, [*_like_leaves(operands, own), _sinks(sink), *real, *builder.leaves]
+    )
 
 
 def any_in_row(policy: Policy, builder: Builder, flags: Slot) -> Tensor:
     """Whether a formula is true anywhere in each row: (batch, heads, rows, 1)."""
     is_column = builder.read(ops.ones((builder.shape[COLUMNS],), "bool"))
     found = builder.apply(Cast("int32"), builder.apply(ops.logical_and, flags, is_column))
-    own = _tiling(policy, builder)
+    own, kernels = _tiling(policy, builder), backend().kernels
+    if kernels and kernels.exist_for(own.mesh):  # Such devices' compilers store no tile of it.
+        own = dataclasses.replace(own, row_tiles=1, column_tiles=1)
     return on_shards(RowMaxima(own, builder.formula(found)), own, builder.leaves) > 0
 
 
-def _tiling(policy: Policy, builder: Builder, kernel_rows: int = 0) -> Tiling:
+def _axes(policy: Policy, shape: tuple[int, ...]) -> tuple[Axes, Axes, Axes]:
+    return *policy.attention_axes(shape[BATCH], shape[HEADS]), policy.roles.sequence
+
+
+def _tiling(policy: Policy, builder: Builder) -> Tiling:
     mesh, shape = policy.abstract_mesh, builder.shape
-    axes = (*policy.attention_axes(shape[BATCH], shape[HEADS]), policy.roles.sequence)
-    on_cpus = platform_of(mesh) == "cpu"
-    return tiling_for(mesh, axes, shape, on_cpus=on_cpus, kernel_rows=kernel_rows)
+    return tiling_for(mesh, _axes(policy, shape), shape, on_cpus=platform_of(mesh) == "cpu")
+
+
+def _sinks(sink: Tensor) -> Tensor:
+    return ops.zeros((1,) * 5) if sink is None else ops.reshape(sink, (*sink.shape, 1, 1))
 
 
 def _like_leaves(operands: Operands, own: Tiling) -> list[Tensor]:
     # Where key-value heads are fewer than shards, each shard gets a copy of the one it needs.
     groups = math.lcm(*(x.shape[HEADS] for x in operands[1:]), own.mesh.count(own.axes[HEADS]))
+    groups = groups if own.padded[HEADS] == own.shape[HEADS] else own.shape[HEADS]
     key, value = (
         x if x.shape[HEADS] == groups else _repeated(x, groups // x.shape[HEADS])
         for x in operands[1:]

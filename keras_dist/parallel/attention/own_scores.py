@@ -79,6 +79,8 @@ class Recognizer:
         self.builder, self._index = builder_for(tuple(last.operands[0].shape))
         self._softmax: tuple[Tensor, Index] | None = None
         self._first: Product | None = None
+        self.path = ""
+        """How the attention that has been recognized is computed, and why."""
 
     def attention(self, policy: Policy) -> Tensor | None:
         """What the product computes, without tokens x tokens. None if it is no attention."""
@@ -101,8 +103,13 @@ class Recognizer:
             *_rest(last.labels[1], own),
         }:
             return None
-        result = op.blockwise(policy, builder, op.Operands(*pair, value), scores, weights, sink)
+        given = builder, op.Operands(*pair, value), op.Formulas(scores, weights, sink)
+        result, self.path = op.attend(
+            policy, *given, keras.config.is_flash_attention_enabled() is not False
+        )
         del self._notes.softmaxes[id(softmax)]
+        if result is None:
+            return None
         result = ops.reshape(result, (*last.operands[0].shape[:-1], -1))
         labels = own[:-1] + _rest(last.labels[1], own)
         return ops.cast(ops.transpose(result, list(map(labels.index, made))), last.result.dtype)

@@ -1,6 +1,7 @@
 """Bringing attention's operands to the devices: each gets some rows, and all keys and values.
 
 A device gets every n-th row. So whatever the mask, all have the same work, and skip the same tiles.
+For a kernel, an all-to-all gives it all rows of fewer heads instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from keras import ops
 
 from keras_dist.backends import backend
 from keras_dist.core.scores import Tiling
-from keras_dist.core.spec import Spec
+from keras_dist.core.spec import Spec, pad, replace
 from keras_dist.core.types import Tensor
 from keras_dist.parallel.attention.formulas import BATCH, COLUMNS, HEADS, ROWS
 from keras_dist.sharding.tensor_layout import constrain
@@ -31,7 +32,7 @@ def on_shards(
     function: Callable[[list[Tensor]], Tensor], tiling: Tiling, operands: Sequence[Tensor]
 ) -> Tensor:
     """Operands are shaped like leaves. The result is (batch, heads, rows, width), here as there."""
-    mesh, (batch, _, rows, _) = tiling.mesh, tiling.shape
+    mesh, (batch, heads, rows, _) = tiling.mesh, tiling.shape
     spec = (*tiling.axes, ())
     with keras.name_scope(SCOPE), backend().tracer.labelled(SCOPE):
         dealt, specs = zip(*(_dealt(x, tiling) for x in operands), strict=True)
@@ -40,11 +41,16 @@ def on_shards(
         if mesh.count(spec[ROWS]) > 1:
             result = constrain(result, mesh, (*spec, ()))
         result = ops.reshape(result, (*tiling.padded[:COLUMNS], -1))
-        return (
-            result
-            if tiling.padded[:COLUMNS] == tiling.shape[:COLUMNS]
-            else result[:batch, :, :rows]
-        )
+        result = _as_outside(result, tiling, ROWS) if tiling.context else result
+        is_padded = tiling.padded[:COLUMNS] != tiling.shape[:COLUMNS]
+        return result[:batch, :heads, :rows] if is_padded else result
+
+
+def _as_outside(x: Tensor, tiling: Tiling, tokens: int) -> Tensor:
+    """Split along the tokens, so that a partitioner moves this tensor and not what makes it."""
+    for_heads = tuple(name for name in tiling.axes[HEADS] if name not in tiling.context)
+    spec = replace(pad((tiling.axes[BATCH], for_heads), len(x.shape)), tokens, tiling.context)
+    return constrain(x, tiling.mesh, spec)
 
 
 def _dealt(x: Tensor, tiling: Tiling) -> tuple[Tensor, Spec]:
@@ -57,6 +63,8 @@ def _dealt(x: Tensor, tiling: Tiling) -> tuple[Tensor, Spec]:
     if any(extra):
         x = ops.pad(x, [(0, count) for count in (*extra, 0)])
     outer = (for_batch * has[BATCH], for_heads * (x.shape[HEADS] > 1))
+    if tiling.context and has[BATCH] and x.shape[HEADS] > 1 and has[ROWS] != has[COLUMNS]:
+        x = _as_outside(x, tiling, ROWS if has[ROWS] else COLUMNS)
     devices = mesh.count(for_rows * has[ROWS])
     is_large = (x.shape[-1] > 1) + has[ROWS] + has[COLUMNS] > 1 and mesh.count(for_rows) > 1
     if is_large:  # Or else a partitioner may compute it in the layout that it has in here.

@@ -1,18 +1,19 @@
 """One device's experts, applied to the tokens that have chosen them.
 
 Pairs of a token and an expert are sorted by expert. One batched product gives every expert a tile
-of its pairs. A loop takes what is left over, for as long as the routing needs, so none is dropped.
+of its pairs, or a grouped matmul takes them as they are. A loop takes what is left over, for as
+long as the routing needs, so none is dropped.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import keras
 from keras import ops
 
 from keras_dist.backends import backend
-from keras_dist.core.expert_sizes import tile_rows, tiles_per_round
+from keras_dist.core.expert_sizes import kernel_rows, tile_rows, tiles_per_round
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.parallel.experts.formulas import Formula, Groups
 
@@ -20,7 +21,9 @@ _IN_TILES = Groups(
     lambda x, kernel: backend().autodiff.keep(ops.matmul(x, kernel)),
     lambda v: ops.expand_dims(v, 1),
 )
-_KERNEL_ROWS = 512
+
+Round: TypeAlias = tuple[list[Tensor], Function]
+"""The places at which to read the tokens, the gates and each weight, and what to do with those."""
 
 
 class _Sorted(NamedTuple):
@@ -65,25 +68,41 @@ class Grouped:
         rest = 0
         if agree and not (isinstance(rows, int) and rows == tokens):
             with backend().autodiff.counted(0):
-                rest, *weights = self._left_over(weights, pairs, rows, agree)
+                rest, *weights = self._further_tiles(weights, pairs, rows, agree)
         everyone = ops.arange(experts, dtype="int32")
         with backend().autodiff.counted(self._share_of(experts * rows)):
             return rest + self._sum(_IN_TILES, weights, *pairs.tiles(rows, everyone, everyone * 0))
 
     def by_kernel(self, weights: Sequence[Tensor], kernel: Function) -> Tensor:
         """`kernel` multiplies consecutive groups of rows, and gives zeros for a last group."""
-        most = self._tokens * min(self._top_k, self._experts)
-        rows = -(-most // _KERNEL_ROWS) * _KERNEL_ROWS
-        pairs = ops.pad(ops.argsort(self._choices)[:most], [(0, rows - most)])
-        own = self._sizes[: self._experts]
-        sizes = ops.concatenate([own, rows - ops.sum(own, keepdims=True)])
-        chosen = ops.minimum(ops.take(self._choices, pairs), self._experts - 1)
-        groups = Groups(
-            lambda x, weight: backend().autodiff.keep(kernel(x, weight, sizes)),
-            lambda v: ops.take(v, chosen, axis=0),
-        )
+        rows = kernel_rows(self._tokens, self._top_k, self._experts, self._shards)
+        pairs = _Sorted(ops.cast(ops.argsort(self._choices), "int32"), self._sizes[: self._experts])
+        share, rest = min(self._share_of(rows), 1), 0
+
+        def stretch(index: Tensor, order: Tensor, sizes: Tensor) -> tuple[Groups, Tensor, Tensor]:
+            """The next `rows` of the sorted pairs, and which of them are not padding."""
+            ends = ops.clip(ops.cumsum(sizes) - index * rows, 0, rows)
+            places = ops.arange(rows, dtype="int32")
+            counts = ops.diff(ops.concatenate([ends[:1] * 0, ends, ends[:1] * 0 + rows]))
+            experts = ops.sum(ops.cast(places[:, None] >= ends[:-1], "int32"), 1)
+            groups = Groups(
+                lambda x, weight: backend().autodiff.keep(kernel(x, weight, counts, share)),
+                lambda v: ops.take(v, experts, axis=0),
+            )
+            return groups, ops.take(order, (index * rows + places) % len(order)), places < ends[-1]
+
+        def one_round(index: Tensor, *sorted_pairs: Tensor) -> Round:
+            groups, own, is_real = stretch(index + 1, *sorted_pairs)
+            places = [own // self._top_k, own, *[None] * len(weights)]
+            return places, functools.partial(self._weighted, groups, is_real)
+
+        if rows < self._tokens * min(self._top_k, self._experts):
+            rounds = ops.maximum(ops.sum(pairs.sizes) - 1, 0) // rows
+            with backend().autodiff.counted(0):
+                rest, *weights = self._in_rounds(weights, rounds, pairs, one_round, is_kernel=True)
+        groups, own, is_real = stretch(0, *pairs)
         with backend().autodiff.counted(self._share_of(rows)):
-            return self._sum(groups, weights, pairs, ops.arange(rows) < ops.sum(own))
+            return rest + self._sum(groups, weights, own, is_real)
 
     def _pair_by_pair(self, weights: Sequence[Tensor]) -> Tensor:
         """A few tokens, as in generation, read only the weights that they need."""
@@ -113,29 +132,47 @@ class Grouped:
         flat = ops.reshape(results, (-1, results.shape[-1]))
         return ops.segment_sum(flat, ops.ravel(tokens), self._tokens)
 
-    def _left_over(
+    def _further_tiles(
         self, weights: Sequence[Tensor], pairs: _Sorted, rows: int, agree: Function
     ) -> Sequence[Tensor]:
-        """The sum over each expert's further tiles, and the weights as they came.
-
-        Their gradient from the first tiles so passes through here, and is added to in place.
-        """
-        autodiff, width = backend().autodiff, tiles_per_round(self._experts)
+        width = tiles_per_round(self._experts)
         further = ops.maximum(pairs.sizes - 1, 0) // rows
 
+        def one_round(index: Tensor, further: Tensor, *sorted_pairs: Tensor) -> Round:
+            ends, tiles = ops.cumsum(further), index * width + ops.arange(width, dtype="int32")
+            chosen = ops.sum(ops.cast(tiles[:, None] >= ends[:-1], "int32"), 1)
+            within = 1 + tiles - ops.take(ends - further, chosen)
+            own, is_real = _Sorted(*sorted_pairs).tiles(rows, chosen, within)
+            places = [own // self._top_k, own, *[chosen] * len(weights)]
+            return places, functools.partial(self._weighted, _IN_TILES, is_real)
+
+        rounds = agree((ops.sum(further) + width - 1) // width)
+        return self._in_rounds(weights, rounds, [further, *pairs], one_round)
+
+    def _in_rounds(
+        self,
+        weights: Sequence[Tensor],
+        rounds: Tensor,
+        routing: Sequence[Tensor],
+        round_at: Callable[..., Round],
+        is_kernel: bool = False,
+    ) -> Sequence[Tensor]:
+        """The sum over the pairs that are left over, and the weights as they came.
+
+        Their gradient from the first pairs so passes through here, and is added to in place.
+        `round_at` takes a round's number and the `routing`. A place of None reads all of a weight.
+        """
+        autodiff = backend().autodiff
+
         @ops.custom_gradient
-        def rest(*given: Tensor) -> Nested:
-            rounds, further, order, sizes, *operands = given
-            ends = ops.cumsum(further)
+        def rest(rounds: Tensor, *given: Tensor) -> Nested:
+            indices, operands = given[: len(routing)], given[len(routing) :]
 
             def one_round(index: Tensor) -> Nested:
-                tiles = index * width + ops.arange(width, dtype="int32")
-                chosen = ops.sum(ops.cast(tiles[:, None] >= ends[:-1], "int32"), 1)
-                within = 1 + tiles - ops.take(ends - further, chosen)
-                own, is_real = _Sorted(order, sizes).tiles(rows, chosen, within)
-                places = [own // self._top_k, own, *[chosen] * len(weights)]
-                parts = [ops.take(x, at, axis=0) for x, at in zip(operands, places, strict=True)]
-                return places, parts, functools.partial(self._weighted, _IN_TILES, is_real)
+                places, function = round_at(index, *indices)
+                pairs = zip(operands, places, strict=True)
+                parts = [x if at is None else ops.take(x, at, axis=0) for x, at in pairs]
+                return places, parts, function
 
             def forward(index: Tensor, total: Tensor) -> Tensor:
                 places, parts, function = one_round(index)
@@ -153,19 +190,21 @@ class Grouped:
                     return list(map(_added, sums, places, gradients))
 
                 start = [*map(ops.zeros_like, operands[:2])]
-                start += [ops.cast(x, self._wide) for x in so_far]
+                # A kernel's further rounds are too rare and few to need sums in float32.
+                start += [x if is_kernel else ops.cast(x, self._wide) for x in so_far]
                 with autodiff.counted(0):
                     sums = autodiff.repeat(rounds, step, start)
                 results = (ops.cast(a, b.dtype) for a, b in zip(sums, operands, strict=True))
-                return None, None, None, None, *results
+                return *[None] * (1 + len(routing)), *results
 
             total = autodiff.repeat(rounds, forward, ops.zeros_like(operands[0]))
             return (total, *operands[2:]), backward
 
-        rounds = agree((ops.sum(further) + width - 1) // width)
-        return rest(rounds, further, *pairs, self._x, self._gates, *weights)
+        return rest(rounds, *routing, self._x, self._gates, *weights)
 
 
 def _added(total: Tensor, places: Tensor, parts: Tensor) -> Tensor:
+    if places is None:
+        return total + ops.cast(parts, total.dtype)
     parts = ops.reshape(ops.cast(parts, total.dtype), (-1, *total.shape[1:]))
     return ops.scatter_update(total, ops.reshape(places, (-1, 1)), parts, reduction="add")

@@ -22,6 +22,7 @@ from keras_dist.parallel.attention.shards import SCOPE
 from keras_dist.parallel.experts import load
 from keras_dist.parallel.experts.formulas import Formula
 from keras_dist.parallel.experts.grouped import Grouped
+from keras_dist.parallel.kernel_trials import trusts_under
 from keras_dist.parallel.manual.local_tensors import on_shard
 from keras_dist.sharding.tensor_layout import constrain
 
@@ -94,7 +95,7 @@ def _on_mesh(
         split,
         tuple(name for name in split if name in roles.tokens),
         tuple(specs),
-        backend().grouped_matmul(mesh.devices[0], ops.dtype(x)),
+        backend().grouped_matmul(mesh, ops.dtype(x), trusts_under(policy)),
     )
     operands = [*grids, ops.arange(experts, dtype="int32"), *weights]
     result = backend().manual.map_shards(

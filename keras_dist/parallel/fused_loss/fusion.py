@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_dist import compat
@@ -21,7 +22,7 @@ from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import padded_axes
 from keras_dist.parallel.fused_loss import eligibility, heads
 from keras_dist.parallel.fused_loss.tiles import Measure, Results, TiledHead
-from keras_dist.parallel.fused_loss.tiling import FEWEST_LOGITS, tiling_for
+from keras_dist.parallel.fused_loss.tiling import FEWEST_LOGITS, Tiling, tiling_for
 
 
 @dataclass
@@ -30,6 +31,8 @@ class _Fusion:
 
     model: keras.Model
     policy: Policy
+    room: float
+    """The bytes of a device that the loss may take."""
     loss_scale: Callable[[], Tensor] | None
     """None in a step that takes no gradients."""
     metrics: list[tuple[keras.Metric, Tensor, Tensor]] | None = None
@@ -39,14 +42,19 @@ class _Fusion:
     label_shapes: dict[int, Shape] = field(default_factory=dict)
     """By the labels' ids, where the trace leaves their sizes open."""
     paths: list[str] = field(default_factory=list)
+    reducible_bytes: int = 0
+    """The most that a loss takes for which there is a path that takes less."""
 
 
 _fusion: Scoped[_Fusion | None] = Scoped(None)
 
 
-def transform(model: keras.Model, kind: StepKind, policy: Policy) -> Transform | None:
-    if kind == "predict" or eligibility.model_obstacle(model, policy):
-        return None
+def applies(model: keras.Model, kind: StepKind, policy: Policy) -> bool:
+    return kind != "predict" and not eligibility.model_obstacle(model, policy)
+
+
+def transform(model: keras.Model, kind: StepKind, policy: Policy, room: float) -> Transform:
+    """Each loss takes the fastest path that needs at most `room` bytes, or else the smallest."""
 
     def wrap(step: Function) -> Function:
         def run(*arguments: Nested) -> Nested:
@@ -54,11 +62,13 @@ def transform(model: keras.Model, kind: StepKind, policy: Policy) -> Transform |
                 with backend().trainer.optimizer_state(model, arguments):
                     return model.optimizer.scale_loss(ops.ones(()))
 
-            fusion = _Fusion(model, policy, loss_scale if kind == "train" else None)
+            fusion = _Fusion(model, policy, room, loss_scale if kind == "train" else None)
             with _fusion.set(fusion):
                 results = step(*arguments)
             paths = layer_record(model).loss_paths
             paths[kind] = max(fusion.paths, key=_is_fused, default=_plain(eligibility.NO_HEAD))
+            if kind == "train":
+                layer_record(model).loss_bytes = fusion.reducible_bytes
             return results
 
         return run
@@ -77,7 +87,13 @@ def describe(model: keras.Model, policy: Policy) -> str:
         return traced
     if obstacle := eligibility.expected_obstacle(model, policy):
         return _plain(obstacle)
-    return "fused with the output projection, in tiles, for any batch whose logits are large"
+    when = "are large" if _prefers_tiles(policy) else "would not fit"
+    return f"fused with the output projection, in tiles, for any batch whose logits {when}"
+
+
+def _prefers_tiles(policy: Policy) -> bool:
+    """A CPU is faster with tiles that stay in its cache. An accelerator only pays for the loop."""
+    return policy.fused_loss != "auto" or platform_of(policy.abstract_mesh) == "cpu"
 
 
 def _plain(obstacle: str) -> str:
@@ -142,11 +158,13 @@ def call_loss(
     if obstacle := _obstacle(fusion, loss, metrics, y_true, y_pred):
         fusion.paths.append(_plain(obstacle))
         return original(loss, y_true, y_pred, sample_weight)
+    tokens = _tokens_of(fusion, y_true, y_pred)
+    if (tiling := _choose_tiling(fusion, y_pred, tokens)) is None:
+        return original(loss, y_true, y_pred, sample_weight)
 
     def per_token(labels: Tensor, logits: Tensor) -> Tensor:
         return loss.call(*(ops.convert_to_tensor(x, loss.dtype) for x in (labels, logits)))
 
-    tokens = _tokens_of(fusion, y_true, y_pred)
     like = per_token(y_true, y_pred)  # Only its shape and its mask are used.
 
     def reduce(values: Tensor) -> Tensor:
@@ -163,9 +181,8 @@ def call_loss(
             lambda x: (ops.sum(reduce(x)) * scale, ()), [zeros]
         )
     measures = [Measure(compat.function_of(metric), labels) for metric, labels in metrics]
-    results = _tiled_head(fusion, y_pred, tokens).run(
-        [Measure(per_token, y_true), *measures], weights
-    )
+    head = TiledHead(compat.origin_of(y_pred), tokens, tiling, not fusion.policy.plans)
+    results = head.run([Measure(per_token, y_true), *measures], weights)
     for (metric, _), values in zip(metrics, results.values[1:], strict=True):
         fusion.values[id(metric)] = values
     total = reduce(results.values[0])
@@ -213,25 +230,48 @@ def _tokens_of(fusion: _Fusion, y_true: Tensor, y_pred: Tensor) -> Shape:
     return tuple(known if own is None else own for own, known in sizes)
 
 
-def _tiled_head(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> TiledHead:
-    logits, policy = compat.origin_of(y_pred), fusion.policy
-    classes = y_pred.shape[-1]
+def _choose_tiling(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> Tiling | None:
+    """None for the plain path. It notes the choice."""
+    head, policy, classes = compat.origin_of(y_pred).head, fusion.policy, y_pred.shape[-1]
+    count, width, mesh = math.prod(tokens), head.hidden.shape[-1], policy.abstract_mesh
+    itemsize = np.dtype(head.layer.compute_dtype).itemsize
     is_free = policy.plans and backend().traits.has_uneven_shards
-    tiling = tiling_for(
-        policy.head_roles(),
-        math.prod(tokens),
-        logits.head.hidden.shape[-1],
-        classes,
-        on_cpus=platform_of(policy.abstract_mesh) == "cpu",
-        # Without groups, the projection's gradient would be reduced after every tile.
-        gathers_tokens=not backend().autodiff.CAN_VECTORIZE,
-        padded_axes=None if is_free else padded_axes(logits.head.layer, classes),
+    gathered, split = (
+        tiling_for(
+            policy.head_roles(),
+            count,
+            width,
+            classes,
+            on_cpus=platform_of(mesh) == "cpu",
+            splits_head=splits_head,
+            padded_axes=None if is_free else padded_axes(head.layer, classes),
+        )
+        for splits_head in (False, True)
     )
-    fusion.paths.append(
-        f"fused with {logits.head.layer.name!r}, in {tiling.tiles} tiles, because its logits "
-        f"would take {format_bytes(4 * math.prod(tokens) * classes)}"
-    )
-    return TiledHead(logits, tokens, tiling, knows_layouts=not policy.plans)
+    # From the fastest path to the smallest.
+    needs: dict[Tiling | None, int] = {}
+    if not _prefers_tiles(policy):
+        own_head = 2 * width * classes // mesh.count(gathered.class_axes)
+        needs[None] = (count * classes // len(mesh.devices) + own_head) * itemsize
+    needs |= {each: each.bytes_held(width, classes, itemsize) for each in (gathered, split)}
+    smallest = min(needs, key=needs.__getitem__)
+    chosen = next((each for each, size in needs.items() if size <= fusion.room), smallest)
+    if chosen != smallest:
+        fusion.reducible_bytes = max(fusion.reducible_bytes, needs[chosen])
+    if chosen is None:
+        fusion.paths.append(
+            _plain(
+                "that is faster, and "
+                + ("the logits fit" if smallest else "tiles would save nothing")
+            )
+        )
+    else:
+        how = " that travel to its shards" * bool(chosen.gathered_axes)
+        fusion.paths.append(
+            f"fused with {head.layer.name!r}, in {chosen.tiles} tiles{how}, because its logits "
+            f"would take {format_bytes(4 * count * classes)}"
+        )
+    return chosen
 
 
 def _with_gradients(total: Tensor, results: Results, scale: Tensor) -> Tensor:

@@ -39,6 +39,13 @@ class Tiling:
     def shards(self) -> int:
         return self.mesh.count(self.shard_axes)
 
+    def bytes_held(self, width: int, classes: int, itemsize: int) -> int:
+        """On one device: the head, a tile's gradient of it, their sum in float32, and the tile."""
+        own = classes // self.mesh.count(self.class_axes)
+        return own * (
+            width * (2 * itemsize + 4) + self.rows * self.mesh.count(self.gathered_axes) * itemsize
+        )
+
 
 def tiling_for(
     roles: AxisRoles,
@@ -47,16 +54,15 @@ def tiling_for(
     classes: int,
     *,
     on_cpus: bool,
-    gathers_tokens: bool,
+    splits_head: bool,
     padded_axes: Axes | None,
 ) -> Tiling:
-    """Along FSDP's axes the tokens travel if they are fewer than the classes, or if told to.
+    """With `splits_head`, the head stays split along FSDP's axes, and each tile's tokens travel.
 
     The classes are stored padded over `padded_axes`. With None, they may be padded in any way.
     """
     mesh = roles.mesh
-    replicas = mesh.count(name for name in roles.tokens if name not in roles.weights)
-    movable = roles.weights if gathers_tokens or tokens < classes * replicas else ()
+    movable = roles.weights if splits_head else ()
     class_axes = _class_axes(mesh, classes, roles.outside_batch + movable, padded_axes)
     token_axes = tuple(n for n in roles.tokens + roles.outside_batch if n not in class_axes)
     gathered = tuple(name for name in roles.tokens if name in class_axes)

@@ -1,0 +1,103 @@
+"""One layer's attention on one device, by the first of a few paths that fits the batch's mask."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from keras_dist.backends.jax.autodiff import counted, keep
+from keras_dist.backends.jax.flops import FIRST_BRANCH, noting_flops
+from keras_dist.backends.jax.kernels.attention import paths
+from keras_dist.backends.jax.kernels.attention.masks import Band
+from keras_dist.backends.jax.kernels.attention.paths import ByFormula, ByKernel, Changes, Inputs
+from keras_dist.core.types import Function, Nested, Tensor
+
+DENSE_ENTRIES, PLAIN_SCORES = 2**27, 2**25
+"""The most entries of a mask or bias that a kernel gets at once, and of the formula's scores."""
+_SWALLOWED = -1e7
+"""In an `lse` this low, float32 has lost the sum, so a kernel's gradients would be too large."""
+
+
+@dataclass(frozen=True)
+class Fused:
+    changes: Changes
+    options: tuple[ByKernel | ByFormula, ...]
+    """The first is for an ordinary batch, and the last takes any."""
+    reads_mask: bool
+    needed_share: float
+    """Of the scores, those that an ordinary batch's mask leaves."""
+    description: str
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, sink: Tensor, leaves: Sequence[Tensor]
+    ) -> Tensor:
+        sink = sink if sink is None else sink.astype("float32")
+        return _attend(self, Inputs(query, key, value, sink, list(leaves)))
+
+    def forward(self, x: Inputs) -> tuple[Tensor, Nested]:
+        columns, index = x.key.shape[1], 0
+        with counted(0):
+            if self.reads_mask:
+                x = x._replace(rows=self.changes.rows(x.leaves, x.query.shape[1], columns))
+                fits = [option.fits(x.rows, columns) for option in self._kernels]
+                index = jnp.argmax(jnp.array([*fits[: len(self.options) - 1], True]))
+                x, index = x._replace(rows=jax.tree.map(keep, x.rows)), keep(index)
+            branches = [self._path(option, x).forward for option in self.options]
+            output, lse = _switch(index, branches, x)
+        output, lse = keep(noting_flops(output, self._flops(x))), keep(lse)
+        return output, (x, index, output, lse)
+
+    def backward(self, saved: Nested, upstream: Tensor) -> tuple[Inputs]:
+        x, index, output, lse = saved
+        if self.changes.biases and isinstance(self.options[-1], ByFormula):
+            index = jnp.where(lse.min() < _SWALLOWED, len(self.options) - 1, index)
+        if len(self.options) == 1 and self._kernels[0].call.is_dense:
+            # Or else XLA would keep the forward pass's dense mask, and not make it again.
+            leaves, upstream = jax.lax.optimization_barrier((x.leaves, upstream))
+            x = x._replace(leaves=leaves)
+        upstream = noting_flops(upstream, 2 * self._flops(x))
+        with counted(0):
+            branches = [self._path(option, x).backward for option in self.options]
+            return (_switch(index, branches, x, output, lse, upstream),)
+
+    @property
+    def _kernels(self) -> list[ByKernel]:
+        return [option for option in self.options if isinstance(option, ByKernel)]
+
+    def _flops(self, x: Inputs) -> float:
+        return self.needed_share * paths.dense_flops(x)
+
+    def _path(self, option: ByKernel | ByFormula, x: Inputs) -> paths.Path:
+        (batch, rows, heads, _), columns = x.query.shape, x.key.shape[1]
+        if isinstance(option, ByFormula):
+            return paths.within(PLAIN_SCORES, option, x, (batch, heads, rows, columns), True)
+        call = option.call
+        if not call.is_dense:
+            return option
+        patterns = [self.changes.bias] * bool(call.bias_dtype) + [self.changes.mask] * (
+            call.form == "dense"
+        )
+        outer = jnp.broadcast_shapes(
+            (1, 1), *(jax.eval_shape(f, x.leaves).shape[:2] for f in patterns)
+        )
+        outer = (batch, 2 * heads) if call.has_dropout else outer
+        # A band and documents count their positions from a chunk's first row.
+        splits_rows = call.band == Band()
+        return paths.within(DENSE_ENTRIES, option, x, (*outer, rows, columns), splits_rows)
+
+
+def _switch(index: Tensor, branches: list[Function], *operands: Nested) -> Nested:
+    if isinstance(index, int):
+        return branches[index](*operands)
+    with jax.named_scope(FIRST_BRANCH):
+        return jax.lax.switch(index, branches, *operands)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(fused: Fused, x: Inputs) -> Tensor:
+    return fused.forward(x)[0]
+
+
+_attend.defvjp(Fused.forward, Fused.backward)

@@ -1,0 +1,96 @@
+"""tokamax's grouped matmul, for NVIDIA GPUs from Hopper on."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from keras_dist.backends.jax import gpus
+from keras_dist.backends.jax.autodiff import add_at, counted
+from keras_dist.backends.jax.flops import expecting, noting_flops, priced
+from keras_dist.backends.jax.kernels import tokamax_library
+from keras_dist.backends.jax.kernels.shapes import padded, rounded_up
+from keras_dist.core.types import Device, Nested, Tensor
+
+_WIDTH_UNIT = 128
+_TILES_PER_GROUP = 4
+
+
+@dataclass(frozen=True)
+class RaggedDot:
+    device: Device
+    implementation: str = "mosaic"
+    name = "tokamax"
+
+    def __call__(self, rows: Tensor, matrices: Tensor, sizes: Tensor, share: float) -> Tensor:
+        inner, outer = (rounded_up(size, _WIDTH_UNIT) for size in matrices.shape[1:])
+        given = padded(rows, {1: inner}), padded(matrices, {1: inner, 2: outer})
+        flops = 2.0 * len(rows) * matrices[0].size
+        return _multiply(self, flops, share, *given, sizes[:-1])[:, : matrices.shape[2]]
+
+    def by_rows(self, rows: Tensor, matrices: Tensor, sizes: Tensor, flops: float) -> Tensor:
+        with tokamax_library.tracing_for(self.device), counted(0), priced(flops):
+            library = tokamax_library.internal("ops.ragged_dot.api")
+            result = library.ragged_dot(rows, matrices, sizes, implementation=self.implementation)
+        # The kernel does not write the rows that belong to no group.
+        return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), result, 0)
+
+    def over_rows(self, rows: Tensor, upstream: Tensor, sizes: Tensor, flops: float) -> Tensor:
+        """Each group's `rows.T @ upstream`."""
+        with counted(0):
+            if self.implementation == "mosaic" and gpus.capability_of(self.device) >= (10, 0):
+                return in_tiles(rows, upstream, sizes, flops)
+            numbers = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+            with tokamax_library.tracing_for(self.device), priced(flops):
+                return tokamax_library.internal("ops.ragged_dot.api").ragged_dot_general(
+                    rows, upstream, sizes, numbers, implementation=self.implementation
+                )
+
+
+def in_tiles(rows: Tensor, upstream: Tensor, sizes: Tensor, flops: float) -> Tensor:
+    """Each group's `rows.T @ upstream`, for which tokamax has a kernel only on Hopper.
+
+    These are ordinary matmuls, over tiles that each stay within a group.
+    """
+    height = min(rounded_up(len(rows) // (_TILES_PER_GROUP * len(sizes)) or 1, 16), len(rows))
+    counts, ends = -(-sizes // height), jnp.cumsum(sizes)
+
+    def one_tile(index: Tensor, sums: Tensor) -> Tensor:
+        group = jnp.sum(index >= jnp.cumsum(counts))
+        first = (ends - sizes)[group] + (index - (jnp.cumsum(counts) - counts)[group]) * height
+        start = jnp.minimum(first, len(rows) - height)
+        places = start + jnp.arange(height)[:, None]
+        left, right = (jax.lax.dynamic_slice_in_dim(x, start, height) for x in (rows, upstream))
+        left = jnp.where((places >= first) & (places < ends[group]), left, 0)
+        return add_at(sums, [group], jnp.matmul(left.T, right, preferred_element_type="float32"))
+
+    sums = jnp.zeros((len(sizes), rows.shape[1], upstream.shape[1]), "float32")
+    with expecting(round(flops / (2 * height * sums[0].size) + len(sizes) / 2)):
+        return jax.lax.fori_loop(0, counts.sum(), one_tile, sums).astype(rows.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _multiply(
+    kernel: RaggedDot, flops: float, share: float, rows: Tensor, matrices: Tensor, sizes: Tensor
+) -> Tensor:
+    return noting_flops(kernel.by_rows(rows, matrices, sizes, flops * share), flops)
+
+
+def _forward(kernel: RaggedDot, flops: float, share: float, *operands: Tensor) -> Nested:
+    return _multiply(kernel, flops, share, *operands), operands
+
+
+def _backward(
+    kernel: RaggedDot, flops: float, share: float, saved: Nested, upstream: Tensor
+) -> Nested:
+    """tokamax's own rule is traced later, when it can no longer be told the device."""
+    rows, matrices, sizes = saved
+    return (
+        noting_flops(kernel.by_rows(upstream, matrices.mT, sizes, flops * share), flops),
+        noting_flops(kernel.over_rows(rows, upstream, sizes, flops * share), flops),
+        None,
+    )
+
+
+_multiply.defvjp(_forward, _backward)

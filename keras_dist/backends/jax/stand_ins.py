@@ -1,0 +1,62 @@
+"""Compiling a step that calls cuDNN on a machine that has no GPU for cuDNN to ask."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.interpreters.mlir import ir
+
+OPTIONS = {"xla_gpu_mock_custom_calls": True}
+"""XLA then accepts a call of a kernel that it does not know."""
+NOTE = (
+    "cuDNN cannot compile without a GPU, so a call with the same operands, results and about the "
+    "same workspace stands in for each of its kernels."
+)
+_CUDNN, _STAND_IN = "__cudnn$fmha", "stand_in_for_cudnn_fmha"
+
+
+def cudnn_calls(module: Any) -> list[Any]:
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.custom_call" and _target(op).startswith(_CUDNN):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+@contextlib.contextmanager
+def in_place_of(calls: list[Any]) -> Iterator[None]:
+    """Changes the calls in their module, and changes them back afterwards."""
+    before = [(op, _target(op), op.results[-1].type) for op in calls]
+    for op, target, workspace in before:
+        with op.context, op.location:
+            size = _workspace_bytes(op) if "Backward" in target else 0
+            kind = ir.RankedTensorType.get([size], workspace.element_type)
+        _change(op, target.replace(_CUDNN, _STAND_IN), kind)
+    try:
+        yield
+    finally:
+        for op, target, workspace in before:
+            _change(op, target, workspace)
+
+
+def _target(op: Any) -> str:
+    return op.attributes["call_target_name"].value
+
+
+def _change(op: Any, target: str, workspace: Any) -> None:
+    op.attributes["call_target_name"] = ir.StringAttr.get(target, op.context)
+    op.results[-1].set_type(workspace)
+
+
+def _workspace_bytes(op: Any) -> int:
+    """As cuDNN 9.26 asks: the queries' gradient in float32, and the keys' and values' per head."""
+    query, key, value, statistics = (x.type.shape for x in list(op.operands)[:4])
+    keys = (math.prod(key) + math.prod(value)) * query[2] // key[2]
+    is_general = "Bias" in _target(op) or statistics[0] > query[0]
+    each = 4 if is_general else 2 * (query[2] > key[2])
+    return 4 * (math.prod(query) + math.prod(statistics)) + each * keys
