@@ -1,6 +1,6 @@
 """Unchanged KerasHub models beside a hand-written JAX step, by XLA's GPU compiler. Nothing runs.
 
-Times are estimates, from XLA's schedule. Both sides call the same kernels, and get the same options.
+Times are estimates, from XLA's schedule. Both sides get the same kernels and options.
 """
 
 import argparse

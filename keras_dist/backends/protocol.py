@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from keras_dist.backends.attention import AttentionKernels
 from keras_dist.backends.origins import Origins
-from keras_dist.backends.trials import Trusts
+from keras_dist.backends.trials import Trial, Trusts
 from keras_dist.core.chips import Chip
 from keras_dist.core.job import Job
 from keras_dist.core.tpus import Topology
@@ -117,6 +117,9 @@ class Devices(Protocol):
     def describe(self, device: Device) -> tuple[str, int | None]:
         """The kind of chip, and the bytes that the runtime may use on it, if it says."""
 
+    def memory_in_use(self, device: Device) -> tuple[int, int] | None:
+        """The bytes that tensors take of one of this process's accelerators: now, and at most."""
+
     def gpu_memory_share(self) -> float:
         """How much of a GPU's memory the runtime takes for tensors."""
 
@@ -217,6 +220,8 @@ class Backend(NamedTuple):
     """For attention. With none, Keras's own op is safe on any device."""
     grouped_matmul: Callable[[Mesh, str, Trusts], Function | None]
     """For experts: the kernel for a mesh and a dtype, if there is one."""
+    kernel_trials: Callable[[Mesh], tuple[list[Trial], list[str]]]
+    """One for every way in which a kernel is called on a mesh, and notes on those that it lacks."""
     traits: Traits
     patches: Sequence[Patch]
     """Its rows of the table of patches."""

@@ -12,7 +12,7 @@ from keras_dist.core.errors import NoRoomError
 from keras_dist.core.graph import Constraints, Graph, Site, Variable
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
+from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor, Transform, unchanged
 
 State: TypeAlias = tuple[list[Tensor], ...]
 """The values of the variables, for a trainer whose steps take them as arguments."""
@@ -95,6 +95,9 @@ class Trainer(Protocol):
         self, model: keras.Model, roles: AxisRoles, memory_limit: int | None
     ) -> AbstractContextManager[object]:
         """Functions that other code compiles meanwhile get the options of a predict step."""
+
+    def stock_data_parallel(self, devices: Sequence[Device]) -> AbstractContextManager[object]:
+        """The scope in which Keras trains on one process's devices without keras-dist."""
 
     def sync(self, model: keras.Model) -> None:
         """Writes back whatever the trainer holds apart from the variables."""

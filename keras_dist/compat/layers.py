@@ -46,7 +46,7 @@ def first_symbolic_inputs(layer: keras.Layer) -> list[keras.KerasTensor]:
 def producer_of(tensor: Tensor) -> tuple[Any, list[keras.KerasTensor]] | None:
     """The operation that made a `KerasTensor`, and its inputs."""
     history = getattr(tensor, "_keras_history", None)
-    if history is None:
+    if history is None or history.operation is None:  # One that no `Input` made has none.
         return None
     node = history.operation._inbound_nodes[history.node_index]
     return history.operation, list(node.input_tensors)

@@ -94,6 +94,13 @@ class Estimator:
         activations = (shares * _ACTIVATIONS @ held).max()
         return math.ceil(state + copies + gradients + of_others + activations)
 
+    def logit_bytes(self) -> int:
+        """What the plain loss adds to `peak_bytes`, which is that of the fused one."""
+        job = self._job
+        heads = (x for x in self._weights if x.classes and len(x.shape) > 1)
+        each = sum(x.classes * x.copy_bytes / math.prod(x.shape) for x in heads)
+        return math.ceil(each * job.rows * job.length * self._shares(job.rows)[Share.FEATURES])
+
     def _shares(self, rows: int) -> np.ndarray:
         """A device's part of each kind of tensor, for a batch of so many rows."""
         sizes = self._sizes

@@ -1,19 +1,19 @@
 """What `keras-dist dry-run` and `search` share: naming a model, a batch and chips."""
 
 import argparse
-import contextlib
 import json
 import os
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras_dist
 from keras_dist.core.types import Device, Function
 from keras_dist.tools.arguments import named_shape, positive, shape
+from keras_dist.tools.printing import printing_to_stderr
 
 
 class Job(NamedTuple):
@@ -57,7 +57,7 @@ def run_on_job(arguments: argparse.Namespace, judge: Callable[[Job], Verdict]) -
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     failure = f"{arguments.parser.prog}: error:"
     try:
-        with _printing_to_stderr():
+        with printing_to_stderr():
             verdict = judge(_job(arguments))
     except (ValueError, TypeError, ImportError, OSError) as error:
         print(failure, error, file=sys.stderr)
@@ -70,19 +70,6 @@ def run_on_job(arguments: argparse.Namespace, judge: Callable[[Job], Verdict]) -
         return 2
     print(json.dumps(verdict.figures, indent=2) if arguments.json else verdict.text)
     return 0 if verdict.fits else 1
-
-
-@contextlib.contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """The user's code may print, and so may its native libraries and child processes."""
-    output = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(output, 1)
-        os.close(output)
 
 
 def _job(arguments: argparse.Namespace) -> Job:

@@ -27,12 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--num-processes", type=positive, required=True)
     add("--virtual-devices", type=positive, help="CPU devices in each process")
-    add("command", nargs=argparse.REMAINDER, metavar="script.py [arguments]")
+    add("command", nargs=argparse.REMAINDER, metavar="script.py [arguments]", help="or `check`")
 
 
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
-    if not command or not os.path.exists(command[0]):
+    is_ours = command[:1] in (["check"], ["keras-dist"]) and not os.path.isfile(command[0])
+    if is_ours:
+        command = ["-m", "keras_dist", *command[command[0] != "check" :]]
+    if not command or not (command[0] == "-m" or os.path.exists(command[0])):
         arguments.parser.error(f"there is no script {command[0]!r}" if command else "name a script")
     try:
         timeout = parse_timeout()
@@ -59,10 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
                 start_new_session=True,  # So that its own children can be stopped with it.
             )
             processes.append(process)
-            for pair in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)):
-                relays.append(
-                    threading.Thread(target=_relay, args=(*pair, index, lock), daemon=True)
-                )
+            label = b"[%d] " % index  # Our own commands print once, and perhaps JSON.
+            for pipe in (
+                (process.stdout, sys.stdout.buffer, b"" if is_ours else label),
+                (process.stderr, sys.stderr.buffer, label),
+            ):
+                relays.append(threading.Thread(target=_relay, args=(*pipe, lock), daemon=True))
                 relays[-1].start()
         return _supervise(processes, received, timeout)
     finally:
@@ -95,7 +100,7 @@ def _free_addresses(count: int) -> list[str]:
         return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]
 
 
-def _relay(source: Any, target: IO[bytes], index: int, lock: threading.Lock) -> None:
+def _relay(source: Any, target: IO[bytes], label: bytes, lock: threading.Lock) -> None:
     """A progress bar's passing states, which end in a carriage return, go only to a terminal."""
     rest = b""
     while chunk := source.read1() or b"\n" * bool(rest):
@@ -103,7 +108,7 @@ def _relay(source: Any, target: IO[bytes], index: int, lock: threading.Lock) -> 
         with lock, contextlib.suppress(OSError):
             for text, end in zip(pieces[::2], pieces[1::2], strict=True):
                 if end != b"\r" or (text.strip(b"\b") and target.isatty()):
-                    target.write(b"[%d] %s%s" % (index, text.strip(b"\b"), end))
+                    target.write(label + text.strip(b"\b") + end)
             target.flush()
 
 

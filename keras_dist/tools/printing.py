@@ -1,4 +1,9 @@
-"""Printing with rich, to a terminal, a notebook or a file."""
+"""Printing to a terminal, a notebook or a file."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -19,3 +24,16 @@ def show(*parts: RenderableType) -> None:
         console.width = _WIDE_ENOUGH  # In a file, keys stay in one piece for searching.
     for part in parts:
         console.print(part)
+
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """The user's code may print, and so may its native libraries and child processes."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)

@@ -78,7 +78,8 @@ def read_workload(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LayoutWarning)  # The winner's dry run gives its own.
-            run_dry(build_model, batch_for, _Probe(mesh, batch_dim_name="one", remat=None), verbose)
+            probe = _Probe(mesh, batch_dim_name="one", remat=None, fused_loss=True)
+            run_dry(build_model, batch_for, probe, verbose)
     except _Read as read:
         return read.workload
     raise ValueError("The model's `fit` ran no train step of Keras's, so there is none to read.")

@@ -1,4 +1,4 @@
-"""Finding the best way to run a job: a cost model ranks the meshes, and a dry run checks one."""
+"""Finding the best way to run a job: a cost model ranks the meshes, and dry runs check some."""
 
 import bisect
 import math
@@ -8,6 +8,7 @@ from typing import Literal
 import keras
 
 from keras_dist.cluster.topology import hardware_of, report_if_unknown
+from keras_dist.core.chips import is_cpu
 from keras_dist.core.export import export
 from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.progress import progress, shows_progress
@@ -24,6 +25,8 @@ from keras_dist.tools.ways import Way, Ways
 _MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
 _REMATS: tuple[Literal["full"] | None, ...] = None, "full"
 _ROOM_WORTH_A_NOTE = 1.15
+_MOST_FINALISTS, _CLOSE_ENOUGH = 3, 1.25
+"""On GPUs, so many are compiled, if their predicted steps are within that factor of the best."""
 
 
 @export
@@ -39,7 +42,8 @@ def search(
 ) -> Ways:
     """Ranks the meshes and settings with which a job could run, and checks the best by a dry run.
 
-    No weights are allocated. If the best does not fit after all, the next is checked.
+    No weights are allocated. If the best does not fit after all, the next is checked. On GPUs up
+    to three finalists are checked, and ranked by XLA's schedule.
 
     Args:
         build_model: As for `dry_run`: makes a new model, compiles it and returns it.
@@ -80,11 +84,9 @@ def run_search(
 ) -> Ways:
     with shows_progress.set(verbose), progress("Ranking the meshes"):
         ranking = Ranking(build_model, batch_for, devices, memory_limit)
-    ways = ranking.ways
-    while not ways[0].report:
-        report = run_dry(build_model, batch_for, ways[0].distribution, verbose)
-        ranking.confirm(ways[0], report)
-    return ways
+    while way := ranking.next_to_check():
+        ranking.confirm(way, run_dry(build_model, batch_for, way.distribution, verbose))
+    return ranking.finished()
 
 
 class Ranking:
@@ -109,6 +111,34 @@ class Ranking:
         self.ways += self._candidates()
         self._sort()
 
+    def next_to_check(self) -> Way | None:
+        if not self.ways[0].report:
+            return self.ways[0]
+        finalists = self._finalists()
+        if not 0 < len(finalists) < _MOST_FINALISTS:
+            return None
+        bound = _CLOSE_ENOUGH * min(way.predicted_step_seconds for way in finalists)
+        # Where a mesh fits without rematerialization, that can only add time.
+        meshes = [way.arrangement for way in finalists]
+        rivals = (x for x in self.ways if x.fits and not x.report and x.arrangement not in meshes)
+        return next((way for way in rivals if way.predicted_step_seconds <= bound), None)
+
+    def finished(self) -> Ways:
+        best = self.ways[0]
+        if not best.fits:
+            self.ways.devices_needed = self._devices_needed(best)
+        elif best.remat and best.peak_bytes * _ROOM_WORTH_A_NOTE < self._limit:
+            self.ways.notes.append(
+                'remat="auto" would compute less again, and take several compiles to find how much.'
+            )
+        return self.ways
+
+    def _finalists(self) -> list[Way]:
+        """The ways that fit, and whose steps XLA's schedule has timed."""
+        return [
+            x for x in self.ways if x.fits and x.report and x.report.exposed_seconds is not None
+        ]
+
     def confirm(self, way: Way, report: Report) -> None:
         """Takes a dry run's verdict, and puts first what is to be checked next."""
         way.report, way.fits, way.peak_bytes = report, report.fits, report.peak_bytes
@@ -122,18 +152,13 @@ class Ranking:
                 other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
                 other.fits = other.peak_bytes <= self._limit
                 other.largest_batch = self._largest_batch(self._estimator(other), factor)
+        if report.exposed_seconds is not None and report.step_seconds:
+            way.step_seconds = report.step_seconds
+        if finalists := self._finalists():  # The others' predictions are as optimistic.
+            slowdown = max(x.step_seconds / x.predicted_step_seconds for x in finalists)
+            for other in (x for x in self.ways if not x.report):
+                other.step_seconds = other.predicted_step_seconds * slowdown
         self._sort()
-        if self.ways[0].report and not self.ways[0].fits:
-            self.ways.devices_needed = self._devices_needed(self.ways[0])
-        if (
-            self.ways[0] is way
-            and way.fits
-            and way.remat
-            and way.peak_bytes * _ROOM_WORTH_A_NOTE < self._limit
-        ):
-            self.ways.notes.append(
-                'remat="auto" would compute less again, and take several compiles to find how much.'
-            )
 
     def _sort(self) -> None:
         def rank(way: Way) -> tuple[bool, float, bool]:
@@ -151,7 +176,9 @@ class Ranking:
             for remat in _REMATS if job.blocks else (None,):
                 estimator = Estimator(job, arrangement, self._chip, bool(remat))
                 peak, seconds, limited_by = estimator.estimate()
-                figures = peak <= self._limit, peak, peak, seconds, limited_by
+                plain = peak + estimator.logit_bytes()
+                peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
+                figures = peak <= self._limit, peak, peak, seconds, seconds, limited_by
                 largest = self._largest_batch(estimator)
                 ways.append(
                     Way(arrangement, remat, *figures, largest, self._devices, self._memory_limit)

@@ -29,7 +29,8 @@ class Way:
     """The compiler's if there is a `report`, and otherwise the prediction, corrected by others'."""
     predicted_peak_bytes: int
     step_seconds: float
-    """An estimate, from the chip's figures."""
+    """By XLA's schedule for a finalist on GPUs, and otherwise the prediction, corrected alike."""
+    predicted_step_seconds: float
     limited_by: str
     largest_batch: int
     """The most rows that are predicted to fit."""
@@ -88,8 +89,8 @@ class Way:
         return ", ".join(parts + [f"{name}={n}" for name, n in inside if n > 1]) or "one device"
 
     def to_dict(self) -> Json:
-        names = """remat fits peak_bytes predicted_peak_bytes step_seconds limited_by largest_batch
-            code""".split()
+        names = """remat fits peak_bytes predicted_peak_bytes step_seconds predicted_step_seconds
+            limited_by largest_batch code""".split()
         return {
             "inside": self.arrangement.inside._asdict(),
             "across": self.arrangement.across._asdict(),

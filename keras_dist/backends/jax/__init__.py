@@ -1,7 +1,7 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
 from keras_dist.backends.jax import arrays, autodiff, devices, origins, tracer, trainer
-from keras_dist.backends.jax.kernels import grouped_matmul
+from keras_dist.backends.jax.kernels import catalog, grouped_matmul
 from keras_dist.backends.jax.kernels.attention import choice
 from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
@@ -34,6 +34,7 @@ BACKEND = Backend(
     origins,
     choice,
     grouped_matmul.choose,
+    catalog.trials_for,
     _TRAITS,
     PATCHES,
 )

@@ -55,6 +55,11 @@ def describe(device: Device) -> tuple[str, int | None]:
     return device.device_kind, ((own and device.memory_stats()) or {}).get("bytes_limit")
 
 
+def memory_in_use(device: Device) -> tuple[int, int] | None:
+    stats = device.memory_stats() if device.platform != "cpu" else None
+    return (stats["bytes_in_use"], stats["peak_bytes_in_use"]) if stats else None
+
+
 def slice_of(device: Device) -> int | None:
     if device.platform == "gpu" and not shardings.can_run(device):
         return device.process_index  # Each stands for a node, and all claim the first slice.

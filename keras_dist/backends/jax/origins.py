@@ -37,7 +37,7 @@ _KINDS: dict[str, Any] = {
     "add": "add",
     "tanh": "tanh",
 }
-_COPIES = ("name", "copy", "copy_p", "sharding_constraint")
+_COPIES = ("name", "copy", "copy_p", "sharding_constraint", "reshard")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from keras_dist.backends.jax.runner import JaxRunner
 from keras_dist.backends.scopes import active_roles, is_dry_run
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.core.axis_roles import AxisRoles
-from keras_dist.core.types import Function, Nested, StepKind, Tensor
+from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor
 
 contexts_restored = contextlib.nullcontext
 moving_variables = trainer_state.moving_variables
@@ -78,3 +78,7 @@ def compiling_for(
     return compiler.options_for_jit.set(
         compiler.step_options(model, "predict", roles, memory_limit)
     )
+
+
+def stock_data_parallel(devices: Sequence[Device]) -> contextlib.AbstractContextManager[object]:
+    return keras.distribution.DataParallel(devices=list(devices)).scope()

@@ -29,6 +29,7 @@ BACKEND = Backend(
     origins,
     None,
     lambda mesh, dtype, trusts: None,
+    lambda mesh: ([], []),
     _TRAITS,
     PATCHES,
 )

@@ -161,6 +161,13 @@ def describe(device: str) -> tuple[str, int | None]:
     return kind_of(device), memory_limit("GPU") if device.startswith("gpu") else None
 
 
+def memory_in_use(device: str) -> tuple[int, int] | None:
+    if not device.startswith("gpu"):
+        return None
+    stats = tf.config.experimental.get_memory_info("GPU:0")  # This process's first.
+    return stats["current"], stats["peak"]
+
+
 def gpu_memory_share() -> float:
     return 0.94  # TensorFlow leaves about 6% to the driver and its libraries.
 

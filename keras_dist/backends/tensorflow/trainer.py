@@ -24,7 +24,7 @@ from keras_dist.core import scores, signals
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
-from keras_dist.core.types import Function, Nested, Shape, StepKind
+from keras_dist.core.types import Device, Function, Nested, Shape, StepKind
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
 _REFUSALS_FOR_STATIC_SHAPES = 2
@@ -198,3 +198,7 @@ def compiling_for(
     model: keras.Model, roles: AxisRoles, memory_limit: int | None
 ) -> AbstractContextManager[object]:
     return contextlib.nullcontext()
+
+
+def stock_data_parallel(devices: Sequence[Device]) -> AbstractContextManager[object]:
+    return tf.distribute.MirroredStrategy([f"/{device}" for device in devices]).scope()

@@ -248,6 +248,8 @@ def _choose_tiling(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> Tiling | N
         )
         for splits_head in (False, True)
     )
+    if not backend().autodiff.CAN_VECTORIZE and (gathered.class_axes or policy.plans):
+        gathered = split  # Otherwise the head's gradient would be reduced after every tile.
     # From the fastest path to the smallest.
     needs: dict[Tiling | None, int] = {}
     if not _prefers_tiles(policy):

@@ -4,6 +4,7 @@ A tile runs the head's own `call` and Keras's own loss and metrics, so the numbe
 gradients are taken in the same pass, because computing the logits again would cost a third more.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,8 +14,9 @@ from keras import ops
 
 from keras_dist import compat
 from keras_dist.backends import backend
+from keras_dist.backends.protocol import Shard
 from keras_dist.core.spec import Spec, pad, replace, replicated
-from keras_dist.core.types import Nested, Shape, Tensor
+from keras_dist.core.types import Function, Nested, Shape, Tensor
 from keras_dist.model.records import variable_record
 from keras_dist.parallel.fused_loss.heads import Logits, classes_of
 from keras_dist.parallel.fused_loss.tiling import Tiling
@@ -50,9 +52,10 @@ class TiledHead:
             self._weights = [
                 self._as_stored(backend().arrays.read(v.value), v) for v in self._variables
             ]
-        self._groups = (
-            tiling.mesh.count(tiling.token_axes) if backend().autodiff.CAN_VECTORIZE else 1
-        )
+        can_vectorize = backend().autodiff.CAN_VECTORIZE
+        self._groups = tiling.mesh.count(tiling.token_axes) if can_vectorize else 1
+        self._runs_on_shards = not can_vectorize and not tiling.class_axes and knows_layouts
+        """Whether each device runs a loop of its own, where they cannot be one vectorized loop."""
 
     def run(self, measures: Sequence[Measure], token_weights: Tensor | None) -> Results:
         """With no `token_weights`, no gradient is taken."""
@@ -62,7 +65,9 @@ class TiledHead:
         specs = list(map(self._spec_in_loop, self._variables))
         weights = list(map(self._constrain, map(ops.stop_gradient, self._weights), specs))
 
-        def one_group(hidden: Tensor, labels: list[Tensor], scales: Tensor) -> Nested:
+        def one_group(
+            weights: list[Tensor], hidden: Tensor, labels: list[Tensor], scales: Tensor
+        ) -> Nested:
             def total(hidden: Tensor, *own: Tensor) -> tuple[Tensor, list[Tensor]]:
                 given = (dict(enumerate(weights)) | dict(zip(trained, own, strict=True))).values()
                 values = self._measure(measures, labels, hidden, list(given))
@@ -73,18 +78,20 @@ class TiledHead:
             gradients, values = autodiff.gradient(total, [hidden, *(weights[i] for i in trained)])
             return gradients[1:], [*values, gradients[0]]
 
-        def one_tile(sums: list[Tensor], tile: Nested) -> tuple[list[Tensor], Nested]:
-            gradients, rows = autodiff.vmap(one_group)(
-                *keras.tree.map_structure(self._gather, tile)
-            )
-            sums = [
-                self._per_group(total + ops.cast(gradient, total.dtype), specs[i])
-                for i, total, gradient in zip(trained, sums, gradients, strict=True)
-            ]
-            return sums, list(map(self._scatter, rows))
+        def loop(weights: list[Tensor], tiles: Nested) -> Nested:
+            def one_tile(sums: list[Tensor], tile: Nested) -> tuple[list[Tensor], Nested]:
+                by_group = autodiff.vmap(functools.partial(one_group, weights))
+                gradients, rows = by_group(*keras.tree.map_structure(self._gather, tile))
+                sums = [
+                    self._per_group(total + ops.cast(gradient, total.dtype), specs[i])
+                    for i, total, gradient in zip(trained, sums, gradients, strict=True)
+                ]
+                return sums, list(map(self._scatter, rows))
 
-        # Each group of devices sums its own tiles' gradients, so that they are reduced only once.
-        sums = [self._per_group(self._zeros_for(weights[i]), specs[i]) for i in trained]
+            # Each group of devices sums its own tiles' gradients, so they are reduced only once.
+            sums = [self._per_group(self._zeros_for(weights[i]), specs[i]) for i in trained]
+            return autodiff.scan(one_tile, sums, tiles)
+
         labels = [ops.reshape(measure.labels, tokens) for measure in measures]
         scales = token_weights if is_training else ops.zeros(tokens)
         parts = (hidden, labels, ops.reshape(scales, tokens))
@@ -92,7 +99,8 @@ class TiledHead:
         head = self._logits.head.layer
         path = compat.scope_path(head) or head.name
         with keras.name_scope("fused_loss"), backend().tracer.labelled(path):
-            sums, stacks = autodiff.scan(one_tile, sums, tiles)
+            run = functools.partial(self._on_shards, loop) if self._runs_on_shards else loop
+            sums, stacks = run(weights, tiles)
         joined = [self._join(stack, tokens) for stack in stacks]
         totals = [
             self._as_stored(ops.sum(total, 0), self._variables[i])
@@ -103,6 +111,21 @@ class TiledHead:
         if totals and self._knows_layouts:  # Or else whole sums are held through the backward pass.
             gradients = autodiff.together(gradients)
         return Results(joined[: len(measures)], operands, gradients)
+
+    def _on_shards(self, loop: Function, weights: list[Tensor], tiles: Nested) -> Nested:
+        manual, mesh = backend().manual, self._tiling.mesh
+        (axes,) = mesh.without_unit_axes((self._tiling.shard_axes,))
+
+        def enter(spec: Spec, x: Tensor) -> Tensor:
+            return manual.enter(x, mesh, pad(spec, len(x.shape))).value
+
+        def leave(spec: Spec, x: Tensor) -> Tensor:
+            shard = Shard(x, frozenset(axes), tuple(x.shape), x.dtype)
+            return manual.leave(shard, mesh, pad(spec, len(x.shape)))
+
+        tiles = keras.tree.map_structure(functools.partial(enter, ((), axes)), tiles)
+        sums, stacks = loop([enter((), x) for x in weights], tiles)
+        return [leave((axes,), x) for x in sums], [leave(((), axes), x) for x in stacks]
 
     def _measure(
         self,
@@ -115,7 +138,8 @@ class TiledHead:
         tokens = (*[1] * (len(head.hidden.shape) - 2), rows)  # An einsum needs the same rank.
         with head.scopes(), compat.inner_stateless_scope(self._variables, weights):
             logits, tiling = head.call(ops.reshape(hidden, (*tokens, -1))), self._tiling
-            if not backend().autodiff.CAN_VECTORIZE:  # Or the projection's gradient is made whole.
+            if not backend().autodiff.CAN_VECTORIZE and not self._runs_on_shards:
+                # Or else the projection's gradient is made whole.
                 spec = (*replicated(len(tokens) - 1), tiling.token_axes, tiling.class_axes)
                 logits = constrain_gradient(logits, tiling.mesh, spec)
             logits = self._logits.finish(logits)
@@ -146,6 +170,8 @@ class TiledHead:
         return ops.zeros((self._groups, *weight.shape), dtype)
 
     def _per_group(self, x: Tensor, spec: Spec) -> Tensor:
+        if self._runs_on_shards:
+            return x
         return self._constrain(x, (self._tiling.token_axes if self._groups > 1 else (), *spec))
 
     def _cut(self, x: Tensor, tokens: Shape) -> Tensor:
@@ -180,12 +206,16 @@ class TiledHead:
 
     def _gather(self, x: Tensor) -> Tensor:
         """From (shards, rows, ...) to (groups, all their rows, ...)."""
+        if self._runs_on_shards:
+            return x
         axes = self._tiling.token_axes
         x = self._constrain(x, (self._tiling.shard_axes,))
         x = ops.reshape(x, (self._groups, -1, *x.shape[2:]))
         return self._constrain(x, (axes,) if self._groups > 1 else ((), axes))
 
     def _scatter(self, x: Tensor) -> Tensor:
+        if self._runs_on_shards:
+            return x
         x = ops.reshape(x, (self._tiling.shards, self._tiling.rows, *x.shape[2:]))
         return self._constrain(x, (self._tiling.shard_axes,))
 

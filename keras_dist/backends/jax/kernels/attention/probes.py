@@ -75,6 +75,8 @@ class Prober:
         if base is None or band is None:
             return Guess("ranges")
         *flipped, halves = map(rows_for, _variations(base))
+        if halves.seen.min() < 0:  # Arithmetic on a mask of 0 and 1, which cannot hold ids.
+            halves = rows_for(base)
         if not all(map(_are_ranges, (*flipped, halves))):
             return Guess("other")
         half, columns = self._columns // 2, self._columns

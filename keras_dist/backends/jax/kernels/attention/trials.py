@@ -16,7 +16,7 @@ from keras_dist.backends.jax.kernels.attention.paths import ByFormula, ByKernel,
 from keras_dist.backends.jax.kernels.comparison import fault_of
 from keras_dist.core.types import Nested, Tensor
 
-_BATCH, _TOKENS, _GROUPS, _WINDOW = 3, 384, 2, 150
+_BATCH, _TOKENS, _GROUPS, WINDOW = 3, 384, 2, 150
 _NAMES = (
     "output",
     "query's gradient",
@@ -53,7 +53,7 @@ class AttentionTrial:
         cls, kernel: Kernel, call: Call, changes: Changes, problem: Problem
     ) -> "AttentionTrial":
         """The trial for a layer. Layers that differ only in their lengths or scales share one."""
-        band = Band(*(side and _WINDOW for side in call.band))
+        band = Band(*(side and WINDOW for side in call.band))
         call = dataclasses.replace(call, band=band, scale=call.width**-0.5)
         shape = (
             jax.eval_shape(changes.bias, list(problem.leaves)).shape if changes.biases else (1, 1)

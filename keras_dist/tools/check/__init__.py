@@ -1,0 +1,1 @@
+"""`keras-dist check`: proving an installation on the devices at hand."""
