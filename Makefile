@@ -16,11 +16,11 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Tests start many processes, each of which would compile the source of Keras and its backend anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jax test-tensorflow compilers lint docs mutants sweep benchmarks lock
+.PHONY: demo test test-jax test-tensorflow test-gpu compilers lint docs mutants sweep benchmarks lock
 .NOTPARALLEL:
 
 # The TPU compiler comes with the test set-up. It must not look for a cloud metadata server.
-demo test-jax test-tensorflow mutants sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
+demo test-jax test-tensorflow test-gpu mutants sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
 
 demo: $(READY)
 	@KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/finetune_gpt2.py $(ARGS)
@@ -37,6 +37,10 @@ compilers: $(VENV)/.gpu-compiler
 test-jax test-tensorflow: test-%: compilers
 	KERAS_BACKEND=$* $(BIN)/python -m pytest -q -p no:cacheprovider \
 		--numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/.gpu-compiler
+	KERAS_BACKEND=jax JAX_PLATFORMS=cuda,cpu $(BIN)/python -m pytest -q -p no:cacheprovider --gpu \
+		integration_tests/jax_real_gpu_test.py $(PYTEST_ARGS)
 
 lint: $(READY)
 	$(INSTALL) -r requirements/lint.txt

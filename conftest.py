@@ -40,6 +40,19 @@ if _ON_TENSORFLOW:  # These use no backend, so one run is enough.
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what thorough.py lists")
     parser.addoption("--versions", action="store_true", help="only what CI runs on other versions")
+    parser.addoption("--gpu", action="store_true", help="only the tests for GPUs, on real ones")
+
+
+def pytest_sessionstart(session):
+    if not session.config.option.gpu:
+        return
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        jax.devices("gpu")
+    except (RuntimeError, AssertionError) as error:  # JAX asserts, if no platform starts.
+        pytest.exit(f"JAX finds no GPU, with JAX_PLATFORMS={jax.config.jax_platforms}. {error}", 1)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -50,6 +63,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         backend = keras.backend.backend()
         is_for_it = all(mark.args[0] == backend for mark in item.iter_markers("backend"))
+        if config.option.gpu:
+            return bool(item.get_closest_marker("gpu"))
         if config.option.versions and not checks_versions(item.nodeid):
             return False
         return is_for_it and (config.option.thorough or not is_thorough(item.nodeid, backend))

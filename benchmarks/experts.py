@@ -7,7 +7,7 @@ import re
 from benchmarks import measure
 
 SIDES = ("stock", "data parallel", "expert axis")
-TOP_K, EXPERTS, WIDTH, INNER = 8, 128, 2048, 768
+EXPERTS, WIDTH, INNER = 128, 2048, 768
 
 
 def timed(side):
@@ -65,15 +65,11 @@ def compiled(name, nodes, expert, remat):
     text, uses = report.compiled.as_text(), report.collectives
     gathered = re.findall(r"\[([\d,]+)\]", " ".join(re.findall(r"= (.*) all-gather", text)))
     sizes = [list(map(int, shape.split(","))) for shape in gathered]
-    # The first tiles are the only products with all of a device's experts as their batch.
     own = EXPERTS // expert
-    tiles = {int(x) for x in re.findall(rf"bf16\[{own},(\d+),{2 * INNER}\]", text)}
-    tiles -= {WIDTH, WIDTH * expert // len(devices)}  # The weights, and their shards.
-    rows = own * min(tiles) * len(devices)
     return [
         f"{report.peak_bytes / 2**30:.2f}",
         report.fits,
-        f"{rows / (job.batch[1].size * TOP_K):.3f}",
+        f"{1e3 * report.step_seconds:.1f}",
         sum(math.prod(shape) % (own * WIDTH * INNER) == 0 for shape in sizes),
         f"{sum(use.bytes for use in uses) / 2**30:.1f}",
         f"{sum(use.bytes for use in uses if use.crosses_slices) / 2**30:.1f}",
@@ -106,7 +102,7 @@ def main():
     if arguments.only != "compiled":
         measure.print_table(["Backend", *SIDES], step_rows(arguments.rounds))
     if arguments.only != "steps":
-        header = ["Model", "Nodes", "Expert axis", "Peak, GiB", "Fits", "Rows over tokens x top_k"]
+        header = ["Model", "Nodes", "Expert axis", "Peak, GiB", "Fits", "Estimated step, ms"]
         traffic = ["Gathers of experts", "Collectives, GiB", "Between nodes, GiB", "Rematerialized"]
         measure.print_table(header + traffic, compiled_rows())
 

@@ -21,6 +21,7 @@ DEMO, LLAMA, LAUNCH = "make demo ARGS", "python examples/train_llama.py", "keras
 FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset"
 MPIRUN, SMOLLM2 = "mpirun", "python examples/finetune_smollm2.py"
 LONG, SEARCH = "python examples/finetune_long_context.py", "keras-dist search my_model.py"
+CHECK = "keras-dist check"  # It has a file of its own.
 
 
 def snippets(language, *pages):
@@ -47,7 +48,7 @@ def shell(line, folder=ROOT, **environment):
 
 
 def test_every_command_has_a_test():
-    starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2, LONG, SEARCH
+    starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2, LONG, SEARCH, CHECK
     assert sorted(COMMANDS) == sorted(map(command, starts))
 
 

@@ -4,6 +4,7 @@ The one for cuDNN follows its documented behaviour, and leaves NaN wherever cuDN
 """
 
 import functools
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,31 @@ def cudnn_attention(query, key, value, bias, *, mask, q_seqlen, kv_seqlen, q_off
     attend.defvjp(forward, backward)
     results = attend(query, key, value, bias, (sees, is_row, is_key, document, place))
     return results if options["return_residual"] else results[0]
+
+
+@dataclass(frozen=True)
+class Broken:
+    """An attention kernel that fails to "compile", or has one of its results a tenth too large."""
+
+    kernel: object
+    wrong: str
+
+    @property
+    def name(self):
+        return self.kernel.name
+
+    def refusal(self, call):
+        return self.kernel.refusal(call)
+
+    def forward(self, call, x):
+        if self.wrong == "compile":
+            raise RuntimeError("No engine was found.")
+        output, lse = self.kernel.forward(call, x)
+        return output * 1.1 if self.wrong == "output" else output, lse
+
+    def backward(self, *arguments):
+        found = zip(("query", "key", "value", ""), self.kernel.backward(*arguments), strict=True)
+        return tuple(x * 1.1 if name == self.wrong else x for name, x in found)
 
 
 def emulate(monkeypatch, *names, gpu=H100):

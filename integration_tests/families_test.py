@@ -39,10 +39,10 @@ def paths_in_manual():
     return {name: path for path, names in rows for name in names.split(", ")}
 
 
-def build(name):
+def build(name, **options):
     from integration_tests.backbones import catalog
 
-    backbone = catalog.build(f"{name}Backbone", text_only=True, **OPTIONS)
+    backbone = catalog.build(f"{name}Backbone", text_only=True, **OPTIONS | options)
     outputs = backbone(backbone.input)
     if isinstance(outputs, dict):
         outputs = outputs.get("decoder_sequence_output", outputs.get("sequence_output"))

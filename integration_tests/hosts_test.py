@@ -37,7 +37,7 @@ SCENARIOS += [
     "experts_across",
     "padded_table",
     "nested_loops",
-    *["failed_step"] * (not ON_JAX),
+    "kernel_wrong_in_one_process" if ON_JAX else "failed_step",
     "orbax",
     "backup_of_own_parts",
     "one_process_stops",

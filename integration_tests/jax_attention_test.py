@@ -1,4 +1,4 @@
-"""Attention's kernels, and the ways in which they get their rows."""
+"""Attention for TPUs, and the cross-entropy over many classes."""
 
 import jax
 import keras
@@ -6,87 +6,31 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
-from integration_tests.attention_test import blind_mask, formula, operands, window
 from integration_tests.compile_only import fully_sharded, lowered_steps, on_tpus
+from integration_tests.emulated_gpu import without_trials
+from integration_tests.kernel_cases import CASES, check_case
 from integration_tests.language_models import batch, causal_lm
-from integration_tests.parity import (
-    assert_close,
-    assert_fits_alike,
-    fsdp_2d,
-    in_context,
-    normal,
-    twins,
-)
+from integration_tests.parity import assert_close, fsdp_2d, in_context, normal
 from integration_tests.programs import with_gradients
-from keras_dist.backends.jax.kernels import attention, local_attention
-from keras_dist.parallel.attention import op
+from keras_dist.backends.jax.kernels.attention import choice
+from keras_dist.backends.jax.kernels.attention.splash import Splash
+
+SPLASH_PATHS = {
+    "causal": "Splash, causal",
+    "cross": "Splash, full, with padding at either end",
+    "window": "Splash, causal in a window of 9, with padding at either end",
+    "both ways": "Splash, in a window from -5 to +5, with padding at either end",
+    "capped": "Splash, causal in a window of 20, with packed documents and a soft cap",
+    "prefix": "Splash, with a dense mask, because Splash takes segment ids instead",
+}
 
 
-def use_kernel(monkeypatch, kernel, widths=1, **device):
-    """CPUs then take the way that an accelerator's kernel does."""
-
-    def choose(operands, changes, options, mesh, is_long):
-        own = local_attention.Options(**vars(options), **device)
-        return attention.ByRows(kernel, changes[2], own, widths)
-
-    monkeypatch.setattr(attention, "choose", choose)
-
-
-@pytest.mark.parametrize("case", ["static", "dense", "context"])
-def test_tpu_kernel_equals_the_formula(case, monkeypatch, short_is_long):
-    use_kernel(monkeypatch, local_attention.splash, platform="tpu", interpret=True)
-    given, mask = (
-        operands(2, 256, 128, 2, 1),
-        blind_mask(2, 1, 256, 128) if case == "dense" else None,
-    )
-
-    def attend(*x):
-        options = {"scale": 0.5, "is_causal": True, "attn_logits_soft_cap": 3.0}
-        return keras.ops.dot_product_attention(*x, mask=mask, **options)
-
-    expected = with_gradients(lambda *x: formula(*x, None, mask, 0.5, True, 3.0), *given)
-    with (in_context(2) if case == "context" else fsdp_2d()).scope():
-        assert "pallas_call" in str(jax.make_jaxpr(attend)(*given))
-        assert_close(with_gradients(attend, *given), expected, 1e-4)
-
-
-@pytest.mark.parametrize(
-    "mask", [lambda: window(600, 70), lambda: blind_mask(600, 600)], ids=["window", "blind"]
-)
-def test_kernel_that_gets_only_the_keys_in_view_equals_the_formula(
-    mask, monkeypatch, short_is_long
-):
-    lengths = set()
-
-    def kernel(query, key, *others):
-        lengths.add(key.shape[1])
-        return local_attention.like_cudnn(query, key, *others)
-
-    use_kernel(monkeypatch, kernel, widths=3)
-    given = operands(1, 600, 600, 2, 1)
-    expected = with_gradients(lambda *x: formula(*x, mask=mask(), is_causal=True), *given)
-    with in_context(2).scope():
-        actual = with_gradients(
-            lambda *x: keras.ops.dot_product_attention(*x, mask=mask(), is_causal=True), *given
-        )
-    assert_close(actual, expected, 1e-4)
-    assert lengths == {320, 600}  # Two blocks of rows, of which the first sees half the keys.
-
-
-@pytest.mark.keras_hub
-def test_gemma_takes_the_op_and_keeps_its_numbers(short_is_long, monkeypatch):
-    taken = []
-
-    def recording(*arguments, original=op.dot_product_attention):
-        taken.append(arguments[4].soft_cap)
-        return original(*arguments)
-
-    monkeypatch.setattr(op, "dot_product_attention", recording)
-    x, y = batch(4, 20)
-    x["padding_mask"] = x["padding_mask"][:, ::-1]  # Its first tokens then see nothing.
-    reference, model = twins(lambda: causal_lm("Gemma", 1, attention_logit_soft_cap=2.0), fsdp_2d())
-    assert_fits_alike(reference, model, x, y, batch_size=4, tolerance=1e-4)
-    assert set(taken) == {2.0}
+@pytest.mark.parametrize("name", SPLASH_PATHS)
+def test_tpu_kernel_equals_the_formula(name, monkeypatch):
+    monkeypatch.setattr(choice, "kernels_for", lambda _: [Splash(interpret=True)])
+    without_trials(monkeypatch)
+    distribution = in_context(2) if name == "window" else fsdp_2d()
+    assert check_case(CASES[name], distribution, monkeypatch) == SPLASH_PATHS[name]
 
 
 @pytest.mark.keras_hub

@@ -1,63 +1,65 @@
-"""Our choice of cuDNN, against the checks that JAX makes while it traces the kernel."""
+"""Our calls of cuDNN, against the checks that JAX makes while it traces the kernel."""
 
 import hypothesis
 import jax
+import jax.numpy as jnp
 import pytest
 from hypothesis import strategies as st
-from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 from integration_tests.compile_only import shaped
+from integration_tests.parity import fsdp
 from keras_dist.backends.jax.gpus import Gpu
-from keras_dist.backends.jax.kernels import local_attention as kernels
+from keras_dist.backends.jax.kernels.attention.calls import Call, Operands
+from keras_dist.backends.jax.kernels.attention.cudnn import Cudnn
+from keras_dist.backends.jax.kernels.attention.masks import Band, Range
 
 
-def jax_accepts(operands, mask, how):
-    def version(text):
-        return tuple(map(int, text.split(".")))
-
-    def loss(operands, mask):
-        if mask is None:
-            return kernels.cudnn_kernel(*operands, None, 0.5, how).sum()
-        return kernels.by_kernel(kernels.cudnn_kernel, *operands, mask, 0.5, how).sum()
-
-    gpu = how.gpu
-    jax.clear_caches()  # A trace from another GPU would skip the checks.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax_cudnn, "check_cudnn_version", lambda: gpu.cudnn_version)
-        patch.setattr(jax_cudnn, "check_compute_capability", lambda x: gpu.capability >= version(x))
-        patch.setattr(
-            jax_cudnn, "is_cuda_compute_capability_equal", lambda x: gpu.capability == version(x)
-        )
-        try:
-            jax.eval_shape(jax.grad(loss), operands, mask)
-        except (NotImplementedError, ValueError):
-            return False
-    return True
-
-
-@hypothesis.settings(max_examples=40)
+@hypothesis.settings(max_examples=80)
 @hypothesis.given(
-    lengths=st.tuples(*[st.sampled_from([64, 1024, 2, 30, 1, 1025])] * 2),
-    width=st.sampled_from([64, 128, 256, 8, 20, 136, 264]),
+    length=st.sampled_from([64, 1024, 30, 17, 1025]),
+    widths=st.sampled_from([(64, 64), (128, 128), (256, 256), (20, 20), (192, 128), (24, 16)]),
     groups=st.sampled_from([1, 4]),
-    dtype=st.sampled_from(["bfloat16", "float16", "bfloat16", "float32"]),
-    has_mask=st.booleans(),
+    form=st.sampled_from(["band", "lengths", "spans", "segments", "dense"]),
+    band=st.sampled_from([Band(), Band(None, 0), Band(8, 0)]),
+    bias_dtype=st.sampled_from([None, None, "bfloat16", "float32"]),
     capability=st.sampled_from([(9, 0), (8, 0), (8, 9), (10, 0), (10, 3)]),
     version=st.sampled_from([91200, 91000]),
 )
-def test_choice_equals_jaxs_checks(lengths, width, groups, dtype, has_mask, capability, version):
-    rows, columns = lengths
-    key = shaped(2, columns, groups, width, dtype=dtype)
-    operands = shaped(2, rows, 4, width, dtype=dtype), key, key
-    mask = shaped(2, 1, 1, columns, dtype="bool") if has_mask else None
-    how = kernels.Options(True, None, "gpu", gpu=Gpu(capability, version, can_run=True))
-    assert kernels.suits_cudnn(*operands, None, how) == jax_accepts(operands, mask, how)
+def test_jax_accepts_every_call_that_we_do_not_refuse(
+    length, widths, groups, form, band, bias_dtype, capability, version
+):
+    band = Band() if form == "dense" else band
+    call = Call(None, "bfloat16", *widths, 0.5, None, form, band, bias_dtype)
+    kernel = Cudnn(Gpu(capability, version))
+    hypothesis.assume(kernel.refusal(call) is None)
+    keys = Range(*[shaped(2, dtype="int32")] * 2)
+    x = Operands(
+        shaped(2, length, 4, widths[0], dtype="bfloat16"),
+        *(shaped(2, length, groups, width, dtype="bfloat16") for width in widths),
+        bias_dtype and shaped(1, 4, length, length, dtype=bias_dtype),
+        shaped(2, 1, length, length, dtype="bool") if form == "dense" else None,
+        {"lengths": keys, "spans": keys, "segments": shaped(2, length, dtype="int32")}.get(form),
+    )
+
+    def gradients(x):
+        output, lse = kernel.forward(call, x)
+        return kernel.backward(call, x, output, lse, jnp.ones_like(output))
+
+    fsdp()  # With its patches, JAX's checks are about the kernel's GPU.
+    jax.clear_caches()  # A trace for another GPU would skip them.
+    assert jax.tree.map(jnp.shape, jax.eval_shape(gradients, x)) == jax.tree.map(jnp.shape, x[:4])
 
 
 @pytest.mark.parametrize(
-    ("capability", "soft_cap", "bias"), [((7, 5), None, None), ((9, 0), 2, None), ((9, 0), None, 1)]
+    ("capability", "changes", "reason"),
+    [
+        ((7, 5), {}, "needs Ampere or later"),
+        ((9, 0), {"soft_cap": 2.0}, "takes no soft cap"),
+        ((9, 0), {"dtype": "float32"}, "needs half precision"),
+        ((8, 0), {"width": 256}, "takes no heads of 256"),
+        ((8, 0), {"form": "segments"}, "packs only from Hopper on"),
+    ],
 )
-def test_what_jax_would_let_through_to_fail_later_is_refused(capability, soft_cap, bias):
-    query = key = shaped(2, 8, 4, 64, dtype="bfloat16")
-    how = kernels.Options(False, soft_cap, "gpu", gpu=Gpu(capability, 91200, can_run=True))
-    assert not kernels.suits_cudnn(query, key, key, bias, how)
+def test_refusal_names_what_cudnn_lacks(capability, changes, reason):
+    plain = Call(None, "bfloat16", 64, 64, 0.5, None, "band", Band())
+    assert Cudnn(Gpu(capability, 91200)).refusal(Call(**vars(plain) | changes)) == reason

@@ -104,7 +104,8 @@ def test_compiler_options_give_way_to_the_users(monkeypatch):
         patch.setitem(gpus._OPTIONS, option, 1)
         assert count_of_gathers() > combined
     monkeypatch.setenv("XLA_FLAGS", f"--{option}=1")
-    assert option not in gpus.compiler_options() and gpus.compiler_options()
+    options = gpus.compiler_options(kd.gpu_devices("h100-8")[0], 8)
+    assert options and option not in options
 
 
 def test_command_takes_nodes_an_optimizer_and_adapters(tmp_path, capfd):

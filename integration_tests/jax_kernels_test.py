@@ -1,15 +1,113 @@
-"""The way to the GPUs' and TPUs' attention kernels, run on CPUs and compared with the formula."""
+"""The way to the GPUs' attention kernels, run on CPUs and compared with the plain formula."""
 
+import re
+
+import numpy as np
 import pytest
 
+from integration_tests import families_test
 from integration_tests.emulated_gpu import emulate, without_trials
-from integration_tests.kernel_cases import CASES, check_case
-from integration_tests.parity import fsdp_2d
+from integration_tests.kernel_cases import (
+    CASES,
+    assert_same_gradients,
+    check_case,
+    check_layer,
+    in_half_precision,
+)
+from integration_tests.parity import fsdp, fsdp_2d, in_context, twins
+from keras_dist.backends.jax.kernels.attention import fused, paths
+from keras_dist.parallel.attention.layers import paths_in
+
+PADDED, RANGES = "with the lengths of padded rows", "with each query's range of keys"
+PATHS = {
+    "unmasked": "cuDNN, full",
+    "causal": "cuDNN, causal",
+    "padded": f"cuDNN, causal, {PADDED}",
+    "odd": f"cuDNN, causal, {PADDED}",
+    "window": f"cuDNN, causal in a window of 9, {PADDED}",
+    "encoder": f"cuDNN, full, {PADDED}",
+    "cross": f"cuDNN, full, {PADDED}",
+    "packed": "cuDNN, causal, with packed documents",
+    "packed window": "cuDNN, causal in a window of 5, with packed documents",
+    "packed encoder": "cuDNN, full, with packed documents",
+    "both ways": f"tokamax, in a window from -5 to +5, {RANGES}, because cuDNN takes no window",
+    "prefix": f"tokamax, {RANGES}, because cuDNN takes no range for each query",
+    "bias": f"cuDNN, causal, {PADDED} and a bias",
+    "capped": f"tokamax, causal in a window of 20, {RANGES} and a soft cap, because cuDNN",
+}
 
 
-@pytest.mark.parametrize("kernel", ["cudnn", "tokamax"])
+@pytest.fixture
+def on_h100(monkeypatch):
+    emulate(monkeypatch, "cudnn", "tokamax")
+    without_trials(monkeypatch)
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_x(name, kernel, monkeypatch):
+def test_mask_reaches_a_kernel_by_its_structure(name, on_h100, monkeypatch):
+    assert check_case(CASES[name], fsdp_2d(), monkeypatch).startswith(PATHS[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("kernel", ["cudnn", "tokamax"])
+def test_either_library_alone_gives_the_formulas_numbers(name, kernel, monkeypatch):
     emulate(monkeypatch, kernel)
     without_trials(monkeypatch)
-    print(name, check_case(CASES[name], fsdp_2d(), monkeypatch))
+    path = check_case(CASES[name], fsdp(), monkeypatch).lower()
+    assert path.startswith("the plain formula" if (name, kernel) == ("capped", "cudnn") else kernel)
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "path"),
+    [
+        ("packed", 4, PATHS["packed"]),
+        ("odd", 2, PATHS["odd"]),
+        ("bias", 2, PATHS["bias"]),
+        ("odd", 8, f"tokamax, causal, {RANGES}"),  # It has too few heads to share out.
+    ],
+    ids=["packed", "odd", "bias", "few heads"],
+)
+def test_kernel_under_a_context_axis(name, context, path, on_h100, monkeypatch):
+    assert check_case(CASES[name], in_context(context), monkeypatch).startswith(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("padded", PATHS["padded"]),
+        ("packed", PATHS["packed"]),
+        ("dropout", f"cuDNN, causal, {PADDED} and dropout"),
+        ("unlike heads", PATHS["padded"]),
+    ],
+    ids=["padded", "packed", "dropout", "unlike heads"],
+)
+def test_keras_layer_takes_a_kernel_with_one_devices_gradients(name, path, on_h100):
+    assert check_layer(name, fsdp_2d(), length=128) == path
+
+
+@pytest.mark.parametrize("name", ["bias", "prefix"])
+def test_dense_masks_and_scores_are_taken_in_chunks(name, monkeypatch):
+    sizes = set()
+
+    def recording(self, x, original=paths.InChunks.forward):
+        sizes.add((self.dim, self.size))
+        return original(self, x)
+
+    emulate(monkeypatch, "cudnn")
+    without_trials(monkeypatch)
+    monkeypatch.setattr(paths.InChunks, "forward", recording)
+    for limit in ("DENSE_ENTRIES", "PLAIN_SCORES"):
+        monkeypatch.setattr(fused, limit, 48 * 11)  # Then the last chunk of rows overlaps.
+    check_case(CASES[name], in_context(1, 2), monkeypatch)
+    assert {(0, 1), (2, 10)} <= sizes
+
+
+@pytest.mark.keras_hub
+@pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")  # Its own test checks those.
+@pytest.mark.parametrize("name", sorted(families_test.paths_in_manual().keys() - {"RWKV7", "FNet"}))
+def test_family_takes_a_kernel_with_one_devices_gradients(name, on_h100):
+    reference, model = twins(lambda: in_half_precision(name, 128), in_context(2, 2))
+    assert_same_gradients(reference, model, *families_test.batch_for(model, 128), tolerance=0.1)
+    found = list(paths_in(model).values())
+    assert found and np.all([re.match("cuDNN|tokamax", path) for path in found]), found
+    assert any("dense" in path for path in found) == (name == "T5Gemma2")

@@ -6,11 +6,13 @@ The same cases run on emulated kernels, and on real ones where there is a GPU.
 from typing import NamedTuple
 
 import jax
+import keras
 import numpy as np
 from keras import ops
 
+from integration_tests import families_test
 from integration_tests.attention_test import formula
-from integration_tests.parity import integers, normal
+from integration_tests.parity import integers, normal, twins
 from keras_dist.parallel.attention import layers
 
 LENGTH = 48
@@ -73,6 +75,65 @@ CASES = {
     "bias": Case(lambda ids: keys(ids) & causal(), bias=(1, 4)),
     "capped": Case(lambda ids: packed(ids) & causal(size=20), options={"cap": 2.0}),
 }
+
+
+def attending(layer, dtype, length=LENGTH):
+    """A model around a function of the embedded tokens and their ids, and of a dtype."""
+    ids, x = keras.Input((length,), dtype="int32"), keras.Input((length, 32))
+    model = keras.Model([x, ids], keras.layers.Dense(4, dtype="float32")(layer(x, ids, dtype)))
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+    return model
+
+
+def _multi_head(mask, **options):
+    def attend(x, ids, dtype):
+        layer = keras.layers.MultiHeadAttention(4, 16, dtype=dtype, **options)
+        return layer(x, x, attention_mask=mask(ids)[:, 0], use_causal_mask=True)
+
+    return attend
+
+
+LAYERS = {
+    "padded": _multi_head(keys),
+    "packed": _multi_head(packed),
+    "dropout": _multi_head(keys, dropout=0.3),
+    "unlike heads": _multi_head(keys, value_dim=8),
+}
+
+
+def in_half_precision(name, length):
+    """A text model of that KerasHub family, with dropout, a window and a cap where it has them."""
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    model = families_test.build(name, max_sequence_length=length, max_position_embeddings=length)
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+    return model
+
+
+def assert_same_gradients(reference, model, x, y, tolerance=0.03):
+    """After one step of SGD, its momentum is the gradient."""
+    assert_near(*(each.train_on_batch(x, y) for each in (model, reference)), tolerance)
+    actual, expected = (
+        [slot.numpy().astype("float32") for slot in each.optimizer.momentums]
+        for each in (model, reference)
+    )
+    # A gradient that is zero but for rounding is measured against the others.
+    floor = 0.02 * max(map(np.linalg.norm, expected))
+    for weight, own, right in zip(model.trainable_weights, actual, expected, strict=True):
+        error = np.linalg.norm(own - right) / max(np.linalg.norm(right), floor)
+        assert error <= tolerance, weight.path
+
+
+def check_layer(name, distribution, length=LENGTH):
+    """Compares train steps with those of one device. Returns the path that was taken."""
+    reference, model = twins(
+        lambda: attending(LAYERS[name], "mixed_bfloat16", length), distribution
+    )
+    for ids in batches(length).values():
+        assert_same_gradients(
+            reference, model, [2 * normal(4, length, 32), ids], normal(4, length, 4)
+        )
+    (path,) = layers.paths_in(model).values()
+    return path
 
 
 def assert_near(actual, expected, tolerance=0.02):

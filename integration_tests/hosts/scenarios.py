@@ -120,6 +120,20 @@ def one_sequence():
     np.testing.assert_array_equal(np.concatenate([held[key] for key in sorted(held)]), own)
 
 
+def kernel_wrong_in_one_process():
+    from integration_tests import emulated_gpu, kernel_cases
+    from keras_dist.backends.jax.kernels.attention import choice
+
+    with pytest.MonkeyPatch.context() as patch:
+        emulated_gpu.emulate(patch, "cudnn")
+        if kd.process_id() == 1:
+            broken = [emulated_gpu.Broken(*choice.kernels_for(None), "output")]
+            patch.setattr(choice, "kernels_for", lambda _: broken)
+        with pytest.warns(kd.LayoutWarning, match="in process 1, its output is off by"):
+            path = kernel_cases.check_layer("padded", fully_sharded())
+    assert path == "the plain formula, because cuDNN failed its check"
+
+
 def experts_across():
     mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_expert_parallelism=2)
     fsdp = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", expert_axis="expert")

@@ -57,7 +57,9 @@ def tiling_for(
     units = [for_rows * math.lcm(counts[0], for_rows), math.lcm(counts[1], for_rows)]
     if rows == columns:  # The diagonal then runs through the tiles' corners.
         units = [math.lcm(*units)] * 2
-    return Tiling(mesh, axes, shape, _rounded_up(shape, (for_batch, 1, *units)), *counts)
+    return Tiling(
+        mesh, axes, shape, _rounded_up(shape, (for_batch, 1, *units)), counts[0], counts[1]
+    )
 
 
 def tiling_for_kernel(

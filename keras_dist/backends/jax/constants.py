@@ -81,7 +81,7 @@ def _applied(origin: Origin, parts: list[np.ndarray], shape: tuple[int, ...]) ->
         return np.concatenate(parts, origin.dim)
     if not isinstance(origin, View):
         return parts[0].reshape(shape)
-    x, starts = parts[0], parts[1:] or [0] * parts[0].ndim
+    x, starts = parts[0], parts[1:] or np.zeros(parts[0].ndim, int)
     cuts = zip(starts, origin.dims, strict=True)
     x = x[tuple(int(at) if dim is None else slice(at, at + shape[dim]) for at, dim in cuts)]
     dims = [dim for dim in origin.dims if dim is not None]

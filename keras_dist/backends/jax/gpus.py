@@ -21,7 +21,7 @@ _RESERVED_SHARED_MEMORY = 1024
 _CUDNN_OF_DRY_RUNS = 91200
 _MIB = 2**20
 
-_OPTIONS = {
+_OPTIONS: dict[str, bool | int | str] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_all_reduce_combine_threshold_bytes": 128 * _MIB,
     "xla_gpu_all_gather_combine_threshold_bytes": 64 * _MIB,

@@ -63,7 +63,7 @@ class Program:
                 self._computations[name := header[2]] = {}
                 self._entry = name if header[1] else self._entry
             elif name and (match := _INSTRUCTION.match(line)):
-                own = Instruction(*match.group(1, 2, 3), _NAME.findall(match[4]), line, name)
+                own = Instruction(match[1], match[2], match[3], _NAME.findall(match[4]), line, name)
                 self._computations[name][own.name] = own
 
     def instructions_of(self, computation: str | None = None) -> list[Instruction]:

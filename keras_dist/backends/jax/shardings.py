@@ -59,7 +59,8 @@ def can_run(device: Device) -> bool:
 
 def own_device(mesh: Mesh) -> Device:
     """The first of a mesh's devices that this process can use, or else the first of all."""
-    own = (x for x in mesh.devices if can_run(x) and x.process_index == jax.process_index())
+    devices: tuple[Device, ...] = mesh.devices
+    own = (x for x in devices if can_run(x) and x.process_index == jax.process_index())
     return next(own, mesh.devices[0])
 
 

@@ -66,11 +66,11 @@ class _ByKernel:
         query, key, value, sink, *leaves = (
             x[:, :, :, :columns] if x.shape[COLUMNS] == padded != columns else x for x in operands
         )
-        by_token = (
+        query, key, value = (
             ops.swapaxes(ops.squeeze(x, dim), 1, 2) for x, dim in ((query, 3), (key, 2), (value, 2))
         )
         sink = sink[..., 0, 0] if self.has_sink else None
-        return ops.swapaxes(self.kernel(*by_token, sink, leaves), 1, 2)
+        return ops.swapaxes(self.kernel(query, key, value, sink, leaves), 1, 2)
 
 
 def check(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor) -> None:

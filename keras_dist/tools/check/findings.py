@@ -27,7 +27,7 @@ class Speed(NamedTuple):
 
     def cells(self) -> list[str]:
         formats = (str, format_seconds, "{:,.0f}".format, "{:.1%}".format, format_bytes)
-        return ["-" if x is None else show(x) for x, show in zip(self, formats, strict=True)]  # type: ignore[operator]
+        return ["-" if x is None else show(x) for x, show in zip(self, formats, strict=True)]
 
 
 _SIDES = {"keras_dist": "keras-dist", "dry_run": "its dry run", "stock": "stock Keras"}

@@ -36,9 +36,9 @@ def fault_of(
             wide = jax.device_put(jax.tree.map(_widened, inputs), on_device)
             expected = jax.device_get(jax.jit(formula)(*wide))
     for name, right in expected.items():
-        error, tolerance = _widened(actual[name]) - right, _TOLERANCES[dtype]
-        typical = np.linalg.norm(error) / np.linalg.norm(right)
-        worst = np.abs(error).max() / np.abs(right).max()
+        difference, tolerance = _widened(actual[name]) - right, _TOLERANCES[dtype]
+        typical = np.linalg.norm(difference) / np.linalg.norm(right)
+        worst = np.abs(difference).max() / np.abs(right).max()
         if not (typical <= tolerance and worst <= _WORST_OVER_TYPICAL * tolerance):
             return f"its {name} is off by {typical:.1%}, and by {worst:.1%} at worst"
     return None

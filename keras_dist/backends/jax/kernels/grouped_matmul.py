@@ -72,6 +72,5 @@ class GroupedTrial:
         shapes = (count, 256), (len(_SIZES) - 1, 256, 384), (count, 384)
         rows, matrices, upstream = (random.normal(size=x).astype(self.dtype) for x in shapes)
         inputs = rows, matrices, np.array(_SIZES, "int32"), upstream
-        return fault_of(
-            *map(with_gradients, (self.kernel, by_formula)), inputs, self.device, self.dtype
-        )
+        own, plain = with_gradients(self.kernel), with_gradients(by_formula)
+        return fault_of(own, plain, inputs, self.device, self.dtype)

@@ -108,7 +108,8 @@ class _Layout:
         self._call, self.widths = call, widths
         (batch, self._rows, *_), self._columns = x.query.shape, x.key.shape[1]
         self._even = rounded_up(self._rows, 2), rounded_up(self._columns, 2)
-        self._ids = self._key_shift = self._row_shift = None
+        self._ids: Tensor = None
+        self._key_shift = self._row_shift = None
         self._lengths, keys = Lengths(), x.structure
         if call.form == "segments":
             self._ids, self._lengths = keys, lengths_of_documents(keys)
@@ -126,11 +127,16 @@ class _Layout:
         self.operands = self.to_rows(x.query, widths[0]), key, value, padded(x.bias, sides)
         self._mask = padded(x.mask, sides, True)
 
-    def attend(self, *operands: Tensor, return_residual: bool = False) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, return_residual: bool = False
+    ) -> Tensor:
         band, (queries, keys, offsets) = self._call.band, self._lengths
         kinds = ["PADDING"] * (keys is not None) + ["CAUSAL"] * (band.right == 0)
         return library.dot_product_attention(
-            *operands,
+            query,
+            key,
+            value,
+            bias,
             mask=self._mask,
             q_seqlen=queries,
             kv_seqlen=keys,

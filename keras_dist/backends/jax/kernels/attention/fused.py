@@ -37,13 +37,14 @@ class Fused:
         return _attend(self, Inputs(query, key, value, sink, list(leaves)))
 
     def forward(self, x: Inputs) -> tuple[Tensor, Nested]:
-        columns, index = x.key.shape[1], 0
+        columns = x.key.shape[1]
+        index: Tensor = 0
         with counted(0):
             if self.reads_mask:
-                x = x._replace(rows=self.changes.rows(x.leaves, x.query.shape[1], columns))
-                fits = [option.fits(x.rows, columns) for option in self._kernels]
+                rows = self.changes.rows(x.leaves, x.query.shape[1], columns)
+                fits = [option.fits(rows, columns) for option in self._kernels]
                 index = jnp.argmax(jnp.array([*fits[: len(self.options) - 1], True]))
-                x, index = x._replace(rows=jax.tree.map(keep, x.rows)), keep(index)
+                x, index = x._replace(rows=jax.tree.map(keep, rows)), keep(index)
             branches = [self._path(option, x).forward for option in self.options]
             output, lse = _switch(index, branches, x)
         output, lse = keep(noting_flops(output, self._flops(x))), keep(lse)

@@ -92,7 +92,8 @@ def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor,
     if form == "dense":
         return None, (rows.seen >= 0).all()
     first, end, seen = (x[:, 0] for x in rows)
-    position, is_blind, fits = jnp.arange(seen.shape[1], dtype="int32"), seen == 0, True
+    position, is_blind = jnp.arange(seen.shape[1], dtype="int32"), seen == 0
+    fits: Tensor = True
     if form == "band":
         found, expected = None, band.around(position, 0, columns)
         fits = jnp.all(expected.first < expected.end)

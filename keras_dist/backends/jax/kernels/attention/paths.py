@@ -174,7 +174,7 @@ class ByKernel:
             mask = self.changes.mask(x.leaves)
             if x.rows is not None:
                 mask |= (x.rows.seen == 0)[..., None] & (jnp.arange(columns) == 0)
-        elif call.form != "band":
+        elif call.form != "band" and x.rows is not None:
             structure = masks.structure(call.form, x.rows, call.band, columns)[0]
             structure = jax.tree.map(
                 lambda y: jnp.broadcast_to(y, (batch, *y.shape[1:])), structure
@@ -255,7 +255,7 @@ class InChunks:
             places = self._start(x, upstream, by_token, index) + jnp.arange(each)
             is_new = jnp.expand_dims(places >= index * each, tuple({0, 1, 2, 3} - {by_token}))
             own = self._chunk(x, x, _dims(x, self.dim), index)
-            parts = self.inner.backward(own, *saved[:2], jnp.where(is_new, saved[2], 0))
+            parts = self.inner.backward(own, saved[0], saved[1], jnp.where(is_new, saved[2], 0))
             return jax.tree.map(add, sums, parts, dims)
 
         # Half precision would ruin sums over many chunks.
@@ -296,7 +296,7 @@ Path: TypeAlias = ByFormula | ByKernel | InChunks
 
 def within(budget: int, path: Path, x: Inputs, held: tuple[int, ...], splits_rows: bool) -> Path:
     """`path`, in chunks if it stores a tensor, of shape `held`, of more than `budget` entries."""
-    entries, chunks = math.prod(held), []
+    entries, chunks = math.prod(held), list[tuple[int, int]]()
     for dim, units in enumerate(_units(x)[: 2 + splits_rows]):
         if entries > budget and units > 1 and held[dim] > 1:
             size = max(budget * units // entries, 1)

@@ -45,9 +45,8 @@ class Prober:
         return Changes(biases=biases, added_masks=added, **{x: getattr(scores, x) for x in fields})
 
     def guess(self, changes: Changes) -> Guess:
-        patterns = [term.pattern for term in changes.added_masks] + [changes.sees] * bool(
-            changes.sees
-        )
+        patterns = [term.pattern for term in changes.added_masks]
+        patterns += [changes.sees] if changes.sees else []
         if not patterns:
             return Guess("certain")
         used, sources = self._used(patterns)

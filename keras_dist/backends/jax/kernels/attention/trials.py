@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -31,7 +32,7 @@ _NAMES = (
 class _Leaf:
     number: int
 
-    def __call__(self, _: None, leaves: list[Tensor]) -> Tensor:
+    def __call__(self, _: None, leaves: Sequence[Tensor]) -> Tensor:
         return leaves[self.number][..., 0]
 
     @property

@@ -1,0 +1,149 @@
+"""The kernels, collectives and times in steps for H100s. Nothing runs."""
+
+import re
+from collections import Counter
+
+import keras
+import numpy as np
+import pytest
+
+import keras_dist as kd
+from integration_tests.compile_only import lowered_steps, shaped, wide
+from integration_tests.kernel_cases import LAYERS, attending
+from integration_tests.language_models import batch, causal_lm
+from keras_dist.backends.jax import compiler
+
+
+def sharded(topology="h100-8", axis="tensor", size=1, **options):
+    mesh = kd.DeviceMesh((-1, size), ("fsdp", axis), kd.gpu_devices(topology))
+    return kd.FullyShardedDataParallel(
+        mesh, batch_dim_name="fsdp", **{f"{axis}_axis": axis}, **options
+    )
+
+
+def dry_run(build, x, y, distribution=None):
+    return kd.dry_run(build, x, y, distribution=distribution or sharded(), verbose=False)
+
+
+def cudnn_calls(text):
+    """How many there are of each pass and mask type."""
+    pattern = r'custom_call @"?__cudnn\$fmha\w*?(Backward)?"?\(.*?mask_type\W+(?:22\W+22)?([A-Z_]+)'
+    return Counter(re.findall(pattern, text))
+
+
+@pytest.mark.keras_hub
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+def test_llama_has_one_causal_call_for_an_ordinary_batch_and_three_sites_in_all(axis):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    distribution = sharded("h100-4", axis, 2)
+    report = dry_run(lambda: causal_lm("Llama", 1, 256), *batch(2, 2048), distribution)
+    sites = {"PADDING_CAUSAL": 2, "NO_MASK": 1}  # Padding behind, in front, and with holes.
+    expected = {(way, kind): count for way in ("", "Backward") for kind, count in sites.items()}
+    assert cudnn_calls(report.lowered.as_text()) == expected
+    assert list(report.attention.values()) == ["cuDNN, causal, with the lengths of padded rows"]
+    assert "cuDNN, causal" in str(report) and report.to_dict()["attention"] == report.attention
+
+
+@pytest.mark.keras_hub
+def test_soft_cap_takes_tokamax_with_each_layers_window():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    options = {"attention_logit_soft_cap": 50, "use_sliding_window_attention": True}
+    report = dry_run(
+        lambda: causal_lm("Gemma", 2, 512, sliding_window_size=256, **options), *batch(8, 1024)
+    )
+    kinds = [path.partition(", with")[0] for path in report.attention.values()]
+    assert kinds == ["tokamax, causal in a window of 256", "tokamax, causal"]
+    assert "mosaic_gpu" in report.lowered.as_text() and not cudnn_calls(report.lowered.as_text())
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_keras_layer_lowers_to_at_most_three_calls(name):
+    x = [np.zeros((8, 1024, 32), "float32"), np.ones((8, 1024), "int32")]
+    (step,) = lowered_steps(
+        lambda: attending(LAYERS[name], "mixed_bfloat16", 1024),
+        sharded(remat=None),
+        lambda model: model.train_on_batch(x, np.zeros((8, 1024, 4), "float32")),
+    )
+    calls = cudnn_calls(step.as_text())
+    assert calls["", "PADDING_CAUSAL"] == calls["Backward", "PADDING_CAUSAL"] > 0
+    assert calls.total() <= 2 * 3
+
+
+@pytest.mark.parametrize(("topology", "has_kernel"), [("h100-2", True), ("a100-2", False)])
+def test_experts_take_a_grouped_matmul_from_hopper_on(topology, has_kernel):
+    def build():
+        experts = kd.layers.MixtureOfExperts(8, 2, 128, dtype="mixed_bfloat16")
+        model = keras.Sequential([keras.Input((256, 128)), experts])
+        model.compile("sgd", "mse")
+        return model
+
+    x = shaped(8, 256, 128)
+    report = dry_run(build, x, x, sharded(topology, "expert", 2))
+    assert ("mosaic_gpu" in report.lowered.as_text()) == has_kernel
+    assert report.model_flops == pytest.approx(8 * 2 * (8 * 256 * 2) * 128**2, rel=0.15)
+
+
+@pytest.mark.parametrize(("topology", "count"), [("h100-2", 5), ("l4-2", 5), ("a100-2", 0)])
+def test_float8_model_gets_float8_matmuls_where_they_exist(topology, count):
+    def build():
+        model = wide(512, "mixed_bfloat16")
+        model.quantize("float8")
+        model.compile("sgd", "mse")
+        return model
+
+    x = shaped(1024, 512)
+    text = dry_run(build, x, x, sharded(topology)).compiled.as_text()
+    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == count
+
+
+@pytest.mark.keras_hub
+def test_every_kind_of_step_gets_the_compilers_options(monkeypatch):
+    marker = {"xla_cpu_enable_fast_min_max": False}
+    seen, (x, y) = {}, batch(4)
+
+    def recording(backend, module, devices, options, *args, **kwargs):
+        name = str(module.operation.attributes["sym_name"]).strip('"')
+        seen[name] = dict(options.env_option_overrides)
+        return original(backend, module, devices, options, *args, **kwargs)
+
+    from jax._src import compiler as jax_compiler
+
+    original = jax_compiler.compile_or_get_cached
+    monkeypatch.setattr(jax_compiler, "compile_or_get_cached", recording)
+    monkeypatch.setattr(compiler, "step_options", lambda *_, **__: marker)
+    with kd.DataParallel().scope():
+        model = causal_lm("Llama", 1)
+    model.evaluate(x, y, verbose=0)
+    model.predict(x, verbose=0)
+    model.generate(x, stop_token_ids=None)
+    for kind in ("test", "predict", "generate"):
+        assert [own for name, own in seen.items() if kind in name] == [marker]
+
+
+def many_words(words):
+    model = keras.Sequential([keras.Input((1024,), dtype="int32")])
+    model.add(keras.layers.Embedding(words, 256, dtype="mixed_bfloat16"))
+    model.add(keras.layers.Dense(words, dtype="mixed_bfloat16"))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def test_loss_is_fused_only_for_memory_and_then_has_no_collective_for_each_tile():
+    x = shaped(64, 1024, dtype="int32")
+    plain = dry_run(lambda: many_words(65536), x, x)
+    fused = dry_run(lambda: many_words(65536), x, x, sharded(memory_limit=plain.peak_bytes // 2))
+    assert plain.loss.startswith("plain") and fused.loss.startswith("fused") and fused.fits
+    counts = [sum(each.count for each in report.collectives) for report in (plain, fused)]
+    assert counts[1] <= counts[0] + 2 and plain.step_seconds < fused.step_seconds
+
+
+def test_estimate_shows_the_wait_that_a_small_batch_cannot_hide():
+    def report_for(rows):
+        x = shaped(rows, 4096)
+        return dry_run(lambda: wide(4096, "mixed_bfloat16"), x, x)
+
+    small, large = report_for(64), report_for(2**19)
+    moved = sum(each.bytes for each in small.collectives) * 7 / 8
+    assert small.step_seconds > small.exposed_seconds > moved / 450e9 / 2  # NVLink's rate each way.
+    assert small.mfu < 0.05 and 0.3 < large.mfu < 0.9
+    assert large.exposed_seconds / large.step_seconds < 0.1

@@ -1,0 +1,116 @@
+"""What only a GPU can show. `make test-gpu` runs these on one or more, with nothing emulated.
+
+Any other run takes one case of each on CPUs, with emulated kernels, so that they stay in order.
+"""
+
+import math
+import re
+
+import jax
+import keras
+import numpy as np
+import pytest
+
+import keras_dist as kd
+from integration_tests import emulated_gpu, families_test
+from integration_tests.compile_only import wide
+from integration_tests.experts_test import Dense
+from integration_tests.kernel_cases import (
+    CASES,
+    LAYERS,
+    assert_near,
+    assert_same_gradients,
+    check_case,
+    check_layer,
+    in_half_precision,
+)
+from integration_tests.language_models import batch, causal_lm
+from integration_tests.parity import mesh_of, normal, twins
+from keras_dist.backends import backend
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _kernels(request, monkeypatch):
+    if not request.config.option.gpu:
+        emulated_gpu.emulate(monkeypatch, "cudnn", "tokamax")
+        emulated_gpu.without_trials(monkeypatch)
+
+
+def sharded(axis="tensor", **options):
+    """Over up to four devices. That axis takes two, if there are two."""
+    count = math.gcd(jax.device_count(), 4)
+    size = min(count, 2)
+    mesh = mesh_of(fsdp=count // size, **{axis: size})
+    return kd.FullyShardedDataParallel(
+        mesh, batch_dim_name="fsdp", **{f"{axis}_axis": axis}, **options
+    )
+
+
+def is_by_kernel(path):
+    """Before Ampere there is none."""
+    has_none = getattr(jax.devices()[0], "compute_capability", "") in ("7.0", "7.5")
+    return has_none or bool(re.match("cuDNN|tokamax", path))
+
+
+def test_every_kernel_passes_its_trial(request):
+    trials = backend().kernel_trials(sharded().abstract_mesh)[0]
+    chosen = trials if request.config.option.gpu else trials[:1]
+    assert {str(trial): fault for trial in chosen if (fault := trial.fault())} == {}
+
+
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+@pytest.mark.parametrize("name", CASES)
+def test_attention_equals_the_formula(name, axis, monkeypatch):
+    path = check_case(CASES[name], sharded(axis), monkeypatch)
+    assert is_by_kernel(path) or "takes no soft cap and tokamax" in path
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_has_one_devices_gradients(name, request):
+    assert is_by_kernel(check_layer(name, sharded(), 1024 if request.config.option.gpu else 128))
+
+
+@pytest.mark.keras_hub
+@pytest.mark.parametrize("name", ["Llama", "Gemma", "Mistral", "GptOss", "Qwen3Moe", "Bert", "T5"])
+def test_family_has_one_devices_gradients(name):
+    reference, model = twins(lambda: in_half_precision(name, 128), sharded(remat="full"))
+    assert_same_gradients(reference, model, *families_test.batch_for(model, 128), tolerance=0.1)
+
+
+@pytest.mark.parametrize("tilt", [0, 3], ids=["even", "uneven"])
+def test_experts_have_the_definitions_gradients(tilt):
+    def build():
+        experts = next(kinds)(8, 2, 128, dtype="mixed_bfloat16")
+        model = keras.Sequential([keras.Input((256, 128)), experts])
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+        return model
+
+    kinds = iter([Dense, kd.layers.MixtureOfExperts])
+    x, y = normal(4, 256, 128) + tilt, normal(4, 256, 128, seed=1)
+    assert_same_gradients(*twins(build, sharded("expert")), x, y, tolerance=0.1)
+
+
+def test_float8_model_trains_as_on_one_device():
+    def build():
+        model = wide(256, "mixed_bfloat16")
+        model.quantize("float8")
+        model.compile("sgd", "mse")
+        return model
+
+    models, x = twins(build, sharded()), normal(256, 256)
+    expected, actual = (m.fit(x, x, 256, 3, verbose=0).history["loss"] for m in models)
+    assert_near(actual, expected)
+    assert actual[-1] < actual[0]
+
+
+@pytest.mark.keras_hub
+def test_evaluate_predict_and_generate_agree_with_one_device():
+    (x, y), results = batch(4, 32), []
+    with jax.default_matmul_precision("highest"):
+        for model in twins(lambda: causal_lm("Llama", 1), sharded()):
+            tokens = model.generate(x, stop_token_ids=None)["token_ids"]
+            results.append((tokens, model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)))
+    np.testing.assert_array_equal(results[1][0], results[0][0])
+    assert_near(results[1][1:], results[0][1:], 1e-4)
