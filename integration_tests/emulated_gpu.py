@@ -104,6 +104,28 @@ def cudnn_attention(query, key, value, bias, *, mask, q_seqlen, kv_seqlen, q_off
     return results if options["return_residual"] else results[0]
 
 
+def mosaic_gradients(statistics, output, upstream, q, k, v, *, bias, mask, **options):
+    """As the kernel takes them, from what it is given. tokamax's XLA ops would ignore `output`."""
+    cap, sees = options["logits_soft_cap"], mask.as_array(q.shape[1], k.shape[1])
+
+    def repeated(x):
+        return jnp.repeat(x.astype("float32"), q.shape[2] // x.shape[2], 2)
+
+    def scores_of(q, k, bias):
+        scores = jnp.einsum("bthd,bshd->bhts", repeated(q), repeated(k)) * options["logits_scale"]
+        scores = scores if bias is None else scores + bias
+        scores = scores if cap is None else cap * jnp.tanh(scores / cap)
+        return jnp.where(True if sees is None else sees, scores, -jnp.inf)
+
+    scores, pull_back = jax.vjp(scores_of, q, k, bias)
+    weights = jnp.exp(scores - statistics[0][..., None]) / statistics[1][..., None]
+    gains = jnp.einsum("bthd,bshd->bhts", repeated(upstream), repeated(v))
+    means = jnp.einsum("bthd,bthd->bht", repeated(upstream), repeated(output))[..., None]
+    found = dict(zip(("q", "k", "bias"), pull_back(weights * (gains - means)), strict=True))
+    by_head = jnp.einsum("bhts,bthd->bshd", weights, repeated(upstream))
+    return found | {"v": jax.vjp(repeated, v)[1](by_head)[0]}
+
+
 @dataclass(frozen=True)
 class Broken:
     """An attention kernel that fails to "compile", or has one of its results a tenth too large."""
@@ -135,7 +157,7 @@ def emulate(monkeypatch, *names, gpu=H100):
     monkeypatch.setattr(library, "dot_product_attention", cudnn_attention)
     if "tokamax" in names:
         base = tokamax_library.internal("ops.attention.base")
-        by_xla = base.DotProductAttention(vjp=base.DotProductAttentionVjp())
+        by_xla = base.DotProductAttention(vjp=mosaic_gradients)
         monkeypatch.setattr(mosaic, "operation", lambda: by_xla)
     monkeypatch.setattr(choice, "kernels_for", lambda _: [kernels[name] for name in names])
 

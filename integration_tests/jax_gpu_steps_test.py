@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+import jax
+import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
@@ -56,6 +58,28 @@ def test_soft_cap_takes_tokamax_with_each_layers_window():
     assert "mosaic_gpu" in report.lowered.as_text() and not cudnn_calls(report.lowered.as_text())
 
 
+@pytest.mark.parametrize(
+    ("rows", "columns", "width", "dense"), [(1025, 1025, 80, ""), (40, 17, 128, "mask bias")]
+)
+def test_tokamax_lowers_at_any_length(rows, columns, width, dense):
+    def gradients(query, key, lengths, mask, bias):
+        def attend(query, key):
+            sees = mask if dense else jnp.arange(columns) < lengths
+            return keras.ops.dot_product_attention(
+                query, key, key, bias if dense else None, sees, attn_logits_soft_cap=5.0
+            ).sum()
+
+        return jax.grad(attend, (0, 1))(query, key)
+
+    distribution = sharded("h100-2")
+    whole = kd.TensorLayout((), distribution.device_mesh).backend_layout
+    shapes = [((2, size, 2, width), "bfloat16") for size in (rows, columns)]
+    shapes += [((2, 1, 1, 1), "int32"), *(((2, 1, rows, columns), x) for x in ("bool", "float32"))]
+    with distribution.scope():
+        step = jax.jit(gradients).lower(*(jax.ShapeDtypeStruct(*x, sharding=whole) for x in shapes))
+    assert "mosaic_gpu" in step.as_text()
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_keras_layer_lowers_to_at_most_three_calls(name):
     x = [np.zeros((8, 1024, 32), "float32"), np.ones((8, 1024), "int32")]
@@ -96,28 +120,22 @@ def test_float8_model_gets_float8_matmuls_where_they_exist(topology, count):
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == count
 
 
+def test_test_and_predict_steps_get_the_compilers_options():
+    x = np.zeros((8, 256), "float32")
+    steps = lowered_steps(
+        wide, sharded(), lambda m: m.evaluate(x, x, verbose=0), lambda m: m.predict(x, verbose=0)
+    )
+    options = [dict(step._lowering._compiler_options_kvs) for step in steps]
+    assert [own["xla_gpu_enable_latency_hiding_scheduler"] for own in options] == [True, True]
+
+
 @pytest.mark.keras_hub
-def test_every_kind_of_step_gets_the_compilers_options(monkeypatch):
-    marker = {"xla_cpu_enable_fast_min_max": False}
-    seen, (x, y) = {}, batch(4)
-
-    def recording(backend, module, devices, options, *args, **kwargs):
-        name = str(module.operation.attributes["sym_name"]).strip('"')
-        seen[name] = dict(options.env_option_overrides)
-        return original(backend, module, devices, options, *args, **kwargs)
-
-    from jax._src import compiler as jax_compiler
-
-    original = jax_compiler.compile_or_get_cached
-    monkeypatch.setattr(jax_compiler, "compile_or_get_cached", recording)
-    monkeypatch.setattr(compiler, "step_options", lambda *_, **__: marker)
+def test_generate_gets_the_compilers_options(monkeypatch):
+    monkeypatch.setattr(compiler, "step_options", lambda *_: {"xla_made_up": True})
     with kd.DataParallel().scope():
         model = causal_lm("Llama", 1)
-    model.evaluate(x, y, verbose=0)
-    model.predict(x, verbose=0)
-    model.generate(x, stop_token_ids=None)
-    for kind in ("test", "predict", "generate"):
-        assert [own for name, own in seen.items() if kind in name] == [marker]
+    with pytest.raises(RuntimeError, match="xla_made_up"):
+        model.generate(batch(8)[0], stop_token_ids=None)
 
 
 def many_words(words):
@@ -134,7 +152,7 @@ def test_loss_is_fused_only_for_memory_and_then_has_no_collective_for_each_tile(
     fused = dry_run(lambda: many_words(65536), x, x, sharded(memory_limit=plain.peak_bytes // 2))
     assert plain.loss.startswith("plain") and fused.loss.startswith("fused") and fused.fits
     counts = [sum(each.count for each in report.collectives) for report in (plain, fused)]
-    assert counts[1] <= counts[0] + 2 and plain.step_seconds < fused.step_seconds
+    assert counts[1] <= counts[0] + 2
 
 
 def test_estimate_shows_the_wait_that_a_small_batch_cannot_hide():

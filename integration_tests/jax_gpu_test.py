@@ -147,7 +147,7 @@ def attending(length, groups):
     [
         ("h100-4", 32, 1, False, True),
         ("h100-4", 32, 2, True, True),
-        ("h100-4", 1025, 2, False, False),
+        ("h100-4", 1025, 2, False, True),
         ("t4-4", 32, 2, False, False),
     ],
 )

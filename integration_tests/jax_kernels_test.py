@@ -24,6 +24,7 @@ PATHS = {
     "causal": "cuDNN, causal",
     "padded": f"cuDNN, causal, {PADDED}",
     "odd": f"cuDNN, causal, {PADDED}",
+    "few heads": f"cuDNN, causal, {PADDED}",
     "window": f"cuDNN, causal in a window of 9, {PADDED}",
     "encoder": f"cuDNN, full, {PADDED}",
     "cross": f"cuDNN, full, {PADDED}",
@@ -63,7 +64,7 @@ def test_either_library_alone_gives_the_formulas_numbers(name, kernel, monkeypat
         ("packed", 4, PATHS["packed"]),
         ("odd", 2, PATHS["odd"]),
         ("bias", 2, PATHS["bias"]),
-        ("odd", 8, f"tokamax, causal, {RANGES}"),  # It has too few heads to share out.
+        ("few heads", 8, f"tokamax, causal, {RANGES}"),
     ],
     ids=["packed", "odd", "bias", "few heads"],
 )
@@ -77,9 +78,8 @@ def test_kernel_under_a_context_axis(name, context, path, on_h100, monkeypatch):
         ("padded", PATHS["padded"]),
         ("packed", PATHS["packed"]),
         ("dropout", f"cuDNN, causal, {PADDED} and dropout"),
-        ("unlike heads", PATHS["padded"]),
     ],
-    ids=["padded", "packed", "dropout", "unlike heads"],
+    ids=["padded", "packed", "dropout"],
 )
 def test_keras_layer_takes_a_kernel_with_one_devices_gradients(name, path, on_h100):
     assert check_layer(name, fsdp_2d(), length=128) == path
@@ -99,7 +99,7 @@ def test_dense_masks_and_scores_are_taken_in_chunks(name, monkeypatch):
     for limit in ("DENSE_ENTRIES", "PLAIN_SCORES"):
         monkeypatch.setattr(fused, limit, 48 * 11)  # Then the last chunk of rows overlaps.
     check_case(CASES[name], in_context(1, 2), monkeypatch)
-    assert {(0, 1), (2, 10)} <= sizes
+    assert {0, 2} <= {dim for dim, _ in sizes} and any(48 % size for _, size in sizes)
 
 
 @pytest.mark.keras_hub

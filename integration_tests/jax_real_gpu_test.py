@@ -75,7 +75,7 @@ def test_layer_has_one_devices_gradients(name, request):
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["Llama", "Gemma", "Mistral", "GptOss", "Qwen3Moe", "Bert", "T5"])
 def test_family_has_one_devices_gradients(name):
-    reference, model = twins(lambda: in_half_precision(name, 128), sharded(remat="full"))
+    reference, model = twins(lambda: in_half_precision(name, 128), sharded())
     assert_same_gradients(reference, model, *families_test.batch_for(model, 128), tolerance=0.1)
 
 

@@ -37,10 +37,11 @@ def test_right_kernel_passes_and_any_wrong_result_fails(number, monkeypatch):
     assert wrong in dataclasses.replace(trial, kernel=Broken(trial.kernel, wrong)).fault()
 
 
-def test_tpu_kernels_pass_their_trials(monkeypatch):
+@pytest.mark.parametrize("number", range(7))
+def test_tpu_kernels_pass_their_trials(number, monkeypatch):
     monkeypatch.setattr(choice, "kernels_for", lambda _: [Splash(interpret=True)])
     monkeypatch.setattr(grouped_matmul, "kernel_for", lambda *_: Megablox(interpret=True))
-    assert [trial.fault() for trial in trials()] == [None] * 7
+    assert len(trials()) == 7 and trials()[number].fault() is None
 
 
 def test_grouped_matmul_that_ignores_the_sizes_fails():

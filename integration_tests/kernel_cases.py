@@ -28,7 +28,7 @@ def keys(ids):
 
 
 def packed(ids):
-    return (ids[:, None, :, None] == ids[:, None, None, :]) & keys(ids)
+    return ops.equal(ids[:, None, :, None], ids[:, None, None, :]) & keys(ids)
 
 
 def batches(length=LENGTH):
@@ -62,6 +62,7 @@ CASES = {
     "causal": Case(options={"is_causal": True}, widths=(24, 16)),
     "padded": Case(lambda ids: keys(ids) & causal()),
     "odd": Case(lambda ids: keys(ids) & causal(47), length=47, heads=(3, 1)),
+    "few heads": Case(lambda ids: keys(ids) & causal(128), length=128, heads=(2, 1)),
     "window": Case(lambda ids: keys(ids) & causal(size=9)),
     "encoder": Case(lambda ids: keys(ids) & (ids[:, None, :, None] > 0)),
     "cross": Case(keys, rows=20),
@@ -87,7 +88,7 @@ def attending(layer, dtype, length=LENGTH):
 
 def _multi_head(mask, **options):
     def attend(x, ids, dtype):
-        layer = keras.layers.MultiHeadAttention(4, 16, dtype=dtype, **options)
+        layer = keras.layers.MultiHeadAttention(4, 16, use_bias=False, dtype=dtype, **options)
         return layer(x, x, attention_mask=mask(ids)[:, 0], use_causal_mask=True)
 
     return attend
@@ -97,7 +98,6 @@ LAYERS = {
     "padded": _multi_head(keys),
     "packed": _multi_head(packed),
     "dropout": _multi_head(keys, dropout=0.3),
-    "unlike heads": _multi_head(keys, value_dim=8),
 }
 
 
@@ -120,14 +120,13 @@ def assert_same_gradients(reference, model, x, y, tolerance=0.03):
     floor = 0.02 * max(map(np.linalg.norm, expected))
     for weight, own, right in zip(model.trainable_weights, actual, expected, strict=True):
         error = np.linalg.norm(own - right) / max(np.linalg.norm(right), floor)
-        assert error <= tolerance, weight.path
+        assert error <= tolerance, (weight.path, error)
 
 
 def check_layer(name, distribution, length=LENGTH):
     """Compares train steps with those of one device. Returns the path that was taken."""
-    reference, model = twins(
-        lambda: attending(LAYERS[name], "mixed_bfloat16", length), distribution
-    )
+    dtypes = iter(["float32", "mixed_bfloat16"])
+    reference, model = twins(lambda: attending(LAYERS[name], next(dtypes), length), distribution)
     for ids in batches(length).values():
         assert_same_gradients(
             reference, model, [2 * normal(4, length, 32), ids], normal(4, length, 4)

@@ -69,6 +69,16 @@ _ON_BOTH = [
 ]
 _BY_BACKEND = {
     "jax": [
+        r"test_either_library_alone.*\[(?!tokamax-odd|cudnn-both)",
+        r"test_mask_reaches_a_kernel.*\[(unmasked|few|causal|padded|cross|packed\]|packed enc|both)",
+        r"test_kernel_under_a_context_axis\[(odd|bias)|test_keras_layer_takes.*\[(?!dropout)",
+        r"test_family_takes_a_kernel.*\[(?!GptOss)|test_dense_masks_and_scores.*\[prefix",
+        r"test_right_kernel_passes.*\[(?!4\]|7\])|test_tpu_kernels_pass.*\[(?!1\]|6\])",
+        r"test_attention_equals_the_formula\[(?!window-context)|test_layer_has_one_devices_gradients\[(?!packed)",
+        r"test_family_has_one_devices_gradients\[(?!Gemma)|definitions_gradients\[even",
+        r"test_llama_has_one_causal.*\[tensor|test_keras_layer_lowers.*\[(padded|dropout)",
+        r"test_float8_model_gets.*\[l4|grouped_matmul_from_hopper_on\[a100|only_the_needed_rows.*even",
+        r"test_tpu_kernel_equals_the_formula\[(causal|cross|both|window)|test_tokamax_lowers.*\[40",
         r"auto_parallel_test.*one_devices_numbers\[(llama|manual region)",
         r"test_backbones\[ResNet",
         r"test_half_precision_attention_compiles\[t4",
@@ -92,8 +102,7 @@ _BY_BACKEND = {
         r"test_layer_with_a_region_trains|test_llama_block_has_two_all_reduces_forward\[2",
         r"test_head_gives_one_devices_numbers\[lora|test_loss_scaling_in_half",
         r"test_key_value_cache_is_sharded|test_model_and_plan_go_on|test_data_sources",
-        r"test_kernel_equals_the_definition\[even|test_scenario_passes.*\[nested_loops",
-        r"only_the_keys_in_view.*\[blind|test_tpu_kernel_equals_the_formula\[static",
+        r"test_scenario_passes.*\[nested_loops",
         r"test_batch_that_does_not_divide\[65|test_half_precision_attention_compiles.*32-1",
     ],
     "tensorflow": [
@@ -147,7 +156,9 @@ _ON_OTHER_VERSIONS = [
     r"test_full_remat_gives_one_devices_numbers\[busy|test_like_blocks_compile.*\[summing",
     r"test_head_gives_one_devices_numbers\[tied",
     r"test_region_of_a_functional_model|one_devices_numbers\[mlp",
-    r"test_op_equals_the_formula\[bias-2d|test_users_see_only|over_padding.*rules|test_tpu_kernel_equals_the_formula\[dense",
+    r"test_op_equals_the_formula\[bias-2d|test_users_see_only|over_padding.*rules",
+    r"test_tpu_kernel_equals_the_formula\[prefix|test_mask_reaches_a_kernel.*\[(packed w|capped)",
+    r"test_keras_layer_lowers|test_tokamax_lowers|grouped_matmul_from_hopper|test_estimate_shows",
     r"test_scenario_passes.*\[(files|orbax|idle_watcher)",
 ]
 

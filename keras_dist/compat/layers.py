@@ -34,6 +34,17 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
+    """As `all_layers`, which lists a sublayer's own sublayers backwards."""
+    found: dict[int, keras.Layer] = {}
+    pending = [layer]
+    while pending:
+        if id(own := pending.pop()) not in found:
+            found[id(own)] = own
+            pending += reversed(own._layers)
+    return list(found.values())
+
+
 def was_made_under_remat(layer: keras.Layer) -> bool:
     return layer._remat_mode is not None
 

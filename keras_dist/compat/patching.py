@@ -85,7 +85,7 @@ def install() -> None:
 
 def _found(patch: Patch) -> list[tuple[object, str]]:
     try:
-        return list(places_of(patch))
+        return list(dict.fromkeys(places_of(patch)))  # Or one would be wrapped many times.
     except ImportError as error:
         if patch.optional is None:
             raise

@@ -108,7 +108,7 @@ def _rearranged(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Or
 
 
 def _made(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Origin:
-    if name == "iota":
+    if name == "iota" and x.ndim > 1:  # One of a single dimension would be its own origin.
         dim = params["dimension"]
         return View(jnp.arange(x.shape[dim], dtype=x.dtype), [dim])
     if name == "cumsum" and not params["reverse"] and (step := _filling(operands[0])) is not None:

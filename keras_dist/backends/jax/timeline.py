@@ -9,6 +9,7 @@ That timeline has gaps, so the final program is replayed with its durations wher
 Whatever is missing is priced from its bytes and FLOPs, and from the chip's figures.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -24,6 +25,8 @@ _KERNEL_SHARE = 0.5
 """Of the peak FLOPs. In the FlashAttention-3 paper, cuDNN gets 400 to 600 TFLOPs from an H100."""
 # What XLA's measured tables give large ops on an H100, as shares of the data sheet's figures.
 _MATMUL_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.75, 0.9, 0.6
+_WORST_TUNED = 2
+"""Without a GPU, XLA cannot tune a matmul's tiles, and prices some at 50 times their roofline."""
 _LAUNCH_SECONDS, _HOST_TRIP_SECONDS = 1e-6, 1e-5
 _SMALLEST_GAP = 1.5
 """In microseconds. A longer one between two ops is spent waiting."""
@@ -132,10 +135,11 @@ class Replay:
         is_placeholder = each.opcode.endswith("-start") or (
             each.opcode == "custom-call" and not flops
         )
-        if span and not is_placeholder and span.end - span.start >= flops / self._chip.flops:
-            return Timing(span.end - span.start, 0)
         moving = self._program.bytes_moved(each) / (_MEMORY_SHARE * self._chip.memory_bandwidth)
-        return Timing(max(moving, flops / (_MATMUL_SHARE * self._chip.flops)) + _LAUNCH_SECONDS, 0)
+        ours = max(moving, flops / (_MATMUL_SHARE * self._chip.flops)) + _LAUNCH_SECONDS
+        if not span or is_placeholder or span.end - span.start < flops / self._chip.flops:
+            return Timing(ours, 0)
+        return Timing(min(span.end - span.start, _WORST_TUNED * ours if flops else math.inf), 0)
 
     def _collective_seconds(
         self, start: Instruction, collective: Instruction, done: Instruction | None

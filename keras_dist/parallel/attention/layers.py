@@ -128,7 +128,7 @@ def _note_path(path: str) -> None:
 def paths_in(model: keras.Layer) -> dict[str, str]:
     """For each attention layer's path, how its latest trace computed it, and why."""
     found: dict[str, str] = {}
-    for layer in compat.all_layers(model):
+    for layer in compat.layers_in_order(model):
         if path := layer_record(layer).attention:
             name = compat.scope_path(layer) or layer.name
             copies = sum(key.partition("#")[0] == name for key in found)

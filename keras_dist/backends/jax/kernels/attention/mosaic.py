@@ -10,7 +10,11 @@ from keras_dist.backends.jax import gpus
 from keras_dist.backends.jax.kernels import tokamax_library
 from keras_dist.backends.jax.kernels.attention.calls import Call, Operands
 from keras_dist.backends.jax.kernels.attention.masks import Band
+from keras_dist.backends.jax.kernels.shapes import padded, rounded_up
 from keras_dist.core.types import Tensor
+
+_BLOCK = 128
+"""The kernel takes ranges and masks only for whole blocks of tokens."""
 
 
 @functools.cache
@@ -36,34 +40,49 @@ class Mosaic:
         return next((reason for reason, applies in reasons.items() if applies), None)
 
     def forward(self, call: Call, x: Operands) -> tuple[Tensor, Tensor]:
+        rows, options = x.query.shape[1], _options(call, x)
         with tokamax_library.tracing_for(call.device):
-            output, (top, total) = operation()(*x[:3], return_residuals=True, **_options(call, x))
-        return output, top + jnp.log(total)
+            output, (top, total) = operation()(
+                *map(_in_blocks, x[:3]), return_residuals=True, **options
+            )
+        return output[:, :rows], (top + jnp.log(total))[..., :rows]
 
     def backward(
         self, call: Call, x: Operands, output: Tensor, lse: Tensor, upstream: Tensor
     ) -> tuple[Tensor, ...]:
+        rows, columns = x.query.shape[1], x.key.shape[1]
+        lse = padded(lse, {2: rounded_up(rows, _BLOCK)})
+        saved = (lse, jnp.ones_like(lse)), _in_blocks(output), _in_blocks(upstream)
         with tokamax_library.tracing_for(call.device):
-            bound = operation().bind(*x[:3], **_options(call, x))
+            bound = operation().bind(*map(_in_blocks, x[:3]), **_options(call, x))
             options = {name: x for name, x in bound.kwargs.items() if name != "return_residuals"}
-            saved = lse, jnp.ones_like(lse)
-            found = operation().vjp(saved, output, upstream, *bound.args, **options)
-        return tuple(found[name] for name in ("q", "k", "v", "bias"))
+            found = operation().vjp(*saved, *bound.args, **options)
+        bias = None if x.bias is None else found["bias"][..., :rows, :columns]
+        return found["q"][:, :rows], found["k"][:, :columns], found["v"][:, :columns], bias
+
+
+def _in_blocks(x: Tensor) -> Tensor:
+    return padded(x, {1: rounded_up(x.shape[1], _BLOCK)})
 
 
 def _options(call: Call, x: Operands) -> dict[str, Any]:
-    (_, rows, *_), columns, keys = x.query.shape, x.key.shape[1], x.structure
-    is_causal, ranges = call.band == Band(None, 0), {}
-    if call.band != Band() and not is_causal:
+    """Added queries see some keys, and added keys are hidden from the real queries."""
+    rows, columns, keys = x.query.shape[1], x.key.shape[1], x.structure
+    tall, wide = rounded_up(rows, _BLOCK), rounded_up(columns, _BLOCK)
+    is_causal, ranges = call.band == Band(None, 0) and (rows <= columns or wide == columns), {}
+    if call.form == "band" and not is_causal and (call.band != Band() or wide > columns):
         keys = call.band.around(jnp.arange(rows, dtype="int32")[None], 0, columns)
     if keys is not None:
-        first, end = jnp.broadcast_arrays(*(jnp.asarray(each, "int32") for each in keys))
-        ranges = {"k_start": first[:, None], "k_end": end[:, None]}
-    mask = tokamax_library.internal("ops.attention.base").Mask(
-        x.mask, is_causal=is_causal, **ranges
-    )
+        shape = jnp.broadcast_shapes((1, rows), *map(jnp.shape, keys))
+        first, end = (jnp.broadcast_to(jnp.asarray(each, "int32"), shape) for each in keys)
+        ranges = {
+            "k_start": padded(first, {1: tall})[:, None],
+            "k_end": padded(end, {1: tall}, 1)[:, None],
+        }
+    dense = padded(padded(x.mask, {3: wide}), {2: tall}, True)
+    mask = tokamax_library.internal("ops.attention.base").Mask(dense, is_causal=is_causal, **ranges)
     return {
-        "bias": x.bias,
+        "bias": padded(x.bias, {2: tall, 3: wide}),
         "mask": mask,
         "logits_scale": call.scale,
         "logits_soft_cap": call.soft_cap,

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -142,4 +143,5 @@ class AttentionTrial:
 
 def _named(output: Tensor, gradients: Inputs) -> dict[str, Tensor]:
     found = output, *gradients[:4], *gradients.leaves[2:]
-    return {name: x for name, x in zip(_NAMES, found, strict=False) if x is not None}
+    # JAX would sort a plain dict, and a wrong output explains wrong gradients.
+    return OrderedDict((name, x) for name, x in zip(_NAMES, found, strict=False) if x is not None)
