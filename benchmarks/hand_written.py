@@ -40,15 +40,15 @@ class Model(NamedTuple):
         return self.head_size or self.width // self.heads
 
 
-def with_price(kernel, flops, backward_cost):
+def with_price(kernel, flops, backward_cost, name=""):
     """Tells the timeline a kernel's FLOPs, as keras-dist does for its own calls."""
 
     def forward(*operands):
-        with priced(flops):
+        with priced(flops, name):
             return jax.vjp(kernel, *operands)
 
     def backward(pull_back, upstream):
-        with priced(backward_cost * flops):
+        with priced(backward_cost * flops, name):
             return pull_back(upstream)
 
     call = jax.custom_vjp(lambda *operands: forward(*operands)[0])
@@ -105,7 +105,7 @@ def mixture(model, x, weights):
     def project(y, name):
         kernel = functools.partial(tokamax.ragged_dot, implementation="mosaic")
         flops = 2 * load * weights[name][0].size
-        return with_price(kernel, flops, 2)(y, weights[name].astype(y.dtype), sizes)
+        return with_price(kernel, flops, 2, name)(y, weights[name].astype(y.dtype), sizes)
 
     y = rows[pairs // model.top_k]
     y = project(jax.nn.silu(project(y, "gate")) * project(y, "up"), "down")

@@ -70,7 +70,7 @@ _ON_BOTH = [
 _BY_BACKEND = {
     "jax": [
         r"test_either_library_alone.*\[(?!tokamax-odd|cudnn-both)",
-        r"test_mask_reaches_a_kernel.*\[(unmasked|few|causal|padded|cross|packed\]|packed enc|both)",
+        r"test_mask_reaches_a_kernel.*\[(?!odd|window|encoder|packed w|prefix|bias|capped)",
         r"test_kernel_under_a_context_axis\[(odd|bias)|test_keras_layer_takes.*\[(?!dropout)",
         r"test_family_takes_a_kernel.*\[(?!GptOss)|test_dense_masks_and_scores.*\[prefix",
         r"test_right_kernel_passes.*\[(?!4\]|7\])|test_tpu_kernels_pass.*\[(?!1\]|6\])",

@@ -31,9 +31,12 @@ def noting_flops(x: Tensor, flops: float) -> Tensor:
     return checkpoint_name(x, f"{_NOTED}{flops}")
 
 
-def priced(flops: float) -> AbstractContextManager[object]:
-    """Kernels that are traced meanwhile do that much work together, which XLA cannot know."""
-    return jax.named_scope(f"kernel_of_{round(flops)}_flops")
+def priced(flops: float, name: str = "") -> AbstractContextManager[object]:
+    """Kernels that are traced meanwhile do that much work together, which XLA cannot know.
+
+    `name` tells apart unlike calls that have one price.
+    """
+    return jax.named_scope(f"{name}kernel_of_{round(flops)}_flops")
 
 
 def expecting(trips: int) -> AbstractContextManager[object]:

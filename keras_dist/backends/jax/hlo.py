@@ -48,11 +48,6 @@ class Instruction(NamedTuple):
         is_kernel = re.search("cudnn.fmha|mosaic_gpu", _attribute(self.line, "custom_call_target"))
         return scopes[: found.end()] if is_kernel and (found := KERNEL_SCOPE.search(scopes)) else ""
 
-    @property
-    def kernel_flops(self) -> float:
-        """Of all kernels in that scope together."""
-        return float(KERNEL_SCOPE.findall(self.kernel_scope)[-1])
-
 
 class Program:
     def __init__(self, text: str) -> None:
@@ -146,9 +141,17 @@ class Program:
 
     def product_flops(self) -> float:
         """Of one device's matmuls and priced kernels."""
-        kernels = {(x.computation, x.kernel_scope): x for x in self._instructions if x.kernel_scope}
-        total = sum(x.kernel_flops * x.runs for x in kernels.values())
-        return total + sum(self._own_flops(x) * x.runs for x in self._instructions)
+        return sum((self.kernel_flops(x) + self._own_flops(x)) * x.runs for x in self._instructions)
+
+    def kernel_flops(self, each: Instruction) -> float:
+        """Its share of its scope's price. Kernels with like results are that scope, run again."""
+        if not (scope := each.kernel_scope):
+            return 0
+        calls = (
+            x for x in self._computations[each.computation].values() if x.opcode == each.opcode
+        )
+        parts = {x.result for x in calls if x.kernel_scope == scope}
+        return float(KERNEL_SCOPE.findall(scope)[-1]) / len(parts)
 
     def _own_flops(self, each: Instruction) -> float:
         summed = _CONTRACTED.search(each.line) if each.opcode in ("dot", "custom-call") else None

@@ -11,7 +11,6 @@ Whatever is missing is priced from its bytes and FLOPs, and from the chip's figu
 
 import math
 import re
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -100,7 +99,6 @@ class Replay:
         now = exposed = link_free = 0.0
         ends: dict[str, float] = {}
         finishes = {x.operands[0]: x for x in instructions if x.opcode.endswith("-done")}
-        calls = Counter(x.kernel_scope for x in instructions)
         for each in instructions:
             if (collective := self._program.collective_in(each)) is not None:
                 seconds = self._collective_seconds(each, collective, finishes.get(each.name))
@@ -112,11 +110,11 @@ class Replay:
                 wait = max(ends.get(each.name if is_waiting else each.operands[0], 0) - now, 0)
                 now, exposed = now + wait, exposed + wait
             elif collective is None:
-                own = self._timing_of(each, calls[each.kernel_scope])
+                own = self._timing_of(each)
                 now, exposed = now + own.seconds, exposed + own.exposed_seconds
         return Timing(now, exposed)
 
-    def _timing_of(self, each: Instruction, calls_in_scope: int) -> Timing:
+    def _timing_of(self, each: Instruction) -> Timing:
         if each.opcode in ("while", "conditional", "call"):
             bodies = [(self.timing(name), runs) for name, runs in self._program.bodies_of(each)]
             seconds, exposed = (sum(own[n] * runs for own, runs in bodies) for n in range(2))
@@ -125,9 +123,7 @@ class Replay:
         if each.opcode in _FREE:
             return Timing(0, 0)
         if each.kernel_scope:
-            return Timing(
-                each.kernel_flops / calls_in_scope / (_KERNEL_SHARE * self._chip.flops), 0
-            )
+            return Timing(self._program.kernel_flops(each) / (_KERNEL_SHARE * self._chip.flops), 0)
         flops = self._program.flops_of(each) / (
             2 if "f8e" in self._program.operand_types(each) else 1
         )

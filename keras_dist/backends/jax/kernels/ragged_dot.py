@@ -30,7 +30,8 @@ class RaggedDot:
         return _multiply(self, flops, share, *given, sizes[:-1])[:, : matrices.shape[2]]
 
     def by_rows(self, rows: Tensor, matrices: Tensor, sizes: Tensor, flops: float) -> Tensor:
-        with tokamax_library.tracing_for(self.device), counted(0), priced(flops):
+        label = "by_" + "x".join(map(str, matrices.shape))
+        with tokamax_library.tracing_for(self.device), counted(0), priced(flops, label):
             library = tokamax_library.internal("ops.ragged_dot.api")
             result = library.ragged_dot(rows, matrices, sizes, implementation=self.implementation)
         # The kernel does not write the rows that belong to no group.
@@ -42,7 +43,7 @@ class RaggedDot:
             if self.implementation == "mosaic" and gpus.capability_of(self.device) >= (10, 0):
                 return in_tiles(rows, upstream, sizes, flops)
             numbers = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
-            with tokamax_library.tracing_for(self.device), priced(flops):
+            with tokamax_library.tracing_for(self.device), priced(flops, f"over_{rows.shape[1]}"):
                 return tokamax_library.internal("ops.ragged_dot.api").ragged_dot_general(
                     rows, upstream, sizes, numbers, implementation=self.implementation
                 )
