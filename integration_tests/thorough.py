@@ -158,6 +158,7 @@ _ON_OTHER_VERSIONS = [
     r"test_region_of_a_functional_model|one_devices_numbers\[mlp",
     r"test_op_equals_the_formula\[bias-2d|test_users_see_only|over_padding.*rules",
     r"test_tpu_kernel_equals_the_formula\[prefix|test_mask_reaches_a_kernel.*\[(packed w|capped)",
+    r"test_check_passes_with_no_other_library",
     r"test_keras_layer_lowers|test_tokamax_lowers|grouped_matmul_from_hopper|test_estimate_shows",
     r"test_scenario_passes.*\[(files|orbax|idle_watcher)",
 ]

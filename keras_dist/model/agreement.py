@@ -8,6 +8,7 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.ownership import spans_processes
+from keras_dist.backends.scopes import is_stand_in
 from keras_dist.cluster import meetings
 from keras_dist.cluster.meetings import checksum
 from keras_dist.core.errors import DisagreementError
@@ -74,7 +75,8 @@ def _check_same_values(infos: list[VariableInfo]) -> None:
     own: dict[str, int] = {}
     for index, info in enumerate(infos):
         placement = placement_of(info.variable)
-        if placement and math.prod(info.shape) and info.record.role != "slot":
+        has_values = math.prod(info.shape) and not is_stand_in(info.variable)
+        if placement and has_values and info.record.role != "slot":
             for device, sample in backend().arrays.samples(info.variable, placement.mesh).items():
                 place = [placement.mesh.shard_index(device, axes) for axes in placement.spec]
                 own[f"{index} {place}"] = checksum(sample.tobytes())
