@@ -17,6 +17,7 @@ _COLUMNS = [
     "CPU seconds",
 ]
 _FULL = {'`remat="full"`': {"remat": "full"}}
+_LEAST = {'`remat="full"`, `fused_loss=True`': {"remat": "full", "fused_loss": True}}
 CASES = {
     "small": {"defaults": {}, "`fused_loss=True`": {"fused_loss": True}},
     "many words": {"defaults": {}, '`memory_limit="4GiB"`': {"memory_limit": "4GiB"}},
@@ -25,9 +26,9 @@ CASES = {
     "experts": {"an expert axis": {"axis": "expert"}},
     "70B": {"8 nodes, defaults": {"nodes": 8}},
     "9B with LoRA": {"defaults": {}},
-    "one sequence": _FULL,
-    "8B at 128k": _FULL,
-    "8B at 256k": _FULL,
+    "one sequence": _LEAST,
+    "8B at 128k": _LEAST,
+    "8B at 256k": _LEAST,
 }
 WITHOUT_PEER = ("70B", "9B with LoRA")
 _FAST = {"remat": False, "loss_tokens": None}

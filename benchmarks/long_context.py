@@ -14,7 +14,7 @@ def rows(lengths):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    lengths = [128, 256, 384, 400, 512]
+    lengths = [384, 448, 512]
     parser.add_argument("--lengths", nargs="+", type=int, default=lengths, help="times 1,024")
     columns = ["Tokens", "Temporaries, GiB", "Peak, GiB", "Fits"]
     measure.print_table(columns, rows(parser.parse_args().lengths))

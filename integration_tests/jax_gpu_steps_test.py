@@ -47,6 +47,14 @@ def test_llama_has_one_causal_call_for_an_ordinary_batch_and_three_sites_in_all(
 
 
 @pytest.mark.keras_hub
+def test_long_sequence_stores_no_mask_and_spends_its_time_in_the_kernel():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    length, distribution = 2**17, sharded("h100-4", "context", 4)
+    report = dry_run(lambda: causal_lm("Llama", 1, 512), *batch(1, length), distribution)
+    assert report.peak_bytes < length**2 / 4 and report.mfu > 0.3
+
+
+@pytest.mark.keras_hub
 def test_soft_cap_takes_tokamax_with_each_layers_window():
     keras.config.set_dtype_policy("mixed_bfloat16")
     options = {"attention_logit_soft_cap": 50, "use_sliding_window_attention": True}

@@ -69,6 +69,7 @@ def test_either_library_alone_gives_the_formulas_numbers(name, kernel, monkeypat
     ids=["packed", "odd", "bias", "few heads"],
 )
 def test_kernel_under_a_context_axis(name, context, path, on_h100, monkeypatch):
+    monkeypatch.setattr(fused, "SHARED_READING", 0)
     assert check_case(CASES[name], in_context(context), monkeypatch).startswith(path)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from keras_dist.backends.trials import Trusts
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes
 from keras_dist.core.types import Tensor
 
 
@@ -66,6 +67,8 @@ class Problem(NamedTuple):
     """Whether several heads share their keys."""
     has_whole_rows: bool
     """False if each device gets only some of the queries."""
+    head_axes: Axes
+    """Those of the mesh that split the heads."""
 
 
 class FusedAttention(Protocol):

@@ -166,6 +166,7 @@ def _fused(
         (key.shape[-1], value.shape[-1]),
         is_grouped=key.shape[HEADS] < shape[HEADS],
         has_whole_rows=mesh.count(own.axes[ROWS]) == 1,
+        head_axes=own.axes[HEADS],
     )
     if isinstance(kernel := kernels.choose(problem, mesh, trusts_under(policy)), str):
         return None, kernel

@@ -122,8 +122,14 @@ def choose(problem: Problem, mesh: Mesh, trusts: Trusts) -> Fused | str:
     )
     last = [] if takes_any and not changes.biases else [ByFormula(changes)]
     share = guess.band.share(rows, columns)
+    is_same_for_all_heads = jax.eval_shape(changes.mask, list(problem.leaves)).shape[1] == 1
     return Fused(
-        changes, (*found, *last), not is_certain, share, _description(found, guess, refusals)
+        changes,
+        (*found, *last),
+        not is_certain,
+        share,
+        _description(found, guess, refusals),
+        problem.head_axes * is_same_for_all_heads,
     )
 
 

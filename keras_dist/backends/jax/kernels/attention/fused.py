@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from keras_dist.backends.jax.autodiff import counted, keep
 from keras_dist.backends.jax.flops import FIRST_BRANCH, noting_flops
 from keras_dist.backends.jax.kernels.attention import paths
-from keras_dist.backends.jax.kernels.attention.masks import Band
+from keras_dist.backends.jax.kernels.attention.masks import Band, Rows
 from keras_dist.backends.jax.kernels.attention.paths import ByFormula, ByKernel, Changes, Inputs
+from keras_dist.core.spec import Axes
 from keras_dist.core.types import Function, Nested, Tensor
 
 DENSE_ENTRIES, PLAIN_SCORES = 2**27, 2**25
 """The most entries of a mask or bias that a kernel gets at once, and of the formula's scores."""
+SHARED_READING = 2**28
 _SWALLOWED = -1e7
 """In an `lse` this low, float32 has lost the sum, so a kernel's gradients would be too large."""
 
@@ -29,6 +31,8 @@ class Fused:
     needed_share: float
     """Of the scores, those that an ordinary batch's mask leaves."""
     description: str
+    mask_axes: Axes = ()
+    """The mesh's axes along which devices have the same mask."""
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, sink: Tensor, leaves: Sequence[Tensor]
@@ -41,7 +45,7 @@ class Fused:
         index: Tensor = 0
         with counted(0):
             if self.reads_mask:
-                rows = self.changes.rows(x.leaves, x.query.shape[1], columns)
+                rows = self._rows(x)
                 fits = [option.fits(rows, columns) for option in self._kernels]
                 index = jnp.argmax(jnp.array([*fits[: len(self.options) - 1], True]))
                 x, index = x._replace(rows=jax.tree.map(keep, rows)), keep(index)
@@ -62,6 +66,20 @@ class Fused:
         with counted(0):
             branches = [self._path(option, x).backward for option in self.options]
             return (_switch(index, branches, x, output, lse, upstream),)
+
+    def _rows(self, x: Inputs) -> Rows:
+        """Reading a very long mask takes a part of the kernel's time, so devices share that out."""
+        rows, columns, axes = x.query.shape[1], x.key.shape[1], self.mask_axes
+        each, rest = divmod(rows, jax.lax.axis_size(axes) if axes else 1)
+        if each == rows or rest or rows * columns < SHARED_READING:
+            return self.changes.rows(x.leaves, rows, columns)
+        start = jax.lax.axis_index(axes) * each
+        leaves = [
+            jax.lax.dynamic_slice_in_dim(leaf, start, each, 2) if leaf.shape[2] > 1 else leaf
+            for leaf in x.leaves
+        ]
+        own = jnp.stack(self.changes.rows(leaves, each, columns))
+        return Rows(*jax.lax.all_gather(own, axes, axis=3, tiled=True))
 
     @property
     def _kernels(self) -> list[ByKernel]:

@@ -5,6 +5,7 @@ positions alone is a `Band`, and is compiled into the kernel. What depends on th
 while the step runs, together with whether it describes the mask exactly.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
@@ -65,16 +66,17 @@ class Rows(NamedTuple):
 
 
 def rows_of(sees: Tensor, columns: int, is_irregular: Tensor = None) -> Rows:
-    """XLA fuses this with the ops that make the mask, which is then never stored."""
-    places, sees = (
-        jnp.arange(columns, dtype="int32"),
-        jnp.broadcast_to(sees, (*sees.shape[:3], columns)),
-    )
-    seen = sees.sum(-1, dtype="int32")
-    if is_irregular is not None:
-        seen = jnp.where(is_irregular.any(-1), -1, seen)
-    first, end = jnp.where(sees, places, columns).min(-1), jnp.where(sees, places + 1, 0).max(-1)
-    return Rows(*jnp.broadcast_arrays(first, end, seen))
+    """It is one reduction, which XLA fuses with the mask's ops. For several it would store that."""
+
+    def joined(a: Sequence[Tensor], b: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2]
+
+    places = jnp.arange(columns, dtype="int32")
+    first, end = jnp.where(sees, places, columns), jnp.where(sees, places + 1, 0)
+    end = end if is_irregular is None else jnp.where(is_irregular, columns + 1, end)
+    parts = tuple(jnp.broadcast_arrays(first, end, sees.astype("int32")))
+    first, end, seen = jax.lax.reduce(parts, tuple(map(np.int32, (columns, 0, 0))), joined, [3])
+    return Rows(first, jnp.minimum(end, columns), jnp.where(end > columns, -1, seen))
 
 
 def most_segments(rows: int) -> int:
