@@ -22,7 +22,7 @@ import keras
 import pytest
 
 import keras_dist
-from integration_tests.thorough import checks_versions, commit_seed, is_thorough
+from integration_tests.variants import commit_seed, is_marked
 from keras_dist.core import scores
 
 keras_dist.use_virtual_devices(8)
@@ -38,7 +38,7 @@ if _ON_TENSORFLOW:  # These use no backend, so one run is enough.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run what thorough.py lists")
+    parser.addoption("--thorough", action="store_true", help="also run the slow cases")
     parser.addoption("--versions", action="store_true", help="only what CI runs on other versions")
     parser.addoption("--gpu", action="store_true", help="only the tests for GPUs, on real ones")
 
@@ -65,9 +65,9 @@ def pytest_collection_modifyitems(config, items):
         is_for_it = all(mark.args[0] == backend for mark in item.iter_markers("backend"))
         if config.option.gpu:
             return bool(item.get_closest_marker("gpu"))
-        if config.option.versions and not checks_versions(item.nodeid):
+        if config.option.versions and not is_marked(item, "versions", backend):
             return False
-        return is_for_it and (config.option.thorough or not is_thorough(item.nodeid, backend))
+        return is_for_it and (config.option.thorough or not is_marked(item, "slow", backend))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     # The longest files go first, so that no worker is left with one at the end.

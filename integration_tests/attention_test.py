@@ -67,6 +67,8 @@ CASES = {
 }
 
 
+@pytest.mark.slow(but=["cross-context", "bias-2d", "packed-context"])
+@pytest.mark.versions(only=["bias-2d"])
 @pytest.mark.parametrize("mesh", ["context", "2d"])
 @pytest.mark.parametrize("name", CASES)
 def test_op_equals_the_formula(name, mesh):
@@ -116,6 +118,8 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow(but=["dropout"], on="jax")
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize("name", LAYERS)
 def test_keras_layer_has_one_devices_numbers_and_no_tokens_x_tokens(name):
     reference, model = twins(lambda: attending(LAYERS[name]), in_context(2, 2))
@@ -139,6 +143,7 @@ def with_scores(x):
     return layers.MultiHeadAttention(2, 8, name="own")(x, x, return_attention_scores=True)[0]
 
 
+@pytest.mark.slow(but=["own"])
 @pytest.mark.parametrize(
     ("layer", "fault"),
     [

@@ -87,6 +87,8 @@ def nested():
     return mlp(optimizer, between, keras.layers.Lambda(halved_gradient, output_shape=(16,)))
 
 
+@pytest.mark.slow(but=["mlp"])
+@pytest.mark.versions(only=["mlp"])
 @pytest.mark.parametrize(
     ("build", "data"),
     [
@@ -118,6 +120,7 @@ def test_trains_to_one_devices_numbers(build, data):
         assert not counts or shard_shape(variable) == tuple(np.array(variable.shape) // counts)
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_later_steps_keep_the_plan_and_its_rules_run_elsewhere(tmp_path):
     reference, model = twins(mlp, distribution := automatic(hardware=SLOW_CHIP))
     x, y = rows(11)
@@ -139,6 +142,7 @@ def test_later_steps_keep_the_plan_and_its_rules_run_elsewhere(tmp_path):
     assert layouts[0] == layouts[1]
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
     reference, model = twins(mlp, automatic(hardware=SLOW_CHIP))
     x, y = rows(8)
@@ -152,6 +156,7 @@ def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
     assert_close(model.get_weights(), reference.get_weights())
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
     reference, model = twins(lambda: dense(128), distribution := automatic())
     plans = []
@@ -167,6 +172,7 @@ def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
     assert plans[0].variables != plans[2].variables and shard_shape(model.weights[0]) == (128, 128)
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_predict_plans_again_too_and_slots_that_no_plan_counted_are_created_sharded():
     with (distribution := automatic()).scope():
         model = dense(32)
@@ -268,6 +274,7 @@ def test_wide_layers_with_a_tiny_batch_are_tensor_parallel():
     assert distribution.plan.predicted.collective_bytes < 2048**2 // 20
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_weights_are_sharded_as_the_limit_falls_until_nothing_fits():
     def held(model):
         return sum(np.prod(shard_shape(weight)) for weight in model.weights)
@@ -319,6 +326,7 @@ def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
     assert {each.kind for each in report.collectives if each.crosses_slices} == {"all-reduce"}
 
 
+@pytest.mark.slow
 @pytest.mark.backend("jax")
 def test_repeated_layers_share_decisions_and_a_time_limit_still_gives_a_plan():
     x, plans = keras.KerasTensor((64, 64)), []

@@ -19,6 +19,7 @@ _OF_PYTHON = {"_replace", "_asdict", "_fields", "_getframe", "_exit"}
 # JAX and TensorFlow have private names that Keras has too. These are theirs in a backend's folder.
 _OF_FRAMEWORKS = {
     "_name",
+    "_inputs",
     "_shared_name",
     "_unique_id",
     "_serialize_to_tensors",

@@ -29,6 +29,7 @@ def assert_passes(found, devices, processes):
     assert predicted["peak_bytes"] > 0
 
 
+@pytest.mark.versions
 def test_check_passes_with_no_other_library():
     script = """
         import sys

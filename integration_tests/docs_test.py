@@ -71,10 +71,12 @@ def run_snippets(pages, *markers):
     return re.findall(r"ran a snippet <(\w*)>", run_python(script, ",".join(markers), *pages))
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_python_snippets():
     assert len(run_snippets(PAGES, keras.backend.backend())) >= 8
 
 
+@pytest.mark.slow
 def test_launching_the_script_for_many_hosts(tmp_path):
     (tmp_path / "train.py").write_text(snippets("python", ROOT / "docs/many-hosts.md")[0])
     printed = shell(command(LAUNCH), tmp_path)
@@ -87,6 +89,7 @@ def test_dry_run_of_a_file(tmp_path):
     assert re.search("fits.*temporaries.*MFU", shell(command(FILE), tmp_path), re.S)
 
 
+@pytest.mark.slow
 @pytest.mark.backend("jax")
 def test_search_from_a_shell(tmp_path):
     (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
@@ -97,12 +100,14 @@ def test_search_from_a_shell(tmp_path):
     assert re.search(r"Nothing fits\. About [\d,]+ devices would", printed)
 
 
+@pytest.mark.slow
 @pytest.mark.keras_hub
 def test_long_context_example_learns():
     losses = list(map(float, re.findall(r"mean loss (\S+)", shell(command(LONG)))))
     assert len(losses) == 3 and losses[2] < losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.backend("jax")
 @pytest.mark.keras_hub
 def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
@@ -118,6 +123,7 @@ def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
     assert report["weight_bytes"] - adapters == pytest.approx(backbone.count_params() / 2, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.backend("jax")
 @pytest.mark.keras_hub
 def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
@@ -129,6 +135,7 @@ def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
     assert len(entries[0]) == 1 and entries[1] == entries[0]
 
 
+@pytest.mark.slow
 @pytest.mark.keras_hub
 @pytest.mark.timeout(2400)
 def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(tmp_path):
@@ -158,12 +165,14 @@ def demo(option=""):
     return shell(line, KERAS_BACKEND=keras.backend.backend(), JAX_DISABLE_MOST_OPTIMIZATIONS="0")
 
 
+@pytest.mark.slow
 @pytest.mark.keras_hub
 def test_demo_fits_on_a_screen():
     assert re.search("'fsdp'.*per device.*Before:.*Losses:.*Generated:", demo(), re.S)
     assert len(demo().splitlines()) <= 40
 
 
+@pytest.mark.slow
 @pytest.mark.keras_hub
 def test_example_matches_one_device():
     sharded, plain = demo(), demo("--one-device")

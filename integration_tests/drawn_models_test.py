@@ -23,7 +23,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from integration_tests.thorough import commit_seed
+from integration_tests.variants import commit_seed
 
 L = keras.layers
 TOKENS, WORDS = 3, 12

@@ -22,7 +22,7 @@ from keras_dist.parallel.experts.families import is_bank
 
 pytestmark = [
     pytest.mark.keras_hub,
-    pytest.mark.filterwarnings("error:The code of:keras_dist.LayoutWarning"),
+    pytest.mark.filterwarnings("error:.*every expert on every token:keras_dist.LayoutWarning"),
 ]
 EXPERTS, ROWS, LENGTH = 12, 4, 10
 FAMILIES = ["Qwen3Moe", "Mixtral", "QwenMoe", "Qwen3_5Moe", "GptOss", "Gemma4"]
@@ -74,6 +74,7 @@ def is_dense(model, batch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
@@ -89,6 +90,7 @@ def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
         assert {shard_shape(w)[0] for w in matrices} == {EXPERTS // 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_evaluates_predicts_and_generates(name):
     reference, model = twins(lambda: causal_lm(name), with_experts(2, fsdp=2))
@@ -99,6 +101,7 @@ def test_family_evaluates_predicts_and_generates(name):
     assert_close(*(m.generate(prompt, stop_token_ids=None) for m in (model, reference)))
 
 
+@pytest.mark.slow
 def test_layer_that_is_not_the_known_one_runs_as_it_is(monkeypatch):
     from keras_hub.src.models.qwen3_moe.qwen3_moe_decoder import Qwen3MoeExperts
 
@@ -109,3 +112,16 @@ def test_layer_that_is_not_the_known_one_runs_as_it_is(monkeypatch):
     with pytest.warns(kd.LayoutWarning, match="Qwen3SparseMoeBlock .* every expert on every token"):
         assert_fits_alike(reference, model, *batch, tolerance=1e-4)
     assert is_dense(model, batch)
+
+
+def test_router_whose_top_k_was_raised_gets_all_its_experts():
+    def build():
+        model = causal_lm("GptOss")
+        for layer in model._flatten_layers():
+            if hasattr(layer, "router"):
+                layer.router.top_k = 4
+        return model
+
+    reference, model = twins(build, with_experts(2))
+    x, _ = batch_for(model)
+    assert_close(model.predict_on_batch(x), reference.predict_on_batch(x), 1e-4)

@@ -44,6 +44,7 @@ def test_matrix_that_would_be_much_padding_is_reported():
         build()
 
 
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
@@ -106,6 +107,8 @@ def transformer(key_value_heads, vocabulary):
     return model
 
 
+@pytest.mark.slow(but=["1-23"], on="jax")
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize(("key_value_heads", "vocabulary"), [(2, 24), (1, 23)])
 def test_tensor_axis_follows_types_equations_and_shapes(key_value_heads, vocabulary):
     reference, model = twins(lambda: transformer(key_value_heads, vocabulary), fsdp_2d())
@@ -146,6 +149,7 @@ def test_convolutions_pair_up_through_normalization():
     ]
 
 
+@pytest.mark.slow(but=["sizes2"])
 @pytest.mark.parametrize("sizes", [(1, 4, 1), (1, 1, 4), (1, 1, 1), (2, 2, 2)])
 def test_axes_of_size_one_are_harmless(sizes):
     mesh = mesh_of(**dict(zip(("data", "fsdp", "tensor"), sizes, strict=True)))
@@ -166,6 +170,7 @@ def test_layout_map_overrides_single_variables():
     assert (shard_shape(model.weights[0]), shard_shape(model.weights[2])) == ((8, 16), (8, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_quantized_weights_with_lora(mode):
     reference, model = twins(lambda: transformer(2, 24), fsdp_2d())

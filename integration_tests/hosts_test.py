@@ -80,6 +80,44 @@ def printed(shared_folder, request):
     return text
 
 
+@pytest.mark.slow(
+    but=[
+        "sources:model_parallel",
+        "shuffling:model_parallel",
+        "own_parts:fully_sharded",
+        "files:model_parallel",
+        "lone_calls:model_parallel",
+        "fit_options",
+        "only_own_rows_are_read",
+        "kernel_wrong_in_one_process",
+        "orbax",
+        "one_process_stops",
+        "caught_exit",
+        "pickles",
+        "idle_watcher",
+        "failed_save",
+        "disagreements",
+    ],
+    on="jax",
+)
+@pytest.mark.slow(
+    but=[
+        "sources:model_parallel",
+        "files:model_parallel",
+        "fit_options",
+        "loops_and_regions",
+        "nested_loops",
+        "failed_step",
+        "orbax",
+        "pickles",
+        "idle_watcher",
+        "failed_save",
+    ],
+    on="tensorflow",
+)
+@pytest.mark.versions(
+    only=["files:model_parallel", "files:fully_sharded", "files:automatic", "orbax", "idle_watcher"]
+)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario_passes_in_both_processes(name, printed):
     assert printed.count(f"passed {name} in") == 2, printed[-6000:]
@@ -136,6 +174,7 @@ def without_launcher(variables, folder, *fault):
     return steps_in(logs[0].read_text()), statuses
 
 
+@pytest.mark.slow
 def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_path):
     expected, folder = training.train(str(tmp_path / "uninterrupted")), tmp_path / "backup"
 
@@ -176,6 +215,7 @@ def script(tmp_path):
     return path
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_launcher_labels_output_and_passes_arguments_on(script):
     arguments = ["-n", "5", "--", "a b", "$HOME", "--help"]
     text, status = launch("-n", 2, script, *arguments)
@@ -183,6 +223,7 @@ def test_launcher_labels_output_and_passes_arguments_on(script):
     assert (status, lines) == (0, [f"[0] {arguments}", f"[1] {arguments}"])
 
 
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize(("cause", "expected"), [("fail", 3), ("SIGINT", 130), ("SIGTERM", 143)])
 def test_launcher_stops_the_rest(cause, expected, script):
     launcher = start_launcher("-n", 2, script, "wait", cause)

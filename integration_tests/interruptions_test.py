@@ -24,7 +24,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from integration_tests.thorough import commit_seed
+from integration_tests.variants import commit_seed
 
 X, Y = rows(8)
 STEPS = 3
@@ -131,6 +131,7 @@ def test_ctrl_c_in_any_function(moments, tmp_path):
     run.check_save_and_resume()
 
 
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_time(moments, tmp_path):
     run = Run(with_rules(MLP_RULES), tmp_path)
@@ -175,6 +176,7 @@ def test_errors_in_callbacks_and_data(tmp_path):
     run.check_save_and_resume()
 
 
+@pytest.mark.versions
 @pytest.mark.backend("tensorflow")
 def test_step_that_fails_for_one_row_changes_nothing():
     import tensorflow as tf

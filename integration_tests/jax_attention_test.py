@@ -25,6 +25,8 @@ SPLASH_PATHS = {
 }
 
 
+@pytest.mark.slow(but=["capped", "prefix"])
+@pytest.mark.versions(only=["prefix"])
 @pytest.mark.parametrize("name", SPLASH_PATHS)
 def test_tpu_kernel_equals_the_formula(name, monkeypatch):
     monkeypatch.setattr(choice, "kernels_for", lambda _: [Splash(interpret=True)])

@@ -14,6 +14,7 @@ from keras_dist.backends.jax.kernels.attention.cudnn import Cudnn
 from keras_dist.backends.jax.kernels.attention.masks import Band, Range
 
 
+@pytest.mark.versions
 @hypothesis.settings(max_examples=80)
 @hypothesis.given(
     length=st.sampled_from([64, 1024, 30, 17, 1025]),
@@ -50,6 +51,7 @@ def test_jax_accepts_every_call_that_we_do_not_refuse(
     assert jax.tree.map(jnp.shape, jax.eval_shape(gradients, x)) == jax.tree.map(jnp.shape, x[:4])
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("capability", "changes", "reason"),
     [

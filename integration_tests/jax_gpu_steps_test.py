@@ -33,6 +33,7 @@ def cudnn_calls(text):
     return Counter(re.findall(pattern, text))
 
 
+@pytest.mark.slow(but=["context"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("axis", ["tensor", "context"])
 def test_llama_has_one_causal_call_for_an_ordinary_batch_and_three_sites_in_all(axis):
@@ -66,6 +67,8 @@ def test_soft_cap_takes_tokamax_with_each_layers_window():
     assert "mosaic_gpu" in report.lowered.as_text() and not cudnn_calls(report.lowered.as_text())
 
 
+@pytest.mark.slow(but=["1025-1025-80-"])
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("rows", "columns", "width", "dense"), [(1025, 1025, 80, ""), (40, 17, 128, "mask bias")]
 )
@@ -88,6 +91,8 @@ def test_tokamax_lowers_at_any_length(rows, columns, width, dense):
     assert "mosaic_gpu" in step.as_text()
 
 
+@pytest.mark.slow(but=["packed"])
+@pytest.mark.versions
 @pytest.mark.parametrize("name", LAYERS)
 def test_keras_layer_lowers_to_at_most_three_calls(name):
     x = [np.zeros((8, 1024, 32), "float32"), np.ones((8, 1024), "int32")]
@@ -101,6 +106,8 @@ def test_keras_layer_lowers_to_at_most_three_calls(name):
     assert calls.total() <= 2 * 3
 
 
+@pytest.mark.slow(but=["h100-2-True"])
+@pytest.mark.versions
 @pytest.mark.parametrize(("topology", "has_kernel"), [("h100-2", True), ("a100-2", False)])
 def test_experts_take_a_grouped_matmul_from_hopper_on(topology, has_kernel):
     def build():
@@ -115,6 +122,7 @@ def test_experts_take_a_grouped_matmul_from_hopper_on(topology, has_kernel):
     assert report.model_flops == pytest.approx(8 * 2 * (8 * 256 * 2) * 128**2, rel=0.15)
 
 
+@pytest.mark.slow(only=["l4-2-5"])
 @pytest.mark.parametrize(("topology", "count"), [("h100-2", 5), ("l4-2", 5), ("a100-2", 0)])
 def test_float8_model_gets_float8_matmuls_where_they_exist(topology, count):
     def build():
@@ -163,6 +171,7 @@ def test_loss_is_fused_only_for_memory_and_then_has_no_collective_for_each_tile(
     assert counts[1] <= counts[0] + 2
 
 
+@pytest.mark.versions
 def test_estimate_shows_the_wait_that_a_small_batch_cannot_hide():
     def report_for(rows):
         x = shaped(rows, 4096)

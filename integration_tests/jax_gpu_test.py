@@ -1,5 +1,6 @@
 """What XLA's GPU compiler makes of our steps. These tests fail if it is not installed."""
 
+import contextlib
 import json
 import re
 from importlib import metadata
@@ -21,6 +22,7 @@ def dry_run(build, x, y, distribution):
     return kd.dry_run(build, x, y, distribution=distribution, verbose=False)
 
 
+@pytest.mark.slow(only=["a100-40gb", "h200", "l4"])
 @pytest.mark.parametrize("name", GPUS)
 def test_every_gpu_compiles_and_has_its_own_figures(name):
     x = shaped(8, 64)
@@ -30,6 +32,7 @@ def test_every_gpu_compiles_and_has_its_own_figures(name):
     assert 0.9 < report.memory_bytes / 0.75 / GIB / advertised <= 1.01
 
 
+@pytest.mark.versions
 def test_report_has_the_bytes_and_flops_of_the_step(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     x, kernel = shaped(2**15, 1024), 4 * 1024**2
@@ -141,6 +144,7 @@ def attending(length, groups):
     return model
 
 
+@pytest.mark.slow(but=["h100-4-32-2-True-True", "h100-4-1025-2-False-True"])
 @pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")  # One head does not divide.
 @pytest.mark.parametrize(
     ("topology", "length", "groups", "is_planned", "by_cudnn"),
@@ -157,3 +161,17 @@ def test_half_precision_attention_compiles(topology, length, groups, is_planned,
     x = [shaped(2, length, 16), np.ones((2, length, length), bool)]
     report = dry_run(lambda: attending(length, groups), x, x[0], auto or fully_sharded(mesh))
     assert report.fits and ("stands in" in str(report)) == by_cudnn
+
+
+@pytest.mark.parametrize(
+    ("topology", "shape", "said"),
+    [
+        ("a100-40", "8X64", "a100-40gb-8"),
+        ("h100-80", "8,64", "h100-8'"),
+        ("l4-2", "8x8,192", "comma"),
+    ],
+)
+def test_command_asks_about_what_is_likely_a_slip(topology, shape, said, capfd):
+    with contextlib.suppress(SystemExit):
+        assert main(["dry-run", "m.py:f", "--topology", topology, "--batch-shape", shape]) == 2
+    assert said in capfd.readouterr().err

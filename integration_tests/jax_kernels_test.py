@@ -44,11 +44,14 @@ def on_h100(monkeypatch):
     without_trials(monkeypatch)
 
 
+@pytest.mark.slow(but=["odd", "window", "encoder", "packed window", "prefix", "bias", "capped"])
+@pytest.mark.versions(only=["packed window", "capped"])
 @pytest.mark.parametrize("name", CASES)
 def test_mask_reaches_a_kernel_by_its_structure(name, on_h100, monkeypatch):
     assert check_case(CASES[name], fsdp_2d(), monkeypatch).startswith(PATHS[name])
 
 
+@pytest.mark.slow(but=["cudnn-both ways", "tokamax-odd"])
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kernel", ["cudnn", "tokamax"])
 def test_either_library_alone_gives_the_formulas_numbers(name, kernel, monkeypatch):
@@ -58,6 +61,7 @@ def test_either_library_alone_gives_the_formulas_numbers(name, kernel, monkeypat
     assert path.startswith("the plain formula" if (name, kernel) == ("capped", "cudnn") else kernel)
 
 
+@pytest.mark.slow(but=["packed", "few heads"])
 @pytest.mark.parametrize(
     ("name", "context", "path"),
     [
@@ -73,6 +77,7 @@ def test_kernel_under_a_context_axis(name, context, path, on_h100, monkeypatch):
     assert check_case(CASES[name], in_context(context), monkeypatch).startswith(path)
 
 
+@pytest.mark.slow(but=["dropout"])
 @pytest.mark.parametrize(
     ("name", "path"),
     [
@@ -86,6 +91,7 @@ def test_keras_layer_takes_a_kernel_with_one_devices_gradients(name, path, on_h1
     assert check_layer(name, fsdp_2d(), length=128) == path
 
 
+@pytest.mark.slow(but=["bias"])
 @pytest.mark.parametrize("name", ["bias", "prefix"])
 def test_dense_masks_and_scores_are_taken_in_chunks(name, monkeypatch):
     sizes = set()
@@ -103,6 +109,7 @@ def test_dense_masks_and_scores_are_taken_in_chunks(name, monkeypatch):
     assert {0, 2} <= {dim for dim, _ in sizes} and any(48 % size for _, size in sizes)
 
 
+@pytest.mark.slow(but=["GptOss"])
 @pytest.mark.keras_hub
 @pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")  # Its own test checks those.
 @pytest.mark.parametrize("name", sorted(families_test.paths_in_manual().keys() - {"RWKV7", "FNet"}))

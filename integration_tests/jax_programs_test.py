@@ -49,6 +49,7 @@ def test_step_is_compiled_once_per_batch_shape(compiled):
     assert steps == {"train": 3, "test": 2, "predict": 2}
 
 
+@pytest.mark.slow(but=["fsdp"])
 @pytest.mark.parametrize("distribution", [kd.DataParallel, fsdp])
 def test_short_batch_needs_no_more_memory(distribution, compiled):
     with distribution().scope():
@@ -91,6 +92,7 @@ def test_fsdp_never_holds_all_weights_at_once(compiled):
     assert step.get_compiled_memory_stats().temp_size_in_bytes < 0.5 * 16 * 256 * 256 * 4
 
 
+@pytest.mark.slow(but=["1"])
 @pytest.mark.keras_hub
 @pytest.mark.filterwarnings("ignore:FSDP's axes")
 @pytest.mark.parametrize("key_value_heads", [2, 1])
@@ -108,6 +110,7 @@ def test_llama_block_has_two_all_reduces_forward(key_value_heads, compiled):
     assert counts[1] - counts[0] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma"])
 def test_key_value_cache_is_sharded_over_batch_and_heads(name, compiled):

@@ -60,6 +60,7 @@ def test_every_kernel_passes_its_trial(request):
     assert {str(trial): fault for trial in chosen if (fault := trial.fault())} == {}
 
 
+@pytest.mark.slow(but=["window-context"])
 @pytest.mark.parametrize("axis", ["tensor", "context"])
 @pytest.mark.parametrize("name", CASES)
 def test_attention_equals_the_formula(name, axis, monkeypatch):
@@ -67,11 +68,13 @@ def test_attention_equals_the_formula(name, axis, monkeypatch):
     assert is_by_kernel(path) or "takes no soft cap and tokamax" in path
 
 
+@pytest.mark.slow(but=["packed"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_has_one_devices_gradients(name, request):
     assert is_by_kernel(check_layer(name, sharded(), 1024 if request.config.option.gpu else 128))
 
 
+@pytest.mark.slow(but=["Gemma"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["Llama", "Gemma", "Mistral", "GptOss", "Qwen3Moe", "Bert", "T5"])
 def test_family_has_one_devices_gradients(name):
@@ -79,6 +82,7 @@ def test_family_has_one_devices_gradients(name):
     assert_same_gradients(reference, model, *families_test.batch_for(model, 128), tolerance=0.1)
 
 
+@pytest.mark.slow(but=["uneven"])
 @pytest.mark.parametrize("tilt", [0, 3], ids=["even", "uneven"])
 def test_experts_have_the_definitions_gradients(tilt):
     def build():

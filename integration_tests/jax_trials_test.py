@@ -28,6 +28,7 @@ def trials():
     return backend().kernel_trials(fsdp().abstract_mesh)[0]
 
 
+@pytest.mark.slow(but=["4", "7"])
 @pytest.mark.parametrize("number", range(11))
 def test_right_kernel_passes_and_any_wrong_result_fails(number, monkeypatch):
     emulate(monkeypatch, "cudnn", "tokamax")
@@ -37,6 +38,7 @@ def test_right_kernel_passes_and_any_wrong_result_fails(number, monkeypatch):
     assert wrong in dataclasses.replace(trial, kernel=Broken(trial.kernel, wrong)).fault()
 
 
+@pytest.mark.slow(but=["1", "6"])
 @pytest.mark.parametrize("number", range(7))
 def test_tpu_kernels_pass_their_trials(number, monkeypatch):
     monkeypatch.setattr(choice, "kernels_for", lambda _: [Splash(interpret=True)])

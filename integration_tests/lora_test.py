@@ -35,6 +35,8 @@ def adapted(optimizer="sgd", quantized=False):
     return model
 
 
+@pytest.mark.slow(on="tensorflow")
+@pytest.mark.versions(but=["sgd-False"])
 @pytest.mark.filterwarnings("error:Both LoRA factors")
 @pytest.mark.parametrize(("optimizer", "quantized"), [("sgd", False), ("adamw", True)])
 def test_resumed_run_has_the_losses_and_adapter_of_a_whole_one(optimizer, quantized, tmp_path):
@@ -64,16 +66,29 @@ def test_resumed_run_has_the_losses_and_adapter_of_a_whole_one(optimizer, quanti
 
 
 @pytest.mark.filterwarnings("error:Both LoRA factors")
-@pytest.mark.parametrize("method", ["fit", "train_on_batch"])
-def test_training_on_from_a_merged_file_warns_and_predicting_does_not(method, tmp_path):
-    model = adapted()
+@pytest.mark.parametrize("name", ["merged.weights.h5", "merged.keras"])
+def test_model_learns_on_from_a_merged_file(name, tmp_path):
+    model, path = adapted(), tmp_path / name
     model.train_on_batch(X, Y)
-    expected = model.predict_on_batch(X)
-    model.save_weights(tmp_path / "merged.weights.h5")
-    model.load_weights(tmp_path / "merged.weights.h5")
+    expected, loss = model.predict_on_batch(X), model.evaluate(X, Y, verbose=0)
+    if name.endswith(".keras"):
+        model.save(path)
+        with fsdp().scope():
+            model = keras.saving.load_model(path)
+    else:
+        model.save_weights(path)
+        model.load_weights(path)
     assert_close(model.predict_on_batch(X), expected)
+    model.fit(X, Y, epochs=3, verbose=0)
+    assert model.evaluate(X, Y, verbose=0) < loss
+    assert all(w.numpy().any() for w in model.trainable_weights if "lora" in w.name)
+
+
+def test_adapter_that_keras_zeroed_outside_a_distribution_is_reported(tmp_path):
+    adapted().save(tmp_path / "merged.keras")
+    model = kd.distribute(keras.saving.load_model(tmp_path / "merged.keras"), fsdp())
     with pytest.warns(UserWarning, match=r"Both LoRA factors are zero.*d1/lora_kernel_a"):
-        getattr(model, method)(X, Y)
+        model.train_on_batch(X, Y)
 
 
 def three_projections(width=8):

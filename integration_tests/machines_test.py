@@ -53,6 +53,8 @@ def test_single_tpu_vm_asks_no_server(variables, monkeypatch):
     assert (asked, kd.num_processes()) == ([], 1)
 
 
+@pytest.mark.slow(but=["4-0,1,2,3-expected0"], on="jax")
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize(
     ("count", "visible", "expected"),
     [
@@ -105,6 +107,7 @@ def test_bucket_that_cannot_be_reached_is_refused_before_the_first_step(monkeypa
     assert_close(model.get_weights(), before, 0)
 
 
+@pytest.mark.versions
 def test_argmax_over_split_classes_equals_one_devices():
     x = normal(6, 128).round(0)  # With many ties.
     x[1, [70, 100]], x[2], x[3, 5], x[4] = np.nan, -np.inf, np.inf, np.nan

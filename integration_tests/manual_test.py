@@ -195,6 +195,8 @@ def with_block(kind):
     return compiled(inputs, Block(kind)(inputs))
 
 
+@pytest.mark.slow(on="jax")
+@pytest.mark.slow(only=["experts"], on="tensorflow")
 @pytest.mark.parametrize("kind", ["pair", "experts", "ring"])
 def test_layer_with_a_region_trains_to_one_devices_numbers(kind):
     reference, model = twins(lambda: with_block(kind), with_rules({}))
@@ -223,6 +225,7 @@ def functional():
     return compiled(inputs, disable(y, ("batch",), (None, 5)))
 
 
+@pytest.mark.versions
 def test_region_of_a_functional_model_trains_saves_and_loads(tmp_path):
     reference, model = twins(functional, with_rules({}))
     x, y = rows(12)

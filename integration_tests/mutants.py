@@ -82,7 +82,7 @@ MUTANTS = [
     Mutant(
         "a backup merges the adapters",
         "checkpoint/lora.py",
-        "weights[key].assign(group[key])",
+        "by_key[key].assign(group[key])",
         "pass",
         "lora_test.py",
     ),

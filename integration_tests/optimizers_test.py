@@ -49,6 +49,10 @@ def assert_slots_follow(model):
             assert key.removeprefix("optimizer/").rpartition("/")[0] in variables
 
 
+@pytest.mark.slow(
+    but=["Adafactor", "Adam", "LossScaleOptimizer", "MultiOptimizer", "Muon", "options"], on="jax"
+)
+@pytest.mark.slow(but=["Adam", "LossScaleOptimizer", "SGD"], on="tensorflow")
 @pytest.mark.parametrize("name", EVERY_OPTIMIZER)
 def test_every_optimizer(name, capsys):
     reference, model = twins(lambda: mlp(EVERY_OPTIMIZER[name]()), with_rules(KERNEL_RULES))
@@ -89,6 +93,7 @@ def test_keys_and_their_order():
     ]
 
 
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize("distributed", [True, False])
 def test_optimizer_built_for_the_map_is_rebuilt_for_other_weights(distributed):
     reference, model = twins(mlp, with_rules(MLP_RULES))

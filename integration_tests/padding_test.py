@@ -59,6 +59,8 @@ DISTRIBUTIONS = {
 }
 
 
+@pytest.mark.slow(but=["rules"])
+@pytest.mark.versions(only=["rules"])
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_softmax_over_padding_gives_one_devices_numbers(name):
     reference, model = twins(table_model, DISTRIBUTIONS[name]())
@@ -70,6 +72,7 @@ def test_softmax_over_padding_gives_one_devices_numbers(name):
         assert shard_shape(model.weights[0]) == shard_shape(model.optimizer.variables[2]) == (26, 7)
 
 
+@pytest.mark.slow(but=["options"])
 @pytest.mark.parametrize("name", EVERY_OPTIMIZER)
 def test_optimizers_regularizers_and_constraints_see_no_padding(name):
     def build():
@@ -85,6 +88,7 @@ def test_optimizers_regularizers_and_constraints_see_no_padding(name):
     assert_fits_alike(reference, model, *text(), epochs=3, tolerance=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, "int8", "int4"])
 def test_lora_and_quantization(mode):
     def prepare(model):
@@ -98,6 +102,7 @@ def test_lora_and_quantization(mode):
     assert shard_shape(model.layers[0].lora_embeddings_a) == (26, 2)
 
 
+@pytest.mark.slow(but=["tensor"])
 @pytest.mark.parametrize("distribution", [fsdp_2d, fsdp], ids=["tensor", "fsdp"])
 def test_padded_vocabulary_in_the_fused_loss(distribution, monkeypatch):
     def build():
@@ -117,6 +122,7 @@ def test_padded_vocabulary_in_the_fused_loss(distribution, monkeypatch):
     assert whole == []
 
 
+@pytest.mark.slow(but=["fsdp"])
 @pytest.mark.parametrize("name", ["fsdp", "rows", "replicas"])
 def test_step_moves_only_the_rows_asked_for(name):
     def build():
@@ -133,6 +139,7 @@ def test_step_moves_only_the_rows_asked_for(name):
     assert report.weight_bytes == 2502 * 7 * 4
 
 
+@pytest.mark.versions
 def test_users_see_only_the_logical_shape(capsys):
     keras.utils.set_random_seed(7)
     expected = table_model().get_weights()
@@ -183,6 +190,7 @@ def test_own_loop():
     assert_same_state(*pair)
 
 
+@pytest.mark.slow(but=["m.weights.h5", "move"])
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5", "orbax", "backup", "move"])
 def test_files_and_moves_go_to_any_other_mesh(name, tmp_path):
     reference, model = twins(table_model, fsdp())
@@ -208,6 +216,7 @@ def test_files_and_moves_go_to_any_other_mesh(name, tmp_path):
         assert other is None or shard_shape(restored.weights[0]) == (34, 7)
 
 
+@pytest.mark.slow
 def test_plan_pads_what_does_not_fit_otherwise():
     def build():
         model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(10007, 7)])

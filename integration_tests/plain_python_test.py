@@ -26,6 +26,7 @@ from integration_tests.parity import (
 X, Y = rows(8)
 
 
+@pytest.mark.versions
 def test_pickles_of_variables_tensors_layouts_and_models():
     reference, model = twins(mlp, fsdp_2d())
     assert_fits_alike(reference, model, X, Y)
@@ -40,6 +41,8 @@ def test_pickles_of_variables_tensors_layouts_and_models():
         assert_close(twin(X), reference(X))
 
 
+@pytest.mark.slow(but=["fsdp"], on="tensorflow")
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "distribution",
     [fsdp, lambda: kd.AutoParallel(mesh_of(batch=2, model=2), batch_dim_name="batch")],
@@ -64,6 +67,7 @@ EXTREMES = {
 }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", EXTREMES)
 def test_nan_in_any_shard_gives_one_devices_result(name):
     layout = kd.TensorLayout(("all",), mesh_of(all=4))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 import keras_dist as kd
 from integration_tests.parity import assert_close, shard_shape
@@ -20,11 +21,13 @@ def assert_is_the_stored(model):
     assert shard_shape(model.get_layer("wide").kernel) == (4, 2)
 
 
+@pytest.mark.versions
 def test_model_with_a_region():
     with write.distribution().scope():
         assert_is_the_stored(keras.saving.load_model(FOLDER / "region.keras"))
 
 
+@pytest.mark.versions
 def test_backup(tmp_path):
     with write.distribution().scope():
         model = write.with_region()
@@ -33,10 +36,12 @@ def test_backup(tmp_path):
     assert_is_the_stored(model)
 
 
+@pytest.mark.versions
 def test_layout_file(mesh):
     assert kd.LayoutMap.load(FOLDER / "layouts.json", mesh)["wide/kernel"].axes == (None, "model")
 
 
+@pytest.mark.versions
 def test_pickle():
     with write.distribution().scope():
         assert_is_the_stored(pickle.loads((FOLDER / "model.pickle").read_bytes()))

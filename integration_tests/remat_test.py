@@ -151,6 +151,9 @@ def choice_of(caplog):
     return line
 
 
+@pytest.mark.slow(but=["busy", "unlike", "summing"], on="jax")
+@pytest.mark.slow(but=["busy"], on="tensorflow")
+@pytest.mark.versions(only=["busy"])
 @pytest.mark.parametrize("build", MODELS)
 def test_full_remat_gives_one_devices_numbers(build, caplog):
     caplog.set_level(logging.INFO, "keras_dist")
@@ -159,6 +162,7 @@ def test_full_remat_gives_one_devices_numbers(build, caplog):
     assert "keep only their inputs" in choice_of(caplog)
 
 
+@pytest.mark.slow
 def test_function_selects_layers_of_a_built_model(caplog):
     caplog.set_level(logging.INFO, "keras_dist")
     reference, model = twins(busy, fsdp())
@@ -189,6 +193,8 @@ def automatic(**options):
     return kd.AutoParallel(mesh_of(all=4), batch_dim_name="all", **options)
 
 
+@pytest.mark.slow(but=["fsdp"], on="jax")
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize("make", [fsdp, automatic])
 def test_auto_computes_again_only_what_it_must(make, caplog):
     x, y = data(16, 128)
@@ -205,6 +211,7 @@ def test_auto_computes_again_only_what_it_must(make, caplog):
         assert said in choice_of(caplog) and "6 keep only" not in choice_of(caplog)
 
 
+@pytest.mark.slow
 def test_larger_batch_is_fitted_again(caplog):
     limit = least_peak(fsdp(remat=None, memory_limit=1000), *data(16, 128)).needed - 1
     with fsdp(memory_limit=limit).scope():
@@ -236,8 +243,7 @@ def test_asking_for_remat_that_finds_nothing_is_said():
         model.train_on_batch(*data(4))
 
 
-@pytest.mark.backend("tensorflow")
-def test_block_that_would_get_wrong_gradients_is_left_alone():
+def test_block_that_reads_a_tensor_that_is_not_among_its_arguments():
     class Closing(layers.Layer):
         def __init__(self):
             super().__init__()
@@ -254,10 +260,11 @@ def test_block_that_would_get_wrong_gradients_is_left_alone():
             return None
 
     reference, model = twins(lambda: stack([Closing()]), fsdp(remat="full"))
-    with pytest.warns(kd.LayoutWarning, match="would get no gradient"):
-        assert_fits_alike(reference, model, *data(8), batch_size=8)
+    assert_fits_alike(reference, model, *data(8), batch_size=8)
 
 
+@pytest.mark.slow(only=["plain-3"])
+@pytest.mark.versions(only=["summing-5"])
 @pytest.mark.backend("jax")
 @pytest.mark.parametrize(("build", "few"), [(plain, 3), (summing, 5), (nested, 5)])
 def test_like_blocks_compile_as_one_and_the_step_only_once(build, few, compiled):

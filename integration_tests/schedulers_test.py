@@ -44,6 +44,7 @@ def run_isolated(lines, folder, needs):
     assert all(f"Process {index} of 2 is done." in printed for index in range(2)), printed
 
 
+@pytest.mark.slow
 def test_batch_script_under_slurm(tmp_path, monkeypatch):
     host = socket.gethostname().partition(".")[0]
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=tmp_path))
@@ -55,6 +56,7 @@ def test_batch_script_under_slurm(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_command_under_open_mpi(tmp_path, monkeypatch):
     for name in ("ALLOW_RUN_AS_ROOT", "ALLOW_RUN_AS_ROOT_CONFIRM", "MCA_rmaps_base_oversubscribe"):
         monkeypatch.setenv(f"OMPI_{name}", "1")

@@ -36,6 +36,19 @@ INITIALIZERS = {
 }
 
 
+@pytest.mark.slow(
+    but=[
+        "axes0-uniform",
+        "axes0-normal",
+        "axes0-truncated",
+        "axes0-generator",
+        "axes0-orthogonal",
+        "axes0-identity",
+        "axes0-constant",
+        "axes0-numpy",
+        "axes0-global-seed",
+    ]
+)
 @pytest.mark.parametrize("name", INITIALIZERS)
 @pytest.mark.parametrize("axes", [("batch", "model"), (None, ("model", "batch"))])
 def test_seed_gives_the_weights_of_one_device(name, axes):
@@ -64,6 +77,7 @@ def test_variable_from_an_array_or_with_its_own_layout(mesh):
         by_rule.assign(normal(4, 3))
 
 
+@pytest.mark.slow(but=["model.keras"], on="tensorflow")
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
 def test_files_load_onto_another_mesh_and_onto_none(name, tmp_path):
     reference, model = twins(mlp, with_rules(MLP_RULES))
@@ -88,6 +102,7 @@ def test_files_load_onto_another_mesh_and_onto_none(name, tmp_path):
     assert_fits_alike(plain, resharded, x, y, batch_size=8)
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_backup_restores_onto_another_mesh(tmp_path):
     class Preempt(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
@@ -145,6 +160,7 @@ def test_loading_sends_each_device_only_its_shard(tmp_path, monkeypatch):
     assert_close(model.get_weights(), source.get_weights(), 0)
 
 
+@pytest.mark.slow
 def test_export_and_weights_leave_for_a_process_without_keras_dist(tmp_path):
     def build():
         return mlp("adam", keras.layers.BatchNormalization(), keras.layers.Dropout(0.5))

@@ -11,7 +11,7 @@ from integration_tests.sweep.arrays import X, normal, weight
 from integration_tests.sweep.cases import call
 from integration_tests.sweep.comparison import REFERENCE, assert_same, check_case
 from integration_tests.sweep.placement import MODES, input_axes
-from integration_tests.thorough import commit_seed
+from integration_tests.variants import commit_seed
 
 UNRELIABLE_WORKER = """
 import json, os, sys, time

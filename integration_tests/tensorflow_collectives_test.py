@@ -143,6 +143,7 @@ def test_dry_run_reports_the_real_step_and_allocates_nothing(monkeypatch):
     assert sent["reduce-scatter", ("fsdp",)] == (2, 2 * kernel)
 
 
+@pytest.mark.slow(but=["12"])
 @pytest.mark.parametrize("count", [12, 13])
 def test_more_than_ten_devices_keep_their_order(count):
     source = """

@@ -50,6 +50,7 @@ class Gan(keras.Model):
         return losses
 
 
+@pytest.mark.slow
 def test_gan_with_two_optimizers():
     reference, model = twins(Gan, fsdp())
     assert_fits_alike(reference, model, normal(30, 8), batch_size=8, epochs=2)
@@ -71,6 +72,7 @@ def embedder():
     return model
 
 
+@pytest.mark.slow(but=["step"])
 @pytest.mark.parametrize("compiled", ["step", "model", "nothing"])
 def test_gradient_tape_loop(compiled):
     results = []
@@ -96,6 +98,7 @@ def test_gradient_tape_loop(compiled):
     assert shard_shape(twin.weights[0]) == (3, 8)
 
 
+@pytest.mark.slow(but=["adam-axes0", "adam-axes1", "adam-axes2"])
 @pytest.mark.parametrize("axes", [("model", None), (None, "model"), ("batch", "model")])
 @pytest.mark.parametrize("optimizer", ["adam", "sgd", "adagrad"])
 def test_sparse_gradients(axes, optimizer):

@@ -23,6 +23,7 @@ def step_of(model, *data):
     return max(programs, key=lambda program: len(program.definition.node_def))
 
 
+@pytest.mark.slow(but=["Llama"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["GPT2", "Llama"])
 def test_tensor_parallel_step_gathers_no_weight(name):
@@ -80,6 +81,7 @@ def test_no_device_holds_a_variable_whole_while_it_is_made(name):
     assert program.results[0].spec == ((), ("fsdp",))
 
 
+@pytest.mark.slow
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma"])
 def test_key_value_cache_is_sharded_over_batch_and_heads(name):

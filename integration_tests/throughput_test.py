@@ -10,6 +10,7 @@ import keras_dist as kd
 from integration_tests.parity import assert_fits_alike, fsdp, mlp, normal, rows, twins
 
 
+@pytest.mark.versions
 def test_logs_follow_from_the_clock_and_the_models_flops():
     reference, model = twins(lambda: mlp(steps_per_execution=2), fsdp())
     assert_fits_alike(reference, model, *rows(16), batch_size=8)

@@ -45,6 +45,7 @@ def noisy_mlp(**options):
     return mlp("adam", *layers, metrics=["mae"], **options)
 
 
+@pytest.mark.slow(on="jax")
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 def test_data_sources():
     reference, model = twins(noisy_mlp, with_rules(MLP_RULES))
@@ -61,6 +62,9 @@ def test_data_sources():
         assert_close(*results)
 
 
+@pytest.mark.slow(but=["zero", "fsdp", "2d"], on="jax")
+@pytest.mark.slow(but=["data", "three", "2d"], on="tensorflow")
+@pytest.mark.versions(only=["2d"])
 @pytest.mark.parametrize(
     "distribution",
     [
@@ -82,6 +86,9 @@ def test_distributions(distribution):
     assert_fits_alike(reference, model, x, y, replicated=is_alone, **options)
 
 
+@pytest.mark.slow(but=["options0"], on="jax")
+@pytest.mark.slow(only=["options2"], on="tensorflow")
+@pytest.mark.versions(only=["options0"])
 @pytest.mark.parametrize(
     "options", [{"steps_per_execution": 2}, {"run_eagerly": True}, {"jit_compile": not ON_JAX}]
 )
@@ -93,6 +100,8 @@ def test_compile_options(options):
     assert shard_shape(model.weights[0]) == (8, 8)
 
 
+@pytest.mark.slow(but=["3"], on="jax")
+@pytest.mark.slow(but=["8"], on="tensorflow")
 @pytest.mark.parametrize("count", [8, 3])
 def test_single_batches_and_eager_calls(count):
     results = []
@@ -143,6 +152,7 @@ class Lazy(keras.Model):
         return self.second(self.first(x))
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_model_remembers_its_distribution_until_it_is_moved():
     keras.utils.set_random_seed(0)
     reference = Lazy()

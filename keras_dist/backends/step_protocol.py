@@ -173,9 +173,13 @@ class Rematerializer(Protocol):
     """Lasts for one trace of a step, so that like blocks can share their code."""
 
     def __call__(
-        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], keep: Keep
-    ) -> list[Tensor] | str:
-        """As `checkpoint`. If the gradients would come out wrong, it gives the cause instead."""
+        self,
+        function: Callable[..., list[Tensor]],
+        tensors: Sequence[Tensor],
+        keep: Keep,
+        refuse: Callable[[str], None],
+    ) -> list[Tensor]:
+        """As `checkpoint`. If it turns out that all must be kept, `refuse` is told why."""
 
 
 class Autodiff(Protocol):
@@ -225,6 +229,15 @@ class Autodiff(Protocol):
     def checkpoint(
         self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
-        """`function(*tensors)`, which the backward pass computes again. It may be called twice."""
+        """`function(*tensors)`, which the backward pass computes again.
+
+        Only in eager code is the function called twice.
+        """
+
+    def shares_one_graph(self) -> bool:
+        """Whether, here, tensors made under `checkpoint` or `readable` stay valid afterwards."""
+
+    def escaped_from(self, error: Exception) -> str | None:
+        """If the error is about a tensor that has outlived its trace, that function's name."""
 
     def rematerializer(self) -> Rematerializer: ...

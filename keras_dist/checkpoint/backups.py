@@ -51,7 +51,7 @@ def begin(
 
 
 def forward(
-    original: Function, callback: keras.callbacks.Callback, *args: object, **kwargs: object
+    original: Function, callback: keras.callbacks.Callback, /, *args: object, **kwargs: object
 ) -> None:
     if _NOTE not in vars(callback):
         return original(callback, *args, **kwargs)

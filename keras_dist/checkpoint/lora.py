@@ -14,6 +14,7 @@ from keras_dist.backends.scopes import is_stand_in
 from keras_dist.core.errors import users_stacklevel
 from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Tensor
+from keras_dist.model.policy import policy_of
 from keras_dist.model.records import variable_record
 from keras_dist.sharding.tensor_layout import placement_of
 
@@ -39,32 +40,39 @@ def _by_key(model: keras.Model) -> dict[str, Any]:
     return {f"{index} {weight.name}": weight for index, weight in enumerate(model.weights)}
 
 
-def save_state(original: Function, model: keras.Model, *args: object, **kwargs: Any) -> None:
-    original(model, *args, **kwargs)
+def save_state(original: Function, /, saveable: Any, *args: object, **kwargs: Any) -> None:
+    original(saveable, *args, **kwargs)
     stored = _stored.get()
     if stored is not None and kwargs.get("inner_path") == "":
         group = kwargs["weights_store"].make(_GROUP)
-        for key, weight in _by_key(model).items():
+        for key, weight in _by_key(saveable).items():
             if id(weight) not in stored:
                 group[key] = weight
 
 
-def load_state(original: Function, model: keras.Model, *args: object, **kwargs: Any) -> None:
-    original(model, *args, **kwargs)
-    if kwargs.get("inner_path") != "":
+def load_state(original: Function, /, saveable: Any, *args: object, **kwargs: Any) -> None:
+    """Keras zeroes both factors, after which neither can learn. So the first keeps its values."""
+    is_root = kwargs.get("inner_path") == ""
+    weights = getattr(saveable, "weights", ()) if is_root else ()
+    firsts = [(w, w.numpy()) for w in weights if _is_first_factor(w) and policy_of(w)]
+    original(saveable, *args, **kwargs)
+    if not is_root:
         return
-    for record in filter(None, map(variable_record, getattr(model, "weights", ()))):
+    for record in filter(None, map(variable_record, weights)):
         record.is_checked_adapter = False
+    for weight, value in firsts:
+        if _is_dead(weight):
+            weight.assign(value)
     if _stored.get() is None:
         return
-    group, weights = kwargs["weights_store"].get(_GROUP), _by_key(model)
+    group, by_key = kwargs["weights_store"].get(_GROUP), _by_key(saveable)
     for key in list(group.keys()):
-        if key not in weights:
+        if key not in by_key:
             raise ValueError(
                 f"The backup has the weight {key.partition(' ')[2]!r}, which the model lacks. "
                 "Enable LoRA as in the run that saved it, or use another backup_dir."
             )
-        weights[key].assign(group[key])
+        by_key[key].assign(group[key])
 
 
 def warn_of_dead_adapters(weights: Iterable[keras.Variable]) -> None:
@@ -73,22 +81,28 @@ def warn_of_dead_adapters(weights: Iterable[keras.Variable]) -> None:
     if dead:
         warnings.warn(
             f"Both LoRA factors are zero in {len(dead)} layer(s), the first at {dead[0]!r}, so "
-            "they cannot learn. Keras's weight files merge an adapter into its kernel, and loading "
-            "zeroes it. Load the weights before enable_lora(), or resume with BackupAndRestore or "
-            "load_lora_weights(), which keep the adapter.",
+            "they cannot learn. Keras zeroes them when it loads a file with no distribution. Set "
+            "the distribution before loading, or load the weights before enable_lora().",
             stacklevel=users_stacklevel(),
         )
 
 
+def _is_first_factor(weight: keras.Variable) -> bool:
+    return bool(re.fullmatch(r"lora_\w+_a", weight.name))
+
+
 def _is_newly_found_dead(weight: keras.Variable) -> bool:
-    if not re.fullmatch(r"lora_\w+_a", weight.name):
-        return False
     record = variable_record(weight)
-    if not record or record.is_checked_adapter or not record.layer:
+    if not _is_first_factor(weight) or not record or record.is_checked_adapter:
         return False
     record.is_checked_adapter = True
-    other = getattr(record.layer(), f"{weight.name[:-1]}b", None)
-    return other is not None and _starts_with_zeros(weight) and _starts_with_zeros(other)
+    return _is_dead(weight)
+
+
+def _is_dead(first: keras.Variable) -> bool:
+    record = variable_record(first)
+    second = getattr(record and record.layer and record.layer(), f"{first.name[:-1]}b", None)
+    return second is not None and _starts_with_zeros(first) and _starts_with_zeros(second)
 
 
 def _starts_with_zeros(variable: keras.Variable) -> bool:

@@ -1,5 +1,6 @@
 """Orbax checkpoints of models whose variables repeat a path, or are numbered differently."""
 
+import contextlib
 import warnings
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,7 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.ownership import is_first_process, spans_processes
+from keras_dist.checkpoint import orbax_for_keras
 from keras_dist.checkpoint.state_names import made_unique, match_slots, match_weights
 from keras_dist.cluster import meetings
 from keras_dist.core.formatting import bullet_list
@@ -93,8 +95,8 @@ def _shape(x: Tensor) -> tuple[int, ...]:
     return tuple(getattr(x, "shape", ()))
 
 
-def what_to_read(original: Function, path: Any, ref_state: Nested = None) -> Nested:
-    policy = active_policy()
+def what_to_read(original: Function, checkpoint_path: Any, ref_state: Nested = None) -> Nested:
+    policy, path = active_policy(), checkpoint_path
     if policy is None or ref_state is None:
         return original(path, ref_state)
     tree = compat.orbax_contents(path)
@@ -158,18 +160,16 @@ def set_state_tree(original: Function, model: keras.Model, state_tree: Nested) -
 
 
 def save_once(
-    original: Function, callback: keras.callbacks.Callback, *args: object, **kwargs: object
+    original: Function, callback: keras.callbacks.Callback, /, step: int, logs: Nested = None
 ) -> None:
     """Where Orbax knows of no other process, the first writes what all gather."""
     policy = policy_of(callback.model)
-    if (
-        policy is None
-        or backend().traits.has_orbax_shards
-        or not spans_processes(policy.abstract_mesh)
-    ):
-        return original(callback, *args, **kwargs)
-    with meetings.together("saving a checkpoint"):
-        if is_first_process():
-            return original(callback, *args, **kwargs)
-        callback.model.get_state_tree("numpy_array")
-    return None
+    if policy is None:
+        return original(callback, step, logs)
+    is_alone = spans_processes(policy.abstract_mesh) and not backend().traits.has_orbax_shards
+    with meetings.together("saving a checkpoint") if is_alone else contextlib.nullcontext():
+        if is_alone and not is_first_process():
+            callback.model.get_state_tree("numpy_array")
+            return None
+        with orbax_for_keras.saving(callback, step):
+            return original(callback, step, logs)

@@ -1,6 +1,8 @@
 """Keras's own files, written whole or not at all, by one process, one variable at a time."""
 
 import contextlib
+import errno
+import inspect
 import io
 import math
 import os
@@ -9,7 +11,8 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -19,7 +22,7 @@ from keras_dist.backends import backend
 from keras_dist.backends.ownership import is_first_process, is_spread, spans_processes
 from keras_dist.backends.scopes import is_dry_run, is_stand_in, using
 from keras_dist.checkpoint import h5_files, orbax
-from keras_dist.checkpoint.staging import staged
+from keras_dist.checkpoint.staging import staged, staged_folder
 from keras_dist.cluster import meetings
 from keras_dist.cluster.meetings import checksum
 from keras_dist.core.errors import ProcessError
@@ -34,6 +37,8 @@ from keras_dist.sharding.tensor_layout import placement_of
 _only_gathering = Scoped(False)
 """In a process that takes part in the gathers of a save, and writes no values."""
 _writer: Scoped[h5_files.Writer | None] = Scoped(None)
+_staged_as: Scoped[tuple[str, str] | None] = Scoped(None)
+_Stage: TypeAlias = Callable[[str], AbstractContextManager[str]]
 _saves: Counter[str] = Counter()
 _files = compat.files_module
 
@@ -54,36 +59,98 @@ def store_in_h5(original: Function, store: compat.H5Store, key: str, value: Tens
 
 
 def open_h5(
-    original: Function, store: compat.H5Store, path: Any, mode: str | None = None
+    original: Function, store: compat.H5Store, path_or_io: Any, mode: str | None = None
 ) -> Nested:
     writer = _writer.get()
     is_new = (mode or store.mode) == "w" and not store.archive
-    return writer.create(path) if writer and is_new else original(store, path, mode)
+    return writer.create(path_or_io) if writer and is_new else original(store, path_or_io, mode)
 
 
 def save(
     original: Function,
+    /,
     model: keras.Model,
     filepath: str | os.PathLike[str],
     *args: object,
     **kwargs: object,
 ) -> Nested:
-    policy = _policy(model)
-    if policy is None:
-        return original(model, filepath, *args, **kwargs)
+    is_legacy = original.__name__ == "save_model_to_hdf5"
+
+    def write(path: str) -> Nested:
+        writer = _writer.get()
+        return original(
+            model, writer.create(path) if is_legacy and writer else path, *args, **kwargs
+        )
+
+    return _save(model, filepath, write, _with_its_folder if is_legacy else staged)
+
+
+def save_file(original: Function, model: Any, /, *args: object, **kwargs: object) -> Nested:
+    """For a method of a model whose first argument is a file."""
+    return _save_by(original, model, model, staged, args, kwargs)
+
+
+def save_into_folder(original: Function, model: Any, /, *args: object, **kwargs: object) -> Nested:
+    """For a method of a model whose first argument is a folder."""
+    return _save_by(original, model, model, staged_folder, args, kwargs)
+
+
+def export(original: Function, model: keras.Model, /, *args: object, **kwargs: object) -> Nested:
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    is_folder = given.get("format", "tf_saved_model") == "tf_saved_model"
+    return _save_by(original, model, model, staged_folder if is_folder else staged, args, kwargs)
+
+
+def write_archive(original: Function, archive: Any, /, *args: object, **kwargs: object) -> Nested:
+    model = next(filter(_policy, compat.exported_by(archive)), None)
+    return _save_by(original, archive, model, staged_folder, args, kwargs)
+
+
+def print_final_path(original: Function, /, message: object, line_break: bool = True) -> None:
+    """Keras says where it has written, which is not where the files will be."""
+    names = _staged_as.get()
+    original(str(message).replace(*names) if names else message, line_break)
+
+
+def _save_by(
+    method: Function, owner: object, model: Any, stage: _Stage, args: Nested, kwargs: Nested
+) -> Nested:
+    bound = inspect.signature(method).bind(owner, *args, **kwargs)
+    name = list(bound.arguments)[1]
+
+    def write(path: str) -> Nested:
+        bound.arguments[name] = path
+        return method(*bound.args, **bound.kwargs)
+
+    return _save(model, bound.arguments[name], write, stage)
+
+
+def _with_its_folder(path: str) -> AbstractContextManager[str]:
+    if not _files.is_remote_path(path):
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)  # As Keras does.
+    return staged(path)
+
+
+def _save(model: Any, filepath: Any, write_to: Callable[[Any], Nested], stage: _Stage) -> Nested:
+    policy, is_inside_a_save = _policy(model), _writer.get() or _only_gathering.get()
+    if policy is None or is_inside_a_save:
+        return write_to(filepath)
     if any(is_stand_in(weight) for weight in model.weights):
         raise ValueError("A model of a dry run has no values to save.")
     preparation.sync(model)
     if not isinstance(filepath, str | os.PathLike) or isinstance(filepath, io.IOBase):
-        return original(model, filepath, *args, **kwargs)
+        return write_to(filepath)
     path = os.fspath(filepath)
 
     def write() -> None:
-        is_legacy = original.__name__ == "save_model_to_hdf5"
-        if is_legacy and not _files.is_remote_path(path):
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)  # As Keras does.
-        with staged(path) as target, h5_files.writing() as writer, _writer.set(writer):
-            original(model, writer.create(target) if is_legacy else target, *args, **kwargs)
+        with (
+            _full_disk_as_os_error(path),
+            stage(path) as target,
+            _staged_as.set((target, path)),
+            h5_files.writing() as writer,
+            _writer.set(writer),
+        ):
+            write_to(target)
 
     if not spans_processes(policy.abstract_mesh):
         return write()
@@ -94,7 +161,20 @@ def save(
             return write()
         # The others take part in the same gathers.
         with tempfile.TemporaryDirectory() as folder, _only_gathering.set(True):
-            return original(model, os.path.join(folder, os.path.basename(path)), *args, **kwargs)
+            return write_to(os.path.join(folder, os.path.basename(path)))
+
+
+@contextlib.contextmanager
+def _full_disk_as_os_error(path: str) -> Iterator[None]:
+    """TensorFlow and safetensors have errors of their own for it."""
+    try:
+        yield
+    except Exception as error:
+        codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        code = next((x for x in codes if os.strerror(x) in str(error)), None)
+        if code is None or isinstance(error, OSError):
+            raise
+        raise OSError(code, os.strerror(code), path) from error
 
 
 def _write_alone(path: str, write: Callable[[], None]) -> None:
@@ -120,6 +200,7 @@ def _write_alone(path: str, write: Callable[[], None]) -> None:
 
 def load(
     original: Function,
+    /,
     model: keras.Model,
     filepath: str | os.PathLike[str],
     *args: object,

@@ -37,9 +37,16 @@ def staged_index(staging: Path) -> Path | None:
     return next(iter(indexes), None)
 
 
+def is_shard_of(index: Path, file: Path) -> bool:
+    """In a staging folder. A preset's other weights have no number."""
+    return file.parent == index.parent and bool(re.search(rf"_\d+{_SHARD_SUFFIX}$", file.name))
+
+
 def publish_save(index: Path, to: Destination) -> None:
     """Moves a staged index and the shards beside it to their destination."""
-    shards = {file.name: file for file in sorted(index.parent.glob(f"*{_SHARD_SUFFIX}"))}
+    shards = {
+        file.name: file for file in sorted(index.parent.iterdir()) if is_shard_of(index, file)
+    }
     contents, old = json.loads(index.read_bytes()), _files_of_old_save(index.name, shards, to)
     suffix = f"{_COPY_MARK}{uuid.uuid4().hex[:8]}{_SHARD_SUFFIX}"
     copies = {x: x.removesuffix(_SHARD_SUFFIX) + suffix for x in shards if x in to.names}

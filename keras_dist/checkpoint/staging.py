@@ -14,6 +14,9 @@ from keras_dist.checkpoint.sharded_weights import Destination
 from keras_dist.core.files.atomic_write import flush, move_into_place, staging
 
 _files = compat.files_module
+_DESCRIPTIONS = (".json", ".pb")
+"""Files that name the others, and so come last."""
+_NO_FILE = ".keras-dist-folder"
 
 
 @contextlib.contextmanager
@@ -32,6 +35,20 @@ def staged(path: str) -> Iterator[str]:
             parent, _, name = path.rpartition("/")
             yield os.path.join(folder, name)
             _upload(Path(folder), parent)
+
+
+@contextlib.contextmanager
+def staged_folder(path: str) -> Iterator[str]:
+    """As `staged`, for a folder. The files that it has under other names stay."""
+    if _files.is_remote_path(path):
+        with staged(path.rstrip("/")) as target:
+            yield target
+        return
+    os.makedirs(path, exist_ok=True)
+    # Inside it, since it may be a mount, or the only folder that the user can write to.
+    with staging(Path(path, _NO_FILE)) as unused:
+        yield str(unused.parent)
+        _publish(unused, Path(os.path.realpath(path), _NO_FILE))
 
 
 def _upload(folder: Path, parent: str) -> None:
@@ -86,11 +103,17 @@ def _publish(staged: Path, target: Path) -> None:
         to = Destination(
             names, lambda name: final(name).read_bytes(), publish, lambda name: final(name).unlink()
         )
+        files = [x for x in files if x != index and not sharded_weights.is_shard_of(index, x)]
         sharded_weights.publish_save(index, to)
-        return
-    for file in sorted(files, key=lambda file: file.suffix == ".json"):  # A config comes last.
-        is_inside = file.is_relative_to(staged)
-        move_into_place(file, target / file.relative_to(staged) if is_inside else final(file.name))
+
+    def place_of(file: Path) -> Path:
+        first, *rest = file.relative_to(staged.parent).parts
+        return final(first).joinpath(*rest)
+
+    for folder in (x for x in staged.parent.rglob("*") if x.is_dir()):  # Some are empty.
+        place_of(folder).mkdir(parents=True, exist_ok=True)
+    for file in sorted(files, key=lambda file: file.suffix in _DESCRIPTIONS):
+        move_into_place(file, place_of(file))
 
 
 def check_destination(callback: keras.callbacks.Callback) -> None:

@@ -37,7 +37,7 @@ def _is_follower() -> bool:
     return bool(meetings.state.joint_calls) and not is_first_process()
 
 
-def print_once(original: Function, *args: object, **kwargs: object) -> None:
+def print_once(original: Function, /, *args: object, **kwargs: object) -> None:
     if not _is_follower():
         original(*args, **kwargs)
 
@@ -51,6 +51,7 @@ def make_folder(original: Function, path: Any) -> Nested:
 def init_callback_list(
     original: Function,
     own: Any,
+    /,
     callbacks: keras.callbacks.CallbackList = None,
     *args: object,
     **kwargs: object,

@@ -58,7 +58,7 @@ def set_random_state(state: list[Json], unless_used_since: list[Json] | None = N
         np.random.set_state(("MT19937", keys, state[3], state[4], state[5]))
 
 
-def get_adapter(original: Function, *args: object, **kwargs: object) -> Nested:
+def get_adapter(original: Function, /, *args: object, **kwargs: object) -> Nested:
     roles, call = active_roles(), calls.current.get()
     if roles is None or call is None:
         return original(*args, **kwargs)

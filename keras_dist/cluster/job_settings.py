@@ -56,7 +56,7 @@ def with_scheduled_task(job: Job) -> Job:
         task.process if job.process is None else job.process,
         job.timeout,
         job.local_device_ids
-        or share_of_gpus(len(visible_gpus()), task.local_count, task.local_index),
+        or share_of_gpus(len(visible_gpus()), task.local_count, task.local_index, task.gpus),
     )
 
 

@@ -17,10 +17,12 @@ class Task(NamedTuple):
     processes: int
     process: int
     local_count: int
-    """How many share this node's GPUs. It is 1 if the scheduler has given each its own."""
+    """How many share this node."""
     local_index: int
     address: str | None
     """Where the first process can listen, if that follows from the variables."""
+    gpus: int | None = None
+    """How many the scheduler has set aside for each. It may still let each see more."""
 
 
 def scheduled_task(environment: Mapping[str, str]) -> Task | None:
@@ -67,11 +69,15 @@ def _slurm(env: Mapping[str, str]) -> Task | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
     per_node = [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
     local_count = max(per_node, default=int(count) if is_one_node else local_index + 1)
-    is_bound = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    asked = env.get("SLURM_GPUS_PER_TASK") or ""
+    asked = asked or "".join(re.findall(r"gpu[^,]*", env.get("SLURM_TRES_PER_TASK", ""))[:1])
+    # It is "2", "a100:2" or "gpu:a100=2". With no number it is one.
+    gpus = int((re.findall(r"(?:^|[:=])(\d+)$", asked) or [1])[0]) if asked else None
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     address = _address(env, _LOOPBACK if is_one_node else first_host(nodes), step)
-    place = (1, 0) if is_bound else (local_count, local_index)
-    return Task("srun", int(count), int(env["SLURM_PROCID"]), *place, address)
+    return Task(
+        "srun", int(count), int(env["SLURM_PROCID"]), local_count, local_index, address, gpus
+    )
 
 
 def first_host(node_list: str) -> str:
@@ -84,8 +90,13 @@ def _address(env: Mapping[str, str], host: str, job: str) -> str:
     return f"{host}:{port}"
 
 
-def share_of_gpus(gpus: int, local_count: int, local_index: int) -> tuple[int, ...] | None:
-    """Which of a node's GPUs a process takes. None is all that it sees."""
+def share_of_gpus(
+    gpus: int, local_count: int, local_index: int, each: int | None = None
+) -> tuple[int, ...] | None:
+    """Which of the GPUs that it sees a process takes. None is all. `each` is its allowance."""
+    if each is not None:
+        first = each * (local_index % max(gpus // each, 1))
+        return None if gpus <= each else tuple(range(first, first + each))
     if local_count == 1 or gpus <= 1:  # One that sees a single GPU has been given its own.
         return None
     if gpus < local_count:

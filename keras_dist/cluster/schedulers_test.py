@@ -19,7 +19,6 @@ TORCHRUN |= {"MASTER_ADDR": "head", "MASTER_PORT": "29500"}
     ("environment", "expected", "host"),
     [
         (STEP, ("srun", 8, 5, 4, 1), "gpu07"),
-        (STEP | {"SLURM_GPUS_PER_TASK": "2"}, ("srun", 8, 5, 1, 0), "gpu07"),
         (STEP | {"SLURM_STEP_NODELIST": "gpu07"}, ("srun", 8, 5, 4, 1), "127.0.0.1"),
         (STEP | MPI, ("mpirun", 4, 3, 2, 1), "gpu07"),
         (MPI | {"OMPI_MCA_orte_hnp_uri": "9.0;tcp://a,b:3"}, ("mpirun", 4, 3, 2, 1), "a"),
@@ -36,6 +35,21 @@ def test_batch_script_is_no_task_and_steps_get_their_own_ports():
     assert scheduled_task(BATCH_SCRIPT) is None
     assert scheduled_task(STEP).address != scheduled_task(STEP | {"SLURM_STEP_ID": "1"}).address
     assert scheduled_task(STEP | {"JAX_COORDINATOR_PORT": "99"}).address == "gpu07:99"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "visible", "expected"),
+    [
+        ("GPUS_PER_TASK", "2", 2, None),
+        ("GPUS_PER_TASK", "1", 8, (1,)),
+        ("GPUS_PER_TASK", "a100:2", 8, (2, 3)),
+        ("TRES_PER_TASK", "cpu=4,gres/gpu:h100=2", 8, (2, 3)),
+        ("TRES_PER_TASK", "gres:gpu:1", 4, (1,)),
+    ],
+)
+def test_task_takes_its_own_gpus_whether_or_not_slurm_binds(variable, value, visible, expected):
+    task = scheduled_task(STEP | {f"SLURM_{variable}": value})
+    assert share_of_gpus(visible, task.local_count, task.local_index, task.gpus) == expected
 
 
 def test_first_host():

@@ -15,7 +15,7 @@ FLAG_READ_AFTER = {
 
 
 def agree_on_stop(
-    original: Function, callbacks: keras.callbacks.CallbackList, *args: object, **kwargs: object
+    original: Function, callbacks: keras.callbacks.CallbackList, /, *args: object, **kwargs: object
 ) -> None:
     call, flag = calls.current.get(), FLAG_READ_AFTER[original.__name__]
     is_joint = call is not None and call.is_joint and not call.is_in_callbacks

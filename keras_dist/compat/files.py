@@ -17,3 +17,18 @@ def orbax_module() -> Any:
 def orbax_contents(path: Any) -> dict[str, Any] | None:
     """The shape and dtype of each array of a checkpoint. None if they cannot be read."""
     return orbax_module().pytree_metadata(path, checkpointable_name="pytree").metadata
+
+
+def saves_in_progress(callback: Any) -> list[Any]:
+    """The futures of an `OrbaxCheckpoint`."""
+    return callback._async_futures
+
+
+def model_from_config(config: str, classes: dict[str, type]) -> Any:
+    build = internal("saving.saving_lib", "_model_from_config")
+    return build(config, custom_objects=classes, compile=False, safe_mode=False)
+
+
+def exported_by(archive: Any) -> list[Any]:
+    """What an `ExportArchive` tracks."""
+    return list(getattr(archive, "_tracked", ()))

@@ -1,6 +1,8 @@
 """Layers, their graphs and their tensors."""
 
-from collections.abc import Callable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -43,6 +45,15 @@ def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
             found[id(own)] = own
             pending += reversed(own._layers)
     return list(found.values())
+
+
+def layers_by_path(model: keras.Layer) -> dict[str, keras.Layer]:
+    """A path that repeats gets `#2`, `#3` on its later holders."""
+    found, counts = {}, Counter[str]()
+    for layer in layers_in_order(model):
+        counts[name := scope_path(layer) or layer.name] += 1
+        found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = layer
+    return found
 
 
 def was_made_under_remat(layer: keras.Layer) -> bool:
@@ -111,6 +122,13 @@ def set_recipe(x: Tensor, recipe: Callable[[], Tensor]) -> None:
     _set_note(x, _RECIPE, recipe)
 
 
+def twin_of(operation: Any, **changes: object) -> Any:
+    """A layer or op as it is now, but for those attributes. It has the same variables."""
+    twin = object.__new__(type(operation))
+    vars(twin).update(vars(operation), **changes)
+    return twin
+
+
 def base_kernel(layer: keras.Layer) -> keras.Variable:
     """Of a `Dense` or `EinsumDense`, without its adapter."""
     return layer._kernel
@@ -118,9 +136,7 @@ def base_kernel(layer: keras.Layer) -> keras.Variable:
 
 def with_kernel(layer: keras.Layer, kernel: Tensor, activation: Function) -> keras.Layer:
     """A twin of such a layer that has no adapter."""
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), _kernel=kernel, activation=activation, lora_enabled=False)
-    return twin
+    return twin_of(layer, _kernel=kernel, activation=activation, lora_enabled=False)
 
 
 def base_table(layer: keras.Layer) -> keras.Variable:
@@ -130,6 +146,13 @@ def base_table(layer: keras.Layer) -> keras.Variable:
 
 def with_table(layer: keras.Layer, table: Tensor) -> keras.Layer:
     """A twin of a `ReversibleEmbedding` that has no adapter and no soft cap."""
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), _embeddings=table, logit_soft_cap=None, lora_enabled=False)
-    return twin
+    return twin_of(layer, _embeddings=table, logit_soft_cap=None, lora_enabled=False)
+
+
+def take_from_owner(loss: Tensor, candidates: Sequence[Any]) -> keras.Layer:
+    """The layer that added a loss in a stateless scope, which forgets it. By default the last."""
+    layers = [x for x in candidates if isinstance(x, keras.Layer)]
+    nearby = itertools.chain(layers, (inner for x in layers for inner in all_layers(x)))
+    owner = next((x for x in nearby if id(loss) in x._loss_ids), layers[-1])
+    owner._loss_ids.discard(id(loss))
+    return owner

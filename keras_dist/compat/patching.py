@@ -152,6 +152,13 @@ def _missing(module: str, path: str) -> ImportError:
     )
 
 
+def unwrapped(function: Any) -> Any:
+    """Without our wrappers, and with anyone else's."""
+    while getattr(function, "__globals__", None) is globals():
+        function = function.__wrapped__
+    return function
+
+
 def wrapped(original: Function, wrapper: Function) -> Function:
     @functools.wraps(original)
     def patched(*args: object, **kwargs: object) -> object:

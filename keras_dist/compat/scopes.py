@@ -53,6 +53,12 @@ class RecordingScope(keras.StatelessScope):
         super().__init__(collect_losses=True, initialize_variables=False)
         self.read: dict[int, keras.Variable] = {}
         self.updated: dict[int, keras.Variable] = {}
+        self.callers: list[list[Any]] = []
+        """For each loss that has been added, the layers that were being called."""
+
+    def add_loss(self, loss: Tensor) -> None:
+        self.callers.append(open_scope_owners())
+        super().add_loss(loss)
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         self.read[id(variable)] = variable
@@ -64,14 +70,19 @@ class RecordingScope(keras.StatelessScope):
 
 
 def inner_stateless_scope(
-    variables: Sequence[keras.Variable], values: Sequence[Tensor]
-) -> keras.StatelessScope:
+    variables: Sequence[keras.Variable], values: Sequence[Tensor], losses: Sequence[Tensor] = ()
+) -> RecordingScope:
     """Keras's own would hide the values that an outer scope gives to other variables."""
     scope = RecordingScope()
+    scope.losses += losses
     if outer := stateless_scope():
         scope.state_mapping.update(outer.state_mapping)
     scope.state_mapping.update(zip(map(id, variables), values, strict=True))
     return scope
+
+
+def losses_so_far() -> list[Tensor]:
+    return list(scope.losses) if (scope := stateless_scope()) else []
 
 
 def captured_scopes() -> Callable[[], AbstractContextManager[None]]:
@@ -91,6 +102,21 @@ def captured_scopes() -> Callable[[], AbstractContextManager[None]]:
         finally:
             for name, scope in outer.items():
                 _set(name, scope)
+
+    return reopen
+
+
+def scopes_with_present_values(
+    layer: keras.Layer, read: Callable[[keras.Variable], Tensor]
+) -> Callable[[], AbstractContextManager[None]]:
+    """As `captured_scopes`. Whatever is assigned to the layer's variables later does not count."""
+    variables = [x for x in vars(layer).values() if isinstance(x, keras.Variable)]
+    scopes, values = captured_scopes(), list(map(read, variables))
+
+    @contextlib.contextmanager
+    def reopen() -> Iterator[None]:
+        with scopes(), inner_stateless_scope(variables, values):
+            yield
 
     return reopen
 

@@ -122,6 +122,9 @@ def rough_figures(name: str, memory: int) -> Hardware:
     return dataclasses.replace(CHIPS["a100"].hardware, memory=memory, name=name)
 
 
+_MOST_GPUS_IN_A_BOX = 16
+
+
 def parse_gpu_topology(name: object) -> tuple[Chip, int]:
     """Reads "h100-8"."""
     kind, _, count = name.strip().lower().rpartition("-") if isinstance(name, str) else ("",) * 3
@@ -130,6 +133,13 @@ def parse_gpu_topology(name: object) -> tuple[Chip, int]:
         raise ValueError(
             f"{name!r} is not a GPU topology. Name one of {list(GPUS)} and how many a node has, "
             "as in 'h100-8'."
+        )
+    cards = (chip.hardware for key, chip in GPUS.items() if key.split("-")[0] == kind)
+    meant = next((x for x in cards if abs(int(count) * GIB / x.memory - 1) < 0.1), None)
+    if meant and int(count) > _MOST_GPUS_IN_A_BOX:
+        raise ValueError(
+            f"{name!r} would be a node of {count} GPUs. Did you mean the {meant.name} with {count} "
+            f"GB? Name it and how many a node has, as in '{meant.name}-8'."
         )
     return GPUS[hardware.name], int(count)
 

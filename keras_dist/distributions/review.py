@@ -19,6 +19,7 @@ from keras_dist.model.sizes import variable_bytes
 from keras_dist.parallel.experts.weights import expert_count
 from keras_dist.sharding import rules
 
+_MOST_RULES_WITH_HINTS = 8
 _ABOUT_SLOTS = re.compile("optimizer|momentum|velocity|accumul|average")
 
 
@@ -99,10 +100,12 @@ class Reviewer:
             patterns = [pattern for pattern in patterns if not _ABOUT_SLOTS.search(pattern)]
         if not patterns:
             return
+        # A search for each of many rules would take the square of their number.
         lines = [
             f"{pattern!r}; the nearest keys are {rules.nearest_keys(pattern, keys)}"
-            for pattern in patterns
+            for pattern in patterns[:_MOST_RULES_WITH_HINTS]
         ]
+        lines += map(repr, patterns[_MOST_RULES_WITH_HINTS:])
         report(
             f"These rules match no weight, slot or output of the model {model.name!r}, so they "
             f"shard nothing:{bullet_list(lines, limit=len(lines))}A rule must match the whole key. "

@@ -43,7 +43,7 @@ def assign(original: Function, variable: keras.Variable, value: Tensor) -> Neste
 
 
 def to_host(
-    original: Function, variable: keras.Variable, dtype: Any = None, **kwargs: object
+    original: Function, variable: keras.Variable, /, dtype: Any = None, **kwargs: object
 ) -> Nested:
     record = variable_record(variable)
     if record and record.policy and placing.holds_padding(variable):
@@ -63,7 +63,7 @@ def off_the_mesh(original: Function, *args: object) -> Nested:
 
 
 def init_variable(
-    original: Function, variable: keras.Variable, *args: object, **kwargs: object
+    original: Function, variable: keras.Variable, /, *args: object, **kwargs: object
 ) -> None:
     record = _new_record()
     if record is not None:

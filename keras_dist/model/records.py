@@ -86,10 +86,15 @@ class LayerRecord:
     """Whether it was made in a dry run."""
     attention: str = ""
     """How its latest trace computed attention, and why."""
+    plain_paths: dict[str, str] = field(default_factory=dict)
+    """What it computes as Keras does, although we have a leaner way, and why."""
+    lets_tensors_escape: bool = False
+    """Whether it must not get a trace of its own."""
     warned_of_scores: bool = False
     """Whether it has been reported for computing long attention itself."""
     context_reviews: set[str] = field(default_factory=set)
     """What has been looked into, for a model under a context axis."""
+    was_config_checked: bool = False
     warned_of_experts: bool = False
     warned_of_remat: bool = False
     remat_choice: str = ""

@@ -14,6 +14,7 @@ from keras_dist.core.spec import Axes, Spec, used_axes
 from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import VariableInfo, active_policy, policy_of
 from keras_dist.model.records import variable_record
+from keras_dist.parallel import overrides
 from keras_dist.parallel.attention.shards import SCOPE
 from keras_dist.parallel.lora_gradients import is_tuned
 from keras_dist.parallel.manual.local_tensors import on_shard
@@ -29,11 +30,15 @@ def is_large_table(info: VariableInfo) -> bool:
     return is_table and info.shape[0] >= info.shape[1] and math.prod(info.shape) >= FEWEST_ELEMENTS
 
 
-def embed(original: Function, layer: keras.Layer, inputs: Tensor) -> Tensor:
+def embed(original: Function, layer: keras.Layer, /, inputs: Tensor) -> Tensor:
     arrays, is_plain = backend().arrays, not layer.quantization_mode and not on_shard()
     if not (
         is_plain and policy_of(layer) and arrays.is_tensor(inputs) and arrays.is_traced(inputs)
     ):
+        return original(layer, inputs)
+    cause = overrides.obstacle(layer, keras.layers.Embedding, "call", is_running=True)
+    overrides.note_plain(layer, "a lookup in the whole table", cause)
+    if cause:
         return original(layer, inputs)
     table = compat.base_table(layer)
     ids = inputs if ops.dtype(inputs) in ("int32", "int64") else ops.cast(inputs, "int32")

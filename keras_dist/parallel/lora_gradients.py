@@ -10,6 +10,7 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import policy_of
+from keras_dist.parallel import overrides
 
 
 def is_tuned(layer: keras.Layer, base: keras.Variable) -> bool:
@@ -17,11 +18,20 @@ def is_tuned(layer: keras.Layer, base: keras.Variable) -> bool:
     return not layer.quantization_mode and policy_of(layer) is not None and not base.trainable
 
 
+def _is_stock(layer: keras.Layer, base: type) -> bool:
+    if policy_of(layer) is None:
+        return False
+    cause = overrides.obstacle(layer, base, "call", is_running=True)
+    overrides.note_plain(layer, "LoRA's gradients through the whole kernel", cause)
+    return cause is None
+
+
 def project_to_words(
-    original: Function, layer: keras.Layer, inputs: Tensor, reverse: bool = False
+    original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False
 ) -> Tensor:
     """As `project`, for a tied `ReversibleEmbedding`."""
     is_wanted = reverse and layer.lora_enabled and layer.tie_weights
+    is_wanted = is_wanted and _is_stock(layer, keras.layers.ReversibleEmbedding)
     is_wanted = is_wanted and is_tuned(layer, compat.base_table(layer))
     if not (
         is_wanted and backend().arrays.is_tensor(inputs) and backend().arrays.is_traced(inputs)
@@ -39,10 +49,12 @@ def project_to_words(
 
 
 def project(
-    original: Function, layer: keras.Layer, inputs: Tensor, *args: object, **kw: object
+    original: Function, layer: keras.Layer, /, inputs: Tensor, *args: object, **kw: object
 ) -> Tensor:
     """Keras multiplies by the merged kernel. So do we, and add a zero that has the gradients."""
-    is_wanted = layer.lora_enabled and is_tuned(layer, compat.base_kernel(layer))
+    base = keras.layers.Dense if isinstance(layer, keras.layers.Dense) else keras.layers.EinsumDense
+    is_wanted = layer.lora_enabled and _is_stock(layer, base)
+    is_wanted = is_wanted and is_tuned(layer, compat.base_kernel(layer))
     equations = is_wanted and backend().arrays.is_traced(inputs) and _factored(layer)
     if not equations or not backend().arrays.is_tensor(inputs):
         return original(layer, inputs, *args, **kw)

@@ -23,6 +23,16 @@ def generating_classes(
         yield from generating_classes(method, subclass)
 
 
+def model_methods(*names: str) -> Iterator[tuple[type, str]]:
+    """Wherever one of KerasHub's classes of models defines one."""
+    pending = [keras.Model]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        if kind.__module__.startswith("keras_hub."):
+            yield from ((kind, name) for name in names if name in vars(kind))
+
+
 def device_probes() -> Iterator[tuple[object, str]]:
     for name, module in list(sys.modules.items()):
         if name.startswith("keras_hub.src.models."):
@@ -30,7 +40,7 @@ def device_probes() -> Iterator[tuple[object, str]]:
 
 
 def patch_new_classes(
-    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> None:
     if type(layer) not in _seen:
         _seen.add(type(layer))

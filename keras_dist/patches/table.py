@@ -4,12 +4,12 @@ The wrappers act only on models under one of our distributions, or on tensors of
 """
 
 from keras_dist.backends import backend
-from keras_dist.checkpoint import backups, lora, orbax, saving
+from keras_dist.checkpoint import backups, lora, orbax, orbax_for_keras, saving
 from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 from keras_dist.model import allocation
-from keras_dist.parallel import argmax, lookup, lora_gradients
+from keras_dist.parallel import argmax, lookup, lora_gradients, quantized_heads
 from keras_dist.parallel.attention import layers as attention
 from keras_dist.parallel.experts import blocks as experts
 from keras_dist.parallel.fused_loss import fusion
@@ -70,6 +70,8 @@ PATCHES = [
     Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
           "Keras takes LoRA's gradients through one as large as the frozen kernel."),
     Patch("keras:layers.ReversibleEmbedding.call", lora_gradients.project_to_words, "The same."),
+    Patch(targets.QUANTIZED_HEADS, quantized_heads.past_rounding,
+          "Keras rounds its input with no gradient, so nothing below it would learn."),
     Patch("keras:layers.Embedding.call", lookup.embed, "A partitioner would all-gather the table."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
     # Attention
@@ -118,6 +120,12 @@ PATCHES = [
           "Slots that were made early may be for other weights."),
     Patch([f"{_MODEL}.export", targets.WRITE_EXPORT], entry_points.for_export, "Leaves the mesh."),
     Patch(targets.SAVE, saving.save, "One process writes, atomically."),
+    Patch(lambda: keras_hub.model_methods("save_lora_weights"), saving.save_file, "The same."),
+    Patch(lambda: keras_hub.model_methods("save_to_preset", "export_to_transformers"),
+          saving.save_into_folder, "The same."),
+    Patch(f"{_MODEL}.export", saving.export, "The same."),
+    Patch(targets.WRITE_EXPORT, saving.write_archive, "The same."),
+    Patch(targets.PRINT, saving.print_final_path, "It would name the staging folder."),
     Patch(targets.MAY_BUFFER, saving.may_buffer, "The file must not be held in memory."),
     Patch(targets.H5_SET, saving.store_in_h5, "The other processes only take part in gathers."),
     Patch(targets.H5_OPEN, saving.open_h5, "HDF5 may crash the process on a full disk."),
@@ -129,6 +137,9 @@ PATCHES = [
     Patch(f"{_MODEL}.set_state_tree", orbax.set_state_tree, "Automatic names may differ."),
     Patch(targets.ORBAX_TARGET, orbax.what_to_read, "Checks the fit, and reads shards in place."),
     Patch(targets.ORBAX_SAVE, orbax.save_once, "Orbax may not know of the other processes."),
+    Patch(targets.SERIALIZE_MODEL, orbax_for_keras.serialize, "`load_model` must find the paths."),
+    Patch("keras:callbacks.OrbaxCheckpoint.on_train_end", orbax_for_keras.end_training,
+          "A save in the background has a last step of ours."),
     Patch(f"{_BACKUP}.on_train_begin", backups.begin, "Restores seeds, metrics and the data too."),
     Patch(_each(_BACKUP, *_BACKUP_EVENTS), backups.forward, "Saves them, also on SIGTERM."),
     # Manual regions

@@ -16,7 +16,13 @@ def axis_size(text: str) -> int:
 
 def shape(text: str) -> tuple[int, ...]:
     """Reads "8x1024" or "8,1024"."""
-    return tuple(positive(size.strip()) for size in re.split("[x,]", text.strip("(), ")))
+    bare = text.strip("()[], ")
+    sizes = re.split("[xX\N{MULTIPLICATION SIGN}]", bare)
+    if len(sizes) > 1 and "," in bare:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has both an x and a comma. Write sizes without commas, as in 8x8192"
+        )
+    return tuple(positive(size.strip()) for size in (sizes if len(sizes) > 1 else bare.split(",")))
 
 
 def named_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -24,6 +24,7 @@ from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device
 from keras_dist.parallel.attention import layers as attention
 from keras_dist.parallel.fused_loss import fusion
+from keras_dist.parallel.overrides import plain_paths_in
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
 
@@ -210,6 +211,7 @@ def _report(
         compiled=compiled and compiled.executable,
         lowered=lowered and lowered.lowered,
         attention=attention.paths_in(model),
+        plain_paths=plain_paths_in(model),
         plan=layer_record(model).plan,
         compiled_for=devices.name,
         platform=platform_of(mesh),

@@ -14,6 +14,7 @@ def cells(text, key):
     return re.split(r"\s{2,}", line.strip())
 
 
+@pytest.mark.versions
 def test_summary(capsys):
     with with_rules(MLP_RULES).scope():
         kd.summary(mlp(), expand=True)
@@ -35,6 +36,7 @@ def test_summary(capsys):
     assert "Largest replicated variables:\n  mlp/d2/bias  16 B" in text
 
 
+@pytest.mark.versions
 def test_summary_folds_slots_and_like_layers(capsys):
     with fsdp().scope():
         layers = [keras.layers.Dense(64, name=f"block_{index}") for index in range(12)]
@@ -52,6 +54,7 @@ def test_summary_folds_slots_and_like_layers(capsys):
     assert totals.findall(folded) == totals.findall(expanded) != []
 
 
+@pytest.mark.versions
 def test_summary_of_a_model_that_is_not_moved_yet(capsys):
     model = mlp()
     kd.summary(model)
@@ -64,6 +67,7 @@ def test_summary_of_a_model_that_is_not_moved_yet(capsys):
         kd.summary(keras.Sequential([keras.layers.Dense(2)]))
 
 
+@pytest.mark.versions
 def test_names_and_rules_stay_text(capsys):
     with with_rules({"[bold]*/kernel": (None, "model")}).scope():
         layer = keras.layers.Dense(4, name="bold")
@@ -72,6 +76,7 @@ def test_names_and_rules_stay_text(capsys):
     assert cells(capsys.readouterr().out, "bold/kernel")[3] == "[bold]*/kernel"
 
 
+@pytest.mark.versions
 def test_visualize(capsys, mesh):
     kd.visualize(kd.distribute_tensor(normal(4, 6), kd.TensorLayout(("model", "batch"), mesh)))
     text = capsys.readouterr().out
@@ -85,6 +90,7 @@ def test_visualize(capsys, mesh):
     assert "single device" in capsys.readouterr().out
 
 
+@pytest.mark.versions
 def test_visualize_in_a_notebook(monkeypatch, mesh):
     from IPython.core.interactiveshell import InteractiveShell
     from IPython.utils.capture import capture_output

@@ -16,14 +16,15 @@ _ON_CPUS = (
 )
 
 
-def attention_lines(paths: dict[str, str]) -> list[str]:
-    """One for each kernel in use, with the first layer that takes it."""
-    layers: dict[str, list[str]] = {}
-    for name, path in paths.items():
-        layers.setdefault(path, []).append(name)
+def path_lines(attention: dict[str, str], plain_paths: dict[str, str]) -> list[str]:
+    """One for each path in use, with the first layer that takes it."""
+    layers: dict[tuple[str, str], list[str]] = {}
+    for label, paths in (("Attention", attention), ("A plain path", plain_paths)):
+        for name, path in paths.items():
+            layers.setdefault((label, path), []).append(name)
     return [
-        f"Attention in {first!r}{f' and {len(others)} more' * bool(others)}: {path}."
-        for path, (first, *others) in layers.items()
+        f"{label} in {first!r}{f' and {len(others)} more' * bool(others)}: {path}."
+        for (label, path), (first, *others) in layers.items()
     ]
 
 
@@ -55,6 +56,8 @@ class Report:
     """JAX's lowered step as the chip would get it, also where stand-ins had to be compiled."""
     attention: dict[str, str] = field(default_factory=dict)
     """For each attention layer's path, its kernel and why."""
+    plain_paths: dict[str, str] = field(default_factory=dict)
+    """For each layer whose own code keeps it from a leaner path, which that is and why."""
     compiled: Any = None
     """JAX's object. None if the compiler refused the step for lack of memory."""
     plan: Any = None
@@ -89,7 +92,7 @@ class Report:
         """The figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
-            memory_source notes loss remat attention""".split()
+            memory_source notes loss remat attention plain_paths""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -118,7 +121,7 @@ class Report:
             f"The limit is {self.memory_source}.",
             f"Loss: {self.loss}.",
             f"Rematerialized: {self.remat}.",
-            *attention_lines(self.attention),
+            *path_lines(self.attention, self.plain_paths),
             *[_ON_CPUS] * (self.compiled_for == "cpu"),
             *self.notes,
             f"FLOPs per step: {self.flops:.3g} on each chip; the model needs "

@@ -24,9 +24,10 @@ from keras_dist.model.sizes import shard_bytes, variable_bytes
 from keras_dist.parallel.attention.layers import paths_in
 from keras_dist.parallel.experts.weights import idle_parameters
 from keras_dist.parallel.fused_loss import fusion
+from keras_dist.parallel.overrides import plain_paths_in
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.tools.printing import plain, show
-from keras_dist.tools.report import attention_lines
+from keras_dist.tools.report import path_lines
 
 _LARGEST_SHOWN = 5
 _SMALL_SHARE = 0.01
@@ -225,7 +226,7 @@ def _step_lines(model: keras.Model, policy: Policy | None) -> list[Text]:
         return []
     remat = model.train_function and layer_record(model).remat_choice
     lines = [f"Loss: {fusion.describe(model, policy)}", *[f"Rematerialized: {remat}"] * bool(remat)]
-    return list(map(plain, lines + attention_lines(paths_in(model))))
+    return list(map(plain, lines + path_lines(paths_in(model), plain_paths_in(model))))
 
 
 def _largest_replicated(rows: list[_Row]) -> list[Text]:

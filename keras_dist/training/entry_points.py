@@ -38,7 +38,7 @@ _MUST_AGREE = "epochs initial_epoch steps steps_per_epoch validation_freq max_le
 
 
 def under_own_distribution(
-    original: Function, model: keras.Model, *args: object, **kw: object
+    original: Function, model: keras.Model, /, *args: object, **kw: object
 ) -> Nested:
     preparation.sync(model)
     policy = preparation.prepare(model)
@@ -57,7 +57,7 @@ def under_own_distribution(
 
 
 def uninterrupted_build(
-    original: Function, model: keras.Model, *args: object, **kw: object
+    original: Function, model: keras.Model, /, *args: object, **kw: object
 ) -> Nested:
     """A half-built optimizer would make its slots a second time."""
     optimizer = getattr(model, "optimizer", None)
@@ -92,18 +92,18 @@ def _is_on_mesh(x: Tensor) -> bool:
 
 
 def with_current_slots(
-    original: Function, model: keras.Model, *args: object, **kw: object
+    original: Function, model: keras.Model, /, *args: object, **kw: object
 ) -> Nested:
     preparation.drop_stale_slots(model)
     return original(model, *args, **kw)
 
 
-def for_export(original: Function, *args: object, **kwargs: object) -> Nested:
+def for_export(original: Function, /, *args: object, **kwargs: object) -> Nested:
     with exporting.set(True), using(None if active_policy() else keras.distribution.distribution()):
         return original(*args, **kwargs)
 
 
-def generate(original: Function, model: keras.Model, *args: object, **kwargs: object) -> Nested:
+def generate(original: Function, model: keras.Model, /, *args: object, **kwargs: object) -> Nested:
     policy = preparation.prepare(model)
     if policy is not None:
         seeds = [info_of(v) for v in getattr(getattr(model, "sampler", None), "variables", ())]
@@ -154,7 +154,7 @@ def _calling(
 
 
 def begin_training(
-    original: Function, callbacks: keras.callbacks.CallbackList, *args: object, **kwargs: object
+    original: Function, callbacks: keras.callbacks.CallbackList, /, *args: object, **kwargs: object
 ) -> None:
     original(callbacks, *args, **kwargs)
     if call := calls.current.get():  # By now a backup has been restored.

@@ -23,6 +23,7 @@ from keras_dist.sharding.tensor_layout import constrain
 def add_slot(
     original: Function,
     optimizer: keras.Optimizer,
+    /,
     reference_variable: keras.Variable,
     name: str | None = None,
     *args: object,
@@ -55,7 +56,7 @@ def build_factored(
 
 
 def before_build_only(
-    original: Function, optimizer: keras.Optimizer, *args: object, **kw: object
+    original: Function, optimizer: keras.Optimizer, /, *args: object, **kw: object
 ) -> Nested:
     optimizers.unbuild(optimizer)
     return original(optimizer, *args, **kw)

@@ -29,14 +29,16 @@ def without_our_distributions(stock: Any) -> Any:
     return SimpleNamespace(**{**vars(stock), "distribution": distribution})
 
 
-def init_layer(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> None:
+def init_layer(original: Function, layer: keras.Layer, /, *args: object, **kwargs: object) -> None:
     original(layer, *args, **kwargs)
     if policy := active_policy():
         record = layer_record(layer)
         record.policy, record.is_dry = policy, is_dry_run()
 
 
-def call_layer(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
+def call_layer(
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
+) -> Nested:
     policy = policy_of(layer)
     if not layer.built and (policy := policy or active_policy()):
         record = layer_record(layer)
@@ -62,7 +64,7 @@ def _is_symbolic(x: Tensor) -> bool:
     return isinstance(x, keras.KerasTensor)
 
 
-def _dry_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
+def _dry_call(original: Function, layer: keras.Layer, /, *args: object, **kwargs: object) -> Nested:
     """Calling a model on a batch is a way to build it. In a dry run that computes nothing."""
     leaves = keras.tree.flatten((args, kwargs))
     if any(map(_is_symbolic, leaves)) or any(map(backend().arrays.is_traced, leaves)):
@@ -78,6 +80,7 @@ def _outermost_call(
     model: keras.Model,
     policy: Policy,
     batch: Nested,
+    /,
     *args: object,
     **kwargs: object,
 ) -> Nested:
@@ -103,7 +106,7 @@ def _outermost_call(
 
 
 def lay_out_outputs(
-    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> Nested:
     """This runs inside the layer's name scope, and before Keras sets the outputs' masks."""
     policy = policy_of(layer)
@@ -115,7 +118,7 @@ def lay_out_outputs(
 
 
 def stateless_call(
-    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> Nested:
     """JAX's trainer calls the model this way, which bypasses `__call__`."""
     policy = policy_of(layer)

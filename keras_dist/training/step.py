@@ -22,6 +22,7 @@ from keras_dist.model.records import layer_record
 from keras_dist.parallel import context
 from keras_dist.parallel.experts import load
 from keras_dist.parallel.fused_loss import fusion
+from keras_dist.parallel.remat import escapes
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.training.memory import MemoryBudget, unmeasured_loss_room
@@ -82,18 +83,25 @@ class Step:
     def __call__(self, *arguments: Nested) -> Nested:
         inputs = backend().trainer.take_inputs(self.model, self.kind, arguments)
         with using(self.policy), self._reviewing_new_variables(inputs):
-            with layer_record(self.model).lock:
-                if self.policy.roles.sequence:
-                    context.review(self.model, self.kind, inputs.batches[0], self.policy)
-                is_first = self.kind == "train" and self._budget is None
-                self._budget = MemoryBudget(self.model, self.policy) if is_first else self._budget
-                if self._needs_plan(inputs):
-                    return self._plan_and_run(inputs)
-                if self._budget and not self.policy.plans:
-                    self._fit_memory(self._budget, inputs, is_first)
-                runner = self._runner or self._compile()
-                self._follow_other_threads(inputs)
-            return self._run(runner, inputs)
+            attempt = functools.partial(self._prepare_and_run, inputs)
+            return escapes.retrying(self.model, attempt, self._forget_traces)
+
+    def _prepare_and_run(self, inputs: StepInputs) -> Nested:
+        with layer_record(self.model).lock:
+            if self.policy.roles.sequence:
+                context.review(self.model, self.kind, inputs.batches[0], self.policy)
+            is_first = self.kind == "train" and self._budget is None
+            self._budget = MemoryBudget(self.model, self.policy) if is_first else self._budget
+            if self._needs_plan(inputs):
+                return self._plan_and_run(inputs)
+            if self._budget and not self.policy.plans:
+                self._fit_memory(self._budget, inputs, is_first)
+            runner = self._runner or self._compile()
+            self._follow_other_threads(inputs)
+        return self._run(runner, inputs)
+
+    def _forget_traces(self) -> None:
+        self._budget = self._runner = None
 
     def flops(self, batch: Nested) -> float:
         """Of the model's own products and convolutions, on all devices together."""

@@ -176,7 +176,7 @@ def _replicator(target: NamedSharding) -> Function:
 
 
 def convert_to_numpy(
-    original: Function, x: Tensor, dtype: str | None = None, *args: object, **kwargs: object
+    original: Function, x: Tensor, /, dtype: str | None = None, *args: object, **kwargs: object
 ) -> np.ndarray:
     if x.is_fully_addressable or x.is_fully_replicated or not hasattr(x.sharding, "mesh"):
         return original(x, dtype, *args, **kwargs)

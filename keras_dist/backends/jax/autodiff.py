@@ -1,6 +1,7 @@
 """JAX's function transformations."""
 
 import contextlib
+import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 
@@ -11,7 +12,7 @@ from jax.extend import core
 
 from keras_dist.backends.jax import op_rules
 from keras_dist.backends.jax.flops import REPEATED, Jaxpr, expecting, inner_jaxprs
-from keras_dist.backends.jax.jaxprs import Fingerprints
+from keras_dist.backends.jax.jaxprs import Fingerprints, with_arguments
 from keras_dist.backends.jax.origins import with_recipes
 from keras_dist.backends.step_protocol import Keep
 from keras_dist.core.flop_shares import scope_for
@@ -87,7 +88,16 @@ def _spreads_scalar(equation: core.JaxprEqn) -> bool:
 
 
 def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-    return jax.checkpoint(function)(*tensors)
+    return jax.checkpoint(with_arguments(function, tensors))()
+
+
+def shares_one_graph() -> bool:
+    return False
+
+
+def escaped_from(error: Exception) -> str | None:
+    found = re.search(r"being traced when the value leaked was (\w+)", str(error))
+    return found[1] if found else None
 
 
 class SharedBlocks:
@@ -98,10 +108,14 @@ class SharedBlocks:
         self._jitted: dict[Hashable, Function] = {}
 
     def __call__(
-        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], keep: Keep
+        self,
+        function: Callable[..., list[Tensor]],
+        tensors: Sequence[Tensor],
+        keep: Keep,
+        refuse: Callable[[str], None],
     ) -> list[Tensor]:
         # Whatever it reads, be it an argument, a mask or a weight, becomes one of the constants.
-        closed = jax.make_jaxpr(lambda: function(*tensors))()
+        closed = jax.make_jaxpr(with_arguments(function, tensors))()
         jaxpr = closed.jaxpr
         key = self._fingerprints.of(jaxpr), keep
         if key not in self._jitted:

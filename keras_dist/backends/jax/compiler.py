@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import keras
+from jax._src import core as jax_core
 from jax.interpreters.mlir import ir
 
 from keras_dist import compat
@@ -40,6 +41,8 @@ _NO_DURATIONS = (
 class JaxLoweredStep:
     def __init__(self, traced: jax.stages.Traced, steps: int, device: Device) -> None:
         """`steps` is how many the traced function runs."""
+        # Lowering would take a tracer that has escaped from a block for one more argument.
+        jax_core.check_eval_args(getattr(traced, "_consts", ()))
         self._traced, self._steps, self._device = traced, steps, device
         self.model_flops = model_flops(traced.jaxpr.jaxpr) / steps
         self.notes: list[str] = []
@@ -123,7 +126,7 @@ def step_options(
     )
 
 
-def jit(original: Function, *args: object, **kwargs: object) -> object:
+def jit(original: Function, /, *args: object, **kwargs: object) -> object:
     options = options_for_jit.get()
     return original(*args, **({"compiler_options": options} if options else {}) | kwargs)
 

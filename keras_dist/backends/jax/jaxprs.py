@@ -149,3 +149,13 @@ class Fingerprints:
 
 def _place(places: dict[core.Var, int], var: core.Var) -> int:
     return places.setdefault(var, len(places))
+
+
+def with_arguments(function: Function, tensors: Sequence[Tensor]) -> Function:
+    """A function of the same name and no arguments, so that all it reads becomes a constant."""
+
+    def run() -> Nested:
+        return function(*tensors)
+
+    run.__name__ = run.__qualname__ = function.__name__
+    return run

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.extend.random import threefry2x32_p
 
 from keras_dist import compat
-from keras_dist.backends.jax.jaxprs import one_result, without_dead_code
+from keras_dist.backends.jax.jaxprs import one_result, with_arguments, without_dead_code
 from keras_dist.backends.jax.op_rules import ELEMENTWISE
 from keras_dist.backends.origins import (
     Concatenated,
@@ -159,7 +159,7 @@ def constant_of(x: Tensor) -> float | None:
 
 
 def readable(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-    closed = without_dead_code(jax.make_jaxpr(lambda: function(*tensors))())
+    closed = without_dead_code(jax.make_jaxpr(with_arguments(function, tensors))())
     return with_recipes(core.jaxpr_as_fun(closed)(), closed)
 
 

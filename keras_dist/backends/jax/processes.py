@@ -131,11 +131,11 @@ class JaxProcesses:
 PROCESSES = JaxProcesses()
 
 
-def gloo_on_loopback(original: Function, *args: object, **kwargs: object) -> object:
+def gloo_on_loopback(original: Function, /, *args: object, **kwargs: object) -> object:
     return original(*args, **{"hostname": "127.0.0.1", **kwargs})
 
 
-def cache_key(original: Function, options: object, *, devices: Any, **kw: object) -> str | None:
+def cache_key(original: Function, /, options: object, *, devices: Any, **kw: object) -> str | None:
     """None skips the persistent cache. On CPUs only the first process would ever find its entry."""
     listed = getattr(devices, "flat", devices)  # An array before JAX 0.12.2, and then a list.
     processes = {device.process_index for device in listed if device.platform == "cpu"}

@@ -52,7 +52,9 @@ def reads_ahead(platform: str) -> bool:
     return platform != "cpu" and not compat.IS_KERAS_3_15
 
 
-def place_batch(original: Function, data: Nested, layouts: Nested = None, **kwargs: bool) -> Nested:
+def place_batch(
+    original: Function, /, data: Nested, layouts: Nested = None, **kwargs: bool
+) -> Nested:
     roles = active_roles()
     if roles is None:
         return original(data, layouts, **kwargs)

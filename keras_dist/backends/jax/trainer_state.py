@@ -56,14 +56,14 @@ def set_state(model: keras.Model, state: Nested, *, is_synced: bool | None = Non
 
 
 def with_private_state(
-    original: Function, model: keras.Model, *args: object, **kw: object
+    original: Function, model: keras.Model, /, *args: object, **kw: object
 ) -> Nested:
     own = {compat.JAX_STATE: None, compat.JAX_STATE_IS_SYNCED: True}
     with _private.set((model, dict(own))) if is_distributed(model) else contextlib.nullcontext():
         return original(model, *args, **kw)
 
 
-def get_state(original: Function, model: keras.Model, *args: object, **kwargs: object) -> Nested:
+def get_state(original: Function, model: keras.Model, /, *args: object, **kwargs: object) -> Nested:
     """The variables keep their arrays, so that a first step that fails loses nothing."""
     if is_distributed(model):
         set_state(model, None)

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 import tensorflow as tf
 
 from keras_dist.backends.step_protocol import Keep, Rematerializer
+from keras_dist.backends.tensorflow import recomputation
 from keras_dist.backends.tensorflow.flops import REPEATED
-from keras_dist.backends.tensorflow.spmd.manual_ops import CARRIER
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
 from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
@@ -15,7 +15,6 @@ from keras_dist.core.types import Function, Nested, Tensor
 KEEPS: tuple[Keep, ...] = ("inputs",)
 CAN_VECTORIZE = False
 _ELEMENTWISE = {*UNARY, *BINARY, "SelectV2", "ClipByValue", "Identity", "StopGradient"}
-_HARMLESS_STATE = {"ReadVariableOp", "VariableShape", "Assert", "While", "If", "EagerPyFunc"}
 
 
 def gradient(
@@ -98,6 +97,8 @@ def is_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
 
 def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
     """`tf.recompute_grad` takes and gives only what has gradients, so the rest goes around it."""
+    if shares_one_graph():
+        return recomputation.checkpoint(function, tensors)
     first: list[Tensor] = []
 
     def on_floats(*floats: Tensor) -> list[Tensor]:
@@ -114,28 +115,16 @@ def _with_floats(tensors: Sequence[Tensor], floats: Sequence[Tensor]) -> list[Te
     return [next(given) if x.dtype.is_floating else x for x in tensors]
 
 
-def _checked_checkpoint(
-    function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], keep: Keep
-) -> list[Tensor] | str:
-    graph = tf.compat.v1.get_default_graph()
-    start = graph.num_operations()
-    results = checkpoint(function, tensors)
-    ops = graph.get_operations()[start:]
-    own, given = set(ops), set(map(id, tensors))
-    for op in ops:
-        if op.type == "ResourceGather" or (
-            op.type == "GatherV2" and op.inputs[0].op.type == "ReadVariableOp"
-        ):
-            return "tf.recompute_grad would make a lookup's sparse gradient dense"
-        if op.op_def.is_stateful and op.type not in _HARMLESS_STATE:
-            return f"its op {op.type} has state, and would give another result the second time"
-        inputs = (
-            op.inputs[:1] if op.type == CARRIER else op.inputs
-        )  # Its other only marks the mesh.
-        if any(x.dtype.is_floating and x.op not in own and id(x) not in given for x in inputs):
-            return "it reads a tensor that is not among its arguments, which would get no gradient"
-    return results
+def shares_one_graph() -> bool:
+    return not tf.executing_eagerly()
+
+
+def escaped_from(error: Exception) -> None:
+    return None
 
 
 def rematerializer() -> Rematerializer:
-    return _checked_checkpoint
+    def run(function: Function, tensors: Sequence[Tensor], keep: Keep, refuse: Function) -> Nested:
+        return recomputation.checkpoint(function, tensors, refuse)
+
+    return run

@@ -2,7 +2,7 @@
 
 import logging
 
-from keras_dist.backends.tensorflow import dispatch, products, trainer
+from keras_dist.backends.tensorflow import dispatch, products, trainer, variables
 from keras_dist.compat import targets
 from keras_dist.compat.patching import Patch
 
@@ -11,6 +11,7 @@ _ATOMIC = f"{_PYTHON}.eager.polymorphic_function.atomic_function:AtomicFunction"
 _CONCRETE = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction"
 _CONSTANT = f"{_PYTHON}.framework.constant_op:convert_to_eager_tensor"
 _PIPELINE = f"{_PYTHON}.data.ops.structured_function:StructuredFunctionWrapper.__init__"
+_ITERATOR = f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator._create_iterator"
 
 _DISPATCH = [
     (f"{_PYTHON}.pywrap_tfe:TFE_Py_FastPathExecute", dispatch.fast_path, "It skips `execute`."),
@@ -30,6 +31,7 @@ PATCHES = [
         Patch(target, dispatch.uninterrupted, reason, action="replace", optional=logging.DEBUG)
         for target, reason in _HOLDING_CTRL_C
     ),
+    Patch(_ITERATOR, variables.check_pipeline, "It would read weights that have since moved."),
     Patch(targets.MATMUL, products.matmul, "Keras merges the rows and the tokens, both split."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
     Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if XLA was asked for."),

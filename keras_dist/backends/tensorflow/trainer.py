@@ -187,7 +187,7 @@ def memory_shortage(error: BaseException) -> None:
 
 
 def note_jit_compile(
-    original: Function, model: keras.Model, *args: object, **kwargs: object
+    original: Function, model: keras.Model, /, *args: object, **kwargs: object
 ) -> None:
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments
     original(model, *args, **kwargs)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 from tensorflow.python.eager import context, record
@@ -16,7 +17,7 @@ from keras_dist import compat
 from keras_dist.backends.tensorflow import devices, meshes, tensors
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, Info
 from keras_dist.backends.tensorflow.spmd.program import Operand
-from keras_dist.core.types import Tensor
+from keras_dist.core.types import Function, Tensor
 
 _ANNOUNCEMENT = "_keras_dist_announcement"
 _OWNER = "_keras_dist_moved"
@@ -125,3 +126,27 @@ def current_captures(graph: Any, captured: Sequence[Tensor]) -> Sequence[Any]:
     graph.variables = [*kept, *moved.values()]
     pairs = zip(captured, current, strict=True)
     return [handle if value is None else value.handle for handle, value in pairs]
+
+
+def check_pipeline(original: Function, iterator: Any, /, dataset: tf.data.Dataset) -> Any:
+    """A pipeline is bound to the storage that its variables had when it was made."""
+    pending = [dataset]
+    while pending:
+        own = pending.pop()
+        pending += own._inputs()
+        for handle in (x for f in own._functions() for x in f.function.captured_inputs):
+            variable = getattr(handle, _OWNER, type(None))()
+            if variable is not None and _is_stale(handle, variable):
+                raise ValueError(
+                    f"A tf.data pipeline uses {variable.path!r} as it was before its model moved "
+                    "to a mesh. Make the pipeline again, after keras_dist.distribute(model)."
+                )
+    return original(iterator, dataset)
+
+
+def _is_stale(handle: tf.Tensor, variable: keras.Variable) -> bool:
+    if variable.trainable:
+        return True
+    with tf.init_scope():
+        old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype)
+        return not np.array_equal(old.numpy(), variable.numpy())

@@ -20,10 +20,12 @@ from keras_dist.core.scores import is_long as are_long
 from keras_dist.core.types import Function, Nested, Size, Tensor
 from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.model.records import layer_record
+from keras_dist.parallel import overrides
 from keras_dist.parallel.attention import op
 from keras_dist.parallel.attention.formulas import Builder, Cast
 from keras_dist.parallel.attention.own_scores import Notes, Recognizer, builder_for, product_of
 from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.parallel.remat import escapes
 from keras_dist.parallel.remat.recompute import recomputed
 
 _KERAS_LAYERS = (
@@ -51,7 +53,7 @@ class _Call:
 _call: Scoped[_Call | None] = Scoped(None)
 
 
-def dot_product_attention(original: Function, *args: object, **kwargs: object) -> Tensor:
+def dot_product_attention(original: Function, /, *args: object, **kwargs: object) -> Tensor:
     policy, call = active_policy(), _call.get()
     if policy is None:
         return original(*args, **kwargs)
@@ -127,13 +129,8 @@ def _note_path(path: str) -> None:
 
 def paths_in(model: keras.Layer) -> dict[str, str]:
     """For each attention layer's path, how its latest trace computed it, and why."""
-    found: dict[str, str] = {}
-    for layer in compat.layers_in_order(model):
-        if path := layer_record(layer).attention:
-            name = compat.scope_path(layer) or layer.name
-            copies = sum(key.partition("#")[0] == name for key in found)
-            found[f"{name}#{copies + 1}" if copies else name] = path
-    return found
+    found = {name: layer_record(x).attention for name, x in compat.layers_by_path(model).items()}
+    return {name: path for name, path in found.items() if path}
 
 
 def _knows_sizes(tensors: Sequence[Tensor], is_long: bool) -> bool:
@@ -150,7 +147,9 @@ def _is_known(layer: keras.Layer) -> bool:
     )
 
 
-def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
+def layer_call(
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
+) -> Nested:
     policy, outer = policy_of(layer), _call.get()
     if policy is None or policy is not active_policy() or not _is_known(layer):
         return original(layer, *args, **kwargs)
@@ -169,6 +168,9 @@ def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: 
         is_read and layer.built and not on_shard() and not kwargs.get("return_attention_scores")
     )
     is_read = is_read and not (kernels and kernels.in_manual_region())
+    if is_read and escapes.has_escaped(layer):
+        overrides.note_plain(layer, "its own scores and masks", escapes.CAUSE)
+        is_read = False
     call = _Call(policy, Notes() if is_read else None, has_kernels)
     with _call.set(call):
         if call.notes is None:
@@ -177,7 +179,7 @@ def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: 
             backend().origins.readable,
             lambda *args, **kwargs: original(layer, *args, **kwargs),
             (args, kwargs),
-            compat.all_layers(layer),
+            compat.layers_in_order(layer),
         )
     for key, (_, held) in call.notes.softmaxes.items():
         _warn_of_scores(policy, call.owners[key], tuple(held.shape))
@@ -206,7 +208,7 @@ def _is_large(x: Tensor) -> bool:
     )
 
 
-def einsum(original: Function, subscripts: str, *operands: Tensor, **kwargs: object) -> Tensor:
+def einsum(original: Function, /, subscripts: str, *operands: Tensor, **kwargs: object) -> Tensor:
     return _product(subscripts, operands, original(subscripts, *operands, **kwargs))
 
 

@@ -20,8 +20,8 @@ from keras_dist.parallel.attention.formulas import COLUMNS, ROWS, Formula
 QUERY, KEY, VALUE, SINK, IS_ROW, IS_COLUMN, FIRST_LEAF = range(7)
 """The operands. A sink is a score with a weight and no value. Padding is no row or column."""
 
-_NEGLIGIBLE = 5000
-"""A score that is pushed this far below another of its row has the weight zero, in any dtype."""
+_NEGLIGIBLE = 1000
+"""A score that is this far below another of its row has the weight zero, in any dtype."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,18 @@ class Blockwise:
         counts = tiling.row_tiles, tiling.column_tiles
         if not self.may_skip:
             return ops.ones(counts, "int32")
-        zero = ops.zeros((1, 1, 1, 1), _wide(stacks[QUERY]))
+        # A mask hides a tile only if it does so at the lowest and the highest possible product.
+        query, key = (ops.cast(stacks[n], _wide(stacks[QUERY])) for n in (QUERY, KEY))
+        bound = ops.sqrt(ops.max(ops.sum(query**2, -1)) * ops.max(ops.sum(key**2, -1)))
+        extremes = ops.reshape(ops.stack([-bound, bound]), (2, 1, 1, 1, 1))
+
+        def limits(tile: list[Tensor]) -> Tensor:
+            first, second = ops.unstack(self._changed(extremes, tile), 2)
+            return ops.stack([ops.minimum(first, second), ops.maximum(first, second)])
 
         def one_row(i: Tensor, live: Tensor) -> Tensor:
-            maxima = _maxima(lambda tile: self._changed(zero, tile), stacks, tiling, i, zero.dtype)
-            is_dead = maxima < ops.max(maxima, 0, keepdims=True) - _NEGLIGIBLE
+            least, most = ops.unstack(_maxima(limits, stacks, tiling, i, bound.dtype, (2,)), 2, 1)
+            is_dead = most < ops.max(least, 0, keepdims=True) - _NEGLIGIBLE
             is_live = ops.logical_and(ops.logical_not(is_dead), _item(stacks[IS_ROW], i, 0)[..., 0])
             return backend().autodiff.add_at(
                 live, [i], ops.cast(ops.any(is_live, (1, 2, 3, 4)), "int32")
@@ -192,10 +199,11 @@ def _maxima(
     tiling: Tiling,
     i: Tensor,
     dtype: str,
+    leading: tuple[int, ...] = (),
 ) -> Tensor:
-    """For one row of tiles: (tiles, batch, heads, rows, 1)."""
+    """For one row of tiles: (tiles, *leading, batch, heads, rows, 1)."""
     batch, heads, rows, _ = tiling.local
-    shape = (batch, heads, rows // tiling.row_tiles, 1)
+    shape = (*leading, batch, heads, rows // tiling.row_tiles, 1)
 
     def one_tile(j: Tensor, maxima: Tensor) -> Tensor:
         own = ops.max(function(_tile(stacks, i, j)), -1, keepdims=True)

@@ -13,6 +13,7 @@ from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model.policy import active_policy, policy_of
 from keras_dist.model.records import layer_record
+from keras_dist.parallel import overrides
 from keras_dist.parallel.attention.layers import rows_that_see
 from keras_dist.parallel.experts import families
 from keras_dist.parallel.experts.shards import mix
@@ -31,18 +32,22 @@ class _AllExperts:
         return ops.expand_dims(self.mixed(ops.transpose(ops.squeeze(routing, 2))), 0)
 
 
-def call_block(original: Function, layer: keras.Layer, *args: object, **kwargs: Nested) -> Nested:
+def call_block(
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: Nested
+) -> Nested:
     policy = policy_of(layer)
     family = families.family_of(layer) if policy and policy is active_policy() else None
     is_real = family and any(map(backend().arrays.is_tensor, keras.tree.flatten((args, kwargs))))
     if policy is None or family is None or not is_real or compat.in_symbolic_scope():
         return original(layer, *args, **kwargs)
-    if not families.is_as_known(layer, family):
+    cause = families.obstacle(layer, family)
+    overrides.note_plain(layer, "every expert on every token", cause)
+    if cause:
         if not layer_record(layer).warned_of_experts:
             report(
-                f"The code of {type(layer).__name__} {layer.path or layer.name!r} is not the one "
-                "that keras-dist knows, so it runs as it is: every expert on every token. Use "
-                "KerasHub 0.32, or keras_dist.layers.MixtureOfExperts.",
+                f"{type(layer).__name__} {layer.path or layer.name!r} runs as it is, every expert "
+                f"on every token, because {cause}. Use KerasHub 0.32's layers unchanged, or "
+                "keras_dist.layers.MixtureOfExperts.",
                 strict=policy.strict,
             )
         layer_record(layer).warned_of_experts = True
@@ -53,7 +58,7 @@ def call_block(original: Function, layer: keras.Layer, *args: object, **kwargs: 
         return original(layer, *args, **kwargs)
 
 
-def call_bank(original: Function, layer: keras.Layer, *args: Tensor, **kwargs: object) -> Nested:
+def call_bank(original: Function, layer: keras.Layer, /, *args: Tensor, **kwargs: object) -> Nested:
     block, family = _running.get() or (None, None)
     if family is None or layer is not getattr(block, family.bank) or not layer.built:
         return original(layer, *args, **kwargs)

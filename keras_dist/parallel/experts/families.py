@@ -7,10 +7,11 @@ import zlib
 from collections.abc import Callable
 from operator import attrgetter
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
+from keras_dist.parallel import overrides
 from keras_dist.parallel.experts.formulas import Clipped, Formula, Gated, approximate_gelu
 
 
@@ -57,6 +58,7 @@ _FAMILIES = {
         lambda bank: Clipped(bank.limit, bank.alpha),
         (0x2B9E79EA, 0x8361A126, 0x97301839),
         router="router",
+        top_k="router.top_k",
     ),
     "Gemma4TextDecoderBlock": Family(
         "moe_expert_bank",
@@ -89,13 +91,28 @@ def family_of(layer: keras.Layer) -> Family | None:
     return None
 
 
-def is_as_known(block: keras.Layer, family: Family) -> bool:
-    """Whether its code is, but for comments and spacing, that for which the formula was written."""
-    parts = [block, *(getattr(block, name, None) for name in (family.bank, family.router) if name)]
+def obstacle(block: keras.Layer, family: Family) -> str | None:
+    """None if its code is, but for comments and spacing, that for which the formula was written."""
+    parts: list[Any] = [
+        block,
+        *(getattr(block, name, None) for name in (family.bank, family.router) if name),
+    ]
     codes = (getattr(getattr(part, "call", None), "__code__", None) for part in parts)
-    if tuple(map(_checksum, codes)) != family.checksums:
-        return False
-    return all(hasattr(parts[1], name) for name in family.weights)
+    bank: Any = getattr(block, family.bank, None)
+    is_known = tuple(map(_checksum, codes)) == family.checksums
+    if not is_known or not all(hasattr(bank, name) for name in family.weights):
+        return "its code is not the one that keras-dist knows"
+    for part in parts[1:]:
+        base = next(kind for kind in type(part).__mro__ if "call" in vars(kind))
+        if cause := overrides.obstacle(part, base, "call"):
+            return f"in {part.name!r}, {cause}"
+        if type(part).__call__ is not keras.Layer.__call__:
+            return f"{type(part).__name__} overrides `__call__`"
+    if bank.activity_regularizer is not None:
+        return "the experts' outputs have a regularizer"
+    if not overrides.is_from_keras(getattr(bank, "activation", keras.ops.silu)):
+        return "the experts' activation is not one of Keras's"
+    return None
 
 
 def top_k_of(block: keras.Layer, family: Family) -> int:

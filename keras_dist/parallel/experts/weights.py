@@ -33,5 +33,5 @@ def _banks(model: keras.Layer) -> Iterator[tuple[keras.Layer, int]]:
     for layer in compat.all_layers(model):
         if isinstance(layer, MixtureOfExperts):
             yield layer, layer.top_k
-        elif (family := families.family_of(layer)) and families.is_as_known(layer, family):
+        elif (family := families.family_of(layer)) and not families.obstacle(layer, family):
             yield getattr(layer, family.bank), families.top_k_of(layer, family)

@@ -1,6 +1,7 @@
 """Computing a step's loss and metrics from the head's input, which leaves the logits dead code."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -105,24 +106,27 @@ def _is_fused(path: str) -> bool:
 
 
 def note_logits(
-    original: Function, operation: keras.Operation, *args: object, **kw: object
+    original: Function, operation: keras.Operation, /, *args: object, **kw: object
 ) -> Nested:
-    outputs = original(operation, *args, **kw)
-    if _fusion.get() and backend().arrays.is_traced(outputs):
-        heads.note_call(operation, (args, kw), outputs)
-    return outputs
+    if not _fusion.get():
+        return original(operation, *args, **kw)
+    return heads.call(functools.partial(original, operation), operation, (args, kw))
 
 
-def note_cast(original: Function, policy: keras.DTypePolicy, x: Tensor, *args: object) -> Tensor:
-    result = original(policy, x, *args)
+def note_cast(
+    original: Function, policy: keras.DTypePolicy, /, x: Tensor, autocast: bool, dtype: str
+) -> Tensor:
+    result = original(policy, x, autocast, dtype)
     if _fusion.get() and result is not x and backend().arrays.is_traced(x):
-        heads.note_function(lambda y: original(policy, y, *args), ((x,), {}), result, True)
+        cast = functools.partial(original, policy, autocast=autocast, dtype=dtype)
+        heads.note_function(cast, ((x,), {}), result, True)
     return result
 
 
 def compute_loss(
     original: Function,
     model: keras.Model,
+    /,
     x: Nested = None,
     y: Nested = None,
     y_pred: Nested = None,
@@ -197,8 +201,8 @@ def _obstacle(
     y_pred: Tensor,
 ) -> str | None:
     logits = compat.origin_of(y_pred)
-    if logits is None or not logits.is_tokenwise():
-        return eligibility.NO_HEAD
+    if obstacle := eligibility.NO_HEAD if logits is None else logits.obstacle():
+        return obstacle
     readers = (metric for metric, _ in metrics)
     if obstacle := eligibility.loss_obstacle(loss) or eligibility.metrics_obstacle(readers):
         return obstacle
@@ -294,6 +298,7 @@ def _with_gradients(total: Tensor, results: Results, scale: Tensor) -> Tensor:
 def update_metric(
     original: Function,
     metric: keras.Metric,
+    /,
     y_true: Nested,
     y_pred: Nested,
     *args: object,

@@ -26,14 +26,16 @@ def _any_local(structure: Nested) -> bool:
 
 
 def symbolic_call(
-    original: Function, operation: compat.Operation, *args: object, **kwargs: object
+    original: Function, operation: compat.Operation, /, *args: object, **kwargs: object
 ) -> Nested:
     if hasattr(operation, "is_end_of_region") or not _any_local((args, kwargs)):
         return original(operation, *args, **kwargs)
     return apply(operation, functools.partial(original, operation), operation.call, (args, kwargs))
 
 
-def layer_call(original: Function, layer: keras.Layer, *args: object, **kwargs: object) -> Nested:
+def layer_call(
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
+) -> Nested:
     if not _any_local((args, kwargs)):
         return _keeping_locals_in(layer.name, lambda: original(layer, *args, **kwargs))
     call = functools.partial(original, layer)
@@ -61,12 +63,12 @@ def _check_none_local(name: str, outputs: Nested) -> None:
 
 
 def stateless_call(
-    original: Function, layer: keras.Layer, *args: object, **kwargs: object
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> Nested:
     return _keeping_locals_in(layer.name, lambda: original(layer, *args, **kwargs))
 
 
-def compute_output_spec(original: Function, fn: Any, *args: object, **kwargs: object) -> Nested:
+def compute_output_spec(original: Function, /, fn: Any, *args: object, **kwargs: object) -> Nested:
     name = getattr(getattr(fn, "__self__", fn), "name", "The function")
     return original(
         lambda *given, **named: _keeping_locals_in(name, lambda: fn(*given, **named)),
@@ -78,6 +80,7 @@ def compute_output_spec(original: Function, fn: Any, *args: object, **kwargs: ob
 def function_init(
     original: Function,
     model: keras.Model,
+    /,
     inputs: Nested,
     outputs: Nested,
     *args: object,
@@ -87,7 +90,7 @@ def function_init(
     original(model, inputs, outputs, *args, **kwargs)
 
 
-def next_seed(original: Function, generator: Any, *args: object, **kwargs: object) -> Nested:
+def next_seed(original: Function, generator: Any, /, *args: object, **kwargs: object) -> Nested:
     """Devices with different data draw different numbers, and those with equal data equal ones."""
     seed, state = original(generator, *args, **kwargs), on_shard()
     if state is None or not state.varying:

@@ -47,12 +47,28 @@ def repeated_blocks(model: keras.Layer) -> list[Block]:
         seen.update(map(id, children))
         counts = Counter(map(_kind, children))
         for child in children:
-            if counts[_kind(child)] > 1 and _is_composite(child):
+            if (
+                counts[_kind(child)] > 1
+                and _is_composite(child)
+                and not _is_stack(child, counts[_kind(child)])
+            ):
                 yield Block((child,))
             else:
                 yield from inside(child)
 
     return list(inside(model))
+
+
+def _is_stack(layer: keras.Layer, siblings: int) -> bool:
+    """Whether it is a whole model among a few like it, such as a policy beside its reference."""
+    blocks = repeated_blocks(layer)
+    if len(blocks) < siblings + (not isinstance(layer, keras.Model)):
+        return False
+    inside = {id(inner) for block in blocks for x in block.layers for inner in compat.all_layers(x)}
+    rest = (x for x in compat.all_layers(layer) if id(x) not in inside and _children(x))
+    return not any(
+        _is_composite(x) and inside.isdisjoint(map(id, compat.all_layers(x))) for x in rest
+    )
 
 
 def _children(layer: keras.Layer) -> list[keras.Layer]:

@@ -1,8 +1,12 @@
-"""Making Keras code safe to run twice: its settings, masks, state updates and losses."""
+"""Running Keras code once, in a trace of its own, and handing on all that it has made.
+
+That is its results, and its masks, state updates, losses and the tensors that it leaves behind.
+"""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 
@@ -11,11 +15,19 @@ from keras_dist.backends import backend
 from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model.policy import active_policy
+from keras_dist.parallel.remat import escapes
+from keras_dist.parallel.remat.leftovers import Place, places_in
 
 Checkpoint: TypeAlias = Callable[[Callable[..., list[Tensor]], list[Tensor]], list[Tensor]]
 
 side_results: Scoped[list[Tensor] | None] = Scoped(None)
 """Where layers put what a step's metrics will read. Each block hands its own on as results."""
+
+
+class _Run(NamedTuple):
+    join: Callable[[Sequence[Tensor]], Nested]
+    places: list[Place]
+    loss_owners: list[keras.Layer]
 
 
 def recomputed(
@@ -24,46 +36,54 @@ def recomputed(
     arguments: Nested,
     layers: Sequence[keras.Layer] = (),
 ) -> Nested:
-    """`function(*args, **kwargs)`. `layers` are those on which it may leave tensors behind."""
-    inputs, _ = _split(arguments)
+    """`function(*args, **kwargs)`. `layers` are those that it calls, the outermost first."""
+    if backend().autodiff.shares_one_graph():
+        return _in_place(checkpoint, function, arguments)
+    inputs, with_inputs = _split(arguments)
     masks, scopes = list(map(compat.get_keras_mask, inputs)), compat.captured_scopes()
-    held = {place: id(x) for place, x in _attributes(layers).items()}
-    outer = side_results.get()
+    held, outer = places_in([*layers, arguments]), side_results.get()
+    earlier = compat.losses_so_far()
     updated: list[keras.Variable] = []
     before: list[Tensor] = []
-    runs: list[tuple[Function, list[tuple[int, str]]]] = []
+    runs: list[_Run] = []
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         for x, mask in zip(tensors, masks, strict=True):
             compat.set_keras_mask(x, mask)
-        args, kwargs = _split(arguments)[1](tensors)
-        # The second time, seeds must be what they were the first, and change no more.
+        # The function may write to a container that it is given, so a copy would not do.
+        are_same = all(x is own for x, own in zip(tensors, inputs, strict=True))
+        args, kwargs = arguments if are_same else with_inputs(tensors)
+        # Eager code runs again. Seeds must then be what they were, and change no more.
         with (
             scopes() if runs else contextlib.nullcontext(),
-            compat.inner_stateless_scope(updated, before) as scope,
+            compat.inner_stateless_scope(updated, before, earlier) as scope,
             side_results.set(None if outer is None else []),
         ):
             outputs, aside = function(*args, **kwargs), side_results.get() or []
-        left = _attributes(layers)
         if not runs:
             updated.extend(scope.updated.values())
-        places = runs[0][1] if runs else [p for p, x in left.items() if held.get(p) != id(x)]
+        left = places_in([*layers, arguments, *keras.tree.flatten(outputs)])
+        places = [x for key, x in left.items() if key not in held or held[key].value is not x.value]
+        losses = scope.losses[len(earlier) :]
+        owners = [
+            compat.take_from_owner(loss, [*layers, *callers])
+            for loss, callers in zip(losses, scope.callers, strict=True)
+        ]
         results, join = _split(
             (
                 outputs,
                 list(map(compat.get_keras_mask, _split(outputs)[0])),
                 list(map(scope.get_current_value, updated)),
-                scope.losses,
-                [left[place] for place in places],
+                losses,
+                [x for place in places for x in place.tensors],
                 aside,
             )
         )
-        runs.append((join, places))
+        runs.append(_Run(join, places, owners))
         return results
 
-    results = checkpoint(on_tensors, inputs)
-    join, places = runs[0]
-    outputs, output_masks, values, losses, left, aside = join(results)
+    results = checkpoint(escapes.watched(on_tensors, layers), inputs)
+    outputs, output_masks, values, losses, left, aside = runs[0].join(results)
     if outer is not None:
         outer += aside
     for x, mask in zip(_split(outputs)[0], output_masks, strict=True):
@@ -71,39 +91,46 @@ def recomputed(
     before += [backend().arrays.read(compat.uncast_value(variable)) for variable in updated]
     for variable, value in zip(updated, values, strict=True):
         variable.assign(value)
-    for loss in losses:  # A Functional model's own method refuses them.
-        keras.Layer.add_loss((compat.open_scope_owners() or layers)[-1], loss)
-    for (index, name), value in zip(places, left, strict=True):
-        vars(layers[index])[name] = value
+    for owner, loss in zip(runs[0].loss_owners, losses, strict=True):
+        keras.Layer.add_loss(owner, loss)  # A Functional model's own method refuses them.
+    given = iter(left)
+    for place in runs[0].places:
+        place.refill(given)
     return outputs
+
+
+def _in_place(checkpoint: Checkpoint, function: Function, arguments: Nested) -> Nested:
+    def on_tensors(*_: Tensor) -> list[Tensor]:
+        outputs.append(function(*arguments[0], **arguments[1]))
+        return _split(outputs)[0]
+
+    outputs: list[Nested] = []
+    results = checkpoint(on_tensors, _split(arguments)[0])
+    own, join = _split(outputs[0])
+    if all(x is result for x, result in zip(own, results, strict=True)):
+        return outputs[0]
+    return join(list(map(compat.with_notes_of, own, results)))
 
 
 def _split(structure: Nested) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nested]]:
     """Its tensors, and a function that puts others in their place. Settings stay as they are."""
     leaves, is_tensor = keras.tree.flatten(structure), backend().arrays.is_tensor
+    skeleton = keras.tree.pack_sequence_as(structure, leaves)  # The original may change meanwhile.
 
     def join(tensors: Sequence[Tensor]) -> Nested:
         given = iter(tensors)
         return keras.tree.pack_sequence_as(
-            structure, [next(given) if is_tensor(x) else x for x in leaves]
+            skeleton, [next(given) if is_tensor(x) else x for x in leaves]
         )
 
     return list(filter(is_tensor, leaves)), join
 
 
-def _attributes(layers: Sequence[keras.Layer]) -> dict[tuple[int, str], Tensor]:
-    return {
-        (index, name): value
-        for index, layer in enumerate(layers)
-        for name, value in vars(layer).items()
-        if backend().arrays.is_traced(value)
-    }
-
-
-def keras_remat(original: Function, function: Function) -> Function:
+def keras_remat(original: Function, /, f: Function) -> Function:
     """Stands for `keras.remat`, which `keras.RematScope` uses."""
     if active_policy() is None:
-        return original(function)
-    return lambda *args, **kwargs: recomputed(
-        backend().autodiff.checkpoint, function, (args, kwargs)
-    )
+        return original(f)
+    owner = getattr(f, "__self__", None)
+    layers = compat.layers_in_order(owner) if isinstance(owner, keras.Layer) else []
+    run = functools.partial(recomputed, backend().autodiff.checkpoint, f)
+    return lambda *args, **kwargs: run((args, kwargs), layers)

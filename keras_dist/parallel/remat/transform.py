@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import keras
@@ -15,7 +15,9 @@ from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Tensor, unchanged
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record, variable_record
+from keras_dist.parallel import overrides
 from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.parallel.remat import escapes
 from keras_dist.parallel.remat.blocks import Block
 from keras_dist.parallel.remat.recompute import recomputed
 from keras_dist.sharding.tensor_layout import constrain
@@ -65,36 +67,33 @@ class _Trace:
         is_local = on_shard() or any(isinstance(x, keras.KerasTensor) for x in leaves)
         if is_local or compat.in_symbolic_scope() or not all(x.built for x in block.layers):
             return function(*arguments[0], **arguments[1])
-
-        def checkpoint(
-            on_tensors: Callable[..., list[Tensor]], tensors: list[Tensor]
-        ) -> list[Tensor]:
-            results = self._checkpoint(on_tensors, tensors, self.keeps[block])
-            if isinstance(results, str):
-                raise _RefusedError(results)
-            return results
-
-        layers = [inner for layer in block.layers for inner in compat.all_layers(layer)]
-        try:
-            with _trace.set(None):  # A shared layer may be a block elsewhere.
-                inner = functools.partial(self._with_sharded_gradients, block, function)
-                return recomputed(checkpoint, inner, arguments, layers)
-        except _RefusedError as cause:
-            if not (record := layer_record(block.layers[0])).warned_of_remat:
-                message = f"The block {block.name!r} is not rematerialized: {cause}."
-                report(
-                    f"{message} Leave it out with remat=lambda layer: ...",
-                    strict=self._policy.strict,
-                )
-            record.warned_of_remat = True
+        if escapes.has_escaped(block.layers[0]):
+            self._refuse(block, escapes.CAUSE)
             return function(*arguments[0], **arguments[1])
+        refuse = functools.partial(self._refuse, block)
+        checkpoint = functools.partial(self._checkpoint, keep=self.keeps[block], refuse=refuse)
+        layers = [inner for layer in block.layers for inner in compat.layers_in_order(layer)]
+        with _trace.set(None):  # A shared layer may be a block elsewhere.
+            inner = functools.partial(self._with_sharded_gradients, block, function)
+            return recomputed(checkpoint, inner, arguments, layers)
+
+    def _refuse(self, block: Block, cause: str) -> None:
+        overrides.note_plain(block.layers[0], "no rematerialization", cause)
+        if not (record := layer_record(block.layers[0])).warned_of_remat:
+            report(
+                f"The block {block.name!r} is not rematerialized: {cause}. Change that, or leave "
+                "it out with remat=lambda layer: ...",
+                strict=self._policy.strict,
+            )
+        record.warned_of_remat = True
 
     def _with_sharded_gradients(
         self, block: Block, function: Function, /, *args: object, **kwargs: object
     ) -> Nested:
         """Inside a loop, a compiler does not see the layouts that the weights have outside it."""
         scope, policy = compat.stateless_scope(), self._policy
-        weights = [] if policy.plans else [w for layer in block.layers for w in layer.weights]
+        is_needless = policy.plans or scope is None
+        weights = [] if is_needless else [w for layer in block.layers for w in layer.weights]
         for weight in weights:
             record, value = variable_record(weight), scope.get_current_value(weight)
             if value is not None and record and record.decision and len(weight.shape) > 1:
@@ -103,15 +102,11 @@ class _Trace:
         return function(*args, **kwargs)
 
 
-class _RefusedError(Exception):
-    pass
-
-
 _trace: Scoped[_Trace | None] = Scoped(None)
 
 
 def call_block(
-    original: Function, operation: keras.Operation, *args: object, **kw: object
+    original: Function, operation: keras.Operation, /, *args: object, **kw: object
 ) -> Nested:
     trace = _trace.get()
     if trace is None or id(operation) not in trace.by_layer:

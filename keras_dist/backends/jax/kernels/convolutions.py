@@ -35,7 +35,7 @@ def _mesh_with_replicas(*operands: Tensor) -> Mesh | None:
 
 
 def convolve(
-    original: Function, lhs: Tensor, rhs: Tensor, *args: object, **kwargs: object
+    original: Function, /, lhs: Tensor, rhs: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
     mesh, roles = _mesh_with_replicas(lhs, rhs), active_roles()
     if mesh is None or roles is None:
@@ -62,7 +62,9 @@ def convolve(
     return lay_out(result, numbers.out_spec)
 
 
-def correlate(original: Function, a: Tensor, v: Tensor, *args: object, **kwargs: object) -> Tensor:
+def correlate(
+    original: Function, /, a: Tensor, v: Tensor, *args: object, **kwargs: object
+) -> Tensor:
     mesh = _mesh_with_replicas(a, v)
     if mesh is None:
         return original(a, v, *args, **kwargs)

@@ -11,7 +11,7 @@ from keras_dist.core.types import Function, Nested, Tensor
 MANY_CLASSES = 4096
 
 
-def sparse_crossentropy(original: Function, *args: object, **kwargs: object) -> Tensor:
+def sparse_crossentropy(original: Function, /, *args: object, **kwargs: object) -> Tensor:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     target, logits = given["target"], given["output"]
     if (

@@ -1,0 +1,29 @@
+"""A gradient for a quantized `ReversibleEmbedding`, where Keras's ends at the rounded input."""
+
+import keras
+from keras import ops
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.core.types import Function, Tensor
+from keras_dist.model.policy import policy_of
+
+
+def past_rounding(
+    original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False
+) -> Tensor:
+    """Keras's own logits, with the gradient that they would have without the rounding."""
+    is_rounded = reverse and layer.inputs_quantizer and backend().arrays.is_tensor(inputs)
+    if not is_rounded or policy_of(layer) is None:
+        return original(layer, inputs, reverse)
+    rounded = ops.stop_gradient(original(layer, inputs, True))
+    smooth = original(compat.twin_of(layer, inputs_quantizer=None), inputs, True)
+    return _with_gradient_of(rounded, ops.cast(smooth, rounded.dtype))
+
+
+def _with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    @ops.custom_gradient
+    def attach(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
+        return value, lambda upstream: (None, upstream)
+
+    return attach(value, surrogate)
