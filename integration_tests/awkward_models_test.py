@@ -155,6 +155,7 @@ def test_low_bias_is_no_mask_where_scores_are_larger():
     assert_close(keras.tree.flatten(actual)[0], expected, 2e-2)
 
 
+@pytest.mark.backend("tensorflow")  # On JAX, Keras itself refuses it.
 def test_block_with_unseeded_dropout_is_rematerialized():
     class Dropping(Block):
         def call(self, x, training=False):
@@ -165,12 +166,12 @@ def test_block_with_unseeded_dropout_is_rematerialized():
         model.compile("sgd", "mse")
         return model
 
-    x = normal(8, 8)
-    if ON_JAX:  # There Keras itself refuses it.
-        with fsdp(remat="full").scope(), pytest.raises(ValueError, match="seed"):
-            build().train_on_batch(x, x)
-    else:
-        assert_fits_alike(*twins(build, fsdp(remat="full")), x, x, batch_size=8)
+    x, weights = normal(8, 8), []
+    for model in twins(build, fsdp(remat="full")):
+        keras.utils.set_random_seed(1)  # Both draw from Keras's one global generator.
+        model.fit(x, x, epochs=2, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_close(*weights)
 
 
 def test_blocks_of_a_policy_and_its_reference_are_their_decoders():
