@@ -183,6 +183,7 @@ def test_blocks_of_a_policy_and_its_reference_are_their_decoders():
     assert [type(layer) for block in blocks for layer in block.layers] == [Block] * 6
 
 
+@pytest.mark.versions(only=["int8-True"])
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", ["int8", pytest.param("int4", marks=slow)])
 def test_quantized_head_passes_on_the_float_models_gradient(mode, fused, capsys):

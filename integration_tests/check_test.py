@@ -33,7 +33,9 @@ def assert_passes(found, devices, processes):
 def test_check_passes_with_no_other_library():
     script = """
         import sys
-        sys.modules.update(dict.fromkeys(sys.argv[1:]))
+        from importlib.machinery import PathFinder
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *x: None if name in sys.argv[1:] else find(name, *x)
         from keras_dist.tools.cli import main
         sys.exit(main(["check", "--json"]))
     """

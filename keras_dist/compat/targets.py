@@ -33,7 +33,6 @@ COMPUTE_OUTPUT_SPEC = "keras.src.backend:compute_output_spec"
 LAYERS_DISTRIBUTIONS = "keras.src.layers.layer:distribution_lib"
 DISTRIBUTE_TENSOR = f"{_BACKEND}.distribution_lib:distribute_tensor"
 REMAT = "keras.src.backend.common.remat:remat"
-QUANTIZED_HEADS = [f"keras:layers.ReversibleEmbedding._{mode}_call" for mode in ("int8", "int4")]
 ARGMAX = f"{_OPS}numpy.argmax"
 EINSUM, MATMUL, REPEAT = (f"{_OPS}numpy.{name}" for name in ("einsum", "matmul", "repeat"))
 ANY_AND_ALL = (f"{_OPS}numpy.any", f"{_OPS}numpy.all")

@@ -13,11 +13,11 @@ def past_rounding(
     original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False
 ) -> Tensor:
     """Keras's own logits, with the gradient that they would have without the rounding."""
-    is_rounded = reverse and layer.inputs_quantizer and backend().arrays.is_tensor(inputs)
-    if not is_rounded or policy_of(layer) is None:
-        return original(layer, inputs, reverse)
-    rounded = ops.stop_gradient(original(layer, inputs, True))
-    smooth = original(compat.twin_of(layer, inputs_quantizer=None), inputs, True)
+    is_rounded = reverse and getattr(layer, "inputs_quantizer", None)
+    if not is_rounded or not backend().arrays.is_tensor(inputs) or policy_of(layer) is None:
+        return original(layer, inputs, reverse=reverse)
+    rounded = ops.stop_gradient(original(layer, inputs, reverse=True))
+    smooth = original(compat.twin_of(layer, inputs_quantizer=None), inputs, reverse=True)
     return _with_gradient_of(rounded, ops.cast(smooth, rounded.dtype))
 
 

@@ -70,7 +70,7 @@ PATCHES = [
     Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
           "Keras takes LoRA's gradients through one as large as the frozen kernel."),
     Patch("keras:layers.ReversibleEmbedding.call", lora_gradients.project_to_words, "The same."),
-    Patch(targets.QUANTIZED_HEADS, quantized_heads.past_rounding,
+    Patch("keras:layers.ReversibleEmbedding.quantized_call", quantized_heads.past_rounding,
           "Keras rounds its input with no gradient, so nothing below it would learn."),
     Patch("keras:layers.Embedding.call", lookup.embed, "A partitioner would all-gather the table."),
     Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),

@@ -82,7 +82,7 @@ def _call_head(function: Function, layer: keras.Layer, arguments: Nested) -> Ten
     twin = compat.twin_of(layer, **{"activation": None} if is_users else {})
     again = functools.partial(getattr(twin, method), **kwargs)
     head = Head(layer, hidden, again, compat.scopes_with_present_values(twin, _present_value))
-    if cause := overrides.obstacle(layer, base, method):
+    if cause := overrides.obstacle(layer, base, method) or overrides.obstacle(layer, base, "call"):
         output = function(hidden, **kwargs)
         return _noted(output, Logits(head, unchanged, functools.partial(_plain, layer, cause)))
     if not is_users:
