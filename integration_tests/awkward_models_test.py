@@ -54,6 +54,7 @@ PAIRS = [
 
 
 @pytest.mark.versions(only=["remat-global", "after the head-attribute"])
+@pytest.mark.slow(only=["attention-losses"], on="tensorflow")
 @pytest.mark.parametrize(("technique", "quirk"), PAIRS)
 def test_awkward_model_has_one_devices_updates(technique, quirk, capsys):
     model, warned = assert_same_updates(draw(0, technique, quirk))
@@ -70,7 +71,8 @@ def test_awkward_model_has_one_devices_updates(technique, quirk, capsys):
         assert "every expert on every token" in warned and "A plain path" in said
 
 
-@pytest.mark.parametrize("number", range(2))
+@pytest.mark.slow(but=["0"])
+@pytest.mark.parametrize("number", range(8))
 def test_drawn_awkward_model_has_one_devices_updates(number):
     assert_same_updates(draw(commit_seed() + number))
 

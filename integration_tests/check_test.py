@@ -29,8 +29,7 @@ def assert_passes(found, devices, processes):
     assert predicted["peak_bytes"] > 0
 
 
-@pytest.mark.versions
-def test_check_passes_with_no_other_library():
+def alone():
     script = """
         import sys
         from importlib.machinery import PathFinder
@@ -40,14 +39,23 @@ def test_check_passes_with_no_other_library():
         sys.exit(main(["check", "--json"]))
     """
     absent = ["keras_hub", *["tensorflow"] * ON_JAX]
-    assert_passes(json.loads(run_python(script, *absent)), 4, 1)
+    return run_python(script, *absent), 4, 1
 
 
-def test_check_passes_under_the_launcher():
+def launched():
     command = [sys.executable, "-m", "keras_dist", "launch", "-n", "2", "check", "--json"]
     done = subprocess.run(command, env=ENVIRONMENT, cwd=ROOT, capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert_passes(json.loads(done.stdout), 2, 2)
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    return done.stdout, 2, 2
+
+
+@pytest.mark.slow(only=["launched"], on="jax")
+@pytest.mark.slow(only=["alone"], on="tensorflow")
+@pytest.mark.versions(on="jax")
+@pytest.mark.parametrize("start", [alone, launched])
+def test_check_passes(start):
+    printed, devices, processes = start()
+    assert_passes(json.loads(printed), devices, processes)
 
 
 def test_wrong_collective_and_wrong_step_fail_with_their_remedies(monkeypatch, capfd):

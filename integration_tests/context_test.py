@@ -99,7 +99,7 @@ def flattening():
     return model
 
 
-@pytest.mark.slow(but=["flattening"], on="tensorflow")
+@pytest.mark.slow(but=["flattening"])
 @pytest.mark.parametrize("build", [transformer, flattening])
 def test_short_scores_and_flattened_batches_stay_split(build, monkeypatch):
     monkeypatch.setattr(scores, "LONG_SCORES", 2**30)

@@ -14,6 +14,7 @@ from integration_tests.compile_only import lowered_steps, shaped, wide
 from integration_tests.kernel_cases import LAYERS, attending
 from integration_tests.language_models import batch, causal_lm
 from keras_dist.backends.jax import compiler
+from keras_dist.parallel.attention.layers import paths_in
 
 
 def sharded(topology="h100-8", axis="tensor", size=1, **options):
@@ -59,12 +60,18 @@ def test_long_sequence_stores_no_mask_and_spends_its_time_in_the_kernel():
 def test_soft_cap_takes_tokamax_with_each_layers_window():
     keras.config.set_dtype_policy("mixed_bfloat16")
     options = {"attention_logit_soft_cap": 50, "use_sliding_window_attention": True}
-    report = dry_run(
-        lambda: causal_lm("Gemma", 2, 512, sliding_window_size=256, **options), *batch(8, 1024)
-    )
-    kinds = [path.partition(", with")[0] for path in report.attention.values()]
+    x, y = batch(8, 1024)
+
+    def fit(model):
+        try:
+            model.fit(x, y, verbose=0)
+        finally:
+            kinds.extend(path.partition(", with")[0] for path in paths_in(model).values())
+
+    kinds, options = [], options | {"sliding_window_size": 256}
+    (step,) = lowered_steps(lambda: causal_lm("Gemma", 2, 512, **options), sharded(remat=None), fit)
     assert kinds == ["tokamax, causal in a window of 256", "tokamax, causal"]
-    assert "mosaic_gpu" in report.lowered.as_text() and not cudnn_calls(report.lowered.as_text())
+    assert "mosaic_gpu" in step.as_text() and not cudnn_calls(step.as_text())
 
 
 @pytest.mark.slow(but=["1025-1025-80-"])

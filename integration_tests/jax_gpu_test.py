@@ -144,7 +144,7 @@ def attending(length, groups):
     return model
 
 
-@pytest.mark.slow(but=["h100-4-32-2-True-True", "h100-4-1025-2-False-True"])
+@pytest.mark.slow(but=["h100-4-1025-2-False-True"])
 @pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")  # One head does not divide.
 @pytest.mark.parametrize(
     ("topology", "length", "groups", "is_planned", "by_cudnn"),

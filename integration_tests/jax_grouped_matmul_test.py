@@ -21,7 +21,7 @@ from keras_dist.core import expert_sizes
 from keras_dist.parallel.experts import shards
 
 
-@pytest.mark.slow(but=["tokamax-all alike", "Megablox-all alike"])
+@pytest.mark.slow(but=["tokamax-all alike"])
 @pytest.mark.parametrize("tilt", [0, 9], ids=["even", "all alike"])
 @pytest.mark.parametrize("library", ["tokamax", "Megablox"])
 def test_kernel_equals_the_definition_and_gets_only_the_needed_rows(library, tilt, monkeypatch):

@@ -109,7 +109,7 @@ def test_dense_masks_and_scores_are_taken_in_chunks(name, monkeypatch):
     assert {0, 2} <= {dim for dim, _ in sizes} and any(48 % size for _, size in sizes)
 
 
-@pytest.mark.slow(but=["GptOss"])
+@pytest.mark.slow(but=["Llama"])
 @pytest.mark.keras_hub
 @pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")  # Its own test checks those.
 @pytest.mark.parametrize("name", sorted(families_test.paths_in_manual().keys() - {"RWKV7", "FNet"}))

@@ -151,7 +151,7 @@ def choice_of(caplog):
     return line
 
 
-@pytest.mark.slow(but=["busy", "unlike", "summing"], on="jax")
+@pytest.mark.slow(but=["busy", "unlike"], on="jax")
 @pytest.mark.slow(but=["busy"], on="tensorflow")
 @pytest.mark.versions(only=["busy"])
 @pytest.mark.parametrize("build", MODELS)
@@ -263,7 +263,7 @@ def test_block_that_reads_a_tensor_that_is_not_among_its_arguments():
     assert_fits_alike(reference, model, *data(8), batch_size=8)
 
 
-@pytest.mark.slow(only=["plain-3"])
+@pytest.mark.slow(only=["plain-3", "nested-5"])
 @pytest.mark.versions(only=["summing-5"])
 @pytest.mark.backend("jax")
 @pytest.mark.parametrize(("build", "few"), [(plain, 3), (summing, 5), (nested, 5)])

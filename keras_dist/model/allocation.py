@@ -122,7 +122,8 @@ def _allocate(
         record.role = "foreign"  # It has one of the backend's own layouts.
     if record and record.policy and record.role != "foreign":
         decision, mesh = _choose(variable, record, record.policy), record.policy.abstract_mesh
-        if is_spread(Placement(mesh, decision.spec)):  # The processes make it together.
+        # The processes make it together, unless it has no values.
+        if is_spread(Placement(mesh, decision.spec)) and not is_dry_run():
             own = (
                 f"{variable.name!r} of shape {tuple(variable.shape)} as {to_public(decision.spec)}"
             )

@@ -10,14 +10,14 @@ from keras_dist.model.policy import policy_of
 
 
 def past_rounding(
-    original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False
+    original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False, **kw: object
 ) -> Tensor:
     """Keras's own logits, with the gradient that they would have without the rounding."""
     is_rounded = reverse and getattr(layer, "inputs_quantizer", None)
     if not is_rounded or not backend().arrays.is_tensor(inputs) or policy_of(layer) is None:
-        return original(layer, inputs, reverse=reverse)
-    rounded = ops.stop_gradient(original(layer, inputs, reverse=True))
-    smooth = original(compat.twin_of(layer, inputs_quantizer=None), inputs, reverse=True)
+        return original(layer, inputs, reverse=reverse, **kw)
+    rounded = ops.stop_gradient(original(layer, inputs, reverse=True, **kw))
+    smooth = original(compat.twin_of(layer, inputs_quantizer=None), inputs, reverse=True, **kw)
     return _with_gradient_of(rounded, ops.cast(smooth, rounded.dtype))
 
 
