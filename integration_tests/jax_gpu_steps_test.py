@@ -179,6 +179,16 @@ def test_loss_is_fused_only_for_memory_and_then_has_no_collective_for_each_tile(
 
 
 @pytest.mark.versions
+def test_search_ranks_its_finalists_by_the_schedule():
+    x = shaped(2**16, 1024)
+    ways = kd.search(lambda: wide(1024), x, x, devices=kd.gpu_devices("h100-4"), verbose=False)
+    finalists = [way for way in ways if way.report]
+    seconds = [way.report.step_seconds for way in finalists]
+    assert [way.step_seconds for way in finalists] == seconds == sorted(seconds)
+    assert len(finalists) == 3 and finalists[0] is ways[0]
+    assert "fsdp=4" in [way.mesh for way in finalists]
+
+
 def test_estimate_shows_the_wait_that_a_small_batch_cannot_hide():
     def report_for(rows):
         x = shaped(rows, 4096)

@@ -25,6 +25,7 @@ from keras_dist.tools.ways import Way, Ways
 _MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
 _REMATS: tuple[Literal["full"] | None, ...] = None, "full"
 _ROOM_WORTH_A_NOTE = 1.15
+_TIE = 1.02
 _MOST_FINALISTS, _CLOSE_ENOUGH = 3, 1.25
 """On GPUs, so many are compiled, if their predicted steps are within that factor of the best."""
 
@@ -121,7 +122,10 @@ class Ranking:
         # Where a mesh fits without rematerialization, that can only add time.
         meshes = [way.arrangement for way in finalists]
         rivals = (x for x in self.ways if x.fits and not x.report and x.arrangement not in meshes)
-        return next((way for way in rivals if way.predicted_step_seconds <= bound), None)
+        close = [way for way in rivals if way.predicted_step_seconds <= bound]
+        # Of those that the cost model cannot tell apart, the most sharded has the shortest update.
+        tied = (x for x in close if x.step_seconds <= _TIE * close[0].step_seconds)
+        return min(tied, key=lambda way: way.predicted_peak_bytes, default=None)
 
     def finished(self) -> Ways:
         best = self.ways[0]
