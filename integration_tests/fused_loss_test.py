@@ -188,7 +188,7 @@ def largest(labels, logits):
 PLAIN = {
     "own compute_loss": distilled,
     "metric 'largest' reads": lambda: language_model(dense(), metrics=[largest]),
-    "does not come straight": lambda: language_model(lambda t, x: ops.cumsum(dense()(t, x), 1)),
+    "what follows the head": lambda: language_model(lambda t, x: ops.cumsum(dense()(t, x), 1)),
 }
 
 

@@ -26,6 +26,10 @@ def tuned():
     return model
 
 
+def gemma():
+    return causal_lm("Gemma", 1, 32)
+
+
 WRITERS = {
     "m.keras": (mlp, lambda model, path: model.save(path)),
     "m.h5": (mlp, lambda model, path: model.save(path)),
@@ -37,10 +41,11 @@ WRITERS = {
     "m.lora.h5": (tuned, lambda model, path: model.backbone.save_lora_weights(path)),
     "preset.v2": (tuned, lambda model, path: model.save_to_preset(preset_dir=path)),
     "shards": (tuned, lambda model, path: model.backbone.save_to_preset(path, 3e-5)),
+    "safetensors": (gemma, lambda model, path: model.backbone.export_to_transformers(path)),
 }
-_SLOW = ("m.h5", "unzipped", "archive", "shards")
+_SLOW = ("m.h5", "unzipped", "archive", "shards", "safetensors")
 CASES = [
-    pytest.param(x, marks=[*[pytest.mark.keras_hub] * (build is tuned), *[slow] * (x in _SLOW)])
+    pytest.param(x, marks=[*[pytest.mark.keras_hub] * (build is not mlp), *[slow] * (x in _SLOW)])
     for x, (build, _) in WRITERS.items()
 ]
 

@@ -8,6 +8,7 @@ import math
 import os
 import tempfile
 import warnings
+import weakref
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -39,6 +40,8 @@ _only_gathering = Scoped(False)
 _writer: Scoped[h5_files.Writer | None] = Scoped(None)
 _staged_as: Scoped[tuple[str, str] | None] = Scoped(None)
 _Stage: TypeAlias = Callable[[str], AbstractContextManager[str]]
+_archived: weakref.WeakKeyDictionary[Any, keras.Layer] = weakref.WeakKeyDictionary()
+"""For each `ExportArchive`, a distributed model that it tracks."""
 _saves: Counter[str] = Counter()
 _files = compat.files_module
 
@@ -101,9 +104,14 @@ def export(original: Function, model: keras.Model, /, *args: object, **kwargs: o
     return _save_by(original, model, model, staged_folder if is_folder else staged, args, kwargs)
 
 
+def track(original: Function, archive: Any, /, resource: Any) -> None:
+    original(archive, resource)
+    if _policy(resource):
+        _archived[archive] = resource
+
+
 def write_archive(original: Function, archive: Any, /, *args: object, **kwargs: object) -> Nested:
-    model = next(filter(_policy, compat.exported_by(archive)), None)
-    return _save_by(original, archive, model, staged_folder, args, kwargs)
+    return _save_by(original, archive, _archived.get(archive), staged_folder, args, kwargs)
 
 
 def print_final_path(original: Function, /, message: object, line_break: bool = True) -> None:

@@ -27,8 +27,3 @@ def saves_in_progress(callback: Any) -> list[Any]:
 def model_from_config(config: str, classes: dict[str, type]) -> Any:
     build = internal("saving.saving_lib", "_model_from_config")
     return build(config, custom_objects=classes, compile=False, safe_mode=False)
-
-
-def exported_by(archive: Any) -> list[Any]:
-    """What an `ExportArchive` tracks."""
-    return list(getattr(archive, "_tracked", ()))

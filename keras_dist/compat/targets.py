@@ -61,5 +61,6 @@ SERIALIZE_MODEL = f"{_SAVING}_serialize_model_as_json"
 ORBAX_SAVE = "keras:callbacks.OrbaxCheckpoint._save_checkpoint"
 _ARCHIVE = "SavedModelExportArchive" if IS_KERAS_3_15 else "BaseSavedModelExportArchive"
 WRITE_EXPORT = f"keras.src.export.saved_model_export_archive:{_ARCHIVE}.write_out"
+TRACK_FOR_EXPORT = WRITE_EXPORT.replace("write_out", "track")
 PRINT = "keras.src.utils.io_utils:print_msg"
 MAKE_FOLDER = "keras.src.utils.file_utils:makedirs"

@@ -125,6 +125,7 @@ PATCHES = [
           saving.save_into_folder, "The same."),
     Patch(f"{_MODEL}.export", saving.export, "The same."),
     Patch(targets.WRITE_EXPORT, saving.write_archive, "The same."),
+    Patch(targets.TRACK_FOR_EXPORT, saving.track, "Finds the model of such an archive."),
     Patch(targets.PRINT, saving.print_final_path, "It would name the staging folder."),
     Patch(targets.MAY_BUFFER, saving.may_buffer, "The file must not be held in memory."),
     Patch(targets.H5_SET, saving.store_in_h5, "The other processes only take part in gathers."),
