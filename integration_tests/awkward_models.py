@@ -184,4 +184,7 @@ class Drawn(NamedTuple):
 def draw(seed, technique=None, quirk=None):
     own = random.Random(f"{seed} {technique} {quirk}")
     names = [name for name in TECHNIQUES if name != "experts"]  # Those need KerasHub.
-    return Drawn(technique or own.choice(names), quirk or own.choice(QUIRKS), own.choice([0.25, 3]))
+    gain = own.choice(
+        [0.25, 1.5]
+    )  # It is cubed. With more, a step diverges and magnifies rounding.
+    return Drawn(technique or own.choice(names), quirk or own.choice(QUIRKS), gain)

@@ -26,6 +26,12 @@ def tuned():
     return model
 
 
+def classifier():
+    from keras_hub import models
+
+    return models.BertTextClassifier(models.BertBackbone(64, 1, 2, 16, 16), 4, preprocessor=None)
+
+
 def gemma():
     return causal_lm("Gemma", 1, 32)
 
@@ -38,12 +44,13 @@ WRITERS = {
     "m.weights.json": (mlp, lambda model, path: model.save_weights(path, max_shard_size=6e-7)),
     "exported": (mlp, lambda model, path: model.export(filepath=path)),
     "archive": (mlp, archive),
+    "task.weights.h5": (classifier, lambda model, path: model.save_task_weights(path)),
     "m.lora.h5": (tuned, lambda model, path: model.backbone.save_lora_weights(path)),
     "preset.v2": (tuned, lambda model, path: model.save_to_preset(preset_dir=path)),
     "shards": (tuned, lambda model, path: model.backbone.save_to_preset(path, 3e-5)),
     "safetensors": (gemma, lambda model, path: model.backbone.export_to_transformers(path)),
 }
-_SLOW = ("m.h5", "unzipped", "archive", "shards", "safetensors")
+_SLOW = ("m.h5", "unzipped", "archive", "task.weights.h5", "shards", "safetensors")
 CASES = [
     pytest.param(x, marks=[*[pytest.mark.keras_hub] * (build is not mlp), *[slow] * (x in _SLOW)])
     for x, (build, _) in WRITERS.items()

@@ -234,6 +234,25 @@ def files(distribution):
     assert_fits_alike(reference, other, X[:8], Y[:8])
 
 
+def presets_and_exports():
+    from keras_hub.models import Backbone
+
+    from integration_tests.language_models import batch, causal_lm
+
+    reference, model = twins(lambda: causal_lm("Llama", 1).backbone, fully_sharded())
+    model.save_to_preset(str(FOLDER / "preset"))
+    assert_close(Backbone.from_preset(str(FOLDER / "preset")).get_weights(), model.get_weights(), 0)
+    model.enable_lora(2)
+    model.set_weights([x.numpy() + 0.1 * ("lora" in x.name) for x in model.weights])
+    model.save_lora_weights(FOLDER / "tuned.lora.h5")
+    reference.load_lora_weights(FOLDER / "tuned.lora.h5")
+    assert_close(*(x.predict(batch(4)[0], verbose=0) for x in (model, reference)), 1e-4)
+    reference, model = twins(mlp, fully_sharded())
+    model.export(FOLDER / "served", verbose=False)
+    assert (FOLDER / "served/saved_model.pb").stat().st_size
+    assert_fits_alike(reference, model, X[:8], Y[:8])
+
+
 def fit_options():
     reference, model = twins(lambda: mlp(steps_per_execution=2), fully_sharded())
     weights = np.linspace(0, 1, len(X))

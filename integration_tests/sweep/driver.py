@@ -13,6 +13,8 @@ import tempfile
 import threading
 import time
 
+from integration_tests.quick_compiles import compile_quickly
+
 REPOSITORY_ROOT = pathlib.Path(__file__).parents[2]
 WORKER_COMMAND = (sys.executable, "-m", "integration_tests.sweep.worker")
 STARTUP_SECONDS = 300
@@ -132,8 +134,7 @@ def run_cases(
 def _worker_environment():
     environment = {"TF_CPP_MIN_LOG_LEVEL": "2", "KERAS_DIST_CPU_SHORTCUTS": "0", **os.environ}
     environment.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", PYTHONFAULTHANDLER="1")
-    # Each program runs once, so time spent on optimizing its machine code is wasted.
-    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    compile_quickly(environment)
     # A parent such as pytest may have asked for another number of devices.
     environment.pop("JAX_NUM_CPU_DEVICES", None)
     flags = environment.get("XLA_FLAGS", "").split()
