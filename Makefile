@@ -4,6 +4,7 @@ LOCK ?= requirements/locked.txt
 EXTRAS ?= jax,tensorflow,hub
 KERAS_BACKEND ?= jax
 PYTEST_ARGS ?=
+JOBS ?= 2
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -11,16 +12,19 @@ INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python \
 	--constraints $(LOCK) --build-constraints $(LOCK)
 RESOLVE := $(BIN)/python -m uv pip compile --quiet --upgrade --universal --no-header --no-annotate \
 	pyproject.toml requirements/test.txt --extra cuda --extra tensorflow
+SWEEP := sweep-shortcuts \
+	$(foreach part,tests keras backbones remat,sweep-$(part)-jax sweep-$(part)-tensorflow)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Tests start many processes, each of which would compile the source of Keras and its backend anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jax test-tensorflow test-gpu compilers lint docs mutants sweep benchmarks lock
+.PHONY: demo test test-jax test-tensorflow test-gpu compilers lint docs mutants sweep \
+	sweep-shortcuts benchmarks lock
 .NOTPARALLEL:
 
 # The TPU compiler comes with the test set-up. It must not look for a cloud metadata server.
-demo test-jax test-tensorflow test-gpu mutants sweep benchmarks: export TPU_SKIP_MDS_QUERY = 1
+export TPU_SKIP_MDS_QUERY = 1
 
 demo: $(READY)
 	@KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/finetune_gpt2.py $(ARGS)
@@ -59,11 +63,22 @@ mutants: $(READY)
 	$(BIN)/python -m integration_tests.mutants
 
 sweep: $(READY)
-	$(MAKE) --no-print-directory test PYTEST_ARGS=--thorough
+	@$(MAKE) --no-print-directory --keep-going $(SWEEP)
+
+sweep-tests-%:
+	$(MAKE) --no-print-directory test-$* PYTEST_ARGS='--slow $(PYTEST_ARGS)'
+
+sweep-shortcuts:
 	KERAS_DIST_CPU_SHORTCUTS=1 $(MAKE) --no-print-directory test-tensorflow
-	for backend in tensorflow jax; do for suite in sweep backbones 'backbones --remat'; do \
-		KERAS_BACKEND=$$backend $(BIN)/python -m integration_tests.$$suite --jobs 2 || exit 1; \
-	done; done
+
+sweep-keras-%: $(READY)
+	KERAS_BACKEND=$* $(BIN)/python -m integration_tests.sweep --jobs $(JOBS)
+
+sweep-backbones-%: $(READY)
+	KERAS_BACKEND=$* $(BIN)/python -m integration_tests.backbones --jobs $(JOBS)
+
+sweep-remat-%: $(READY)
+	KERAS_BACKEND=$* $(BIN)/python -m integration_tests.backbones --remat --jobs $(JOBS)
 
 benchmarks: compilers
 	for name in gpu large_models long_context experts padding search lean_step compile_time \

@@ -4,6 +4,8 @@ import importlib.util
 import os
 import sys
 
+from integration_tests.quick_compiles import compile_quickly
+
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Without these, libtpu asks a cloud metadata server which TPU this machine is.
@@ -11,8 +13,8 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # TensorFlow's CPU devices then take the path of accelerators. `make sweep` runs both.
 os.environ.setdefault("KERAS_DIST_CPU_SHORTCUTS", "0")
-# Most programs here run once, so time spent on optimizing their machine code is wasted.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if "cuda" not in os.environ["JAX_PLATFORMS"]:
+    compile_quickly(os.environ)
 # Many tests, and the processes that they start, build the same model. So does the next run.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(sys.prefix, "jax-cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -22,7 +24,7 @@ import keras
 import pytest
 
 import keras_dist
-from integration_tests.variants import commit_seed, is_marked
+from integration_tests.variants import COLLECTED, applies_to, commit_seed, is_marked
 from keras_dist.core import scores
 
 keras_dist.use_virtual_devices(8)
@@ -38,8 +40,10 @@ if _ON_TENSORFLOW:  # These use no backend, so one run is enough.
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="only the slow cases")
     parser.addoption("--thorough", action="store_true", help="also run the slow cases")
     parser.addoption("--versions", action="store_true", help="only what CI runs on other versions")
+    parser.addoption("--schedulers", action="store_true", help="also under Slurm and Open MPI")
     parser.addoption("--gpu", action="store_true", help="only the tests for GPUs, on real ones")
 
 
@@ -48,7 +52,6 @@ def pytest_sessionstart(session):
         return
     import jax
 
-    jax.config.update("jax_disable_most_optimizations", False)
     try:
         jax.devices("gpu")
     except (RuntimeError, AssertionError) as error:  # JAX asserts, if no platform starts.
@@ -62,13 +65,16 @@ def pytest_terminal_summary(terminalreporter):
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         backend = keras.backend.backend()
-        is_for_it = all(mark.args[0] == backend for mark in item.iter_markers("backend"))
         if config.option.gpu:
             return bool(item.get_closest_marker("gpu"))
+        if item.get_closest_marker("scheduler") and not config.option.schedulers:
+            return False
         if config.option.versions and not is_marked(item, "versions", backend):
             return False
-        return is_for_it and (config.option.thorough or not is_marked(item, "slow", backend))
+        is_chosen = config.option.thorough or config.option.slow == is_marked(item, "slow", backend)
+        return applies_to(item, backend) and is_chosen
 
+    config.stash[COLLECTED] = list(items)
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     # The longest files go first, so that no worker is left with one at the end.
     items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name not in _LONGEST)

@@ -14,8 +14,6 @@ import numpy as np
 
 import keras_dist as kd
 
-PRESET = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def positive(text: str) -> int:
     if int(text) < 1:
@@ -26,6 +24,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for the backups, and then the preset")
+    parser.add_argument("--preset", default="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--backup-every", type=positive, default=5, metavar="STEPS")
     parser.add_argument("--sequence-length", type=positive, default=256)
@@ -59,7 +58,7 @@ def main() -> None:
     import keras_hub  # It starts the backend, which fixes the number of virtual devices.
 
     keras.utils.set_random_seed(0)
-    model = keras_hub.models.CausalLM.from_preset(PRESET, dtype="float32")
+    model = keras_hub.models.CausalLM.from_preset(arguments.preset, dtype="float32")
     model.compile(keras.optimizers.AdamW(5e-5), sampler="greedy")
     preprocessor, model.preprocessor = model.preprocessor, None
 

@@ -67,7 +67,8 @@ CASES = {
 }
 
 
-@pytest.mark.slow(but=["cross-context", "bias-2d", "packed-context"])
+@pytest.mark.slow(but=["cross-context", "bias-2d", "packed-context"], on="jax")
+@pytest.mark.slow(but=["bias-2d", "packed-context"], on="tensorflow")
 @pytest.mark.versions(only=["bias-2d"])
 @pytest.mark.parametrize("mesh", ["context", "2d"])
 @pytest.mark.parametrize("name", CASES)
@@ -119,7 +120,7 @@ LAYERS = {
 
 
 @pytest.mark.slow(but=["dropout"], on="jax")
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["window"], on="tensorflow")
 @pytest.mark.parametrize("name", LAYERS)
 def test_keras_layer_has_one_devices_numbers_and_no_tokens_x_tokens(name):
     reference, model = twins(lambda: attending(LAYERS[name]), in_context(2, 2))

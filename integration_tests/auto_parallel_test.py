@@ -120,7 +120,6 @@ def test_trains_to_one_devices_numbers(build, data):
         assert not counts or shard_shape(variable) == tuple(np.array(variable.shape) // counts)
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_later_steps_keep_the_plan_and_its_rules_run_elsewhere(tmp_path):
     reference, model = twins(mlp, distribution := automatic(hardware=SLOW_CHIP))
     x, y = rows(11)
@@ -142,7 +141,6 @@ def test_later_steps_keep_the_plan_and_its_rules_run_elsewhere(tmp_path):
     assert layouts[0] == layouts[1]
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
     reference, model = twins(mlp, automatic(hardware=SLOW_CHIP))
     x, y = rows(8)
@@ -156,7 +154,6 @@ def test_callbacks_may_evaluate_first_and_predict_with_a_part_of_the_model():
     assert_close(model.get_weights(), reference.get_weights())
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
     reference, model = twins(lambda: dense(128), distribution := automatic())
     plans = []
@@ -172,7 +169,6 @@ def test_batch_that_outgrows_the_plan_in_the_middle_of_fit_gets_a_new_one():
     assert plans[0].variables != plans[2].variables and shard_shape(model.weights[0]) == (128, 128)
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_predict_plans_again_too_and_slots_that_no_plan_counted_are_created_sharded():
     with (distribution := automatic()).scope():
         model = dense(32)
@@ -274,21 +270,20 @@ def test_wide_layers_with_a_tiny_batch_are_tensor_parallel():
     assert distribution.plan.predicted.collective_bytes < 2048**2 // 20
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_weights_are_sharded_as_the_limit_falls_until_nothing_fits():
     def held(model):
         return sum(np.prod(shard_shape(weight)) for weight in model.weights)
 
     slow_links = kd.Hardware("1GiB", 1e12, 1e9, 1e8)
-    roomy = stepped(automatic(hardware=slow_links), 64, 256, depth=6)
+    roomy = stepped(automatic(hardware=slow_links), 64, 256, depth=3)
     with automatic(hardware=slow_links, memory_limit="1KiB").scope():
-        model = dense(64, 6)
+        model = dense(64, 3)
     before = model.get_weights()
     with pytest.raises(ValueError, match=r"least that would do is (\d+) bytes") as refusal:
         model.fit(normal(256, 64), normal(256, 64), 256, verbose=0)
     assert_close(model.get_weights(), before, 0)
     least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
-    tight = stepped(distribution := automatic(hardware=slow_links, memory_limit=least), 64, 256, 6)
+    tight = stepped(distribution := automatic(hardware=slow_links, memory_limit=least), 64, 256, 3)
     assert distribution.plan.predicted.peak_bytes == least
     assert held(tight) < held(roomy) / 2
 
@@ -326,7 +321,6 @@ def test_no_weight_is_gathered_across_slices_and_the_plan_repeats():
     assert {each.kind for each in report.collectives if each.crosses_slices} == {"all-reduce"}
 
 
-@pytest.mark.slow
 @pytest.mark.backend("jax")
 def test_repeated_layers_share_decisions_and_a_time_limit_still_gives_a_plan():
     x, plans = keras.KerasTensor((64, 64)), []

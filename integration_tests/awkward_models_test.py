@@ -185,6 +185,25 @@ def test_blocks_of_a_policy_and_its_reference_are_their_decoders():
     assert [type(layer) for block in blocks for layer in block.layers] == [Block] * 6
 
 
+@pytest.mark.keras_hub
+def test_keras_hub_attention_with_its_own_softmax(capsys):
+    from keras_hub.src.models.mixtral.mixtral_attention import CachedMixtralAttention
+
+    class Halved(CachedMixtralAttention):
+        def _masked_softmax(self, scores, mask=None):
+            return super()._masked_softmax(scores, mask) / 2
+
+    def build():
+        x = keras.Input((LENGTH, 8))
+        model = keras.Model(x, Halved(2, 1, sliding_window=None)(x))
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+        return model
+
+    reference, model = twins(build, fsdp())
+    assert_fits_alike(reference, model, *[normal(ROWS, LENGTH, 8)] * 2)
+    assert "a loop over tiles" in summary_of(model, capsys)  # The override's ops run in each tile.
+
+
 @pytest.mark.versions(only=["int8-True"])
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", ["int8", pytest.param("int4", marks=slow)])

@@ -80,7 +80,6 @@ def test_weights_in_several_files(tmp_path):
     assert len(os.listdir(tmp_path)) > 2
 
 
-@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_save_in_several_files_that_stops_at_any_rename_is_the_old_or_the_new(
     scheme, tmp_path, monkeypatch
@@ -127,7 +126,6 @@ def test_save_in_shards_touches_only_the_files_of_its_own_index(scheme, tmp_path
         assert all((tmp_path / name).read_text() == name for name in others)
 
 
-@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
 def test_remote_path(name, tmp_path):
     saved, model, path = large(), large(), f"file://{tmp_path}/{name}"
@@ -193,7 +191,6 @@ def test_orbax_gives_a_whole_model_and_reads_no_slots_for_an_uncompiled_one(tmp_
     assert any(hasattr(slot, "shape") for slot in slots) != ON_JAX
 
 
-@pytest.mark.slow
 def test_orbax_ignores_a_save_that_was_killed_and_refuses_a_truncated_one(tmp_path):
     script = """
         import os, sys, keras, keras_dist
@@ -304,7 +301,7 @@ def test_restart_continues_an_uninterrupted_run(source, freq, first, tmp_path):
     assert not (tmp_path / "backup").exists()
 
 
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["1"], on="tensorflow")
 @pytest.mark.parametrize("epochs", [1, 2])
 def test_sigterm_in_an_epochs_last_step_lets_every_callback_end_it(epochs, tmp_path):
     reference, model = twins(mlp, fsdp())
@@ -339,7 +336,6 @@ def test_backup_survives_a_full_disk_and_its_spare_a_damaged_file(tmp_path):
     assert fit(2) == second
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_saving_removes_what_a_killed_writer_left(tmp_path):
     script = """
         import os, sys
@@ -355,7 +351,6 @@ def test_saving_removes_what_a_killed_writer_left(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["m.keras", "new"]
 
 
-@pytest.mark.slow
 def test_model_and_plan_go_on_training_on_the_other_backend(tmp_path):
     chip = kd.Hardware("1GiB", 1e6, 1e6, 1e7)
     automatic = kd.AutoParallel(mesh_of(batch=2, model=2), batch_dim_name="batch", hardware=chip)

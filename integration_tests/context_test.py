@@ -70,7 +70,7 @@ DISTRIBUTIONS = {
 
 
 @pytest.mark.slow(but=["3d"], on="jax")
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["alone"], on="tensorflow")
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_context_combines_with_other_axes(name):
     reference, model = twins(transformer, DISTRIBUTIONS[name]())
@@ -80,7 +80,6 @@ def test_context_combines_with_other_axes(name):
     assert_close(model.predict(x[:1], verbose=0), reference.predict(x[:1], verbose=0))
 
 
-@pytest.mark.slow
 def test_context_with_remat_and_the_fused_loss():
     reference, model = twins(lambda: transformer(4096, 2), in_context(2, remat="full"))
     x, y, weights = text(1, 520, 4096)
@@ -122,7 +121,6 @@ def test_devices_hold_only_their_tokens():
     assert {part.shape for part in outputs.values()} == {(1, 6, 12)}
 
 
-@pytest.mark.slow
 def test_lengths_that_vary_and_do_not_divide():
     reference, model = twins(transformer, in_context(4))
     with warnings.catch_warnings(record=True) as caught:
@@ -168,7 +166,8 @@ def test_layer_along_the_sequence_is_named_once_if_it_gathers(name):
     assert len(said) == gathers and all("/along: " in x for x in said), said
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["Llama"], on="jax")
+@pytest.mark.slow(but=["GPT2"], on="tensorflow")
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["Llama", "GPT2"])
 def test_generate_under_a_context_axis(name):

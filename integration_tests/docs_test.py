@@ -1,6 +1,5 @@
 """Every snippet of the README and the manual runs as it is written."""
 
-import functools
 import json
 import os
 import re
@@ -71,12 +70,13 @@ def run_snippets(pages, *markers):
     return re.findall(r"ran a snippet <(\w*)>", run_python(script, ",".join(markers), *pages))
 
 
-@pytest.mark.slow(on="tensorflow")
-def test_python_snippets():
-    assert len(run_snippets(PAGES, keras.backend.backend())) >= 8
+@pytest.mark.slow(only=["README"], on="jax")
+@pytest.mark.slow(only=["all"], on="tensorflow")
+@pytest.mark.parametrize(("pages", "least"), [(PAGES[:1], 1), (PAGES, 8)], ids=["README", "all"])
+def test_python_snippets(pages, least):
+    assert len(run_snippets(pages, keras.backend.backend())) >= least
 
 
-@pytest.mark.slow
 def test_launching_the_script_for_many_hosts(tmp_path):
     (tmp_path / "train.py").write_text(snippets("python", ROOT / "docs/many-hosts.md")[0])
     printed = shell(command(LAUNCH), tmp_path)
@@ -89,7 +89,6 @@ def test_dry_run_of_a_file(tmp_path):
     assert re.search("fits.*temporaries.*MFU", shell(command(FILE), tmp_path), re.S)
 
 
-@pytest.mark.slow
 @pytest.mark.backend("jax")
 def test_search_from_a_shell(tmp_path):
     (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
@@ -100,14 +99,12 @@ def test_search_from_a_shell(tmp_path):
     assert re.search(r"Nothing fits\. About [\d,]+ devices would", printed)
 
 
-@pytest.mark.slow
 @pytest.mark.keras_hub
 def test_long_context_example_learns():
     losses = list(map(float, re.findall(r"mean loss (\S+)", shell(command(LONG)))))
     assert len(losses) == 3 and losses[2] < losses[0]
 
 
-@pytest.mark.slow
 @pytest.mark.backend("jax")
 @pytest.mark.keras_hub
 def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
@@ -123,7 +120,6 @@ def test_dry_run_of_a_preset_reads_no_weights(tmp_path):
     assert report["weight_bytes"] - adapters == pytest.approx(backbone.count_params() / 2, rel=0.03)
 
 
-@pytest.mark.slow
 @pytest.mark.backend("jax")
 @pytest.mark.keras_hub
 def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
@@ -135,47 +131,74 @@ def test_llama_example_finds_its_step_in_the_cache_on_a_restart(tmp_path):
     assert len(entries[0]) == 1 and entries[1] == entries[0]
 
 
-@pytest.mark.slow
+def byte_tokenizer(kind):
+    from keras_hub.src.tokenizers.byte_pair_tokenizer import bytes_to_unicode
+
+    tokens = ["<|endoftext|>", "<|im_end|>", "th", *bytes_to_unicode()[1]]
+    return kind({token: number for number, token in enumerate(tokens)}, ["t h"])
+
+
+def tiny_smollm2(folder):
+    from keras_hub import models
+
+    from examples.finetune_smollm2 import save_preset
+
+    backbone = models.Llama3Backbone(260, 2, 2, 16, 32, 2, tie_word_embeddings=True)
+    preprocessor = models.Llama3CausalLMPreprocessor(byte_tokenizer(models.Qwen3Tokenizer))
+    save_preset(models.Llama3CausalLM(backbone, None), preprocessor, str(folder))
+    return {"OPTIONS": f"--preset {folder} --sequence-length 16"}
+
+
+def tiny_gpt2(folder):
+    from keras_hub import models
+
+    preprocessor = models.GPT2CausalLMPreprocessor(byte_tokenizer(models.GPT2Tokenizer))
+    models.GPT2CausalLM(models.GPT2Backbone(260, 1, 2, 16, 32), preprocessor).save_to_preset(folder)
+    return {"OPTIONS": f"--preset {folder} --max-length 32"}
+
+
+OPTIMIZED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": "", "OPTIONS": ""}
+
+
+@pytest.mark.slow(only=["pretrained"])
 @pytest.mark.keras_hub
 @pytest.mark.timeout(2400)
-def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(tmp_path):
-    line = command(SMOLLM2).replace(" smollm2 ", ' "$FOLDER" ')
-    options = {"FOLDER": tmp_path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+@pytest.mark.parametrize("model", ["tiny", "pretrained"])
+def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(model, tmp_path):
+    line = command(SMOLLM2).replace(" smollm2 ", ' "$FOLDER" $OPTIONS ')
+    options = tiny_smollm2(tmp_path / "tiny") if model == "tiny" else OPTIMIZED
     # The example dies of a broken pipe when it prints its fourth step.
-    first = shell(f"{line} | sed '/^Step 3/q'", **options)
+    first = shell(f"{line} | sed '/^Step 3/q'", FOLDER=tmp_path, **options)
     assert not (tmp_path / "preset").exists()
-    second = shell(line, **options)
+    second = shell(line, FOLDER=tmp_path, **options)
     before, after = (re.findall(r"Step (\d): mean loss (\S+)", text) for text in (first, second))
     assert [step for step, _ in before + after] == list("12334") and before[-1] == after[0]
-    assert re.search(r"Loss: fused.*Rematerialized: of 30 blocks", second, re.S)
     script = """
         import sys
         sys.modules["keras_dist"] = None
         import keras_hub
         model = keras_hub.models.CausalLM.from_preset(sys.argv[1])
         model.compile(sampler="greedy")
-        print(model.generate("The capital of France is", max_length=10))
+        print(model.generate("The capital of France is", max_length=32))
     """
-    assert "Paris" in run_python(script, tmp_path / "preset")
+    generated = run_python(script, tmp_path / "preset")
+    assert "The capital of France is" in generated
+    if model == "pretrained":
+        assert re.search(r"Loss: fused.*Rematerialized: of 30 blocks", second, re.S)
+        assert "Paris" in generated
 
 
-@functools.cache
-def demo(option=""):
-    line = command(DEMO).replace("--steps", f"{option} --steps")
-    return shell(line, KERAS_BACKEND=keras.backend.backend(), JAX_DISABLE_MOST_OPTIMIZATIONS="0")
-
-
-@pytest.mark.slow
+@pytest.mark.slow(only=["pretrained"])
 @pytest.mark.keras_hub
-def test_demo_fits_on_a_screen():
-    assert re.search("'fsdp'.*per device.*Before:.*Losses:.*Generated:", demo(), re.S)
-    assert len(demo().splitlines()) <= 40
-
-
-@pytest.mark.slow
-@pytest.mark.keras_hub
-def test_example_matches_one_device():
-    sharded, plain = demo(), demo("--one-device")
+@pytest.mark.parametrize("model", ["tiny", "pretrained"])
+def test_demo_fits_on_a_screen_and_matches_one_device(model, tmp_path):
+    options = tiny_gpt2(str(tmp_path)) if model == "tiny" else OPTIMIZED
+    sharded, plain = (
+        shell(command(DEMO).replace("--no-dropout", f"--no-dropout $OPTIONS {last}"), **options)
+        for last in ("", "--one-device")
+    )
+    assert re.search("'fsdp'.*per device.*Before:.*Losses:.*Generated:", sharded, re.S)
+    assert len(sharded.splitlines()) <= 40
 
     def losses(text):
         return list(map(float, re.search(r"Losses: ([\d.\s]*)", text)[1].split()))

@@ -23,7 +23,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from integration_tests.variants import commit_seed
+from integration_tests.variants import commit_seed, slow
 
 L = keras.layers
 TOKENS, WORDS = 3, 12
@@ -159,9 +159,9 @@ def check(job, entry_point):
 
 
 @pytest.mark.timeout(3600)
-def test_drawn_job(request):
-    examples = 400 if request.config.option.thorough else 8
-
+@pytest.mark.slow(only=["400"])
+@pytest.mark.parametrize("examples", [6, 400])
+def test_drawn_job(examples):
     @hypothesis.seed(commit_seed())
     @hypothesis.settings(max_examples=examples, derandomize=False, database=None)
     @hypothesis.given(JOBS, st.sampled_from(list(ENTRY_POINTS)))
@@ -171,15 +171,16 @@ def test_drawn_job(request):
     run()
 
 
+@pytest.mark.parametrize("counts", [(100, 2), pytest.param((4, 6, 34), marks=slow)], ids=str)
 @pytest.mark.parametrize("entry_point", ["predict", "predict_on_batch", "own function"])
 @pytest.mark.parametrize(
     ("distribution", "mesh", "blocks"),
     [("fsdp", (8, 1), []), ("tensor", (4, 2), []), ("data", (8, 1), [("dropout", 0)])],
 )
-def test_rows_that_share_a_factor_with_the_mesh(distribution, mesh, blocks, entry_point, request):
+def test_rows_that_share_a_factor_with_the_mesh(distribution, mesh, blocks, entry_point, counts):
     """XLA splits such a result over a part of an axis, which JAX cannot name."""
     job = Job("vectors", 32, blocks, 10, "sgd", mesh, distribution, 0)
     reference, model = twins(job.model, DISTRIBUTIONS[distribution](*mesh))
-    for job.rows in (100, 2, 4, 6, 34) if request.config.option.thorough else (100, 2):
+    for job.rows in counts:
         assert_close(*(ENTRY_POINTS[entry_point](x, *job.data()) for x in (model, reference)))
     assert_shards(model)

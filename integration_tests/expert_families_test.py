@@ -74,7 +74,8 @@ def is_dense(model, batch):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["GptOss-all axes"], on="jax")
+@pytest.mark.slow(but=["Mixtral-experts"], on="tensorflow")
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
@@ -90,7 +91,8 @@ def test_family_is_sparse_and_keeps_its_numbers(name, distribution):
         assert {shard_shape(w)[0] for w in matrices} == {EXPERTS // 4}
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["QwenMoe"], on="jax")
+@pytest.mark.slow(but=["Mixtral"], on="tensorflow")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_evaluates_predicts_and_generates(name):
     reference, model = twins(lambda: causal_lm(name), with_experts(2, fsdp=2))
@@ -101,7 +103,6 @@ def test_family_evaluates_predicts_and_generates(name):
     assert_close(*(m.generate(prompt, stop_token_ids=None) for m in (model, reference)))
 
 
-@pytest.mark.slow
 def test_layer_that_is_not_the_known_one_runs_as_it_is(monkeypatch):
     from keras_hub.src.models.qwen3_moe.qwen3_moe_decoder import Qwen3MoeExperts
 

@@ -122,7 +122,6 @@ def test_layer_trains_as_the_definition_does(name):
         assert held[0] == (2 if name == "experts" else 4)
 
 
-@pytest.mark.slow
 def test_plan_chooses_to_split_large_experts():
     reference, model = dense_and_sparse(
         kd.AutoParallel(mesh_of(batch=4), batch_dim_name="batch"), experts=32
@@ -131,7 +130,6 @@ def test_plan_chooses_to_split_large_experts():
     assert shard_shape(model.get_layer("moe_0").up_kernel) == (8, 8, 16)
 
 
-@pytest.mark.slow
 def test_load_is_logged_through_remat_and_the_fused_loss():
     kinds = iter([(Dense, None), (kd.layers.MixtureOfExperts, [kd.metrics.ExpertLoad()])])
 
@@ -154,7 +152,6 @@ def test_load_is_logged_through_remat_and_the_fused_loss():
     assert record.loss_paths["train"].startswith("fused") and "keep only" in record.remat_choice
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_only_active_parameters_and_flops_are_counted(capsys):
     with with_experts(4).scope():
         model = mixture()
@@ -169,7 +166,6 @@ def test_only_active_parameters_and_flops_are_counted(capsys):
     assert (total, active) == (f"{model.count_params():,}", f"{per_token + 16 * 8 + 16:,}")
 
 
-@pytest.mark.slow
 def test_experts_that_do_not_divide_are_reported():
     with pytest.warns(kd.LayoutWarning, match="6 experts of .*moe_0.* 4 devices .* such as 2"):
         reference, model = dense_and_sparse(with_experts(4), experts=6)
@@ -178,7 +174,6 @@ def test_experts_that_do_not_divide_are_reported():
         mlp().train_on_batch(*rows(4))
 
 
-@pytest.mark.slow
 def test_layer_saves_and_loads_in_mixed_precision(tmp_path):
     layer = kd.layers.MixtureOfExperts(4, 2, 8, "gelu", False, 0.5, dtype="mixed_bfloat16")
     model, x = keras.Sequential([keras.Input((6, 8)), layer]), normal(5, 6, 8)

@@ -62,7 +62,8 @@ def batch_for(model, length):
     return x, normal(4, length, 4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["Llama3"], on="jax")
+@pytest.mark.slow(but=["Electra"], on="tensorflow")
 @pytest.mark.parametrize("name", paths_in_manual())
 def test_family_takes_the_path_that_the_manual_says(name):
     reference, model = twins(lambda: build(name), in_context(2, 2))

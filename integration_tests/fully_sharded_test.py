@@ -44,7 +44,8 @@ def test_matrix_that_would_be_much_padding_is_reported():
         build()
 
 
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["options1-kernel1"], on="jax")
+@pytest.mark.slow(but=["options0-kernel0"], on="tensorflow")
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
@@ -108,7 +109,7 @@ def transformer(key_value_heads, vocabulary):
 
 
 @pytest.mark.slow(but=["1-23"], on="jax")
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["2-24"], on="tensorflow")
 @pytest.mark.parametrize(("key_value_heads", "vocabulary"), [(2, 24), (1, 23)])
 def test_tensor_axis_follows_types_equations_and_shapes(key_value_heads, vocabulary):
     reference, model = twins(lambda: transformer(key_value_heads, vocabulary), fsdp_2d())
@@ -170,7 +171,7 @@ def test_layout_map_overrides_single_variables():
     assert (shard_shape(model.weights[0]), shard_shape(model.weights[2])) == ((8, 16), (8, 2))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["int8"])
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_quantized_weights_with_lora(mode):
     reference, model = twins(lambda: transformer(2, 24), fsdp_2d())

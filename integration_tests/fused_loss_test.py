@@ -107,8 +107,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow(but=["tied", "odd"], on="jax")
-@pytest.mark.slow(but=["tied"], on="tensorflow")
+@pytest.mark.slow(but=["tied"])
 @pytest.mark.versions(only=["tied"])
 @pytest.mark.parametrize("name", CASES)
 def test_head_gives_one_devices_numbers(name, capsys):
@@ -126,13 +125,12 @@ DISTRIBUTIONS = {
 
 
 @pytest.mark.slow(but=["rules"], on="jax")
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["data parallel"], on="tensorflow")
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_under_every_distribution_with_rows_that_do_not_divide(name, capsys):
     check(lambda: language_model(dense()), DISTRIBUTIONS[name](), capsys, rows=5, replicated=True)
 
 
-@pytest.mark.slow
 def test_loss_scaling_in_half_precision(capsys):
     def head(table, x):
         return layers.Activation("linear")(dense(dtype="mixed_float16")(table, x))
@@ -144,7 +142,6 @@ def test_loss_scaling_in_half_precision(capsys):
     check(build, fsdp(), capsys, tolerance=1e-3)
 
 
-@pytest.mark.slow
 def test_one_of_two_outputs_and_labels_with_a_last_dimension(capsys):
     def build():
         x = keras.Input((8,))
@@ -159,7 +156,6 @@ def test_one_of_two_outputs_and_labels_with_a_last_dimension(capsys):
     assert "fused with 'head'" in path_of(model, capsys)
 
 
-@pytest.mark.slow
 def test_loss_with_no_reduction(capsys):
     reference, model = twins(lambda: language_model(dense(), from_logits(reduction=None)), fsdp())
     x = integers(9, 8, 3)
@@ -210,7 +206,8 @@ def test_summary_says_the_path_before_the_first_step(capsys):
             assert path_of(build(), capsys).startswith(path)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["Gemma"], on="jax")
+@pytest.mark.slow(but=["Llama"], on="tensorflow")
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["Llama", "Gemma", "GPT2"])
 def test_causal_lm_with_its_default_metric(name, capsys):

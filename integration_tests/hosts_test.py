@@ -36,6 +36,7 @@ SCENARIOS += [
     "one_sequence",
     "experts_across",
     "padded_table",
+    "presets_and_exports",
     "nested_loops",
     "kernel_wrong_in_one_process" if ON_JAX else "failed_step",
     "orbax",
@@ -174,7 +175,6 @@ def without_launcher(variables, folder, *fault):
     return steps_in(logs[0].read_text()), statuses
 
 
-@pytest.mark.slow
 def test_training_survives_kills_and_preemption_on_any_number_of_processes(tmp_path):
     expected, folder = training.train(str(tmp_path / "uninterrupted")), tmp_path / "backup"
 
@@ -215,7 +215,6 @@ def script(tmp_path):
     return path
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_launcher_labels_output_and_passes_arguments_on(script):
     arguments = ["-n", "5", "--", "a b", "$HOME", "--help"]
     text, status = launch("-n", 2, script, *arguments)
@@ -223,7 +222,7 @@ def test_launcher_labels_output_and_passes_arguments_on(script):
     assert (status, lines) == (0, [f"[0] {arguments}", f"[1] {arguments}"])
 
 
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["fail-3"], on="tensorflow")
 @pytest.mark.parametrize(("cause", "expected"), [("fail", 3), ("SIGINT", 130), ("SIGTERM", 143)])
 def test_launcher_stops_the_rest(cause, expected, script):
     launcher = start_launcher("-n", 2, script, "wait", cause)

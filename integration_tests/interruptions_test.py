@@ -24,7 +24,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from integration_tests.variants import commit_seed
+from integration_tests.variants import commit_seed, slow
 
 X, Y = rows(8)
 STEPS = 3
@@ -70,10 +70,10 @@ class Run:
         self.check()
 
 
-@pytest.fixture
+@pytest.fixture(params=[6, pytest.param(200, marks=slow)])
 def moments(request):
     """Fractions of a call's length, spread over all of it."""
-    count, draw = 200 if request.config.option.thorough else 16, random.Random(commit_seed())
+    count, draw = request.param, random.Random(commit_seed())
     return [(index + draw.random()) / count for index in range(count)]
 
 
@@ -131,7 +131,6 @@ def test_ctrl_c_in_any_function(moments, tmp_path):
     run.check_save_and_resume()
 
 
-@pytest.mark.slow(on="tensorflow")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_time(moments, tmp_path):
     run = Run(with_rules(MLP_RULES), tmp_path)

@@ -25,7 +25,7 @@ SPLASH_PATHS = {
 }
 
 
-@pytest.mark.slow(but=["capped", "prefix"])
+@pytest.mark.slow(but=["prefix"])
 @pytest.mark.versions(only=["prefix"])
 @pytest.mark.parametrize("name", SPLASH_PATHS)
 def test_tpu_kernel_equals_the_formula(name, monkeypatch):

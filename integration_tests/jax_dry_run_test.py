@@ -122,6 +122,7 @@ def compile_every_step(distribution):
     return programs
 
 
+@pytest.mark.slow(but=["1-data parallel", "1-model parallel", "2-fully sharded", "2-automatic"])
 @pytest.mark.versions(only=["2-fully sharded", "2-automatic"])
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -220,7 +221,6 @@ def test_sample_batch_guesses_no_size():
             sample_batch(model, (4, 6), None, None, shapes)
 
 
-@pytest.mark.slow
 def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     script = tmp_path / "my model.py"
     script.write_text(
@@ -244,7 +244,6 @@ def test_command_line_tells_a_model_that_is_too_large_from_an_error(tmp_path):
     assert report["overshoot_bytes"] >= (24 - 0.75 * 14.75) * 2**30 and report["advice"]
 
 
-@pytest.mark.slow
 def test_report_says_what_it_compiled_for_and_advises_on_the_largest_part():
     def dry_run(width, count):
         x = shaped(count, width)

@@ -110,7 +110,7 @@ def test_llama_block_has_two_all_reduces_forward(key_value_heads, compiled):
     assert counts[1] - counts[0] == 2
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["GPT2"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma"])
 def test_key_value_cache_is_sharded_over_batch_and_heads(name, compiled):

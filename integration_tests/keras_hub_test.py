@@ -27,8 +27,7 @@ def assert_generates_alike(reference, model, count):
     assert (expected["token_ids"] != prompts["token_ids"]).any()
 
 
-@pytest.mark.slow(but=["Llama"], on="jax")
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["Llama"])
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma"])
 def test_causal_models(name):
     reference, model = twins(lambda: causal_lm(name, layers=1), fsdp_2d())
@@ -36,7 +35,6 @@ def test_causal_models(name):
     assert_generates_alike(reference, model, 4)
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_keras_hubs_own_layout_map_and_one_prompt():
     from keras_hub.models import GemmaBackbone
 
@@ -51,7 +49,6 @@ def test_keras_hubs_own_layout_map_and_one_prompt():
         assert_generates_alike(reference, model, 1)
 
 
-@pytest.mark.slow
 def test_bert():
     from keras_hub import models
 
@@ -65,7 +62,6 @@ def test_bert():
     assert_fits_alike(*twins(build, fsdp_2d()), x, integers(4, 12), batch_size=4)
 
 
-@pytest.mark.slow
 def test_preset_and_lora_round_trip(tmp_path):
     from keras_hub import models
 
@@ -93,7 +89,6 @@ def test_preset_and_lora_round_trip(tmp_path):
     assert_close([adapted(x), load("tuned")(x)], [reference(x)] * 2)
 
 
-@pytest.mark.slow
 def test_quantized_weights_load_into_a_preset_that_is_quantized_alike(tmp_path):
     from keras_hub.models import Backbone
 
@@ -108,7 +103,7 @@ def test_quantized_weights_load_into_a_preset_that_is_quantized_alike(tmp_path):
     assert_close(loaded.get_weights(), saved.get_weights(), 0)
 
 
-@pytest.mark.slow(on="jax")
+@pytest.mark.slow(but=["MixtralBackbone"], on="jax")
 @pytest.mark.slow(but=["ResNetBackbone"], on="tensorflow")
 @pytest.mark.parametrize("name", ["MixtralBackbone", "ResNetBackbone", "ViTBackbone"])
 def test_backbones(name):

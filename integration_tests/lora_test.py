@@ -35,7 +35,7 @@ def adapted(optimizer="sgd", quantized=False):
     return model
 
 
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["sgd-False"], on="tensorflow")
 @pytest.mark.versions(but=["sgd-False"])
 @pytest.mark.filterwarnings("error:Both LoRA factors")
 @pytest.mark.parametrize(("optimizer", "quantized"), [("sgd", False), ("adamw", True)])

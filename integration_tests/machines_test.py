@@ -54,7 +54,6 @@ def test_single_tpu_vm_asks_no_server(variables, monkeypatch):
 
 
 @pytest.mark.slow(but=["4-0,1,2,3-expected0"], on="jax")
-@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize(
     ("count", "visible", "expected"),
     [

@@ -195,8 +195,8 @@ def with_block(kind):
     return compiled(inputs, Block(kind)(inputs))
 
 
-@pytest.mark.slow(on="jax")
-@pytest.mark.slow(only=["experts"], on="tensorflow")
+@pytest.mark.slow(but=["experts"], on="jax")
+@pytest.mark.slow(but=["ring"], on="tensorflow")
 @pytest.mark.parametrize("kind", ["pair", "experts", "ring"])
 def test_layer_with_a_region_trains_to_one_devices_numbers(kind):
     reference, model = twins(lambda: with_block(kind), with_rules({}))

@@ -93,7 +93,7 @@ def test_keys_and_their_order():
     ]
 
 
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["True"], on="tensorflow")
 @pytest.mark.parametrize("distributed", [True, False])
 def test_optimizer_built_for_the_map_is_rebuilt_for_other_weights(distributed):
     reference, model = twins(mlp, with_rules(MLP_RULES))

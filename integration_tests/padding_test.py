@@ -88,7 +88,7 @@ def test_optimizers_regularizers_and_constraints_see_no_padding(name):
     assert_fits_alike(reference, model, *text(), epochs=3, tolerance=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["None"])
 @pytest.mark.parametrize("mode", [None, "int8", "int4"])
 def test_lora_and_quantization(mode):
     def prepare(model):
@@ -216,7 +216,6 @@ def test_files_and_moves_go_to_any_other_mesh(name, tmp_path):
         assert other is None or shard_shape(restored.weights[0]) == (34, 7)
 
 
-@pytest.mark.slow
 def test_plan_pads_what_does_not_fit_otherwise():
     def build():
         model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(10007, 7)])

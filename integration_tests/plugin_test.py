@@ -52,7 +52,6 @@ def test_every_public_name_resolves_and_is_documented():
         assert name in manual
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_without_a_distribution_results_are_bit_identical():
     script = """
         import keras, numpy as np
@@ -81,7 +80,6 @@ def test_without_a_distribution_results_are_bit_identical():
     assert run_python(script).split() == ["True", "False", "True"]
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_another_backend_gets_a_clear_error():
     script = """
         import keras_dist as kd
@@ -191,7 +189,6 @@ def test_docstring_names_each_argument_and_its_example_runs(name):
     exec(example, {"keras": keras, "keras_dist": kd, "np": np})
 
 
-@pytest.mark.slow
 def test_wheel_works_outside_the_checkout_with_one_backend(tmp_path):
     command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path)]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)

@@ -162,7 +162,6 @@ def test_full_remat_gives_one_devices_numbers(build, caplog):
     assert "keep only their inputs" in choice_of(caplog)
 
 
-@pytest.mark.slow
 def test_function_selects_layers_of_a_built_model(caplog):
     caplog.set_level(logging.INFO, "keras_dist")
     reference, model = twins(busy, fsdp())
@@ -193,8 +192,7 @@ def automatic(**options):
     return kd.AutoParallel(mesh_of(all=4), batch_dim_name="all", **options)
 
 
-@pytest.mark.slow(but=["fsdp"], on="jax")
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["fsdp"])
 @pytest.mark.parametrize("make", [fsdp, automatic])
 def test_auto_computes_again_only_what_it_must(make, caplog):
     x, y = data(16, 128)
@@ -211,7 +209,6 @@ def test_auto_computes_again_only_what_it_must(make, caplog):
         assert said in choice_of(caplog) and "6 keep only" not in choice_of(caplog)
 
 
-@pytest.mark.slow
 def test_larger_batch_is_fitted_again(caplog):
     limit = least_peak(fsdp(remat=None, memory_limit=1000), *data(16, 128)).needed - 1
     with fsdp(memory_limit=limit).scope():

@@ -13,6 +13,8 @@ import pytest
 from integration_tests.docs_test import MPIRUN, command, shell, snippets
 from integration_tests.parity import ROOT
 
+pytestmark = pytest.mark.scheduler
+
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -44,19 +46,19 @@ def run_isolated(lines, folder, needs):
     assert all(f"Process {index} of 2 is done." in printed for index in range(2)), printed
 
 
-@pytest.mark.slow
 def test_batch_script_under_slurm(tmp_path, monkeypatch):
     host = socket.gethostname().partition(".")[0]
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=tmp_path))
     (tmp_path / "job.sh").write_text(snippets("bash", ROOT / "docs/slurm.md")[0])
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    submit = "timeout 300 sbatch --wait --ntasks-per-node=2 --output=log job.sh"
-    run_isolated(
-        f"slurmctld && slurmd && {submit}; status=$?; cat log; exit $status", tmp_path, "sbatch"
-    )
+    submit = "sbatch --ntasks-per-node=2 --output=log job.sh"
+    # `sbatch --wait` would sleep for up to half a minute between two looks.
+    wait = "timeout 300 sh -c 'while squeue --noheader | grep -q .; do sleep 0.5; done'"
+    passed = "scontrol show job | grep ExitCode=0:0"
+    job = f"slurmctld && slurmd && {submit} && {wait} && {passed}"
+    run_isolated(f"{job}; status=$?; cat log; exit $status", tmp_path, "sbatch")
 
 
-@pytest.mark.slow
 def test_command_under_open_mpi(tmp_path, monkeypatch):
     for name in ("ALLOW_RUN_AS_ROOT", "ALLOW_RUN_AS_ROOT_CONFIRM", "MCA_rmaps_base_oversubscribe"):
         monkeypatch.setenv(f"OMPI_{name}", "1")

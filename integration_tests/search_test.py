@@ -55,7 +55,6 @@ def test_recurrent_model_gets_no_context_axis():
     assert ways[0].report.fits and all(way.arrangement.sizes.context == 1 for way in ways)
 
 
-@pytest.mark.slow
 def test_limit_makes_it_shard():
     ways = kd.search(wide, X, X, devices=FOUR, memory_limit=STATE, verbose=False)
     assert ways[0].report.fits and ways[0].report.optimizer_bytes < STATE / 2
@@ -63,7 +62,6 @@ def test_limit_makes_it_shard():
     assert not any(way.fits for way in ways if isinstance(way.distribution, kd.DataParallel))
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_winner_that_does_not_fit_gives_way_to_the_next(monkeypatch):
     monkeypatch.setattr(Estimator, "peak_bytes", lambda self, rows: rows)
 
@@ -76,7 +74,6 @@ def test_winner_that_does_not_fit_gives_way_to_the_next(monkeypatch):
     assert ways[0].report.fits and not plain
 
 
-@pytest.mark.slow
 def test_when_nothing_fits_it_says_how_many_devices_would():
     options = {"memory_limit": int(STATE * 0.45), "verbose": False}
     ways = kd.search(wide, X, X, devices=FOUR[:2], **options)
@@ -87,14 +84,12 @@ def test_when_nothing_fits_it_says_how_many_devices_would():
     ].fits
 
 
-@pytest.mark.slow
 def test_one_sequence_is_split_by_context(short_is_long):
     ways = kd.search(context_test.transformer, *context_test.text(1, 64), devices=FOUR)
     assert ways[0].report.fits and {way.distribution.roles.batch_shards for way in ways} == {1}
     assert {way.arrangement.sizes.context for way in ways} >= {2, 4}
 
 
-@pytest.mark.slow
 def test_expert_axis_is_tried_where_it_divides():
     def build():
         return experts_test.mixture(experts=6)

@@ -21,8 +21,7 @@ from integration_tests.parity import (
 )
 
 
-@pytest.mark.slow(on="jax")
-@pytest.mark.slow(but=["65"], on="tensorflow")
+@pytest.mark.slow(but=["65"])
 @pytest.mark.parametrize("count", [70, 65])
 def test_batch_that_does_not_divide(count):
     distribution = with_rules(MLP_RULES, mesh_of(batch=4, model=2))
@@ -56,6 +55,7 @@ class Raising(keras.callbacks.Callback):
     on_predict_batch_end = on_test_batch_end
 
 
+@pytest.mark.slow(but=["predict"], on="tensorflow")
 @pytest.mark.parametrize("method", ["evaluate", "predict"])
 def test_failure_in_a_pass_keeps_weights_and_optimizer_state(method):
     reference, model = twins(mlp, with_rules(MLP_RULES))
@@ -140,7 +140,6 @@ def odd_model():
 ODD_RULES = {"words/embeddings": ("model", "batch"), "gqa/(query|key)/kernel": (None, "model")}
 
 
-@pytest.mark.slow(on="jax")
 def test_dimension_that_would_be_much_padding_stays_whole_with_one_warning():
     with pytest.warns(kd.LayoutWarning) as caught:
         reference, model = twins(odd_model, with_rules(ODD_RULES, mesh_of(batch=2, model=4)))
@@ -180,7 +179,6 @@ def test_two_rules_on_one_key():
         mlp()
 
 
-@pytest.mark.slow(on="jax")
 def test_lists_merged_axes_and_an_open_mesh_size():
     mesh = kd.DeviceMesh((2, -1, 2), ("batch", "fsdp", "model"))
     rules = {".*d1/kernel": [None, ["model", "fsdp"]], ".*d2/kernel": (("batch", "model"), "fsdp")}
@@ -192,7 +190,7 @@ def test_lists_merged_axes_and_an_open_mesh_size():
     assert kd.get_layout(model.weights[0]).axes == (None, ("model", "fsdp"))
 
 
-@pytest.mark.slow(on="tensorflow")
+@pytest.mark.slow(but=["adam/mlp_d1_kernel_momentum"], on="tensorflow")
 @pytest.mark.parametrize(
     "rule", ["adam/mlp_d1_kernel_momentum", "optimizer/mlp/d1/kernel/momentum"]
 )
@@ -220,7 +218,6 @@ def test_adafactor_slots_follow_their_dimension():
     assert {id(v) for v in model.optimizer.variables} <= {id(v) for v in variables.values()}
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_repeated_paths_get_keys_of_their_own():
     def build():
         towers = [keras.Sequential([keras.layers.Dense(8, name="d")], name="t") for _ in range(2)]
@@ -241,7 +238,6 @@ def test_repeated_paths_get_keys_of_their_own():
     assert shapes["optimizer/t/d/bias#2/momentum"] == (4,)
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_lora_factors_follow_their_kernel():
     reference, model = twins(mlp, with_rules(KERNEL_RULES))
     for twin in (reference, model):
@@ -257,7 +253,6 @@ def test_lora_factors_follow_their_kernel():
     assert_fits_alike(reference, model, *rows(24), batch_size=8)
 
 
-@pytest.mark.slow(on="jax")
 def test_quantizing_outside_the_scope_keeps_the_shards():
     reference, model = twins(mlp, with_rules(KERNEL_RULES))
     reference.quantize("int8")
@@ -270,7 +265,6 @@ def test_quantizing_outside_the_scope_keeps_the_shards():
     assert_close(model.predict(x, verbose=0), reference.predict(x, verbose=0))
 
 
-@pytest.mark.slow(on="jax")
 def test_refused_layout_does_not_cost_a_quantized_layer_its_weights():
     rules = {".*d2/kernel": (None, ("batch", "model"))}
     reference, model = twins(mlp, with_rules(rules, strict=True))

@@ -102,7 +102,6 @@ def test_files_load_onto_another_mesh_and_onto_none(name, tmp_path):
     assert_fits_alike(plain, resharded, x, y, batch_size=8)
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_backup_restores_onto_another_mesh(tmp_path):
     class Preempt(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
@@ -160,7 +159,6 @@ def test_loading_sends_each_device_only_its_shard(tmp_path, monkeypatch):
     assert_close(model.get_weights(), source.get_weights(), 0)
 
 
-@pytest.mark.slow
 def test_export_and_weights_leave_for_a_process_without_keras_dist(tmp_path):
     def build():
         return mlp("adam", keras.layers.BatchNormalization(), keras.layers.Dropout(0.5))
@@ -181,7 +179,7 @@ def test_export_and_weights_leave_for_a_process_without_keras_dist(tmp_path):
         served = loaded.serve(x)
         np.save(f"{folder}/y.npy", [served, keras.saving.load_model(f"{folder}/model.keras")(x)])
     """
-    run_python(script, tmp_path, KERAS_BACKEND="tensorflow" if ON_JAX else "jax")
+    run_python(script, tmp_path, KERAS_BACKEND="tensorflow" if ON_JAX else "jax", XLA_FLAGS="")
     assert_close(list(np.load(tmp_path / "y.npy")), [reference(x[:3])] * 2)
     assert_fits_alike(reference, model, x, y, batch_size=8)
     assert shard_shape(model.weights[0]) == (8, 8)

@@ -50,7 +50,6 @@ class Gan(keras.Model):
         return losses
 
 
-@pytest.mark.slow
 def test_gan_with_two_optimizers():
     reference, model = twins(Gan, fsdp())
     assert_fits_alike(reference, model, normal(30, 8), batch_size=8, epochs=2)

@@ -81,7 +81,7 @@ def test_no_device_holds_a_variable_whole_while_it_is_made(name):
     assert program.results[0].spec == ((), ("fsdp",))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(but=["GPT2"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma"])
 def test_key_value_cache_is_sharded_over_batch_and_heads(name):

@@ -45,7 +45,6 @@ def noisy_mlp(**options):
     return mlp("adam", *layers, metrics=["mae"], **options)
 
 
-@pytest.mark.slow(on="jax")
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 def test_data_sources():
     reference, model = twins(noisy_mlp, with_rules(MLP_RULES))
@@ -63,7 +62,7 @@ def test_data_sources():
 
 
 @pytest.mark.slow(but=["zero", "fsdp", "2d"], on="jax")
-@pytest.mark.slow(but=["data", "three", "2d"], on="tensorflow")
+@pytest.mark.slow(but=["data", "2d"], on="tensorflow")
 @pytest.mark.versions(only=["2d"])
 @pytest.mark.parametrize(
     "distribution",
@@ -86,8 +85,7 @@ def test_distributions(distribution):
     assert_fits_alike(reference, model, x, y, replicated=is_alone, **options)
 
 
-@pytest.mark.slow(but=["options0"], on="jax")
-@pytest.mark.slow(only=["options2"], on="tensorflow")
+@pytest.mark.slow(but=["options0"])
 @pytest.mark.versions(only=["options0"])
 @pytest.mark.parametrize(
     "options", [{"steps_per_execution": 2}, {"run_eagerly": True}, {"jit_compile": not ON_JAX}]
@@ -152,7 +150,6 @@ class Lazy(keras.Model):
         return self.second(self.first(x))
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_model_remembers_its_distribution_until_it_is_moved():
     keras.utils.set_random_seed(0)
     reference = Lazy()

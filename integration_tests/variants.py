@@ -8,17 +8,26 @@ from pathlib import Path
 import pytest
 
 slow = pytest.mark.slow
+COLLECTED = pytest.StashKey[list]()
+
+
+def case_id(item):
+    return getattr(getattr(item, "callspec", None), "id", "")
 
 
 def is_marked(item, name, backend):
     """`slow` and `versions` take the ids of `only` some cases or of all `but` some, and `on`."""
-    case = getattr(getattr(item, "callspec", None), "id", "")
+    case = case_id(item)
     return any(
         mark.kwargs.get("on", backend) == backend
         and case in mark.kwargs.get("only", [case])
         and case not in mark.kwargs.get("but", [])
         for mark in item.iter_markers(name)
     )
+
+
+def applies_to(item, backend):
+    return all(mark.args[0] == backend for mark in item.iter_markers("backend"))
 
 
 @functools.cache

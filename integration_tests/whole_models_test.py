@@ -37,7 +37,7 @@ def compiled(inputs, outputs, loss="mse", **options):
     return model
 
 
-@pytest.mark.slow(on="jax")
+@pytest.mark.slow(but=["<lambda>"], on="jax")
 @pytest.mark.slow(but=["fsdp_2d"], on="tensorflow")
 @pytest.mark.parametrize("make", [fsdp_2d, lambda: kd.DataParallel(mesh_of(batch=4))])
 def test_resnet(make):
@@ -60,7 +60,6 @@ def test_resnet(make):
     assert_fits_alike(*twins(build, make()), images, integers(4, 24), batch_size=8)
 
 
-@pytest.mark.slow
 def test_recurrent_with_masks_states_and_dropout(distribution):
     def build():
         tokens = keras.Input((6,), dtype="int32")
@@ -76,7 +75,6 @@ def test_recurrent_with_masks_states_and_dropout(distribution):
     assert_fits_alike(*twins(build, distribution), tokens, normal(19, 4), batch_size=8)
 
 
-@pytest.mark.slow(on="jax")
 def test_stateful_recurrence(distribution):
     def build():
         steps = keras.Input(batch_shape=(8, 3, 4))
@@ -107,7 +105,6 @@ class ControlFlow(layers.Layer):
         return last + ops.mean(every, axis=0) + halved
 
 
-@pytest.mark.slow(on="jax")
 def test_control_flow(distribution):
     def build():
         x = keras.Input((8,))
@@ -118,7 +115,6 @@ def test_control_flow(distribution):
     assert_fits_alike(*twins(build, distribution), x, y, batch_size=8)
 
 
-@pytest.mark.slow(on="jax")
 def test_several_inputs_and_outputs_with_sample_weights(distribution):
     def build():
         inputs = {
@@ -165,7 +161,6 @@ def test_mixed_precision_with_loss_scaling(distribution):
     assert float(model.optimizer.dynamic_scale) < 2.0**20
 
 
-@pytest.mark.slow(on="tensorflow")
 def test_rematerialization(distribution):
     class Block(layers.Layer):
         def build(self, shape):
