@@ -176,6 +176,25 @@ def test_block_with_unseeded_dropout_is_rematerialized():
     assert_close(*weights)
 
 
+@pytest.mark.backend("tensorflow")
+def test_block_inside_a_branch_is_named_and_keeps_its_numbers():
+    class Branching(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.blocks = keras.Sequential([keras.Input((8,)), Block(), Block()])
+
+        def call(self, x):
+            return ops.cond(ops.max(x) > 0, lambda: self.blocks(x), lambda: x)
+
+    def build():
+        model = keras.Sequential([keras.Input((8,)), Branching()])
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+        return model
+
+    with pytest.warns(kd.LayoutWarning, match="inside a loop, a branch"):
+        assert_fits_alike(*twins(build, fsdp(remat="full")), normal(8, 8), normal(8, 8, seed=1))
+
+
 def test_blocks_of_a_policy_and_its_reference_are_their_decoders():
     def language_model():
         return keras.Sequential([keras.Input((8,)), *(Block() for _ in range(3)), layers.Dense(8)])
