@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python \
 RESOLVE := $(BIN)/python -m uv pip compile --quiet --upgrade --universal --no-header --no-annotate \
 	pyproject.toml requirements/test.txt --extra cuda --extra tensorflow
 SWEEP := sweep-shortcuts \
-	$(foreach part,tests keras backbones remat,sweep-$(part)-jax sweep-$(part)-tensorflow)
+	$(foreach part,tests hub keras backbones remat,sweep-$(part)-jax sweep-$(part)-tensorflow)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Tests start many processes, each of which would compile the source of Keras and its backend anew.
@@ -66,7 +66,10 @@ sweep: $(READY)
 	@$(MAKE) --no-print-directory --keep-going $(SWEEP)
 
 sweep-tests-%:
-	$(MAKE) --no-print-directory test-$* PYTEST_ARGS='--slow $(PYTEST_ARGS)'
+	$(MAKE) --no-print-directory test-$* PYTEST_ARGS="--slow -m 'not keras_hub' $(PYTEST_ARGS)"
+
+sweep-hub-%:
+	$(MAKE) --no-print-directory test-$* PYTEST_ARGS="--slow -m keras_hub $(PYTEST_ARGS)"
 
 sweep-shortcuts:
 	KERAS_DIST_CPU_SHORTCUTS=1 $(MAKE) --no-print-directory test-tensorflow
