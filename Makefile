@@ -96,8 +96,9 @@ lock: $(READY)
 		--output-file requirements/locked.txt
 	$(RESOLVE) --python-version 3.14 --output-file requirements/locked-newest.txt
 
+# Made anew, since one that another Python made would mix the two.
 $(READY): pyproject.toml requirements/test.txt $(LOCK)
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --clear $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint $(LOCK) uv
 	$(INSTALL) -e '.[$(EXTRAS)]' -r requirements/test.txt
 	touch $@
