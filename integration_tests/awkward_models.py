@@ -184,7 +184,6 @@ class Drawn(NamedTuple):
 def draw(seed, technique=None, quirk=None):
     own = random.Random(f"{seed} {technique} {quirk}")
     names = [name for name in TECHNIQUES if name != "experts"]  # Those need KerasHub.
-    gain = own.choice(
-        [0.25, 1.5]
-    )  # It is cubed. With more, a step diverges and magnifies rounding.
+    # The gain is cubed. With a larger one, a step diverges and magnifies rounding.
+    gain = own.choice([0.25, 1.5])
     return Drawn(technique or own.choice(names), quirk or own.choice(QUIRKS), gain)

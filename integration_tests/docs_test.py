@@ -179,9 +179,10 @@ def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(model, tmp_path):
         import keras_hub
         model = keras_hub.models.CausalLM.from_preset(sys.argv[1])
         model.compile(sampler="greedy")
-        print(model.generate("The capital of France is", max_length=32))
+        print(model.generate("The capital of France is", max_length=int(sys.argv[2])))
     """
-    generated = run_python(script, tmp_path / "preset")
+    length = 32 if model == "tiny" else 10  # The tiny model's tokens are bytes.
+    generated = run_python(script, tmp_path / "preset", length)
     assert "The capital of France is" in generated
     if model == "pretrained":
         assert re.search(r"Loss: fused.*Rematerialized: of 30 blocks", second, re.S)
