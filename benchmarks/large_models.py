@@ -64,12 +64,13 @@ def by_hand(name):
     from benchmarks.jobs import GPU_JOBS
     from keras_dist.backends.jax import gpus
     from keras_dist.backends.jax.kernels.tokamax_library import tracing_for
+    from keras_dist.runtime.trace import tracing
 
     job, mesh = GPU_JOBS[name], kd.DeviceMesh((-1,), ("fsdp",), kd.gpu_devices("h100-8"))
     model = hand_written.Model(**getattr(job.build, "keywords", {}) | _PEERS.get(name, {}))
     kd.DataParallel()  # With its patches, JAX can be told which GPU cuDNN's checks are about.
     devices, clock = mesh.abstract_mesh.devices, start_clock()
-    with gpus.answering_as(gpus.with_cudnn(devices[0])), tracing_for(devices[0]):
+    with tracing(gpu=gpus.with_cudnn(devices[0])), tracing_for(devices[0]):
         options = gpus.compiler_options(devices[0], len(devices))
         traced = hand_written.trace(model, devices, job.batch[1].shape, options)
         step = compiled_as_in_a_dry_run(traced, mesh)

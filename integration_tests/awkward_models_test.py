@@ -22,7 +22,7 @@ from integration_tests.parity import (
 )
 from integration_tests.programs import with_gradients
 from integration_tests.variants import commit_seed, slow
-from keras_dist.parallel.remat.blocks import repeated_blocks
+from keras_dist.training.remat.blocks import repeated_blocks
 
 pytestmark = pytest.mark.usefixtures("short_is_long")
 

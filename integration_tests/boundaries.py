@@ -66,6 +66,9 @@ def faults_in(text, path):
             )
             if is_private or "keras.src" in name:
                 yield f"{path}:{node.lineno}: {name} is private to Keras, and belongs in compat/."
+        call = ast.unparse(node) if isinstance(node, ast.Call) else ""
+        if re.match(r"\S*import_module\(.*keras_dist", call):
+            yield f"{path}:{node.lineno}: an import by a string would hide a cycle from this check."
         is_branch = isinstance(node, ast.Compare | ast.Match) and not is_backend
         if is_branch and BACKENDS & {getattr(x, "value", None) for x in ast.walk(node)}:
             yield f"{path}:{node.lineno}: shared code must ask the backend, not test its name."

@@ -13,7 +13,7 @@ from jax._src.cudnn import fused_attention_stablehlo as library
 from keras_dist.backends.jax.gpus import Gpu
 from keras_dist.backends.jax.kernels import tokamax_library
 from keras_dist.backends.jax.kernels.attention import choice, cudnn, mosaic
-from keras_dist.parallel import kernel_trials
+from keras_dist.ops import kernel_trials
 
 H100 = Gpu((9, 0), 91200)
 

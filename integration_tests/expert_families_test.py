@@ -1,5 +1,9 @@
 """KerasHub's mixtures of experts, against the stock model on one device."""
 
+import inspect
+import pkgutil
+import sys
+import textwrap
 from contextlib import nullcontext
 
 import keras
@@ -18,7 +22,8 @@ from integration_tests.parity import (
     with_experts,
 )
 from integration_tests.programs import shapes_in_step
-from keras_dist.parallel.experts.families import is_bank
+from keras_dist.adapters import registry
+from keras_dist.adapters.plain_paths import plain_paths_in
 
 pytestmark = [
     pytest.mark.keras_hub,
@@ -56,7 +61,7 @@ def causal_lm(name):
 
 
 def expert_weights(model):
-    return [w for layer in model._flatten_layers() if is_bank(layer) for w in layer.weights]
+    return [w for x in model._flatten_layers() if registry.bank_class_of(x) for w in x.weights]
 
 
 def batch_for(model):
@@ -113,6 +118,68 @@ def test_layer_that_is_not_the_known_one_runs_as_it_is(monkeypatch):
     with pytest.warns(kd.LayoutWarning, match="Qwen3SparseMoeBlock .* every expert on every token"):
         assert_fits_alike(reference, model, *batch, tolerance=1e-4)
     assert is_dense(model, batch)
+
+
+def release(monkeypatch, kind, old, new):
+    """Gives the class the `call` that it would have in a KerasHub with that change."""
+    source, module = textwrap.dedent(inspect.getsource(kind.call)), sys.modules[kind.__module__]
+    assert old in source
+    made = {}
+    exec(compile(source.replace(old, new), module.__file__, "exec"), vars(module), made)
+    monkeypatch.setattr(kind, "call", made["call"])
+
+
+CHANGES = {
+    "none that matters": ("Experts", "gate_up", "both"),
+    "a clamp": ("Experts", "up * self", "ops.clip(up, -7, 7) * self"),
+    "a mean": ("Block", "ops.sum(weighted_out, axis=0)", "ops.mean(weighted_out, axis=0)"),
+    "more experts": ("Block", "k=self.top_k)", "k=self.top_k + 1)"),
+    "another use": ("Block", "expert_out * routing", "ops.tanh(expert_out) * routing"),
+}
+
+
+@pytest.mark.slow(but=["a clamp"], on="tensorflow")
+@pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")
+@pytest.mark.parametrize("change", CHANGES)
+def test_release_that_changes_the_results_takes_the_plain_path(change, monkeypatch, capsys):
+    from keras_hub.src.models.qwen3_moe import qwen3_moe_decoder as hub
+
+    part, old, new = CHANGES[change]
+    kind = hub.Qwen3MoeExperts if part == "Experts" else hub.Qwen3SparseMoeBlock
+    release(monkeypatch, kind, old, new)
+
+    def build():
+        block = hub.Qwen3SparseMoeBlock(8, 4, EXPERTS, 2, True)
+        return keras.Model(x := keras.Input((LENGTH, 8), ROWS), block(x)[0])
+
+    reference, model = twins(build, with_experts(2))
+    x = normal(ROWS, LENGTH, 8) * 30
+    assert_close(model.predict_on_batch(x), reference.predict_on_batch(x), 1e-4)
+    kd.summary(model)
+    is_said = "every expert on every token" in " ".join(capsys.readouterr().out.split())
+    assert is_said == bool(plain_paths_in(model)) == (change != "none that matters")
+
+
+def test_one_entry_in_the_registry_makes_a_class_sparse(monkeypatch):
+    from keras_hub.src.models.mixtral.mixtral_decoder import MixtralSparseMoeBlock
+
+    def is_run_dense():
+        with with_experts(2).scope():
+            block = MixtralSparseMoeBlock(8, 4, EXPERTS)
+            model = keras.Model(x := keras.Input((LENGTH, 8), ROWS), block(x)[0])
+        model.predict_on_batch(x := normal(ROWS, LENGTH, 8))
+        shapes = shapes_in_step(model, (x,), "predict")
+        return (EXPERTS, ROWS * LENGTH, 4) in shapes, bool(plain_paths_in(model))
+
+    assert is_run_dense() == (False, False)
+    monkeypatch.delitem(registry.ENTRIES, registry.path_of(MixtralSparseMoeBlock))
+    with pytest.warns(kd.LayoutWarning, match="expert"):
+        assert is_run_dense() == (True, True)
+
+
+def test_every_entry_names_a_class_of_this_keras_hub():
+    for path in (key for key in registry.ENTRIES if isinstance(key, str)):
+        assert registry.path_of(pkgutil.resolve_name(path)) == path
 
 
 def test_router_whose_top_k_was_raised_gets_all_its_experts():

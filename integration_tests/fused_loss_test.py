@@ -17,7 +17,7 @@ from integration_tests.parity import (
     twins,
     with_rules,
 )
-from keras_dist.parallel.fused_loss import fusion
+from keras_dist.training.fused_loss import fusion
 
 WORDS = 4096
 

@@ -1,5 +1,7 @@
 """Attention for TPUs, and the cross-entropy over many classes."""
 
+import functools
+
 import jax
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ from integration_tests.compile_only import fully_sharded, lowered_steps, on_tpus
 from integration_tests.emulated_gpu import without_trials
 from integration_tests.kernel_cases import CASES, check_case
 from integration_tests.language_models import batch, causal_lm
-from integration_tests.parity import assert_close, fsdp_2d, in_context, normal
+from integration_tests.parity import assert_close, fsdp_2d, in_context, mesh_of, normal
 from integration_tests.programs import with_gradients
 from keras_dist.backends.jax.kernels.attention import choice
 from keras_dist.backends.jax.kernels.attention.splash import Splash
@@ -74,3 +76,23 @@ def test_cross_entropy_over_many_classes_equals_stock():
     with fsdp_2d().scope():
         assert "one_hot" not in str(jax.make_jaxpr(lambda x: loss(x))(logits))
         assert_close(with_gradients(loss, logits), expected)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("region", ["ours", "JAX's"])
+def test_long_attention_in_a_manual_region_is_tiled(region, short_is_long):
+    mesh, spec = mesh_of(batch=2, model=2), ("batch", None, "model", None)
+    operands = [normal(2, 24, 2, 4, seed=seed) for seed in range(3)]
+    attend = functools.partial(keras.ops.dot_product_attention, is_causal=True)
+
+    def local(*given):
+        if region == "JAX's":
+            specs = {"in_specs": jax.P(*spec), "out_specs": jax.P(*spec)}
+            return jax.shard_map(attend, mesh=mesh.backend_mesh, **specs)(*given)
+        result = attend(*(kd.enable_manual_sharding(x, spec) for x in given))
+        return kd.disable_manual_sharding(result, spec, given[0].shape)
+
+    expected = with_gradients(attend, *operands)
+    with kd.ModelParallel(mesh, batch_dim_name="batch").scope():
+        assert_close(with_gradients(local, *operands), expected, 1e-4)
+        assert "24,24" not in str(jax.make_jaxpr(local)(*operands))

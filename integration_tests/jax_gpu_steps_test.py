@@ -13,8 +13,8 @@ import keras_dist as kd
 from integration_tests.compile_only import lowered_steps, shaped, wide
 from integration_tests.kernel_cases import LAYERS, attending
 from integration_tests.language_models import batch, causal_lm
+from keras_dist.adapters.attention import paths_in
 from keras_dist.backends.jax import compiler
-from keras_dist.parallel.attention.layers import paths_in
 
 
 def sharded(topology="h100-8", axis="tensor", size=1, **options):

@@ -18,7 +18,6 @@ from keras_dist.backends import backend
 from keras_dist.backends.jax.kernels import ragged_dot
 from keras_dist.backends.jax.kernels.megablox import Megablox
 from keras_dist.core import expert_sizes
-from keras_dist.parallel.experts import shards
 
 
 @pytest.mark.slow(but=["tokamax-all alike"])
@@ -36,8 +35,7 @@ def test_kernel_equals_the_definition_and_gets_only_the_needed_rows(library, til
     def call(layer, x, *weights):
         return layer.stateless_call(list(weights), [], x)[0]
 
-    with_kernel = backend()._replace(grouped_matmul=lambda *_: kernel)
-    monkeypatch.setattr(shards, "backend", lambda: with_kernel)
+    monkeypatch.setattr(backend().kernels, "grouped_matmul", lambda *_: kernel)
     monkeypatch.setattr(expert_sizes, "_KERNEL_ROWS", 8)  # A busy device then takes further rounds.
     x, results = normal(4, 20, 8) + tilt, []
     for kind, distribution in ((Dense, None), (layers.MixtureOfExperts, with_experts(4))):

@@ -15,8 +15,8 @@ from integration_tests.kernel_cases import (
     in_half_precision,
 )
 from integration_tests.parity import fsdp, fsdp_2d, in_context, twins
+from keras_dist.adapters.attention import paths_in
 from keras_dist.backends.jax.kernels.attention import fused, paths
-from keras_dist.parallel.attention.layers import paths_in
 
 PADDED, RANGES = "with the lengths of padded rows", "with each query's range of keys"
 PATHS = {

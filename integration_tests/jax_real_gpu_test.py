@@ -55,7 +55,7 @@ def is_by_kernel(path):
 
 
 def test_every_kernel_passes_its_trial(request):
-    trials = backend().kernel_trials(sharded().abstract_mesh)[0]
+    trials = backend().kernels.trials_for(sharded().abstract_mesh)[0]
     chosen = trials if request.config.option.gpu else trials[:1]
     assert {str(trial): fault for trial in chosen if (fault := trial.fault())} == {}
 

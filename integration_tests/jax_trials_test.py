@@ -16,7 +16,7 @@ from keras_dist.backends.jax.kernels.attention import choice
 from keras_dist.backends.jax.kernels.attention.splash import Splash
 from keras_dist.backends.jax.kernels.megablox import Megablox
 from keras_dist.backends.jax.kernels.ragged_dot import RaggedDot
-from keras_dist.parallel import kernel_trials
+from keras_dist.ops import kernel_trials
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def _nothing_tried_yet(monkeypatch):
 
 
 def trials():
-    return backend().kernel_trials(fsdp().abstract_mesh)[0]
+    return backend().kernels.trials_for(fsdp().abstract_mesh)[0]
 
 
 @pytest.mark.slow(but=["4", "7"])

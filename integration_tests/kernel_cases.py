@@ -13,7 +13,7 @@ from keras import ops
 from integration_tests import families_test
 from integration_tests.attention_test import formula
 from integration_tests.parity import integers, normal, twins
-from keras_dist.parallel.attention import layers
+from keras_dist.adapters import attention
 
 LENGTH = 48
 
@@ -131,7 +131,7 @@ def check_layer(name, distribution, length=LENGTH):
         assert_same_gradients(
             reference, model, [2 * normal(4, length, 32), ids], normal(4, length, 4)
         )
-    (path,) = layers.paths_in(model).values()
+    (path,) = attention.paths_in(model).values()
     return path
 
 
@@ -163,7 +163,7 @@ def check_case(case, distribution, monkeypatch, dtype="bfloat16"):
     with jax.default_matmul_precision("highest"):
         expected = with_gradients(formula, "float32", **case.options)
     options = {"attn_logits_soft_cap" if k == "cap" else k: v for k, v in case.options.items()}
-    monkeypatch.setattr(layers, "_note_path", paths.append)
+    monkeypatch.setattr(attention, "_note_path", paths.append)
     with distribution.scope():
         assert_near(with_gradients(ops.dot_product_attention, dtype, **options), expected)
     return paths[-1]

@@ -88,7 +88,7 @@ MUTANTS = [
     ),
     Mutant(
         "Ctrl-C is not put off",
-        "core/signals.py",
+        "runtime/signals.py",
         "if self.is_holding:",
         "if False:",
         "interruptions_test.py",
@@ -102,7 +102,7 @@ MUTANTS = [
     ),
     Mutant(
         "attention ignores the soft cap",
-        "parallel/attention/op.py",
+        "ops/attention/op.py",
         "if options.soft_cap is not None:",
         "if False:",
         "attention_test.py::test_op_equals_the_formula",

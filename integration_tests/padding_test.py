@@ -25,7 +25,7 @@ from integration_tests.parity import (
     with_rules,
 )
 from keras_dist.model.records import layer_record
-from keras_dist.parallel.fused_loss import fusion
+from keras_dist.training.fused_loss import fusion
 
 pytestmark = pytest.mark.filterwarnings("error::keras_dist.LayoutWarning")
 WORDS = 101

@@ -1,10 +1,11 @@
 """Importing and installing the plugin, each in a process of its own."""
 
 import inspect
+import io
+import pickle
 import re
 import subprocess
 import sys
-import types
 import zipfile
 
 import keras
@@ -14,7 +15,6 @@ import pytest
 import keras_dist as kd
 from integration_tests import boundaries
 from integration_tests.parity import ON_JAX, ROOT, run_python
-from keras_dist.compat import patching
 
 
 def test_import_needs_no_keras():
@@ -95,74 +95,6 @@ def test_another_backend_gets_a_clear_error():
     )
 
 
-def test_missing_target_is_refused_and_leaves_everything_untouched():
-    script = """
-        import inspect
-        import keras, keras_dist as kd
-        from keras_dist.compat import patching
-
-        rows = [row for row in patching.rows() if row.when()]
-        everywhere = [place for row in rows for place in patching.places_of(row)]
-        required = [row for row in rows if row.action != "add" and row.optional is None]
-        needed = [place for row in required for place in patching.places_of(row)]
-
-        def state():
-            return [vars(owner).get(name) for owner, name in everywhere]
-
-        stock, refusals = state(), set()
-        for owner, name in set(needed):
-            bases = inspect.getmro(owner) if inspect.isclass(owner) else [owner]
-            held = {base: vars(base)[name] for base in bases if name in vars(base)}
-            if {object, type} & set(held):
-                continue  # No version can lack `__init__`.
-            for base in held:
-                delattr(base, name)
-            try:
-                patching.install()
-            except ImportError as error:
-                refusals.add(str(error))
-            else:
-                assert hasattr(owner, name), name  # A class can always be called.
-                patching.uninstall()
-            for base, value in held.items():
-                setattr(base, name, value)
-            assert state() == stock, name
-        kd.DataParallel()
-        assert state() != stock
-        patching.uninstall()
-        assert state() == stock and all(row.reason for row in patching.rows())
-        print(len(refusals), len(set(needed)), *refusals)
-    """
-    printed = run_python(script)
-    refused, targets = map(int, printed.split()[:2])
-    assert refused > 0.85 * targets > 70
-    assert re.search(r"Model.export[^:]*supports Keras 3\.15 and 3\.16", printed)
-
-
-def test_workaround_steps_aside_when_its_target_has_changed(monkeypatch, caplog):
-    owner = types.ModuleType("library")
-    vars(owner).update(size=len, table={}, broken=lambda: [][0])
-
-    def row(target, wrapper, **options):
-        targets = target if ":" in target else lambda: [(owner, target)]
-        return patching.Patch(targets, wrapper, f"Mends {target}.", optional=10, **options)
-
-    rows = [
-        row("size", lambda original, devices: -original(devices.flat)),
-        row("table", lambda table: table["gone"], action="replace"),
-        row("broken", lambda original: original()),
-        row("keras:no_such_name", print),
-    ]
-    kd.DataParallel()
-    monkeypatch.setattr(patching, "rows", lambda: rows)
-    with caplog.at_level(10, "keras_dist"):
-        patching.install()
-        assert (owner.size(np.ones((2, 3))), owner.size([1, 2]), owner.table) == (-6, 2, {})
-        with pytest.raises(IndexError):
-            owner.broken()
-    assert set(re.findall(r"Mends (\S+)\.", caplog.text)) == {"size", "table", "keras:no_such_name"}
-
-
 def public_objects():
     found = {name: getattr(kd, name) for name in kd.__all__}
     for module in [found.pop(name) for name, x in list(found.items()) if inspect.ismodule(x)]:
@@ -187,6 +119,30 @@ def test_docstring_names_each_argument_and_its_example_runs(name):
         assert re.search(rf"\n    {argument}: |`{argument}`", text), argument
     (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(example, {"keras": keras, "keras_dist": kd, "np": np})
+
+
+@pytest.mark.parametrize("name", public_objects())
+def test_public_name_is_the_one_in_pickles(name):
+    public = public_objects()[name]
+    assert re.fullmatch(
+        r"keras_dist(\.(callbacks|collectives|layers|metrics|ops))?", public.__module__
+    )
+    assert pickle.loads(pickle.dumps(public)) is public
+
+
+def test_pickled_objects_name_only_public_classes(mesh):
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module == "keras_dist" or not module.startswith("keras_dist"), (module, name)
+            return super().find_class(module, name)
+
+    (rules := kd.LayoutMap(mesh))[".*/kernel"] = (None, "model")
+    options = {"batch_dim_name": "batch", "layout_map": rules, "remat": "full"}
+    for kind in (kd.ModelParallel, kd.FullyShardedDataParallel, kd.AutoParallel):
+        (given := kind(mesh, **options)).strict = True
+        own = Reader(io.BytesIO(pickle.dumps(given))).load()
+        assert (type(own), own.roles, own.rules) == (kind, given.roles, given.rules)
+        assert (own.remat, own.strict, own.memory_limit) == ("full", True, given.memory_limit)
 
 
 def test_wheel_works_outside_the_checkout_with_one_backend(tmp_path):

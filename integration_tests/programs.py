@@ -41,13 +41,14 @@ def shapes_in_step(model, batch, kind="train"):
     from keras_dist.backends import backend
     from keras_dist.backends.scopes import using
     from keras_dist.model.policy import policy_of
-    from keras_dist.training.step import Step, _composed
 
-    step = getattr(model, f"{kind}_function")
-    transforms = step.transforms() if isinstance(step, Step) else {}
-    transforms.pop("plan", None)
+    step = getattr(getattr(model, f"{kind}_function"), "step", None)
+
+    def transform(own):
+        return step.with_batch_layout(step.transform(own)) if step else own
+
     with using(policy_of(model)):
-        program = backend().tracer.trace_step(model, kind, batch, _composed(transforms))
+        program = backend().tracer.trace_step(model, kind, batch, transform)
     if not ON_JAX:
         return {value.dims for op in program[0].walk() for value in op.outputs}
     from keras_dist.backends.jax.flops import inner_jaxprs

@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 opens whole."""
+"""What users stored with a released commit opens whole."""
 
 import pickle
 import shutil
@@ -10,7 +10,7 @@ import pytest
 
 import keras_dist as kd
 from integration_tests.parity import assert_close, shard_shape
-from integration_tests.released import write
+from integration_tests.released import pickles, write
 
 FOLDER = Path(write.__file__).parent
 
@@ -45,3 +45,25 @@ def test_layout_file(mesh):
 def test_pickle():
     with write.distribution().scope():
         assert_is_the_stored(pickle.loads((FOLDER / "model.pickle").read_bytes()))
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("commit", ["9286016", "91853c8"])
+def test_pickled_meshes_and_distributions(commit, mesh):
+    stored = pickle.loads((FOLDER / f"layouts_{commit}.pickle").read_bytes())
+    assert (type(stored["hybrid"]), stored["hybrid"]) == (kd.HybridMesh, mesh)
+    assert type(stored["warning"]) is kd.LayoutWarning
+    for distribution in stored["distributions"]:
+        with pickle.loads(pickle.dumps(distribution)).scope(), distribution.scope():
+            model = pickles.build()
+        model.fit(pickles.X, pickles.X, verbose=0)
+        assert shard_shape(model.weights[0]) == (4, 2)
+
+
+@pytest.mark.parametrize("commit", ["9286016", "91853c8"])
+def test_pickled_collectives_and_experts(commit):
+    stored = pickle.loads((FOLDER / f"others_{commit}.pickle").read_bytes())
+    assert [(x.kind, x.bytes) for x in stored["collectives"]] == [("all-reduce", 84)]
+    if commit == "91853c8":
+        assert_close(stored["experts"](pickles.X), stored["result"])
+        assert type(stored["load"]) is kd.metrics.ExpertLoad

@@ -19,7 +19,7 @@ from integration_tests.parity import (
     twins,
 )
 from keras_dist.core.errors import NoRoomError
-from keras_dist.parallel.remat.blocks import repeated_blocks
+from keras_dist.training.remat.blocks import repeated_blocks
 
 
 class Residual(layers.Layer):
@@ -159,7 +159,7 @@ def test_full_remat_gives_one_devices_numbers(build, caplog):
     caplog.set_level(logging.INFO, "keras_dist")
     reference, model = twins(build, fsdp_2d(remat="full"))
     assert_fits_alike(reference, model, *data(), batch_size=10, epochs=2, tolerance=1e-4)
-    assert "keep only their inputs" in choice_of(caplog)
+    assert "save only their inputs" in choice_of(caplog)
 
 
 def test_function_selects_layers_of_a_built_model(caplog):
@@ -283,7 +283,7 @@ def test_dry_run_shows_the_choice_and_the_compilers_peak_falls():
         return kd.dry_run(deep, x, y, distribution=fsdp(**options))
 
     kept, full = report(), report(remat="full")
-    assert kept.remat.startswith("nothing") and "6 keep only their inputs" in str(full)
+    assert kept.remat.startswith("nothing") and "6 save only their inputs" in str(full)
     assert full.peak_bytes < 0.5 * kept.peak_bytes
     assert np.isclose(full.model_flops, kept.model_flops)
     refused = report(memory_limit=1000)

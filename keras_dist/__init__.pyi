@@ -10,8 +10,8 @@ from .distributions.data_parallel import DataParallel as DataParallel
 from .distributions.fully_sharded import FullyShardedDataParallel as FullyShardedDataParallel
 from .distributions.model_parallel import ModelParallel as ModelParallel
 from .model.preparation import distribute as distribute
-from .parallel.manual.regions import enable_manual_sharding as enable_manual_sharding
-from .parallel.manual.regions import disable_manual_sharding as disable_manual_sharding
+from .ops.manual.regions import enable_manual_sharding as enable_manual_sharding
+from .ops.manual.regions import disable_manual_sharding as disable_manual_sharding
 from .sharding.device_mesh import DeviceMesh as DeviceMesh
 from .sharding.devices import use_virtual_devices as use_virtual_devices
 from .sharding.devices import list_devices as list_devices

@@ -2,4 +2,4 @@
 
 """The public layers."""
 
-from keras_dist.parallel.experts.layer import MixtureOfExperts as MixtureOfExperts
+from keras_dist.adapters.experts.layer import MixtureOfExperts as MixtureOfExperts

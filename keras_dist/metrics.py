@@ -2,4 +2,4 @@
 
 """The public metrics."""
 
-from keras_dist.parallel.experts.load import ExpertLoad as ExpertLoad
+from keras_dist.adapters.experts.load import ExpertLoad as ExpertLoad

@@ -70,7 +70,7 @@ def check(name: str, remat: bool = False) -> Result:
 
 def _blocks_of(backbone):
     """A tiny model may have only one of what a real one repeats."""
-    from keras_dist.parallel.remat.blocks import repeated_blocks
+    from keras_dist.training.remat.blocks import repeated_blocks
 
     if repeated_blocks(backbone):
         return "full"

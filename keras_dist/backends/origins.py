@@ -1,7 +1,7 @@
 """How a traced tensor was computed, in terms that say how to compute any one element of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from keras_dist.core.types import Tensor
 
@@ -53,22 +53,3 @@ def same_as(x: Tensor) -> View:
 def along(dim: int, shape: Sequence[int]) -> list[int]:
     """The shape in which a vector broadcasts along that dimension."""
     return [size if own == dim else 1 for own, size in enumerate(shape)]
-
-
-class Origins(Protocol):
-    def origin_of(self, x: Tensor) -> Origin | None:
-        """None for a tensor that comes from outside the trace. Asking may add dead code to it."""
-
-    def constant_of(self, x: Tensor) -> float | None:
-        """A scalar's value, if it is known while tracing."""
-
-    def readable(
-        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """`function(*tensors)`, during which even differentiated tensors have origins."""
-
-    def can_read(self) -> bool:
-        """Whether `readable` can do that here."""
-
-    def require_sizes(self, is_long: bool) -> None:
-        """Raises `UnknownSizeError` if a step that may have long sequences can be traced anew."""

@@ -5,19 +5,18 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from keras_dist.backends.attention import AttentionKernels
-from keras_dist.backends.origins import Origins
-from keras_dist.backends.trials import Trial, Trusts
+from keras_dist.backends.analysis import NoAnalysis, Origins, Tracer
+from keras_dist.backends.kernels import Kernels
 from keras_dist.core.chips import Chip
 from keras_dist.core.job import Job
 from keras_dist.core.tpus import Topology
-from keras_dist.core.types import Device, Function, Shape, Size, Tensor
+from keras_dist.core.types import Device, Shape, Size, Tensor
 
 if TYPE_CHECKING:  # The launcher imports this, and must not start a backend.
     import keras
 
-    from keras_dist.backends.step_protocol import Autodiff, Tracer, Trainer
-    from keras_dist.compat.patching import Patch
+    from keras_dist.backends.step_protocol import Autodiff, Trainer
+    from keras_dist.compat.patch import Patch
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -67,6 +66,12 @@ class Manual(Protocol):
 
     def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
         """A collective, inside a function that is being run."""
+
+    def is_in_native_region(self) -> bool:
+        """Whether the framework itself is tracing code for one device, as in `jax.shard_map`."""
+
+    def vary_alike(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """In such a region, marks each tensor as differing along all axes that any of them does."""
 
 
 class Processes(Protocol):
@@ -201,6 +206,8 @@ class Traits(NamedTuple):
     """Whether a compiler says how much memory a step needs."""
     branches_per_device: bool
     """Whether the devices of a manual region may take different branches."""
+    has_sparse_gradients: bool
+    """Whether a lookup gives its table a sparse gradient, which optimizers treat differently."""
     has_uneven_shards: bool
     """Inside a step."""
     ops_with_halos: tuple[str, ...]
@@ -213,15 +220,11 @@ class Backend(NamedTuple):
     manual: Manual
     processes: Processes
     trainer: Trainer
-    tracer: Tracer
     autodiff: Autodiff
-    origins: Origins
-    kernels: AttentionKernels | None
-    """For attention. With none, Keras's own op is safe on any device."""
-    grouped_matmul: Callable[[Mesh, str, Trusts], Function | None]
-    """For experts: the kernel for a mesh and a dtype, if there is one."""
-    kernel_trials: Callable[[Mesh], tuple[list[Trial], list[str]]]
-    """One for every way in which a kernel is called on a mesh, and notes on those that it lacks."""
     traits: Traits
     patches: Sequence[Patch]
-    """Its rows of the table of patches."""
+    """Its rows of the patch table. A backend needs the parts up to here; the rest is optional."""
+    tracer: Tracer = NoAnalysis()
+    origins: Origins = NoAnalysis()
+    kernels: Kernels | None = None
+    """With none, Keras's own attention must be safe on any device."""

@@ -9,23 +9,13 @@ import keras
 from keras_dist import compat
 from keras_dist.backends.step_protocol import LoweredStep
 from keras_dist.core.axis_roles import AxisRoles
-from keras_dist.core.scoped import Scoped
-from keras_dist.core.types import Nested
+from keras_dist.runtime.scoped import Scoped
 
 NOTE = "_keras_dist"
 """The attribute under which a variable or layer has our record."""
 
 dry_run_hook: Scoped[Callable[[LoweredStep], NoReturn] | None] = Scoped(None)
 """During a dry run, what gets the lowered step in place of its being run."""
-
-marking_outputs = Scoped(False)
-"""While a step is traced for the planner, layers' outputs are named, and not laid out."""
-
-labelling_ops = Scoped(False)
-"""While a step is traced in order to say which layers have certain ops."""
-
-traced_batch: Scoped[Nested] = Scoped(None)
-"""The batch that a trace is for, if it leaves sizes open and yet serves no other shapes."""
 
 
 def is_dry_run() -> bool:

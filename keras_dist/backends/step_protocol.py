@@ -1,6 +1,6 @@
 """What a backend does with a model's step: it traces it, compiles it and runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -9,10 +9,9 @@ import keras
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.errors import NoRoomError
-from keras_dist.core.graph import Constraints, Graph, Site, Variable
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor, Transform, unchanged
+from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor, Transform
 
 State: TypeAlias = tuple[list[Tensor], ...]
 """The values of the variables, for a trainer whose steps take them as arguments."""
@@ -125,46 +124,6 @@ class Trainer(Protocol):
         """The figures, if the error is a compiler's refusal of a program that is too large."""
 
 
-class Tracer(Protocol):
-    def trace_step(
-        self, model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
-    ) -> object:
-        """The backend's own program of the step, which is not run."""
-
-    def train_flops(self, model: keras.Model, batch: Nested) -> float:
-        """Of the products and convolutions in one train step, on all devices together."""
-
-    def read_step(
-        self,
-        model: keras.Model,
-        kind: StepKind,
-        batch: Nested,
-        variables: Sequence[Variable],
-        roles: AxisRoles,
-        transform: Transform,
-    ) -> tuple[Graph, object]:
-        """The graph, and its outline: what another trace must equal to share its plan."""
-
-    def mark_output(self, x: Tensor, key: str) -> Tensor:
-        """Gives a traced tensor the name under which `read_step` lists it."""
-
-    def apply_plan(
-        self,
-        step: Function,
-        mesh: Mesh,
-        plan_for: Callable[[object, Nested], Mapping[Site, Constraints]],
-    ) -> Function:
-        """Holds single ops to the constraints that `plan_for` gives for an outline and a batch."""
-
-    def simplify(self, step: Function, makes_loops: bool) -> Function:
-        """Drops what the step computes in vain, and may turn runs of like blocks into loops."""
-
-    def runs_op_by_op(self, model: keras.Model) -> bool: ...
-
-    def labelled(self, label: str) -> AbstractContextManager[object]:
-        """Notes what is being traced, such as a layer, so that messages about ops can name it."""
-
-
 Keep: TypeAlias = Literal["products", "inputs"]
 """What a rematerialized block keeps for the backward pass, from more memory to less."""
 
@@ -233,6 +192,9 @@ class Autodiff(Protocol):
 
         Only in eager code is the function called twice.
         """
+
+    def evaluate(self, function: Callable[[], Nested]) -> Nested:
+        """Runs a small function on one device, with matmuls in full precision."""
 
     def shares_one_graph(self) -> bool:
         """Whether, here, tensors made under `checkpoint` or `readable` stay valid afterwards."""

@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple
 
-from keras_dist.core.files.json_document import Document
 from keras_dist.core.types import Json
+from keras_dist.runtime.json_document import Document
 
 NAME = "keras_dist_state.json"
 VERSION = 1

@@ -26,9 +26,9 @@ from keras_dist.checkpoint.staging import move, staged
 from keras_dist.cluster import calls, meetings
 from keras_dist.cluster.feeds import Feed, Position
 from keras_dist.core.errors import ProcessError
-from keras_dist.core.files.atomic_write import STAGING_PREFIX
 from keras_dist.core.types import Function, Json, Tensor
 from keras_dist.model.policy import Policy, policy_of
+from keras_dist.runtime.atomic_write import STAGING_PREFIX
 
 _NOTE = "_keras_dist_backup"
 _SPARE = ".bkp"

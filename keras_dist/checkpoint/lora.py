@@ -11,27 +11,24 @@ import keras
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import is_stand_in
-from keras_dist.core.errors import users_stacklevel
-from keras_dist.core.scoped import Scoped
+from keras_dist.checkpoint.state import file_state, handling_file
 from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import policy_of
 from keras_dist.model.records import variable_record
+from keras_dist.runtime.reporting import users_stacklevel
 from keras_dist.sharding.tensor_layout import placement_of
 
 _GROUP = "keras_dist_unmerged"
 """In a backup's weights file, beside Keras's own groups. Keras does not look at it."""
 
-_stored: Scoped[set[int] | None] = Scoped(None)
-"""While a backup is saved or loaded, the variables that Keras has written as they are."""
-
 
 def unmerged() -> AbstractContextManager[None]:
     """Meanwhile a weights file also holds the weights that Keras changes or leaves out."""
-    return _stored.set(set())
+    return handling_file(stored=set())
 
 
 def note_stored(original: Function, store: compat.H5Store, key: str, value: Tensor) -> None:
-    if (stored := _stored.get()) is not None and isinstance(value, keras.Variable):
+    if (stored := file_state().stored) is not None and isinstance(value, keras.Variable):
         stored.add(id(value))
     original(store, key, value)
 
@@ -42,7 +39,7 @@ def _by_key(model: keras.Model) -> dict[str, Any]:
 
 def save_state(original: Function, /, saveable: Any, *args: object, **kwargs: Any) -> None:
     original(saveable, *args, **kwargs)
-    stored = _stored.get()
+    stored = file_state().stored
     if stored is not None and kwargs.get("inner_path") == "":
         group = kwargs["weights_store"].make(_GROUP)
         for key, weight in _by_key(saveable).items():
@@ -63,7 +60,7 @@ def load_state(original: Function, /, saveable: Any, *args: object, **kwargs: An
     for weight, value in firsts:
         if _is_dead(weight):
             weight.assign(value)
-    if _stored.get() is None:
+    if file_state().stored is None:
         return
     group, by_key = kwargs["weights_store"].get(_GROUP), _by_key(saveable)
     for key in list(group.keys()):

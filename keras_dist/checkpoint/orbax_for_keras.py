@@ -17,13 +17,12 @@ import keras
 from keras_dist import compat
 from keras_dist.backends.ownership import is_first_process
 from keras_dist.backends.scopes import dry_run_hook
-from keras_dist.core.errors import users_stacklevel
-from keras_dist.core.files.atomic_write import replacing
-from keras_dist.core.scoped import Scoped
+from keras_dist.checkpoint.state import file_state, handling_file
 from keras_dist.core.types import Function, Json, Nested
 from keras_dist.model.records import layer_record
+from keras_dist.runtime.atomic_write import replacing
+from keras_dist.runtime.reporting import users_stacklevel
 
-_is_saving = Scoped(False)
 _files = compat.files_module
 
 
@@ -31,7 +30,7 @@ _files = compat.files_module
 def saving(callback: keras.callbacks.Callback, step: int) -> Iterator[None]:
     pending = compat.saves_in_progress(callback)
     count, folder = len(pending), f"{callback.directory}/{step}"
-    with _is_saving.set(True):
+    with handling_file(is_orbax=True):
         yield
 
     def finish(save: Nested = None) -> None:
@@ -75,7 +74,7 @@ def _mark_as_numpy(path: str) -> None:
 
 def serialize(original: Function, /, model: keras.Model) -> tuple[str, str]:
     """A checkpoint's weights and slots are worth having even if the model has no config."""
-    if not _is_saving.get():
+    if not file_state().is_orbax:
         return original(model)
     record = layer_record(model)
     is_first, record.was_config_checked = not record.was_config_checked, True

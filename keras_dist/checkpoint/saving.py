@@ -24,21 +24,16 @@ from keras_dist.backends.ownership import is_first_process, is_spread, spans_pro
 from keras_dist.backends.scopes import is_dry_run, is_stand_in, using
 from keras_dist.checkpoint import h5_files, orbax
 from keras_dist.checkpoint.staging import staged, staged_folder
+from keras_dist.checkpoint.state import file_state, handling_file
 from keras_dist.cluster import meetings
 from keras_dist.cluster.meetings import checksum
 from keras_dist.core.errors import ProcessError
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model import preparation
-from keras_dist.model.allocation import only_checking
 from keras_dist.model.inventory import every_variable
 from keras_dist.model.policy import Policy, policy_of
 from keras_dist.sharding.tensor_layout import placement_of
 
-_only_gathering = Scoped(False)
-"""In a process that takes part in the gathers of a save, and writes no values."""
-_writer: Scoped[h5_files.Writer | None] = Scoped(None)
-_staged_as: Scoped[tuple[str, str] | None] = Scoped(None)
 _Stage: TypeAlias = Callable[[str], AbstractContextManager[str]]
 _archived: weakref.WeakKeyDictionary[Any, keras.Layer] = weakref.WeakKeyDictionary()
 """For each `ExportArchive`, a distributed model that it tracks."""
@@ -56,15 +51,15 @@ def may_buffer(original: Function, model: keras.Model) -> bool:
 
 
 def store_in_h5(original: Function, store: compat.H5Store, key: str, value: Tensor) -> None:
-    original(store, key, np.asarray(value).dtype.type(0) if _only_gathering.get() else value)
-    if writer := _writer.get():
+    original(store, key, np.asarray(value).dtype.type(0) if file_state().only_gathers else value)
+    if writer := file_state().writer:
         writer.check()
 
 
 def open_h5(
     original: Function, store: compat.H5Store, path_or_io: Any, mode: str | None = None
 ) -> Nested:
-    writer = _writer.get()
+    writer = file_state().writer
     is_new = (mode or store.mode) == "w" and not store.archive
     return writer.create(path_or_io) if writer and is_new else original(store, path_or_io, mode)
 
@@ -80,7 +75,7 @@ def save(
     is_legacy = original.__name__ == "save_model_to_hdf5"
 
     def write(path: str) -> Nested:
-        writer = _writer.get()
+        writer = file_state().writer
         return original(
             model, writer.create(path) if is_legacy and writer else path, *args, **kwargs
         )
@@ -116,7 +111,7 @@ def write_archive(original: Function, archive: Any, /, *args: object, **kwargs: 
 
 def print_final_path(original: Function, /, message: object, line_break: bool = True) -> None:
     """Keras says where it has written, which is not where the files will be."""
-    names = _staged_as.get()
+    names = file_state().staged_as
     original(str(message).replace(*names) if names else message, line_break)
 
 
@@ -140,7 +135,7 @@ def _with_its_folder(path: str) -> AbstractContextManager[str]:
 
 
 def _save(model: Any, filepath: Any, write_to: Callable[[Any], Nested], stage: _Stage) -> Nested:
-    policy, is_inside_a_save = _policy(model), _writer.get() or _only_gathering.get()
+    policy, is_inside_a_save = _policy(model), file_state().writer or file_state().only_gathers
     if policy is None or is_inside_a_save:
         return write_to(filepath)
     if any(is_stand_in(weight) for weight in model.weights):
@@ -154,9 +149,8 @@ def _save(model: Any, filepath: Any, write_to: Callable[[Any], Nested], stage: _
         with (
             _full_disk_as_os_error(path),
             stage(path) as target,
-            _staged_as.set((target, path)),
             h5_files.writing() as writer,
-            _writer.set(writer),
+            handling_file(writer=writer, staged_as=(target, path)),
         ):
             write_to(target)
 
@@ -168,7 +162,7 @@ def _save(model: Any, filepath: Any, write_to: Callable[[Any], Nested], stage: _
         if is_first_process():
             return write()
         # The others take part in the same gathers.
-        with tempfile.TemporaryDirectory() as folder, _only_gathering.set(True):
+        with tempfile.TemporaryDirectory() as folder, handling_file(only_gathers=True):
             return write_to(os.path.join(folder, os.path.basename(path)))
 
 
@@ -206,6 +200,11 @@ def _write_alone(path: str, write: Callable[[], None]) -> None:
     store.put(f"{key}/ended", "written")
 
 
+def check_shape(original: Function, variable: keras.Variable, value: Tensor) -> Nested:
+    fits = file_state().only_checks and tuple(np.shape(value)) == tuple(variable.shape)
+    return value if fits else original(variable, value)
+
+
 def load(
     original: Function,
     /,
@@ -227,7 +226,7 @@ def load(
         # The whole file is read once to no effect, so that a fault in it changes nothing.
         with meetings.together_on(policy.abstract_mesh, "checking a file of weights"):
             local = stack.enter_context(_weights_file(path))
-            with only_checking.set(True), warnings.catch_warnings():
+            with handling_file(only_checks=True), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 original(model, local, *args, **kwargs)
         return original(model, local, *args, **kwargs)

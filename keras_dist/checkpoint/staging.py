@@ -11,7 +11,7 @@ import keras
 from keras_dist import compat
 from keras_dist.checkpoint import sharded_weights
 from keras_dist.checkpoint.sharded_weights import Destination
-from keras_dist.core.files.atomic_write import flush, move_into_place, staging
+from keras_dist.runtime.atomic_write import flush, move_into_place, staging
 
 _files = compat.files_module
 _DESCRIPTIONS = (".json", ".pb")

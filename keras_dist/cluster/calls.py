@@ -11,8 +11,8 @@ import keras
 from keras_dist import compat
 from keras_dist.backends.ownership import is_first_process, process_count
 from keras_dist.cluster import meetings
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested
+from keras_dist.runtime.scoped import Scoped
 
 
 @dataclass

@@ -16,11 +16,11 @@ from keras_dist.backends import backend
 from keras_dist.backends.ownership import process_count, process_index
 from keras_dist.cluster import job_settings, lifetime, meetings
 from keras_dist.cluster.schedulers import scheduled_task
-from keras_dist.compat import patching
-from keras_dist.core.errors import users_stacklevel
 from keras_dist.core.export import export
 from keras_dist.core.job import COUNT, VIRTUAL_DEVICES
 from keras_dist.core.types import Device
+from keras_dist.runtime.activation import patches
+from keras_dist.runtime.reporting import users_stacklevel
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -69,7 +69,7 @@ def initialize(
 def _join() -> None:
     meetings.state.is_joined = True
     backend().processes.around_gather = meetings.joint_gather
-    patching.install()
+    patches.install()
     lifetime.watch()
     own = compat.global_seed()
     patience = meetings.long_timeout()

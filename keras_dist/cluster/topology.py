@@ -10,12 +10,12 @@ from keras_dist.backends import backend
 from keras_dist.backends.ownership import process_count
 from keras_dist.cluster import meetings
 from keras_dist.core.chips import CHIPS, GPUS, chip_named, is_cpu, rough_figures
-from keras_dist.core.errors import report
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.hardware import GIB, Hardware
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 from keras_dist.core.types import Device
+from keras_dist.runtime.reporting import report
 
 _MEMORY_IF_UNREPORTED = 16 * GIB
 

@@ -1,14 +1,6 @@
 """Our errors, and the warning for a layout that could not be applied as asked."""
 
-import os
-import sys
-import warnings
-
 from keras_dist.core.export import export
-
-_LIBRARY_FOLDERS = tuple(
-    f"{os.sep}{name}{os.sep}" for name in ("keras_dist", "keras", "keras_hub", "jax", "tensorflow")
-)
 
 
 @export
@@ -25,21 +17,6 @@ class LayoutWarning(UserWarning):
     """
 
 
-def report(message: str, *, strict: bool = False) -> None:
-    """Warns from the user's own line, or raises if `strict`."""
-    if strict:
-        raise ValueError(f"{message} (This is an error because strict=True.)")
-    warnings.warn(message, LayoutWarning, stacklevel=users_stacklevel())
-
-
-def users_stacklevel() -> int:
-    """The `stacklevel` at which the caller's warning points to the user's own line."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and any(name in frame.f_code.co_filename for name in _LIBRARY_FOLDERS):
-        level, frame = level + 1, frame.f_back
-    return level
-
-
 class NoRoomError(ValueError):
     """A step needs more of a device's memory than there is."""
 
@@ -54,14 +31,3 @@ class ProcessError(RuntimeError):
 
 class DisagreementError(ProcessError, ValueError):
     """The processes have different models, meshes or data."""
-
-
-class UnknownSizeError(ValueError):
-    """A manual region, the fused loss or long attention is traced with a size left open."""
-
-    raised = 0
-    """How often. Keras re-wraps errors, so a trainer cannot know one by its type."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        UnknownSizeError.raised += 1

@@ -12,19 +12,17 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.batches import elements_of
 from keras_dist.backends.ownership import is_first_process, spans_processes
-from keras_dist.backends.scopes import marking_outputs
 from keras_dist.cluster import meetings
 from keras_dist.cluster.topology import as_usable, hardware_of, report_if_unknown, slices_along
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.chips import parse_hardware
 from keras_dist.core.derived_specs import follow
-from keras_dist.core.errors import NoRoomError, report
+from keras_dist.core.errors import NoRoomError
 from keras_dist.core.expert_sizes import cheapest_axes
 from keras_dist.core.export import export
 from keras_dist.core.graph import Constraints, Site, Variable
 from keras_dist.core.hardware import check_rate
 from keras_dist.core.padding import spread_padded
-from keras_dist.core.progress import progress
 from keras_dist.core.spec import Axes, replicated, to_public
 from keras_dist.core.types import Nested, StepKind, Transform
 from keras_dist.distributions.base import (
@@ -42,6 +40,9 @@ from keras_dist.model.records import LayoutDecision, Planned, layer_record
 from keras_dist.model.sizes import item_bytes
 from keras_dist.planner.plan import Plan
 from keras_dist.planner.planning import Setting, make_plan
+from keras_dist.runtime.progress import progress
+from keras_dist.runtime.reporting import report
+from keras_dist.runtime.trace import current_trace, tracing
 from keras_dist.sharding import rules
 from keras_dist.sharding.device_mesh import as_mesh
 from keras_dist.sharding.layout_map import LayoutMap
@@ -161,6 +162,9 @@ class AutoParallel(BaseDistribution):
         spec = spread_padded(self.abstract_mesh, shape, start, self._order * (len(shape) > 1))
         return LayoutDecision(spec, _UNPLANNED if any(spec) else REPLICATED)
 
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | ({} if self._has_own_limit else {"memory_limit": None})
+
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
         """The batch takes all the axes that it can, as it does in most plans' other layers."""
         free = self.roles.batch + self.roles.outside_batch
@@ -184,7 +188,7 @@ class AutoParallel(BaseDistribution):
         if compat.in_symbolic_scope() or not backend().arrays.is_tensor(outputs):
             return outputs
         key = f"{path}/output"
-        if marking_outputs.get():
+        if current_trace().marks_outputs:
             is_marked = owns_a_matrix(layer) and backend().arrays.is_traced(outputs)
             marked = backend().tracer.mark_output(outputs, key) if is_marked else outputs
             return compat.with_notes_of(outputs, marked)
@@ -227,7 +231,7 @@ class AutoParallel(BaseDistribution):
         variables = [self._variable(s, model) for s in infos]
         is_compiled = not backend().tracer.runs_op_by_op(model)
         try:
-            with marking_outputs.set(True):
+            with tracing(marks_outputs=True):
                 step = backend().tracer.read_step(
                     model, kind, batch, variables, self.roles, transform
                 )
@@ -352,7 +356,7 @@ class AutoParallel(BaseDistribution):
             self._variable(s, model)._replace(pinned=s.decision.spec if s.decision else None)
             for s in infos
         ]
-        with marking_outputs.set(True):
+        with tracing(marks_outputs=True):
             graph, again = backend().tracer.read_step(
                 model, "train", batch, variables, self.roles, transform
             )

@@ -1,5 +1,7 @@
 """What all distributions share: the batch's axes, the user's rules, and slots that follow."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,13 +9,13 @@ from typing import Any
 import keras
 
 from keras_dist import compat
+from keras_dist.adapters.experts.weights import expert_count
 from keras_dist.backends import backend
 from keras_dist.backends.ownership import owners, process_count, process_index
 from keras_dist.cluster import meetings
 from keras_dist.cluster.meetings import checksum
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import DimMap, follow
-from keras_dist.core.errors import report
 from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.padding import fit_padded, spread_padded
 from keras_dist.core.spec import (
@@ -36,10 +38,10 @@ from keras_dist.model.policy import (
     Policy,
     RematChoice,
     VariableInfo,
-    install_patches,
 )
 from keras_dist.model.records import LayoutDecision
-from keras_dist.parallel.experts.weights import expert_count
+from keras_dist.runtime.activation import patches
+from keras_dist.runtime.reporting import report
 from keras_dist.sharding import rules
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
 from keras_dist.sharding.layout_map import specs_of
@@ -89,8 +91,6 @@ def batch_axes(mesh: DeviceMesh, batch_dim_name: AxisNames | None) -> Axes:
 class BaseDistribution(Policy):
     context_axis: str | None = None
     expert_axis: str | None = None
-    grid = property(lambda self: self.roles.mesh, doc="Another name for `abstract_mesh`.")
-    data_axes = property(lambda self: self.roles.batch, doc="The axes that split the batch.")
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class BaseDistribution(Policy):
         name = to_public((parse_axes(batch_dim_name),))[0]
         # Not `super()`: the constructors of Keras's own subclasses guess the batch axis.
         compat.Distribution.__init__(self, device_mesh, name, auto_shard_dataset)
-        install_patches()
+        patches.install()
         if process_count() > 1:
             self._check_with_other_processes()
 
@@ -346,8 +346,20 @@ class BaseDistribution(Policy):
         if self.roles.experts:
             self._reviewer.review_experts(model, infos, self.roles.experts)
 
+    def arguments(self) -> dict[str, Any]:
+        """Returns the arguments that would make this distribution again."""
+        names = inspect.signature(type(self)).parameters
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ours pickle as their arguments, so that a file names only public classes."""
+        if type(self).__module__ != "keras_dist":
+            return object.__new__, (type(self),), vars(self)
+        return functools.partial(type(self), **self.arguments()), ()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "roles" not in state:  # A pickle of release 0.1.0.
+        patches.install()
+        if "roles" not in state:  # A pickle from commit 9286016.
             axes = (state.get(name, ()) for name in ("data_axes", "_fsdp_axes", "_tensor_axes"))
             state["roles"] = AxisRoles(state["grid"], *axes)
         self.__dict__.update(state)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import keras
 
 from keras_dist import compat
+from keras_dist.adapters import embeddings
 from keras_dist.backends import backend
 from keras_dist.cluster.topology import slices_along
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
-from keras_dist.core.errors import report
 from keras_dist.core.export import export
 from keras_dist.core.padding import LITTLE_PADDING, padding_share
 from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, replicated, used_axes
@@ -27,7 +27,7 @@ from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import padded_axes
-from keras_dist.parallel import lookup
+from keras_dist.runtime.reporting import report
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
 from keras_dist.sharding.tensor_layout import constrain
@@ -109,7 +109,7 @@ class FullyShardedDataParallel(BaseDistribution):
         self.extra_data_axis, self.tensor_axis = extra_data_axis, tensor_axis
         self.context_axis, self.shard_output = context_axis, shard_output
         self.expert_axis = expert_axis
-        self.auto_wrap_policy = auto_wrap_policy or owns_a_matrix
+        self.auto_wrap_policy = auto_wrap_policy
         weights, data = by_argument["batch_dim_name"], by_argument["extra_data_axis"]
         features, sequence, experts = mesh.abstract_mesh.without_unit_axes(
             tuple(by_argument[f"{role}_axis"] for role in ("tensor", "context", "expert"))
@@ -158,7 +158,7 @@ class FullyShardedDataParallel(BaseDistribution):
             role = tensor_parallel.role_of(info)
             if split := self._with_little_padding(shape, role.dims, self.roles.features):
                 spec, reason = split, f"FSDP + {role.name}"
-        elif lookup.is_large_table(info):  # By rows, only the rows that are asked for travel.
+        elif embeddings.is_large_table(info):  # By rows, only the rows that are asked for travel.
             spec = self._with_little_padding(shape, (0,), self.roles.weights) or spec
         # With no dimension of its own, the tensor axis still takes its share of the memory.
         spec = spread(self.abstract_mesh, shape, spec, self.roles.weights)
@@ -180,7 +180,7 @@ class FullyShardedDataParallel(BaseDistribution):
     def default_outputs(
         self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
     ) -> Nested:
-        if compat.in_symbolic_scope() or not self.auto_wrap_policy(layer):
+        if compat.in_symbolic_scope() or not (self.auto_wrap_policy or owns_a_matrix)(layer):
             return outputs
         if self.shard_output is not None:
             result = self.shard_output(outputs, self.device_mesh)

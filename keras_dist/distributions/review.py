@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_dist.core.errors import report
+from keras_dist.adapters.experts.weights import expert_count
 from keras_dist.core.formatting import bullet_list, format_bytes
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec, to_public, used_axes
@@ -16,7 +16,7 @@ from keras_dist.model.inventory import output_keys, with_future_slots
 from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import variable_bytes
-from keras_dist.parallel.experts.weights import expert_count
+from keras_dist.runtime.reporting import report
 from keras_dist.sharding import rules
 
 _MOST_RULES_WITH_HINTS = 8

@@ -48,7 +48,7 @@ def role_of(info: VariableInfo) -> Role:
         role = kernel_role(layer, main_weight(layer))
         splits_output = role.output_dim is not None and -role.output_dim <= len(shape)
         return Role(role.name, (len(shape) + (role.output_dim or 0),) if splits_output else ())
-    if len(shape) == 3 and "conv" not in type(layer).__name__.lower():
+    if len(shape) == 3 and not hasattr(layer, "kernel_size"):
         return Role("experts", (0,))
     return Role("", ())
 

@@ -14,7 +14,6 @@ from keras_dist.backends.ownership import is_spread, spans_processes
 from keras_dist.backends.scopes import is_dry_run, using
 from keras_dist.cluster import meetings
 from keras_dist.core.mesh import Placement
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import replicated, to_public
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model import placing
@@ -28,18 +27,11 @@ from keras_dist.model.records import (
     layer_record,
     variable_record,
 )
+from keras_dist.runtime.scoped import Scoped
 from keras_dist.sharding.tensor_layout import as_layout
 
 next_slot: Scoped[tuple[keras.Optimizer, SlotLink] | None] = Scoped(None)
 """The optimizer and the link of the slot that is being made."""
-
-only_checking = Scoped(False)
-"""Meanwhile, assigning checks the shape and changes nothing."""
-
-
-def assign(original: Function, variable: keras.Variable, value: Tensor) -> Nested:
-    fits = only_checking.get() and tuple(np.shape(value)) == tuple(variable.shape)
-    return value if fits else original(variable, value)
 
 
 def to_host(

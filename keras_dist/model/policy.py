@@ -10,12 +10,11 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends.scopes import NOTE
-from keras_dist.compat import patching
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec
 from keras_dist.core.types import Nested, StepKind, Transform
-from keras_dist.model.records import LayoutDecision, VariableRecord
+from keras_dist.model.records import LayoutDecision, VariableRecord, variable_record
 
 RematChoice: TypeAlias = Literal["auto", "full"] | Callable[[keras.Layer], bool] | None
 FusedLossChoice: TypeAlias = Literal["auto"] | bool
@@ -46,7 +45,7 @@ class VariableInfo:
 class Policy(compat.Distribution):
     roles: AxisRoles
     strict: bool
-    # These have defaults because a pickle of release 0.1.0 lacks them.
+    # These have defaults because a pickle from commit 9286016 lacks them.
     remat: RematChoice = "auto"
     memory_limit: int | None = None
     fused_loss: FusedLossChoice = "auto"
@@ -131,7 +130,8 @@ def policy_of(variable_or_layer: keras.Variable | keras.Layer) -> Policy | None:
     return record and record.policy
 
 
-def install_patches() -> None:
-    if keras.config.is_nnx_enabled():
-        raise ValueError("keras-dist does not support Keras's NNX mode. Unset KERAS_NNX_ENABLED.")
-    patching.install()
+def stored_spec(variable: keras.Variable, policy: Policy) -> Spec | None:
+    """Returns the layout that the policy gives the variable, unless a plan may still change it."""
+    record = variable_record(variable)
+    is_settled = record and record.policy is policy and not policy.plans
+    return record.decision.spec if record and record.decision and is_settled else None

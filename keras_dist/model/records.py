@@ -90,13 +90,11 @@ class LayerRecord:
     """What it computes as Keras does, although we have a leaner way, and why."""
     lets_tensors_escape: bool = False
     """Whether it must not get a trace of its own."""
-    warned_of_scores: bool = False
-    """Whether it has been reported for computing long attention itself."""
+    warned_of: set[str] = field(default_factory=set)
+    """The topics on which the user has been warned about it."""
     context_reviews: set[str] = field(default_factory=set)
     """What has been looked into, for a model under a context axis."""
     was_config_checked: bool = False
-    warned_of_experts: bool = False
-    warned_of_remat: bool = False
     remat_choice: str = ""
     """What its train step rematerializes, and why."""
     loss_paths: dict[str, str] = field(default_factory=dict)

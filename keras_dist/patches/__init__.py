@@ -1,1 +1,1 @@
-"""The one table of what keras-dist wraps in other packages."""
+"""The table of the functions that keras-dist wraps in other packages, and its dispatcher."""

@@ -1,156 +1,209 @@
-"""Every function that keras-dist wraps, and why. Of two rows for a target, the later is outside.
+"""Every function that keras-dist wraps, and why. Of two rows for a target, the first is outside.
 
-The wrappers act only on models under one of our distributions, or on tensors of a manual region.
+The interceptors act only on models under one of our distributions, or on a manual region's tensors.
 """
 
+import logging
+import weakref
+
+import keras
+
+from keras_dist.adapters import (
+    argmax,
+    attention,
+    embeddings,
+    hub_models,
+    lora_gradients,
+    quantized_heads,
+)
+from keras_dist.adapters.experts import blocks as experts
 from keras_dist.backends import backend
 from keras_dist.checkpoint import backups, lora, orbax, orbax_for_keras, saving
 from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
-from keras_dist.compat.patching import Patch
+from keras_dist.compat.patch import Patch
+from keras_dist.core.types import Function
 from keras_dist.model import allocation
-from keras_dist.parallel import argmax, lookup, lora_gradients, quantized_heads
-from keras_dist.parallel.attention import layers as attention
-from keras_dist.parallel.experts import blocks as experts
-from keras_dist.parallel.fused_loss import fusion
-from keras_dist.parallel.manual import collectives, interception  # noqa: F401  Models name its ops.
-from keras_dist.parallel.remat import recompute, transform
-from keras_dist.patches import keras_hub
+from keras_dist.model.policy import policy_of
+from keras_dist.ops.manual import collectives, interception  # noqa: F401  Models name its ops.
+from keras_dist.patches import dispatcher
+from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.tensor_layout import distribute_tensor
-from keras_dist.training import entry_points, gradients, layer_calls, step
+from keras_dist.training import entry_points, gradients, layer_calls, stages, step_function
+from keras_dist.training.fused_loss import fusion
+from keras_dist.training.remat import transform as remat
 
 _LAYER, _VARIABLE, _MODEL = "keras:Layer", "keras:Variable", "keras:Model"
 _CALLBACKS, _BACKUP = "keras:callbacks.CallbackList", "keras:callbacks.BackupAndRestore"
-_OPTIMIZER, _TRAINER = targets.OPTIMIZER, targets.TRAINER
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul lt le gt ge and or xor".split()
 _BACKUP_EVENTS = "on_epoch_begin on_train_batch_end on_epoch_end on_train_end".split()
+_layer_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def install() -> None:
+    """Applies the rows that are due. Other modules ask for this through `runtime.activation`."""
+    if keras.config.is_nnx_enabled():
+        raise ValueError("keras-dist does not support Keras's NNX mode. Unset KERAS_NNX_ENABLED.")
+    dispatcher.install(PATCHES)
+
+
+def _install_again(call: Function, layer: keras.Layer, /, *args: object, **kwargs: object) -> None:
+    _layer_classes.add(type(layer))
+    install()
+    call(layer, *args, **kwargs)
 
 
 def _each(owner: str, *names: str) -> list[str]:
     return [f"{owner}.{name}" for name in names]
 
 
-def _has_kernels() -> bool:
-    return backend().kernels is not None
-
-
-def _is_joined() -> bool:
-    return meetings.state.is_joined
-
-
 # fmt: off
 PATCHES = [
+    # The call of a layer, and inside its name scope and its casts, that of the operation
+    Patch(f"{_LAYER}.__call__", interception.layer_call, "Runs a layer on a region's shards."),
+    Patch(f"{_LAYER}.__call__", experts.call_bank, "Computes only the experts that were chosen.",
+          applies=experts.is_running_bank),
+    Patch(f"{_LAYER}.__call__", layer_calls.call_layer, "Runs a layer under its own distribution.",
+          applies=lambda layer: policy_of(layer) or not layer.built),
+    Patch(targets.CALL_OPERATION, fusion.note_logits, "Notes how logits follow from a head.",
+          applies=lambda _: current_trace().fused_loss),
+    Patch(targets.CALL_OPERATION, remat.call_block, "Rematerializes a layer that the step chose.",
+          applies=remat.is_block),
+    Patch(targets.CALL_OPERATION, experts.call_block, "Checks one of KerasHub's blocks of experts.",
+          applies=policy_of),
+    Patch(targets.CALL_OPERATION, attention.layer_call, "Reads the ops of an attention layer.",
+          applies=policy_of),
+    Patch(targets.CALL_OPERATION, layer_calls.lay_out_outputs, "Shards a layer's outputs.",
+          applies=policy_of),
+    Patch(f"{_LAYER}.stateless_call", interception.keep_locals_in, "Refuses a local result."),
+    Patch(f"{_LAYER}.stateless_call", layer_calls.stateless_call,
+          "JAX's trainer calls a model without `__call__`, which sets the distribution.",
+          applies=policy_of),
+    # Layers and ops
+    Patch(f"{_LAYER}.__init__", _install_again, "Patches KerasHub even if it is imported later.",
+          applies=lambda layer: type(layer) not in _layer_classes),
+    Patch(f"{_LAYER}.__init__", layer_calls.init_layer, "A layer remembers its distribution."),
+    Patch(targets.LAYERS_DISTRIBUTIONS, layer_calls.without_our_distributions,
+          "Turns off Keras's own output rules, which take only a single tensor.", action="replace"),
+    Patch(targets.DISTRIBUTE_TENSOR, lambda _: distribute_tensor,
+          "Keras's TensorFlow backend lacks `distribute_tensor`.", action="add"),
+    Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
+          "Keras takes LoRA's gradients through one as large as the frozen kernel."),
+    Patch("keras:layers.ReversibleEmbedding.call", lora_gradients.project_to_words,
+          "Keras takes a tied head's LoRA gradients through one as large as the table."),
+    Patch("keras:layers.ReversibleEmbedding.quantized_call", quantized_heads.past_rounding,
+          "Keras rounds a quantized head's input with no gradient, so nothing below would learn."),
+    Patch("keras:layers.Embedding.call", embeddings.embed, "A lookup would all-gather the table."),
+    Patch(targets.ARGMAX, argmax.argmax, "An argmax over sharded classes would all-gather them."),
     # Variables
     Patch(f"{_VARIABLE}.__init__", allocation.init_variable, "Notes its layer and distribution."),
     Patch(targets.RUN_INITIALIZER, allocation.run_initializer, "Each device makes only its shard."),
     Patch(targets.SET_FIRST_VALUE, allocation.set_first_value, "Each device gets only its shard."),
-    Patch(targets.CONVERT_FOR_VARIABLE, allocation.convert_for_variable, "So too when loading."),
-    Patch(f"{_VARIABLE}.assign", allocation.assign, "A file is checked before a weight changes."),
-    Patch(_each(_VARIABLE, "numpy", "__array__"), allocation.to_host, "Keeps no host copy."),
-    Patch(targets.GLOBAL_SEED_GENERATOR, allocation.off_the_mesh, "It belongs to no mesh."),
+    Patch(targets.CONVERT_FOR_VARIABLE, allocation.convert_for_variable,
+          "Assigned host data would visit one device whole before it is sharded."),
+    Patch(_each(_VARIABLE, "numpy", "__array__"), allocation.to_host,
+          "Reads a sharded variable without its padding, and keeps no copy on the host."),
+    Patch(targets.GLOBAL_SEED_GENERATOR, allocation.off_the_mesh,
+          "The global seed outlives any distribution, so it must not lie on a mesh."),
     # Optimizers
-    Patch(f"{_OPTIMIZER}.add_variable_from_reference", gradients.add_slot, "Links slot to weight."),
-    Patch(f"{_OPTIMIZER}.exclude_from_weight_decay", gradients.before_build_only,
-          "Keras refuses it once we have made the slots early."),
-    Patch("keras:optimizers.Adafactor.build", gradients.build_factored, "Links its slots."),
-    Patch([f"{_OPTIMIZER}.apply", "keras:optimizers.LossScaleOptimizer.apply"],
-          gradients.apply_gradients, "Gradients are sharded as their slots are."),
-    Patch(f"{_OPTIMIZER}.finalize_variable_values", gradients.finalize_values, "Defers Ctrl-C."),
-    # Layers and ops
-    Patch(f"{_LAYER}.__init__", layer_calls.init_layer, "A layer remembers its distribution."),
-    Patch(f"{_LAYER}.__init__", keras_hub.patch_new_classes, "KerasHub may be imported late."),
-    Patch(f"{_LAYER}.__call__", layer_calls.call_layer, "It runs under that distribution."),
-    Patch(f"{_LAYER}.stateless_call", layer_calls.stateless_call, "This bypasses `__call__`."),
-    Patch(f"{targets.OPERATION}.__call__", layer_calls.lay_out_outputs, "Shards activations."),
-    Patch(targets.LAYERS_DISTRIBUTIONS, layer_calls.without_our_distributions,
-          "Keras's own step for output rules takes only a single tensor.", action="replace"),
-    Patch(targets.DISTRIBUTE_TENSOR, lambda _: distribute_tensor,
-          "Not every backend of Keras has it.", action="add"),
-    Patch(targets.REMAT, recompute.keras_remat, "Keras's loses settings, updates and losses."),
-    Patch(["keras:layers.Dense.call", "keras:layers.EinsumDense.call"], lora_gradients.project,
-          "Keras takes LoRA's gradients through one as large as the frozen kernel."),
-    Patch("keras:layers.ReversibleEmbedding.call", lora_gradients.project_to_words, "The same."),
-    Patch("keras:layers.ReversibleEmbedding.quantized_call", quantized_heads.past_rounding,
-          "Keras rounds its input with no gradient, so nothing below it would learn."),
-    Patch("keras:layers.Embedding.call", lookup.embed, "A partitioner would all-gather the table."),
-    Patch(targets.ARGMAX, argmax.argmax, "A partitioner would all-gather the logits."),
-    # Attention
-    Patch(targets.ATTENTION, attention.dot_product_attention, "Runs on shards, and in tiles."),
-    Patch(f"{targets.OPERATION}.__call__", attention.layer_call, "Reads an attention layer's ops."),
-    Patch(targets.SOFTMAX, attention.softmax, "Finds scores that a layer has formed itself."),
-    Patch(targets.EINSUM, attention.einsum, "Computes their product with the values in tiles."),
-    Patch(targets.MATMUL, attention.matmul, "The same."),
-    Patch(targets.ANY_AND_ALL, attention.any_or_all, "Reduces a mask in tiles."),
-    Patch(targets.REPEAT, attention.repeat, "Grouped heads are gathered before they are repeated."),
-    Patch(keras_hub.device_probes, attention.answer_probe, "The mesh answers.", _has_kernels),
-    # Experts
-    Patch(f"{targets.OPERATION}.__call__", experts.call_block, "Finds KerasHub's blocks of them."),
-    Patch(f"{_LAYER}.__call__", experts.call_bank, "Each would be computed on every token."),
-    # Rematerialization and the fused loss
-    Patch(f"{targets.OPERATION}.__call__", transform.call_block, "Rematerializes a layer."),
-    Patch(targets.RUN_GRAPH, transform.run_graph, "And a stretch of a Functional model."),
-    Patch(f"{targets.OPERATION}.__call__", fusion.note_logits, "Notes where logits come from."),
-    Patch("keras:DTypePolicy.convert_input", fusion.note_cast, "Follows them through a cast."),
-    Patch(f"{_MODEL}.compute_loss", fusion.compute_loss, "Finds the metrics that read them."),
-    Patch("keras:Loss.__call__", fusion.call_loss, "Computes the loss and metrics in tiles."),
-    Patch("keras:metrics.MeanMetricWrapper.update_state", fusion.update_metric, "Uses the result."),
+    Patch(targets.APPLY + targets.STATELESS_APPLY, stages.hand_over,
+          "Ends the gradient stage of a train step where the model calls its optimizer.",
+          applies=lambda _: current_trace().receive_gradients),
+    Patch(targets.APPLY, gradients.apply_gradients, "Shards gradients as their slots are sharded."),
+    Patch(targets.ADD_SLOT, gradients.add_slot, "Links a new slot to its weight, for its layout."),
+    Patch("keras:optimizers.Adafactor.build", gradients.build_factored,
+          "Adafactor makes its row and column slots without naming their weight."),
+    Patch(targets.EXCLUDE_FROM_DECAY, gradients.before_build_only,
+          "Keras refuses to exclude weights from decay once we have built the slots early."),
+    Patch(targets.FINALIZE_VALUES, gradients.finalize_values,
+          "Ctrl-C must not leave only some weights replaced by their moving averages."),
     # Steps
-    *backend().patches,
-    Patch(_each(_TRAINER, "make_train_function", "make_test_function", "make_predict_function"),
-          step.make_step, "The step function is a `Step`."),
-    Patch(_each(_TRAINER, *entry_points.STEPPING_METHODS), entry_points.under_own_distribution,
+    Patch(targets.MAKE_STEP, step_function.make_step_function, "Puts our step in Keras's place."),
+    Patch(targets.FIT_AND_EVALUATE + targets.PREDICT, entry_points.under_own_distribution,
           "Prepares the model, and checks that all processes make the same call."),
-    Patch(lambda: keras_hub.generating_classes("generate"), entry_points.generate,
-          "Prepares the model and its sampler's seeds, and runs it under its distribution."),
-    Patch(lambda: keras_hub.generating_classes("make_generate_function"),
+    Patch(lambda: hub_models.generating_classes("generate"), entry_points.generate,
+          "Prepares the model and its sampler's seeds, and generates under its distribution."),
+    Patch(lambda: hub_models.generating_classes("make_generate_function"),
           entry_points.make_generate_function, "Gives `generate` the compiler's options."),
-    Patch(targets.SYMBOLIC_BUILD, entry_points.uninterrupted_build, "Defers Ctrl-C."),
-    Patch(f"{_CALLBACKS}.on_train_begin", entry_points.begin_training, "Finds dead LoRA adapters."),
+    Patch(targets.SYMBOLIC_BUILD, entry_points.uninterrupted_build,
+          "Ctrl-C must not leave an optimizer half built."),
+    Patch(f"{_CALLBACKS}.on_train_begin", entry_points.begin_training,
+          "Warns of LoRA adapters that cannot learn, after any backup has been restored."),
+    *backend().patches,
+    # Attention
+    Patch(targets.ATTENTION, attention.dot_product_attention, "Attends on shards, and in tiles."),
+    Patch(targets.SOFTMAX, attention.softmax, "Finds attention scores that a layer forms itself."),
+    Patch(targets.EINSUM, attention.einsum, "Replaces an einsum of attention weights and values."),
+    Patch(targets.MATMUL, attention.matmul, "Replaces a matmul of attention weights and values."),
+    Patch(targets.ANY_AND_ALL, attention.any_or_all, "Reduces a long attention mask in tiles."),
+    Patch(targets.REPEAT, attention.repeat, "Keeps copies of grouped keys from being sent."),
+    Patch(hub_models.device_probes, attention.answer_probe,
+          "KerasHub picks its attention by the process's devices, which in a dry run are CPUs.",
+          when=lambda: backend().kernels),
+    # Rematerialization and the fused loss
+    Patch(targets.RUN_GRAPH, remat.run_graph, "Rematerializes stretches of a Functional model."),
+    Patch(targets.REMAT, remat.keras_remat, "`keras.remat` loses masks, state updates and losses."),
+    Patch("keras:DTypePolicy.convert_input", fusion.note_cast, "Follows logits through a cast."),
+    Patch(f"{_MODEL}.compute_loss", fusion.compute_loss, "Finds the metrics that read the logits."),
+    Patch("keras:Loss.__call__", fusion.call_loss, "Computes the loss and those metrics in tiles."),
+    Patch("keras:metrics.MeanMetricWrapper.update_state", fusion.update_metric,
+          "Gives a metric the values that the fused loss has computed for it."),
+    # Files
+    Patch(_each(_MODEL, "save", "save_weights", "load_weights"), entry_points.with_current_slots,
+          "Drops slots that were built early for weights that are no longer trainable."),
+    Patch(targets.SAVE, saving.save, "One process writes a model's file, atomically."),
+    Patch(lambda: hub_models.model_methods("save_lora_weights"), saving.save_file,
+          "One process writes KerasHub's file of adapters, atomically."),
+    Patch(lambda: hub_models.model_methods("save_to_preset", "export_to_transformers"),
+          saving.save_into_folder, "One process writes KerasHub's folders, atomically."),
+    Patch(f"{_MODEL}.export", saving.export, "One process writes an export, atomically."),
+    Patch(targets.WRITE_EXPORT, saving.write_archive, "One process writes an archive, atomically."),
+    Patch([f"{_MODEL}.export", targets.WRITE_EXPORT], entry_points.for_export,
+          "An exported model must run without the mesh."),
+    Patch(targets.TRACK_FOR_EXPORT, saving.track, "Finds the model that an `ExportArchive` holds."),
+    Patch(targets.PRINT, saving.print_final_path, "Keras would print a save's staging folder.",
+          optional=logging.DEBUG),
+    Patch(targets.MAY_BUFFER, saving.may_buffer, "Keras would hold a whole file in host memory."),
+    Patch(targets.H5_SET, lora.note_stored, "Finds the weights that Keras merges or leaves out."),
+    Patch(targets.H5_SET, saving.store_in_h5, "All processes gather a weight, and one stores it."),
+    Patch(targets.H5_OPEN, saving.open_h5, "HDF5 may crash the process on a full disk."),
+    Patch(targets.LOAD_WEIGHTS, saving.load, "Checks a whole file before any weight changes."),
+    Patch(f"{_VARIABLE}.assign", saving.check_shape, "Assigns nothing while a file is checked."),
+    Patch(targets.SAVE_STATE, lora.save_state, "A backup keeps LoRA's adapters unmerged."),
+    Patch(targets.LOAD_STATE, lora.load_state, "Restores unmerged adapters, which Keras zeroes."),
+    Patch(f"{_MODEL}.get_state_tree", orbax.get_state_tree, "Keras drops weights of equal paths."),
+    Patch(f"{_MODEL}.set_state_tree", orbax.set_state_tree, "Automatic names differ between runs."),
+    Patch(targets.ORBAX_TARGET, orbax.what_to_read, "Checks a checkpoint, and reads it by shards."),
+    Patch(targets.ORBAX_SAVE, orbax.save_once, "Orbax may not know of the other processes."),
+    Patch(targets.SERIALIZE_MODEL, orbax_for_keras.serialize,
+          "Keras's `load_model` must rebuild the paths that an Orbax checkpoint has."),
+    Patch("keras:callbacks.OrbaxCheckpoint.on_train_end", orbax_for_keras.end_training,
+          "Waits for our last step of each save that runs in the background."),
+    Patch(f"{_BACKUP}.on_train_begin", backups.begin, "Restores seeds, metrics and the data too."),
+    Patch(_each(_BACKUP, *_BACKUP_EVENTS), backups.forward,
+          "Backs up seeds, metrics and the place in the data too, and also on SIGTERM."),
     # Several processes
     Patch(targets.MAKE_ADAPTER, feeds.get_adapter, "Each process reads only its own rows."),
     Patch(targets.ENUMERATE_STEPS, feeds.enumerate_steps, "A backup resumes inside an epoch."),
-    Patch(targets.PRINT, calls.print_once, "One process prints."),
-    Patch(f"{_CALLBACKS}.__init__", calls.init_callback_list, "One process writes logs."),
-    Patch(targets.MAKE_FOLDER, calls.make_folder, "Another process may make it first."),
-    Patch(_each(_CALLBACKS, *stopping.FLAG_READ_AFTER), stopping.agree_on_stop, "All stop alike."),
-    Patch("sys:exit", lifetime.note_exit, "A failure must end the other processes.", _is_joined),
-    Patch("sys:excepthook", lifetime.note_error, "So must an error.", _is_joined),
-    # Files
-    Patch(_each(_MODEL, "save", "save_weights", "load_weights"), entry_points.with_current_slots,
-          "Slots that were made early may be for other weights."),
-    Patch([f"{_MODEL}.export", targets.WRITE_EXPORT], entry_points.for_export, "Leaves the mesh."),
-    Patch(targets.SAVE, saving.save, "One process writes, atomically."),
-    Patch(lambda: keras_hub.model_methods("save_lora_weights"), saving.save_file, "The same."),
-    Patch(lambda: keras_hub.model_methods("save_to_preset", "export_to_transformers"),
-          saving.save_into_folder, "The same."),
-    Patch(f"{_MODEL}.export", saving.export, "The same."),
-    Patch(targets.WRITE_EXPORT, saving.write_archive, "The same."),
-    Patch(targets.TRACK_FOR_EXPORT, saving.track, "Finds the model of such an archive."),
-    Patch(targets.PRINT, saving.print_final_path, "It would name the staging folder."),
-    Patch(targets.MAY_BUFFER, saving.may_buffer, "The file must not be held in memory."),
-    Patch(targets.H5_SET, saving.store_in_h5, "The other processes only take part in gathers."),
-    Patch(targets.H5_OPEN, saving.open_h5, "HDF5 may crash the process on a full disk."),
-    Patch(targets.LOAD_WEIGHTS, saving.load, "A damaged file must change nothing."),
-    Patch(targets.H5_SET, lora.note_stored, "Finds the weights that Keras merges or leaves out."),
-    Patch(targets.SAVE_STATE, lora.save_state, "A backup keeps LoRA's adapters."),
-    Patch(targets.LOAD_STATE, lora.load_state, "It restores them."),
-    Patch(f"{_MODEL}.get_state_tree", orbax.get_state_tree, "Keras drops repeated paths."),
-    Patch(f"{_MODEL}.set_state_tree", orbax.set_state_tree, "Automatic names may differ."),
-    Patch(targets.ORBAX_TARGET, orbax.what_to_read, "Checks the fit, and reads shards in place."),
-    Patch(targets.ORBAX_SAVE, orbax.save_once, "Orbax may not know of the other processes."),
-    Patch(targets.SERIALIZE_MODEL, orbax_for_keras.serialize, "`load_model` must find the paths."),
-    Patch("keras:callbacks.OrbaxCheckpoint.on_train_end", orbax_for_keras.end_training,
-          "A save in the background has a last step of ours."),
-    Patch(f"{_BACKUP}.on_train_begin", backups.begin, "Restores seeds, metrics and the data too."),
-    Patch(_each(_BACKUP, *_BACKUP_EVENTS), backups.forward, "Saves them, also on SIGTERM."),
+    Patch(targets.PRINT, calls.print_once, "Only one process prints.", optional=logging.DEBUG),
+    Patch(f"{_CALLBACKS}.__init__", calls.init_callback_list, "Only the first process keeps logs."),
+    Patch(targets.MAKE_FOLDER, calls.make_folder, "Another process may make the folder first.",
+          optional=logging.DEBUG),
+    Patch(_each(_CALLBACKS, *stopping.FLAG_READ_AFTER), stopping.agree_on_stop,
+          "If a callback stops one process, all stop at the same step."),
+    Patch("sys:exit", lifetime.note_exit, "An exit with a failure must end the other processes.",
+          when=lambda: meetings.state.is_joined),
+    Patch("sys:excepthook", lifetime.note_error, "An uncaught error must end the other processes.",
+          when=lambda: meetings.state.is_joined),
     # Manual regions
-    Patch(f"{targets.OPERATION}.symbolic_call", interception.symbolic_call, "Runs ops on shards."),
-    Patch(f"{_LAYER}.__call__", interception.layer_call, "Runs layers on shards."),
+    Patch(targets.SYMBOLIC_CALL, interception.symbolic_call, "Runs an op on a region's shards."),
     Patch(_each(_VARIABLE, *(f"__{name}__" for name in _OPERATORS)), interception.variable_operator,
-          "Leaves an op with a local tensor to that tensor."),
-    Patch(f"{_LAYER}.stateless_call", interception.stateless_call, "No local tensor may escape."),
-    Patch(targets.COMPUTE_OUTPUT_SPEC, interception.compute_output_spec, "Nor while building."),
-    Patch(targets.FUNCTION_INIT, interception.function_init, "Nor from a Functional model."),
-    Patch("keras:random.SeedGenerator.next", interception.next_seed, "Shards draw differently."),
+          "Leaves the arithmetic of a variable and a local tensor to that tensor."),
+    Patch(targets.COMPUTE_OUTPUT_SPEC, interception.compute_output_spec,
+          "Refuses a layer that returns a local tensor while it is built."),
+    Patch(targets.FUNCTION_INIT, interception.function_init,
+          "Refuses a Functional model whose output is a local tensor."),
+    Patch("keras:random.SeedGenerator.next", interception.next_seed,
+          "Devices with different shards must draw different random numbers."),
 ]
 # fmt: on

@@ -53,8 +53,6 @@ class DeviceMesh(keras.distribution.DeviceMesh):
         self.abstract_mesh = Mesh(filled, names, resolve_devices(given))
         _public_meshes.setdefault(self.abstract_mesh, self)
 
-    grid = property(lambda self: self.abstract_mesh, doc="Another name for `abstract_mesh`.")
-
     @property
     def backend_mesh(self) -> Any:
         """The `jax.sharding.Mesh` or `dtensor.Mesh`."""

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from keras_dist.backends import backend
 from keras_dist.cluster.topology import platform_of_device, slices_of
-from keras_dist.core.errors import report
 from keras_dist.core.export import export
 from keras_dist.core.mesh import fill_sizes, parse_axis_names, parse_sizes
 from keras_dist.core.types import Device
+from keras_dist.runtime.reporting import report
 from keras_dist.sharding.device_mesh import DeviceMesh, flat_devices, resolve_devices
 
 _ALWAYS = ("data", "fsdp", "tensor")

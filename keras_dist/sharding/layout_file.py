@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from keras_dist.core.files.json_document import MAX_BYTES, Document
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec, parse_spec, to_public, used_axes
+from keras_dist.runtime.json_document import MAX_BYTES, Document
 from keras_dist.sharding.rules import check_pattern
 
 VERSION = 1

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_dist.core.files.atomic_write import replacing
-from keras_dist.core.files.json_document import MAX_BYTES
 from keras_dist.core.mesh import Mesh
+from keras_dist.runtime.atomic_write import replacing
+from keras_dist.runtime.json_document import MAX_BYTES
 from keras_dist.sharding.layout_file import read_rules, write_rules
 
 MESH = Mesh((2, 2), ("batch", "modèle"), (0, 1, 2, 3))

@@ -8,10 +8,10 @@ import keras
 
 from keras_dist import compat
 from keras_dist.core.export import export
-from keras_dist.core.files.atomic_write import replacing
-from keras_dist.core.files.json_document import MAX_BYTES
 from keras_dist.core.spec import Spec, used_axes
 from keras_dist.core.types import LayoutLike
+from keras_dist.runtime.atomic_write import replacing
+from keras_dist.runtime.json_document import MAX_BYTES
 from keras_dist.sharding import rules
 from keras_dist.sharding.device_mesh import as_mesh, check_same_mesh
 from keras_dist.sharding.layout_file import read_rules, write_rules

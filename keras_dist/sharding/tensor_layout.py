@@ -6,11 +6,11 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.core.errors import report
 from keras_dist.core.export import export
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec, Spec, pad, parse_spec, replicated, to_public, used_axes
 from keras_dist.core.types import Function, LayoutLike, Tensor
+from keras_dist.runtime.reporting import report
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, public_mesh
 
 

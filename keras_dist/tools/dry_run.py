@@ -7,6 +7,8 @@ import keras
 import numpy as np
 
 from keras_dist import compat
+from keras_dist.adapters import attention
+from keras_dist.adapters.plain_paths import plain_paths_in
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import dry_run_hook, is_stand_in, using
 from keras_dist.backends.step_protocol import CompiledStep, LoweredStep
@@ -15,18 +17,16 @@ from keras_dist.core.chips import CHIPS, GPUS, is_cpu
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.export import export
 from keras_dist.core.hardware import Hardware
-from keras_dist.core.progress import progress, shows_progress
 from keras_dist.core.types import Nested, Tensor
 from keras_dist.model.inventory import inventory
 from keras_dist.model.policy import Policy
 from keras_dist.model.preparation import remembered_policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device
-from keras_dist.parallel.attention import layers as attention
-from keras_dist.parallel.fused_loss import fusion
-from keras_dist.parallel.overrides import plain_paths_in
+from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.report import Report
+from keras_dist.training.fused_loss import fusion
 
 
 class _Compiled(BaseException):

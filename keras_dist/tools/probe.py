@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 import keras
 
 from keras_dist import compat
+from keras_dist.adapters import heads
+from keras_dist.adapters.experts.weights import expert_count
 from keras_dist.backends import backend
 from keras_dist.backends.ownership import process_index
-from keras_dist.backends.scopes import labelling_ops
 from keras_dist.core.errors import LayoutWarning
 from keras_dist.core.graph import Graph, Variable
 from keras_dist.core.types import Device, Nested, StepKind, Transform
@@ -20,14 +21,13 @@ from keras_dist.model.inventory import inventory
 from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import item_bytes, variable_bytes
-from keras_dist.parallel.attention.shards import SCOPE
-from keras_dist.parallel.experts.weights import expert_count
-from keras_dist.parallel.fused_loss import heads
-from keras_dist.parallel.remat.blocks import repeated_blocks
+from keras_dist.ops.attention.shards import SCOPE
 from keras_dist.planner.demands import demands_of
 from keras_dist.planner.workload import Weight, Workload
+from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.device_mesh import DeviceMesh
 from keras_dist.tools.dry_run import run_dry
+from keras_dist.training.remat.blocks import repeated_blocks
 
 
 class _Read(BaseException):
@@ -60,7 +60,7 @@ class _Probe(FullyShardedDataParallel):
             )
             for s in infos
         ]
-        with labelling_ops.set(True):
+        with tracing(labels_ops=True):
             graph, _ = backend().tracer.read_step(
                 model, kind, batch, variables, self.roles, transform
             )

@@ -11,10 +11,10 @@ from keras_dist.cluster.topology import hardware_of, report_if_unknown
 from keras_dist.core.chips import is_cpu
 from keras_dist.core.export import export
 from keras_dist.core.hardware import parse_bytes
-from keras_dist.core.progress import progress, shows_progress
 from keras_dist.core.types import Device, Nested, Tensor
 from keras_dist.planner.estimates import Estimator
 from keras_dist.planner.workload import arrangements
+from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.sharding.device_mesh import flat_devices, resolve_devices
 from keras_dist.sharding.hybrid_mesh import HybridMesh
 from keras_dist.tools.dry_run import check_builder, run_dry

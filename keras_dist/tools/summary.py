@@ -11,6 +11,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from keras_dist.adapters.attention import paths_in
+from keras_dist.adapters.experts.weights import idle_parameters
+from keras_dist.adapters.plain_paths import plain_paths_in
 from keras_dist.core.export import export
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.mesh import Placement
@@ -21,13 +24,10 @@ from keras_dist.model.inventory import check_is_layer, is_built, with_future_slo
 from keras_dist.model.policy import Policy, VariableInfo, active_policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import shard_bytes, variable_bytes
-from keras_dist.parallel.attention.layers import paths_in
-from keras_dist.parallel.experts.weights import idle_parameters
-from keras_dist.parallel.fused_loss import fusion
-from keras_dist.parallel.overrides import plain_paths_in
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.tools.printing import plain, show
 from keras_dist.tools.report import path_lines
+from keras_dist.training.fused_loss import fusion
 
 _LARGEST_SHOWN = 5
 _SMALL_SHARE = 0.01

@@ -20,7 +20,7 @@ from keras_dist.core.hardware import check_rate
 from keras_dist.core.types import Function, Nested
 from keras_dist.model.policy import policy_of
 from keras_dist.sharding.device_mesh import as_mesh, flat_devices, resolve_devices
-from keras_dist.training.step import Step
+from keras_dist.training.step_function import StepFunction
 
 _MOST_TRACES = 4
 
@@ -124,7 +124,7 @@ class Throughput(keras.callbacks.Callback):
 
     def _count(self, model: keras.Model, batch: Nested) -> float:
         try:
-            if isinstance(self._function, Step):
+            if isinstance(self._function, StepFunction):
                 return self._function.flops(batch)
             return backend().tracer.train_flops(model, batch)
         except Exception as error:  # noqa: BLE001

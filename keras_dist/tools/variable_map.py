@@ -8,7 +8,7 @@ from keras_dist.backends.scopes import using
 from keras_dist.core.export import export
 from keras_dist.model import optimizers, preparation
 from keras_dist.model.inventory import check_is_layer, inventory, is_built
-from keras_dist.model.policy import install_patches
+from keras_dist.runtime.activation import patches
 
 
 @export
@@ -29,7 +29,7 @@ def get_variable_map(model: keras.Model, *, include_optimizer: bool = True) -> d
     ```
     """
     check_is_layer(model)
-    install_patches()
+    patches.install()
     policy = preparation.remembered_policy(model)
     preparation.drop_stale_slots(model)
     optimizer = getattr(model, "optimizer", None)

@@ -1,1 +1,1 @@
-"""The step: batches in, transforms applied in order, compiled."""
+"""The train, test and predict steps, the ways into them, and fitting them to the memory."""

@@ -16,13 +16,13 @@ from keras_dist.checkpoint.staging import check_destination
 from keras_dist.cluster import calls, meetings
 from keras_dist.cluster.calls import Call
 from keras_dist.cluster.global_batch import check_same_batch, joined
-from keras_dist.core import signals
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model import placing, preparation
 from keras_dist.model.agreement import check_new_weights, check_same_call
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, active_policy, policy_of
-from keras_dist.training.layer_calls import exporting
+from keras_dist.runtime import signals
+from keras_dist.runtime.trace import tracing
 
 STEPPING_METHODS = (
     "fit",
@@ -99,7 +99,10 @@ def with_current_slots(
 
 
 def for_export(original: Function, /, *args: object, **kwargs: object) -> Nested:
-    with exporting.set(True), using(None if active_policy() else keras.distribution.distribution()):
+    with (
+        tracing(is_export=True),
+        using(None if active_policy() else keras.distribution.distribution()),
+    ):
         return original(*args, **kwargs)
 
 

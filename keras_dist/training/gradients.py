@@ -10,13 +10,13 @@ from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import using
 from keras_dist.checkpoint import lora
-from keras_dist.core import signals
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model import optimizers, placing
 from keras_dist.model.allocation import next_slot
 from keras_dist.model.inventory import info_of, name_as_slot
 from keras_dist.model.policy import policy_of
 from keras_dist.model.records import SlotLink
+from keras_dist.runtime import signals
 from keras_dist.sharding.tensor_layout import constrain
 
 

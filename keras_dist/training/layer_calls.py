@@ -10,16 +10,13 @@ from keras_dist.backends import backend
 from keras_dist.backends.ownership import spans_processes
 from keras_dist.backends.scopes import is_dry_run, using
 from keras_dist.cluster import meetings
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model import preparation
 from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.model.records import layer_record
-from keras_dist.parallel.manual.local_tensors import on_shard
+from keras_dist.ops.manual.local_tensors import on_shard
+from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.batch_layout import lay_out_batch
-
-exporting = Scoped(False)
-"""What is traced for export must run without the mesh."""
 
 
 def without_our_distributions(stock: Any) -> Any:
@@ -46,7 +43,7 @@ def call_layer(
         record.first_input = next(filter(_is_symbolic, keras.tree.flatten(args)), None)
     if policy is None:
         return original(layer, *args, **kwargs)
-    if exporting.get():
+    if current_trace().is_export:
         with using(None):
             return original(layer, *args, **kwargs)
     if is_dry_run() and not compat.in_stateless_scope() and not compat.open_scope_owners():
@@ -110,7 +107,7 @@ def lay_out_outputs(
 ) -> Nested:
     """This runs inside the layer's name scope, and before Keras sets the outputs' masks."""
     policy = policy_of(layer)
-    if policy is None or exporting.get() or on_shard():
+    if policy is None or current_trace().is_export or on_shard():
         return original(layer, *args, **kwargs)
     path = compat.current_path()
     with backend().tracer.labelled(path):
@@ -122,7 +119,7 @@ def stateless_call(
 ) -> Nested:
     """JAX's trainer calls the model this way, which bypasses `__call__`."""
     policy = policy_of(layer)
-    if policy is None or exporting.get():
+    if policy is None or current_trace().is_export:
         return original(layer, *args, **kwargs)
     with using(policy):
         outputs, *rest = original(layer, *args, **kwargs)

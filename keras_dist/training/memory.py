@@ -14,19 +14,20 @@ from keras_dist.backends.ownership import is_first_process, spans_processes
 from keras_dist.backends.scopes import is_dry_run
 from keras_dist.cluster import meetings
 from keras_dist.cluster.topology import known_memory, platform_of
-from keras_dist.core.errors import NoRoomError, report
+from keras_dist.core.errors import NoRoomError
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.hardware import GIB
-from keras_dist.core.ladder import lowest_that_fits
-from keras_dist.core.progress import progress
 from keras_dist.core.types import Json, Nested
 from keras_dist.model.inventory import every_variable
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device
-from keras_dist.parallel.fused_loss import fusion
-from keras_dist.parallel.remat.blocks import Block, repeated_blocks, selected_blocks
-from keras_dist.parallel.remat.transform import Remat
+from keras_dist.runtime.progress import progress
+from keras_dist.runtime.reporting import report
+from keras_dist.training.fused_loss import fusion
+from keras_dist.training.ladder import lowest_that_fits
+from keras_dist.training.remat.blocks import Block, repeated_blocks, selected_blocks
+from keras_dist.training.remat.transform import Remat
 
 _logger = logging.getLogger("keras_dist")
 _BYTES_PER_UNIT = 64
@@ -57,7 +58,7 @@ def _agreed(policy: Policy, value: Json) -> Json:
 
 
 class MemoryBudget:
-    """The blocks of one model, and the rung of their ladder on which its train step stands."""
+    """The blocks of one model, and the level of their ladder on which its train step stands."""
 
     def __init__(self, model: keras.Model, policy: Policy) -> None:
         self._model, self._policy = model, policy
@@ -67,7 +68,7 @@ class MemoryBudget:
         self.is_automatic = policy.remat == "auto"
         every = range(0, top + 1, len(self._blocks) or 1)
         self._knots = list(every) if self.is_automatic else [top]
-        self.rung = self._knots[0]
+        self.level = self._knots[0]
         self._checked_elements = self._loss_changes = 0
         self._note(
             f"remat={policy.remat!r}"
@@ -93,7 +94,7 @@ class MemoryBudget:
         return blocks
 
     def transform(self) -> Remat | None:
-        return Remat(self._blocks, self.rung, self._policy) if self.rung else None
+        return Remat(self._blocks, self.level, self._policy) if self.level else None
 
     def must_check(self, batch: Nested) -> bool:
         """Whether the batch is the largest so far, and the step could be too large with it."""
@@ -131,19 +132,19 @@ class MemoryBudget:
     @property
     def choice(self) -> tuple[int, int]:
         """Steps that are made under equal choices are equal."""
-        return self.rung, self._loss_changes
+        return self.level, self._loss_changes
 
     def fit(self, measure: Callable[[], int]) -> None:
         """`measure` gives the peak of the step under the present choice."""
         limit, peaks, numbers = self.limit or 0, dict[int, int](), itertools.count(1)
 
-        def peak_at(rung: int) -> int:
-            if rung not in peaks:
-                self.rung = rung
+        def peak_at(level: int) -> int:
+            if level not in peaks:
+                self.level = level
                 task = f"Finding the step's memory under choice {next(numbers)}"
                 with progress(task, is_dry_run() and is_first_process()):
-                    peaks[rung] = _agreed(self._policy, measure())
-            return peaks[rung]
+                    peaks[level] = _agreed(self._policy, measure())
+            return peaks[level]
 
         knots, record = self._knots, layer_record(self._model)
         # A large step compiles far sooner as a loop of blocks, and is never smaller without one.
@@ -158,33 +159,33 @@ class MemoryBudget:
             peaks.clear()
         knots = knots[needs_loop:]
         found = lowest_that_fits(knots, peak_at, limit)
-        self.rung = min(peaks, key=peaks.__getitem__) if found is None else found
-        figures = f"{format_bytes(peaks[self.rung])} of {format_bytes(limit)} a device"
+        self.level = min(peaks, key=peaks.__getitem__) if found is None else found
+        figures = f"{format_bytes(peaks[self.level])} of {format_bytes(limit)} a device"
         if found is None:
             self._note(f"the step still needs {figures}")
-            self._refuse(peaks[self.rung], limit)
+            self._refuse(peaks[self.level], limit)
         elif self.is_automatic:
-            self._note(f"the step {'then needs' if self.rung else 'fits, in'} {figures}")
+            self._note(f"the step {'then needs' if self.level else 'fits, in'} {figures}")
 
     def fit_plan(self, plan: Callable[[], None]) -> None:
-        """`plan` raises `NoRoomError` if no layouts fit on the present rung."""
+        """`plan` raises `NoRoomError` if no layouts fit on the present level."""
         refusals: dict[int, NoRoomError] = {}
 
         @functools.cache
-        def fails_at(rung: int) -> int:
-            self.rung = rung
+        def fails_at(level: int) -> int:
+            self.level = level
             try:
                 plan()
             except NoRoomError as error:
-                refusals[rung] = error
-            return rung in refusals
+                refusals[level] = error
+            return level in refusals
 
         found = lowest_that_fits(self._knots, fails_at, 0, is_linear=False)
-        self.rung = min(refusals, key=lambda r: refusals[r].needed) if found is None else found
+        self.level = min(refusals, key=lambda r: refusals[r].needed) if found is None else found
         if self.is_automatic:
-            self._note("no plan fits otherwise" if self.rung else "a plan fits")
+            self._note("no plan fits otherwise" if self.level else "a plan fits")
         if found is None:
-            raise refusals[self.rung]
+            raise refusals[self.level]
 
     def _note(self, reason: str) -> None:
         choice = f"{self.transform() or 'nothing'}; {reason}"
@@ -194,15 +195,15 @@ class MemoryBudget:
 
     def log(self) -> None:
         # Work that the user did not ask for shows without any setting up of logging.
-        level = logging.WARNING if self.rung and self.is_automatic else logging.INFO
+        loudness = logging.WARNING if self.level and self.is_automatic else logging.INFO
         if is_first_process() and not is_dry_run():
             choice = layer_record(self._model).remat_choice
-            _logger.log(level, "Rematerialized in %r: %s.", self._model.name, choice)
+            _logger.log(loudness, "Rematerialized in %r: %s.", self._model.name, choice)
 
     def _refuse(self, needed: int, limit: int) -> None:
         policy, is_exact = self._policy, backend().traits.knows_peak
         remedies = ["a smaller batch with gradient_accumulation_steps", "mixed_bfloat16", "LoRA"]
-        if not self.rung:
+        if not self.level:
             remedies.insert(
                 0, "remat='auto'" if policy.remat is None else "remat=lambda layer: ..."
             )

@@ -1,8 +1,7 @@
 """Sharding with `jax.sharding.NamedSharding`."""
 
 from keras_dist.backends.jax import arrays, autodiff, devices, origins, tracer, trainer
-from keras_dist.backends.jax.kernels import catalog, grouped_matmul
-from keras_dist.backends.jax.kernels.attention import choice
+from keras_dist.backends.jax.kernels import catalog
 from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
 from keras_dist.backends.jax.processes import PROCESSES
@@ -17,6 +16,7 @@ _TRAITS = Traits(
     has_orbax_shards=True,
     knows_peak=True,
     branches_per_device=True,
+    has_sparse_gradients=False,
     has_uneven_shards=True,
     ops_with_halos=(
         *"slice dynamic_slice dynamic_update_slice pad concatenate split rev reshape".split(),
@@ -29,12 +29,10 @@ BACKEND = Backend(
     JaxManual(),
     PROCESSES,
     trainer,
-    tracer,
     autodiff,
-    origins,
-    choice,
-    grouped_matmul.choose,
-    catalog.trials_for,
     _TRAITS,
     PATCHES,
+    tracer,
+    origins,
+    catalog,
 )

@@ -18,9 +18,10 @@ from keras_dist.backends.scopes import is_stand_in
 from keras_dist.core.errors import ProcessError
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.padding import corner
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, close, replicated
 from keras_dist.core.types import Function, Nested, Shape, Tensor
+from keras_dist.runtime.scoped import Scoped
+from keras_dist.runtime.trace import current_trace
 
 native_mesh = shardings.jax_mesh
 placement_of = shardings.placement_of
@@ -86,7 +87,7 @@ def constrain(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
     if not is_staged(x):
         # Under `grad` or `vmap` with no `jit`, arrays exist, so their shards must be even.
         spec = mesh.fit(x.shape, close(spec, replicated(x.ndim)))
-    elif not shardings.allow_uneven_shards.get():
+    elif not current_trace().allows_uneven_shards:
         fitted = mesh.fit(x.shape, close(spec, replicated(x.ndim)))
         spec = tuple(axes and kept for axes, kept in zip(spec, fitted, strict=True))
     return jax.lax.with_sharding_constraint(x, shardings.sharding(mesh, spec))

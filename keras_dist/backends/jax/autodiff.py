@@ -91,6 +91,11 @@ def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor])
     return jax.checkpoint(with_arguments(function, tensors))()
 
 
+def evaluate(function: Callable[[], Nested]) -> Nested:
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(function)()
+
+
 def shares_one_graph() -> bool:
     return False
 

@@ -25,11 +25,8 @@ from keras_dist.core.chips import chip_named
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Device, Function, Json, StepKind
-
-options_for_jit: Scoped[Json] = Scoped(None)
-"""The compiler's options for a function that KerasHub is about to hand to `jax.jit`."""
+from keras_dist.runtime.trace import current_trace
 
 _UNIQUE = "keras_dist.dry_run"
 _NO_DURATIONS = (
@@ -127,7 +124,7 @@ def step_options(
 
 
 def jit(original: Function, /, *args: object, **kwargs: object) -> object:
-    options = options_for_jit.get()
+    options = current_trace().jit_options
     return original(*args, **({"compiler_options": options} if options else {}) | kwargs)
 
 

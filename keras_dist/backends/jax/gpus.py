@@ -13,8 +13,8 @@ from jax.experimental import topologies
 
 from keras_dist.backends.jax.shardings import can_run
 from keras_dist.core.chips import Chip, chip_named
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function
+from keras_dist.runtime.trace import current_trace
 
 _SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
 _RESERVED_SHARED_MEMORY = 1024
@@ -41,11 +41,6 @@ class Gpu(NamedTuple):
     cudnn_version: int
 
 
-_asked_about: Scoped[Gpu | None] = Scoped(None)
-answering_as = _asked_about.set
-"""Meanwhile JAX's checks before a cuDNN call are about this GPU, and not about the process's."""
-
-
 @functools.cache
 def with_cudnn(device: jax.Device) -> Gpu | None:
     """None for any device but an NVIDIA GPU with cuDNN."""
@@ -62,7 +57,7 @@ def capability_of(device: jax.Device) -> tuple[int, ...]:
 
 def answer_check(original: Function, *wanted: str) -> object:
     """Stands for each of those checks."""
-    if (gpu := _asked_about.get()) is None:
+    if (gpu := current_trace().gpu) is None:
         return original(*wanted)
     if not wanted:
         return gpu.cudnn_version

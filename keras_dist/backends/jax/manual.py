@@ -17,12 +17,9 @@ from keras_dist.backends.jax.kernels import extremes
 from keras_dist.backends.protocol import Shard
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import Axes, Spec, used_axes
 from keras_dist.core.types import Nested, Tensor
-
-_exchanged: Scoped[set[str] | None] = Scoped(None)
-"""While JAX does not follow what varies, the axes that collectives have used."""
+from keras_dist.runtime.trace import current_trace, tracing
 
 
 def _stacked(mesh: Mesh, varying: frozenset[str]) -> PartitionSpec:
@@ -43,16 +40,24 @@ def _map_shards(
     function: Any, mesh: Mesh, specs: tuple[Spec, ...], result_spec: Spec, *tensors: Tensor
 ) -> Tensor:
     inputs = tuple(PartitionSpec(*spec) for spec in specs)
-    with _exchanged.set(set()):
+    with tracing(exchanged_axes=set()):
         return _map(function, mesh, inputs, PartitionSpec(*result_spec), checked=False)(*tensors)
 
 
 def _varying(x: Tensor) -> frozenset[str]:
-    kind: Any = jax.typeof(x)
-    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
+    return frozenset(jax.typeof(x).mat.varying)
 
 
 class JaxManual:
+    def is_in_native_region(self) -> bool:
+        return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+    def vary_alike(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        axes = frozenset().union(*map(_varying, tensors))
+        missing = (tuple(sorted(axes - _varying(x))) for x in tensors)
+        pairs = zip(tensors, missing, strict=True)
+        return [jax.lax.pcast(x, own, to="varying") if own else x for x, own in pairs]
+
     def enter(self, x: Tensor, mesh: Mesh, spec: Spec) -> Shard:
         varying = frozenset(used_axes(spec))
         stack = _map(lambda x: x[None], mesh, PartitionSpec(*spec), _stacked(mesh, varying))
@@ -88,7 +93,7 @@ class JaxManual:
                 raise
             # JAX refuses a loop whose state starts equal on all devices and then differs.
             used = set()
-        with _exchanged.set(used):
+        with tracing(exchanged_axes=used):
             if used is not None:
                 _map(probe, mesh, specs, None, checked=False).eval_shape(*arguments)
                 anywhere = frozenset(used).union(*(shard.varying for shard in shards))
@@ -108,7 +113,7 @@ class JaxManual:
         return _map_shards(function, mesh, tuple(specs), result_spec, *tensors)
 
     def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
-        axes, lax, used = collective.axes, jax.lax, _exchanged.get()
+        axes, lax, used = collective.axes, jax.lax, current_trace().exchanged_axes
         if used is not None:
             used.update(axes)
         if collective.kind == "axis_index":

@@ -9,18 +9,18 @@ from jax.extend import core
 
 from keras_dist.backends.jax import shardings
 from keras_dist.backends.jax.graph_reader import outline
-from keras_dist.backends.scopes import marking_outputs
 from keras_dist.core.graph import Constraints, Site
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Spec
 from keras_dist.core.types import Function, Nested
+from keras_dist.runtime.trace import tracing
 
 
 def apply_plan(
     step: Function, mesh: Mesh, plan_for: Callable[[Any, Any], Mapping[Site, Constraints]]
 ) -> Function:
     def run(state: Nested, data: Nested) -> Nested:
-        with marking_outputs.set(True):
+        with tracing(marks_outputs=True):
             closed, shapes = jax.make_jaxpr(lambda *a: step(*a), return_shape=True)(state, data)
         constrained = _with_constraints(closed, mesh, plan_for(outline(closed.jaxpr), data))
         results = core.jaxpr_as_fun(constrained)(*jax.tree.leaves((state, data)))

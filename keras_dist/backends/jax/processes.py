@@ -13,10 +13,10 @@ import jax
 from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
 
 from keras_dist.backends.jax.shardings import can_run
-from keras_dist.compat import patching
 from keras_dist.core.errors import ProcessError
 from keras_dist.core.job import START_FACTOR, Job, check_complete
 from keras_dist.core.types import Device, Function
+from keras_dist.runtime.activation import patches
 
 _PREFIX = "keras_dist/"
 
@@ -74,7 +74,7 @@ class JaxProcesses:
         if not (xla_bridge.backends_are_initialized() and jax.default_backend() == "tpu"):
             _check_is_early()  # A TPU's runtime finds the other hosts without the store.
         self.is_loopback = job.is_loopback
-        patching.install()
+        patches.install()
         on_termination = signal.getsignal(signal.SIGTERM)
         distributed.global_state.initialize(
             job.addresses[0] if job.addresses else None,

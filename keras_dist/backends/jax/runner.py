@@ -13,14 +13,14 @@ from keras_dist.backends.batches import shapes_of
 from keras_dist.backends.jax import arrays, cpu_schedule, padding
 from keras_dist.backends.jax.compiler import JaxLoweredStep, memory_shortage, step_options
 from keras_dist.backends.jax.cpu_schedule import BatchSplit
-from keras_dist.backends.jax.shardings import allow_uneven_shards
 from keras_dist.backends.jax.trainer_state import set_state, state_variables
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
-from keras_dist.core import signals
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.spec import replicated
 from keras_dist.core.types import Device, Function, Json, Nested, Tensor
+from keras_dist.runtime import signals
+from keras_dist.runtime.trace import tracing
 
 _SCAN = "multi_step_scan"
 
@@ -91,7 +91,7 @@ class JaxRunner:
     def _jit(self, function: Function, name: str, is_outermost: bool) -> Function:
         def step(state: State, data: Nested) -> Nested:
             # A batch that does not divide arrives replicated. In here its shards may be uneven.
-            with signals.allowed(), allow_uneven_shards.set(True):
+            with signals.allowed(), tracing(allows_uneven_shards=True):
                 results, state = function(state, data)
             return jax.tree.map(self._with_even_shards, results), state
 

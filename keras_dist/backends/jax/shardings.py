@@ -7,24 +7,16 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.padding import padded_copy
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, pad, parse_spec, to_public
 from keras_dist.core.types import Device, Tensor
-
-allow_uneven_shards = Scoped(False)
-"""For tracing a function that gives each of its results a layout that divides it.
-
-Any other result may inherit uneven shards. XLA then splits it over a part of an axis, which JAX
-cannot name, and refuses.
-"""
+from keras_dist.runtime.activation import patches
 
 
 @functools.cache
 def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
-    patching.ensure_installed()
+    patches.ensure()
     return jax.sharding.Mesh(np.array(mesh.devices).reshape(mesh.shape), mesh.axis_names)
 
 

@@ -22,10 +22,10 @@ from keras_dist.backends.jax.graph_reader import (
 from keras_dist.backends.jax.jaxprs import simplified
 from keras_dist.backends.jax.loops import evaluate_with_loops
 from keras_dist.backends.jax.trainer_state import state_variables
-from keras_dist.backends.scopes import labelling_ops
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.graph import Graph, Variable, add_variables
 from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform, unchanged
+from keras_dist.runtime.trace import current_trace
 
 
 def trace_step(
@@ -102,4 +102,8 @@ def runs_op_by_op(model: keras.Model) -> bool:
 
 def labelled(label: str) -> AbstractContextManager[object]:
     """Only for the graph reader, since a label would keep like layers from sharing their code."""
-    return jax.named_scope(label_scope(label)) if labelling_ops.get() else contextlib.nullcontext()
+    return (
+        jax.named_scope(label_scope(label))
+        if current_trace().labels_ops
+        else contextlib.nullcontext()
+    )

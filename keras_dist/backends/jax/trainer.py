@@ -15,6 +15,7 @@ from keras_dist.backends.scopes import active_roles, is_dry_run
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor
+from keras_dist.runtime.trace import tracing
 
 contexts_restored = contextlib.nullcontext
 moving_variables = trainer_state.moving_variables
@@ -77,9 +78,7 @@ def place_batch(
 def compiling_for(
     model: keras.Model, roles: AxisRoles, memory_limit: int | None
 ) -> contextlib.AbstractContextManager[object]:
-    return compiler.options_for_jit.set(
-        compiler.step_options(model, "predict", roles, memory_limit)
-    )
+    return tracing(jit_options=compiler.step_options(model, "predict", roles, memory_limit))
 
 
 def stock_data_parallel(devices: Sequence[Device]) -> contextlib.AbstractContextManager[object]:

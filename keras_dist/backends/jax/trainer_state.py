@@ -10,9 +10,9 @@ from keras_dist import compat
 from keras_dist.backends.jax.arrays import as_stored
 from keras_dist.backends.scopes import is_distributed
 from keras_dist.backends.step_protocol import State
-from keras_dist.core import signals
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Function, Nested, StepKind, Tensor
+from keras_dist.runtime import signals
+from keras_dist.runtime.scoped import Scoped
 
 _GROUPS = (
     "trainable_variables",

@@ -15,21 +15,11 @@ _TRAITS = Traits(
     has_orbax_shards=False,
     knows_peak=False,
     branches_per_device=False,
+    has_sparse_gradients=True,
     has_uneven_shards=False,
     ops_with_halos=("StridedSlice", "Slice", "Reshape"),
 )
+_MANUAL, _PROCESSES = TensorFlowManual(), TensorFlowProcesses()
 BACKEND = Backend(
-    devices,
-    arrays,
-    TensorFlowManual(),
-    TensorFlowProcesses(),
-    trainer,
-    tracer,
-    autodiff,
-    origins,
-    None,
-    lambda mesh, dtype, trusts: None,
-    lambda mesh: ([], []),
-    _TRAITS,
-    PATCHES,
+    devices, arrays, _MANUAL, _PROCESSES, trainer, autodiff, _TRAITS, PATCHES, tracer, origins
 )

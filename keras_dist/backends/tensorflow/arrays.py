@@ -22,22 +22,22 @@ from keras_dist.backends.tensorflow import (
     variables,
 )
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Shape
-from keras_dist.compat import patching
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec
 from keras_dist.core.types import Tensor
+from keras_dist.runtime.activation import patches
 
 # Keys and bounds are this small, and are no sign that a tiny variable is not sharded.
 _SCALAR_LIKE_BYTES = 64
 
 
 def native_mesh(mesh: Mesh) -> Tensor:
-    patching.ensure_installed()
+    patches.ensure()
     return meshes.dtensor_mesh(mesh)
 
 
 def native_layout(placement: Placement) -> Tensor:
-    patching.ensure_installed()
+    patches.ensure()
     return meshes.dtensor_layout(placement)[0]
 
 
@@ -88,7 +88,7 @@ def samples(variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
 
 
 def place(value: tf.Tensor, placement: Placement) -> Tensor:
-    patching.ensure_installed()
+    patches.ensure()
     with tf.init_scope():
         if isinstance(value, tf.Variable):
             value = value.read_value()
@@ -108,7 +108,7 @@ def constrain(x: tf.Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
         marked = tf.raw_ops.Identity(input=x)
         marked.op._set_attr(CONSTRAINT_ATTR, attr_value_pb2.AttrValue(s=json.dumps(spec).encode()))
         return marked
-    patching.ensure_installed()
+    patches.ensure()
     result = execution.relayout(x, mesh, spec)
     if None not in spec:
         result = tensors.relabel(result, Placement(mesh, mesh.fit(x.shape, spec)))  # type: ignore[arg-type]
@@ -117,7 +117,7 @@ def constrain(x: tf.Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
 
 
 def create(make: Callable[[], Tensor], placement: Placement) -> Tensor:
-    patching.ensure_installed()
+    patches.ensure()
     with tf.init_scope(), record.stop_recording():
         value = _create_sharded(make, placement)
         if value is None:

@@ -115,6 +115,11 @@ def _with_floats(tensors: Sequence[Tensor], floats: Sequence[Tensor]) -> list[Te
     return [next(given) if x.dtype.is_floating else x for x in tensors]
 
 
+def evaluate(function: Callable[[], Nested]) -> Nested:
+    with tf.device("CPU"):
+        return function()
+
+
 def shares_one_graph() -> bool:
     return not tf.executing_eagerly()
 

@@ -14,8 +14,8 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 
 from keras_dist.backends import machine
-from keras_dist.core.errors import users_stacklevel
 from keras_dist.core.mesh import stack_slices
+from keras_dist.runtime.reporting import users_stacklevel
 
 _SINGLE_TASK = "/job:localhost/replica:0/task:0/"
 

@@ -20,8 +20,8 @@ from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.containers import ACCESSES
 from keras_dist.backends.tensorflow.spmd.ir import RESOURCE
 from keras_dist.backends.tensorflow.spmd.rules.rule import RULES
-from keras_dist.core import signals
 from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.runtime import signals
 
 _PARTITIONED = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot"}
 _PARTITIONED |= {"EnsureShape", "Shape", "ShapeN", "Size", "Rank", "Relayout", "RelayoutLike"}
@@ -46,60 +46,53 @@ def _is_foreign(value: Tensor) -> bool:
     return tensors.shards_of(value) is None and "CUSTOM" in value.device
 
 
-def fast_path(original: Function) -> Function:
-    def wrapper(*args: object) -> Any:
-        if _any_ours(args):
-            # The generated op then converts its arguments in Python, and calls `execute`.
-            raise core._FallbackException
-        if "Dataset" in str(args[1]) or "Iterator" in str(args[1]):
-            # TensorFlow reads these ops' shapes through Python, and crashes on a Ctrl-C there.
-            with signals.held():
-                return original(*args)
-        return original(*args)
-
-    return wrapper
+def fast_path(original: Function, *args: object) -> Any:
+    if _any_ours(args):
+        # The generated op then converts its arguments in Python, and calls `execute`.
+        raise core._FallbackException
+    if "Dataset" in str(args[1]) or "Iterator" in str(args[1]):
+        # TensorFlow reads these ops' shapes through Python, and crashes on a Ctrl-C there.
+        with signals.held():
+            return original(*args)
+    return original(*args)
 
 
-def execute(original: Function) -> Function:
-    def wrapper(
-        op_name: Any, num_outputs: int, inputs: Nested, attrs: Any, ctx: Any, name: Any = None
-    ) -> Any:
-        op_type = op_name.decode() if isinstance(op_name, bytes) else op_name
-        if not inputs or not _any_ours(inputs) or opdefs.op_def(op_type) is None:
-            return original(op_name, num_outputs, inputs, attrs, ctx, name)
-        if any(map(_is_foreign, inputs)):
-            return original(op_name, num_outputs, inputs, attrs, ctx, name)
-        uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
-        has_rule = op_type in RULES or op_type in _PARTITIONED or op_type in ACCESSES
-        needs_mesh = uses_variable or any(map(tensors.is_local, inputs))
-        if has_rule or (needs_mesh and not opdefs.takes_functions(op_type)):
-            settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
-            return execution.run_op(op_type, inputs, settings)
-        execution.report_eager_gathers(op_type, inputs)
-        plain = [execution.to_plain(value) for value in inputs]
-        return original(op_name, num_outputs, plain, attrs, ctx, name)
-
-    return wrapper
-
-
-def call_flat(original: Function) -> Function:
-    def wrapper(self: Any, *args: object) -> Any:
-        if not context.executing_eagerly() or not _any_ours(args):
-            return original(self, *args)
-        with record.stop_recording():
-            return execution.run_function(self, args) or None
-
-    return wrapper
+def execute(
+    original: Function,
+    op_name: Any,
+    num_outputs: int,
+    inputs: Nested,
+    attrs: Any,
+    ctx: Any,
+    name: Any = None,
+) -> Any:
+    op_type = op_name.decode() if isinstance(op_name, bytes) else op_name
+    if not inputs or not _any_ours(inputs) or opdefs.op_def(op_type) is None:
+        return original(op_name, num_outputs, inputs, attrs, ctx, name)
+    if any(map(_is_foreign, inputs)):
+        return original(op_name, num_outputs, inputs, attrs, ctx, name)
+    uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
+    has_rule = op_type in RULES or op_type in _PARTITIONED or op_type in ACCESSES
+    needs_mesh = uses_variable or any(map(tensors.is_local, inputs))
+    if has_rule or (needs_mesh and not opdefs.takes_functions(op_type)):
+        settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
+        return execution.run_op(op_type, inputs, settings)
+    execution.report_eager_gathers(op_type, inputs)
+    plain = [execution.to_plain(value) for value in inputs]
+    return original(op_name, num_outputs, plain, attrs, ctx, name)
 
 
-def call_traced(original: Function) -> Function:
+def call_flat(original: Function, self: Any, *args: object) -> Any:
+    if not context.executing_eagerly() or not _any_ours(args):
+        return original(self, *args)
+    with record.stop_recording():
+        return execution.run_function(self, args) or None
+
+
+def call_traced(original: Function, self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
     """A function that was traced before its model moved would go on using the old weights."""
-
-    def wrapper(self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        captured = variables.current_captures(self.graph, captured_inputs)
-        return original(self, tensor_inputs, captured)
-
-    return wrapper
+    captured = variables.current_captures(self.graph, captured_inputs)
+    return original(self, tensor_inputs, captured)
 
 
 def uninterrupted(original: Function) -> Function:
@@ -110,22 +103,15 @@ def uninterrupted(original: Function) -> Function:
     return wrapper
 
 
-def numpy(original: Function) -> Function:
-    def wrapper(self: Any) -> Any:
-        shards = tensors.shards_of(self)
-        return original(self) if shards is None else execution.to_host(self, shards)
-
-    return wrapper
+def numpy(original: Function, self: Any) -> Any:
+    shards = tensors.shards_of(self)
+    return original(self) if shards is None else execution.to_host(self, shards)
 
 
-def device_scope(original: Function) -> Function:
+def device_scope(original: Function, self: Any, name: Any) -> Any:
     """Gradient functions place their ops beside an input, which would hand them to DTensor."""
-
-    def wrapper(self: Any, name: Any) -> Any:
-        if isinstance(name, str) and "CUSTOM" in name:
-            runtime = dtensor_api._dtensor_device()
-            if name == runtime.name and runtime._current_default_mesh is None:
-                return contextlib.nullcontext()
-        return original(self, name)
-
-    return wrapper
+    if isinstance(name, str) and "CUSTOM" in name:
+        runtime = dtensor_api._dtensor_device()
+        if name == runtime.name and runtime._current_default_mesh is None:
+            return contextlib.nullcontext()
+    return original(self, name)

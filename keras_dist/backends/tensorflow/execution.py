@@ -27,9 +27,9 @@ from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.backends.tensorflow.spmd.variable_ops import SHARDED_CAPTURE
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.padding import corner
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.spec import OpenSpec, replicated
 from keras_dist.core.types import Tensor
+from keras_dist.runtime.scoped import Scoped
 
 _IS_CONST = "_keras_dist_is_const"
 # An op's arguments with these names say what to do, so a program is made for their values.

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dist.backends.scopes import labelling_ops
 from keras_dist.backends.tensorflow import reports
 from keras_dist.backends.tensorflow.flops import flops_of, trips_of
 from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
@@ -15,6 +14,7 @@ from keras_dist.core.graph import Graph, Kind, Op, Value
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Rule, same_dims
 from keras_dist.core.spec import replicated
+from keras_dist.runtime.trace import current_trace
 
 _VIEWS = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "BroadcastTo", "Fill", "EnsureShape")
 _LOOKUPS = ("GatherV2", "UnsortedSegmentSum")
@@ -39,7 +39,7 @@ class GraphReader:
             first = len(self._graph.ops)
             self.values.update(zip(op.outputs, self._op(op, runs), strict=False))
             self._graph.label_from(
-                first, reports.label_of(op.name) if labelling_ops.get() else None
+                first, reports.label_of(op.name) if current_trace().labels_ops else None
             )
         return self._find(block.results)
 
@@ -61,7 +61,7 @@ class GraphReader:
             )
         if op.is_local or op.type == "Const":
             return outputs
-        if op.type == "TensorListFromTensor" and labelling_ops.get():
+        if op.type == "TensorListFromTensor" and current_trace().labels_ops:
             items = Rule([(None, *range(1, len(inputs[0].shape)))], [])
             graph.add(Op(op.type, "view", items, inputs[:1], [], runs=runs))
         if any(value.info.dtype in ir.OPAQUE for value in op.inputs + op.outputs):

@@ -17,11 +17,11 @@ import tensorflow as tf
 from keras_dist.backends.protocol import Shard
 from keras_dist.backends.tensorflow import execution, tensors
 from keras_dist.backends.tensorflow.spmd import manual_ops
-from keras_dist.compat import patching
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import Spec, replicated, used_axes
 from keras_dist.core.types import Function, Tensor
+from keras_dist.runtime.activation import patches
 
 _NOTE = "_keras_dist_varying"
 
@@ -29,7 +29,7 @@ _NOTE = "_keras_dist_varying"
 @functools.cache
 def _anchor(mesh: Mesh) -> Tensor:
     """An input that brings a `tf.function` to the partitioner, even if no other is on the mesh."""
-    patching.ensure_installed()
+    patches.ensure()
     with tf.init_scope():
         return tensors.from_host(np.zeros((), np.float32), Placement(mesh, ()))
 
@@ -91,6 +91,12 @@ def _shard(x: tf.Tensor) -> Shard:
 
 
 class TensorFlowManual:
+    def is_in_native_region(self) -> bool:
+        return False
+
+    def vary_alike(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(tensors)
+
     def enter(self, x: tf.Tensor, mesh: Mesh, spec: Spec) -> Shard:
         def backward(gradient: tf.Tensor, *_: object) -> Tensor:
             total = self.exchange(gradient, mesh, Exchange("all_reduce", _unused_axes(mesh, spec)))

@@ -20,9 +20,8 @@ from keras_dist.backends.origins import (
 )
 from keras_dist.backends.tensorflow import philox
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
-from keras_dist.core.errors import UnknownSizeError
-from keras_dist.core.scoped import Scoped
 from keras_dist.core.types import Tensor
+from keras_dist.runtime.trace import UnknownSizeError, current_trace
 
 _KINDS: dict[str, Any] = {
     "Cast": "cast",
@@ -34,9 +33,6 @@ _KINDS: dict[str, Any] = {
 _ELEMENTWISE = {*UNARY, *BINARY, "SelectV2", "ClipByValue", "StopGradient"}
 _FILLED = {"ZerosLike": 0, "OnesLike": 1}
 _FROM_OUTSIDE = ("Placeholder", "IdentityN", "ReadVariableOp")
-
-may_be_long: Scoped[bool | None] = Scoped(None)
-"""While a step that can be traced anew leaves sizes open: whether its batch has a long one."""
 
 
 @dataclass(frozen=True)
@@ -174,5 +170,5 @@ def can_read() -> bool:
 
 
 def require_sizes(is_long: bool) -> None:
-    if may_be_long.get() or (is_long and may_be_long.get() is not None):
+    if current_trace().may_be_long or (is_long and current_trace().may_be_long is not None):
         raise UnknownSizeError("Long attention and experts need the batch's sizes.")

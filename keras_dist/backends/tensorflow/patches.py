@@ -1,38 +1,37 @@
-"""TensorFlow's rows of the table of patches."""
+"""TensorFlow's rows of the patch table."""
 
-import logging
+from logging import DEBUG
 
 from keras_dist.backends.tensorflow import dispatch, products, trainer, variables
 from keras_dist.compat import targets
-from keras_dist.compat.patching import Patch
+from keras_dist.compat.patch import Patch
 
 _PYTHON = "tensorflow.python"
-_ATOMIC = f"{_PYTHON}.eager.polymorphic_function.atomic_function:AtomicFunction"
-_CONCRETE = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction"
-_CONSTANT = f"{_PYTHON}.framework.constant_op:convert_to_eager_tensor"
-_PIPELINE = f"{_PYTHON}.data.ops.structured_function:StructuredFunctionWrapper.__init__"
-_ITERATOR = f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator._create_iterator"
+_FUNCTIONS, _DATA = f"{_PYTHON}.eager.polymorphic_function", f"{_PYTHON}.data.ops"
 
-_DISPATCH = [
-    (f"{_PYTHON}.pywrap_tfe:TFE_Py_FastPathExecute", dispatch.fast_path, "It skips `execute`."),
-    (f"{_PYTHON}.eager.execute:execute", dispatch.execute, "Eager ops go to our partitioner."),
-    (f"{_ATOMIC}.call_flat", dispatch.call_flat, "So do functions."),
-    (f"{_CONCRETE}._call_flat", dispatch.call_traced, "Captured weights may have moved."),
-    (f"{_PYTHON}.framework.ops:_EagerTensorBase._numpy", dispatch.numpy, "Joins the shards."),
-    (f"{_PYTHON}.eager.context:Context.device", dispatch.device_scope, "DTensor would take over."),
-]
-_HOLDING_CTRL_C = [
-    (_CONSTANT, "A Ctrl-C while it hashes the value aborts the process."),
-    (_PIPELINE, "A Ctrl-C while it traces may leave TensorFlow in graph mode."),
-]
+# fmt: off
 PATCHES = [
-    *(Patch(*row, action="replace") for row in _DISPATCH),
-    *(
-        Patch(target, dispatch.uninterrupted, reason, action="replace", optional=logging.DEBUG)
-        for target, reason in _HOLDING_CTRL_C
-    ),
-    Patch(_ITERATOR, variables.check_pipeline, "It would read weights that have since moved."),
-    Patch(targets.MATMUL, products.matmul, "Keras merges the rows and the tokens, both split."),
+    Patch(f"{_PYTHON}.pywrap_tfe:TFE_Py_FastPathExecute", dispatch.fast_path,
+          "The fast path would take an eager op on our tensors past `execute`."),
+    Patch(f"{_PYTHON}.eager.execute:execute(op_name, num_outputs, inputs, attrs, ctx, name)",
+          dispatch.execute, "Sends eager ops on our tensors to our partitioner."),
+    Patch(f"{_FUNCTIONS}.atomic_function:AtomicFunction.call_flat(self)", dispatch.call_flat,
+          "Sends traced functions of our tensors to our partitioner."),
+    Patch(f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat(self, tensor_inputs, "
+          "captured_inputs)", dispatch.call_traced, "A trace's captured weights may have moved."),
+    Patch(f"{_PYTHON}.framework.ops:_EagerTensorBase._numpy(self)", dispatch.numpy,
+          "Joins the shards of a tensor that is read on the host."),
+    Patch(f"{_PYTHON}.eager.context:Context.device(self, name)", dispatch.device_scope,
+          "Placing an op beside one of our tensors would hand it to DTensor's own partitioner."),
+    Patch(f"{_PYTHON}.framework.constant_op:convert_to_eager_tensor(value)", dispatch.uninterrupted,
+          "Ctrl-C while a constant is hashed aborts Python.", action="replace", optional=DEBUG),
+    Patch(f"{_DATA}.structured_function:StructuredFunctionWrapper.__init__(self)",
+          dispatch.uninterrupted, "Ctrl-C while a dataset is traced may leave graph mode on.",
+          action="replace", optional=DEBUG),
+    Patch(f"{_DATA}.iterator_ops:OwnedIterator._create_iterator(self, dataset)",
+          variables.check_pipeline, "Refuses a dataset that reads weights which have since moved."),
+    Patch(targets.MATMUL, products.matmul, "Keras merges rows and tokens, which are both sharded."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
-    Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if XLA was asked for."),
+    Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if the user asked for XLA."),
 ]
+# fmt: on

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd.emitter import Gather
-from keras_dist.core.errors import report
 from keras_dist.core.formatting import bullet_list, format_bytes
+from keras_dist.runtime.reporting import report
 
 LARGE_BYTES = 2**20
 NO_LAYER = "(outside any layer)"

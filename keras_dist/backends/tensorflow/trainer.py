@@ -14,17 +14,16 @@ from tensorflow.python.framework import ops
 
 from keras_dist import compat
 from keras_dist.backends.batches import Replay, elements_of, longest_of, shapes_of, take
-from keras_dist.backends.scopes import traced_batch
 from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.lowering import Partitioned
 from keras_dist.backends.tensorflow.memory import temporary_bytes
-from keras_dist.backends.tensorflow.origins import may_be_long
-from keras_dist.core import scores, signals
+from keras_dist.core import scores
 from keras_dist.core.axis_roles import AxisRoles
-from keras_dist.core.errors import UnknownSizeError
 from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Device, Function, Nested, Shape, StepKind
+from keras_dist.runtime import signals
+from keras_dist.runtime.trace import tracing
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
 _REFUSALS_FOR_STATIC_SHAPES = 2
@@ -102,9 +101,7 @@ class TensorFlowRunner:
     def _run(self, batch: Nested, spec: Nested) -> Nested:
         """Each refusal of a size that is left open makes the traces more specific."""
         longest = longest_of(batch)
-        is_long = scores.is_long(
-            longest, longest
-        )  # A trace for short sequences holds their scores.
+        is_long = scores.is_long(longest, longest)  # A trace for short ones holds their scores.
         while True:
             shapes = shapes_of(batch) if self._refusals else ""
             can_refuse = self._refusals < _REFUSALS_FOR_STATIC_SHAPES
@@ -114,17 +111,17 @@ class TensorFlowRunner:
                 self._functions[key] = (
                     made if signature is None else tf.function(made, [signature], autograph=False)
                 )
-            raised = UnknownSizeError.raised
+            errors: list[Exception] = []
+            known = {
+                "batch": batch if shapes else None,
+                "may_be_long": is_long if can_refuse else None,
+            }
             try:
                 # Ctrl-C would corrupt TensorFlow's cache of traces. It is allowed within a trace.
-                with (
-                    traced_batch.set(batch if shapes else None),
-                    may_be_long.set(is_long if can_refuse else None),
-                    signals.held(),
-                ):
+                with tracing(size_errors=errors, **known), signals.held():
                     return self._functions[key](batch)
             except Exception:
-                if UnknownSizeError.raised == raised or not can_refuse:
+                if not errors or not can_refuse:
                     raise
             self._refusals += 1
 

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 
 import keras_dist as kd
+from keras_dist.adapters.attention import paths_in
 from keras_dist.backends.scopes import using
 from keras_dist.core.types import Device, Function
 from keras_dist.model.records import layer_record
-from keras_dist.parallel.attention.layers import paths_in
 from keras_dist.tools.check.language_model import Decoder
 
 Comparison: TypeAlias = Callable[[], tuple[str | None, str]]

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from keras_dist.adapters.experts.layer import MixtureOfExperts
 from keras_dist.core.types import Nested, Tensor
-from keras_dist.parallel.experts.layer import MixtureOfExperts
 
 
 class Decoder(NamedTuple):

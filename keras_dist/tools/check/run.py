@@ -13,14 +13,14 @@ import keras
 
 import keras_dist as kd
 from keras_dist.backends import backend, machine
+from keras_dist.backends.kernels import Trial
 from keras_dist.backends.ownership import is_first_process, process_count
-from keras_dist.backends.trials import Trial
 from keras_dist.cluster import meetings
 from keras_dist.cluster.topology import hardware_of
 from keras_dist.core.chips import CHIPS, is_cpu
 from keras_dist.core.errors import ProcessError
 from keras_dist.core.mesh import Mesh
-from keras_dist.parallel import kernel_trials
+from keras_dist.ops import kernel_trials
 from keras_dist.tools.check import comparisons, timing
 from keras_dist.tools.check.findings import Findings, Outcome, Speed
 
@@ -64,7 +64,8 @@ def check(splits_cpu: bool) -> Findings:
         findings.outcomes.append(
             Outcome("GPUs", "the machine has some, and the backend uses none", _IDLE_GPUS)
         )
-    trials, absent = backend().kernel_trials(mesh)
+    kernels = backend().kernels
+    trials, absent = kernels.trials_for(mesh) if kernels else ([], [])
     findings.notes += absent
     for trial in trials:
         attempt(str(trial), functools.partial(_tried, trial), _BAD_KERNEL)

@@ -1,15 +1,19 @@
-"""A trial of every way in which a device's kernels are called, for `keras-dist check`."""
+"""JAX's `Kernels`, and a trial of every way in which they are called, for `keras-dist check`."""
 
 import dataclasses
 
 from keras_dist.backends.jax import gpus, shardings
-from keras_dist.backends.jax.kernels import grouped_matmul, tokamax_library
-from keras_dist.backends.jax.kernels.attention import choice
+from keras_dist.backends.jax.kernels import grouped_matmul as grouped
+from keras_dist.backends.jax.kernels import tokamax_library
+from keras_dist.backends.jax.kernels.attention import choice, unfused
 from keras_dist.backends.jax.kernels.attention.calls import Call
 from keras_dist.backends.jax.kernels.attention.masks import Band
 from keras_dist.backends.jax.kernels.attention.trials import WINDOW, AttentionTrial
-from keras_dist.backends.trials import Trial
+from keras_dist.backends.kernels import Trial
 from keras_dist.core.mesh import Mesh
+
+exist_for, choose, constant = choice.exist_for, choice.choose, choice.constant
+plain, grouped_matmul = unfused.plain, grouped.choose
 
 _CAUSAL, _WINDOWED = Band(None, 0), Band(WINDOW, 0)
 _CHANGES: list[dict] = [
@@ -31,14 +35,14 @@ _CHANGES: list[dict] = [
 def trials_for(mesh: Mesh) -> tuple[list[Trial], list[str]]:
     """The trials, and a note on each library that this device could use and lacks."""
     device, trials = shardings.own_device(mesh), list[Trial]()
-    plain = Call(device, "bfloat16", 128, 128, 128**-0.5, None, "band", Band())
+    usual = Call(device, "bfloat16", 128, 128, 128**-0.5, None, "band", Band())
     for changes in _CHANGES:
-        call = dataclasses.replace(plain, **{k: v for k, v in changes.items() if k != "has_sink"})
+        call = dataclasses.replace(usual, **{k: v for k, v in changes.items() if k != "has_sink"})
         kernels = (x for x in choice.kernels_for(device) if x.refusal(call) is None)
         if kernel := next(kernels, None):
             trials.append(AttentionTrial(kernel, call, has_sink="has_sink" in changes))
-    if multiply := grouped_matmul.kernel_for(device, "bfloat16"):
-        trials.append(grouped_matmul.GroupedTrial(multiply, device, "bfloat16"))
+    if multiply := grouped.kernel_for(device, "bfloat16"):
+        trials.append(grouped.GroupedTrial(multiply, device, "bfloat16"))
     lacks_tokamax = bool(trials) and gpus.is_nvidia(device) and not tokamax_library.version()
     note = "Soft caps and experts take slower paths without tokamax, which the `cuda` extra brings."
     return trials, [note] * lacks_tokamax

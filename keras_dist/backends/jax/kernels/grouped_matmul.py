@@ -12,7 +12,7 @@ from keras_dist.backends.jax.kernels import tokamax_library
 from keras_dist.backends.jax.kernels.comparison import fault_of
 from keras_dist.backends.jax.kernels.megablox import Megablox
 from keras_dist.backends.jax.kernels.ragged_dot import RaggedDot
-from keras_dist.backends.trials import Trusts
+from keras_dist.backends.kernels import Trusts
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.types import Device, Function, Nested, Tensor
 

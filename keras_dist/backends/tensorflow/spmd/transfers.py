@@ -14,7 +14,7 @@ from keras_dist.backends.tensorflow.spmd.collective_ops import Collectives
 from keras_dist.backends.tensorflow.spmd.transport import Copies, Transfer, Transport, Waits
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.routes import Move, permutation, route
+from keras_dist.core.resharding import Move, permutation, route
 from keras_dist.core.spec import Axes, Spec
 from keras_dist.core.types import Size
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keras_dist.backends.attention import Pattern, Problem
 from keras_dist.backends.jax import gpus, shardings
 from keras_dist.backends.jax.constants import Replay
 from keras_dist.backends.jax.kernels.attention.calls import Call, Kernel
@@ -19,8 +18,7 @@ from keras_dist.backends.jax.kernels.attention.paths import ByFormula, ByKernel,
 from keras_dist.backends.jax.kernels.attention.probes import Guess, Prober
 from keras_dist.backends.jax.kernels.attention.splash import Splash
 from keras_dist.backends.jax.kernels.attention.trials import AttentionTrial
-from keras_dist.backends.jax.kernels.attention.unfused import without_mesh as without_mesh
-from keras_dist.backends.trials import Trusts
+from keras_dist.backends.kernels import Pattern, Problem, Trusts
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.scores import is_long
 from keras_dist.core.types import Device, Tensor
@@ -54,11 +52,7 @@ def kernels_for(device: Device) -> list[Kernel]:
 
 def exist_for(mesh: Mesh) -> bool:
     # A kernel cannot say along which axes its results differ, as a manual region requires.
-    return bool(kernels_for(mesh.devices[0])) and not in_manual_region()
-
-
-def in_manual_region() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return bool(kernels_for(mesh.devices[0])) and not jax.sharding.get_abstract_mesh().manual_axes
 
 
 def constant(pattern: Pattern, leaves: Sequence[Tensor]) -> float | None:

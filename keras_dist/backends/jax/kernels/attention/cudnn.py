@@ -17,6 +17,7 @@ from keras_dist.backends.jax.kernels.attention.calls import (
 from keras_dist.backends.jax.kernels.attention.masks import Band, Range, most_segments
 from keras_dist.backends.jax.kernels.shapes import padded, rounded_up
 from keras_dist.core.types import Tensor
+from keras_dist.runtime.trace import tracing
 
 _UNLIKE_WIDTHS_SINCE, _BLACKWELL_ULTRA_SINCE = 91000, 91100
 
@@ -47,7 +48,7 @@ class Cudnn:
 
     def forward(self, call: Call, x: Operands) -> tuple[Tensor, Tensor]:
         layout = _Layout(call, x, self._widths(call))
-        with gpus.answering_as(self.gpu):
+        with tracing(gpu=self.gpu):
             output, lse = layout.attend(*layout.operands, return_residual=True)
         return layout.from_rows(output)[..., : call.value_width], layout.lse_from_kernel(lse)
 
@@ -56,7 +57,7 @@ class Cudnn:
     ) -> tuple[Tensor, ...]:
         layout = _Layout(call, x, self._widths(call))
         output, upstream = (layout.to_rows(each, layout.widths[1]) for each in (output, upstream))
-        with gpus.answering_as(self.gpu):
+        with tracing(gpu=self.gpu):
             query, key, value, bias = backward_from(
                 layout.attend, layout.operands, output, layout.lse_to_kernel(lse), upstream
             )

@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from keras_dist.backends.attention import Pattern, Term
 from keras_dist.backends.jax.flops import priced
 from keras_dist.backends.jax.kernels.attention import masks
 from keras_dist.backends.jax.kernels.attention.calls import Call, Kernel, Operands
 from keras_dist.backends.jax.kernels.attention.masks import Rows
+from keras_dist.backends.kernels import Pattern, Term
 from keras_dist.core.types import Tensor
 
 HIDING = -1e8

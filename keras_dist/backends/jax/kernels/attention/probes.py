@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keras_dist.backends.attention import Pattern, Scores, Term
 from keras_dist.backends.jax.constants import Replay
 from keras_dist.backends.jax.kernels.attention.masks import Band, Rows
 from keras_dist.backends.jax.kernels.attention.paths import HIDING, Changes
+from keras_dist.backends.kernels import Pattern, Scores, Term
 from keras_dist.core.types import Tensor
 
 _MOST_BASES, _MOST_SCORES_CHECKED = 16, 2**26

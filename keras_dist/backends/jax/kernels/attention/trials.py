@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from keras_dist.backends.attention import Problem, Term
 from keras_dist.backends.jax.kernels.attention.calls import Call, Kernel
 from keras_dist.backends.jax.kernels.attention.fused import Fused
 from keras_dist.backends.jax.kernels.attention.masks import Band
 from keras_dist.backends.jax.kernels.attention.paths import ByFormula, ByKernel, Changes, Inputs
 from keras_dist.backends.jax.kernels.comparison import fault_of
+from keras_dist.backends.kernels import Problem, Term
 from keras_dist.core.types import Nested, Tensor
 
 _BATCH, _TOKENS, _GROUPS, WINDOW = 3, 384, 2, 150

@@ -1,0 +1,1 @@
+"""What we know of the layers of Keras and KerasHub, and how their calls reach `ops`."""

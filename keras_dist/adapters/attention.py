@@ -1,0 +1,301 @@
+"""Sending attention, also that of layers which would compute it themselves, to the sharded op."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import keras
+from keras import ops
+
+from keras_dist import compat
+from keras_dist.adapters import overrides, plain_paths, registry
+from keras_dist.adapters.hub_models import PROBES
+from keras_dist.backends import backend
+from keras_dist.backends.kernels import AttentionOptions
+from keras_dist.cluster.topology import platform_of
+from keras_dist.core import scores
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.scores import is_long as are_long
+from keras_dist.core.types import Function, Nested, Size, Tensor
+from keras_dist.model.policy import Policy, active_policy, policy_of
+from keras_dist.model.records import layer_record
+from keras_dist.ops.attention import op
+from keras_dist.ops.attention.formulas import Builder, Cast
+from keras_dist.ops.attention.own_scores import Notes, Recognizer, builder_for, product_of
+from keras_dist.ops.manual.local_tensors import is_local, on_shard
+from keras_dist.ops.remat.recompute import ESCAPE, recomputed
+from keras_dist.runtime.trace import current_trace, tracing
+
+_SHORT = "the plain formula, because the sequence is short"
+
+
+@dataclass
+class _Call:
+    """A known attention layer that is being called."""
+
+    policy: Policy
+    notes: Notes | None
+    """None unless its sequences may be long, and its ops can be read."""
+    has_kernels: bool = False
+    """If so, short sequences are read too."""
+    owners: dict[int, keras.Layer] = field(default_factory=dict)
+    """The layer that took each softmax."""
+
+
+def dot_product_attention(original: Function, /, *args: object, **kwargs: object) -> Tensor:
+    policy, call = active_policy(), current_trace().attention
+    if policy is None:
+        return original(*args, **kwargs)
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    operands = [given[name] for name in ("query", "key", "value", "bias", "mask")]
+    if any(isinstance(x, keras.KerasTensor) for x in operands):
+        return compat.symbolic_attention(**given)
+    query, key, value = map(ops.convert_to_tensor, operands[:3])
+    bias, mask = (x if x is None else ops.convert_to_tensor(x) for x in operands[3:])
+    if len(query.shape) != 4 or len(key.shape) != 4:
+        return original(*args, **kwargs)
+    flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
+    # On an accelerator, Keras would call a kernel whatever the layouts are.
+    mesh, kernels = policy.abstract_mesh, backend().kernels
+    has_kernels = kernels and (platform_of(mesh) != "cpu" or kernels.exist_for(mesh))
+    is_needed = has_kernels or soft_cap is not None
+    is_long = are_long(query.shape[1], key.shape[1])
+    dtype = keras.backend.result_type(*(x.dtype for x in (query, key, value)))
+    # Shapes alone are wanted in a symbolic scope, and some sizes may be unknown there.
+    if compat.in_symbolic_scope() and (is_needed or is_long):
+        return ops.cast(query[..., :1] * 0 + value[:, :1, :1] * 0, dtype)
+    is_known = _knows_sizes([query, key, value, bias, mask], is_long or soft_cap is not None)
+    can_tile = is_known and backend().origins.can_read() and not on_shard()
+    if not is_needed and not (is_long and (can_tile or backend().kernels)):
+        _note_path(_SHORT if not is_long else "the plain formula, because its ops cannot be read")
+        return original(*args, **kwargs)
+    use_kernels = keras.config.is_flash_attention_enabled() is not False if flash is None else flash
+    options = AttentionOptions(bool(given["is_causal"]), soft_cap, use_kernels=bool(use_kernels))
+    if call and call.notes:
+        key, value = (call.notes.without_repeats(x, 2) for x in (key, value))
+        if key.shape[2] != value.shape[2]:
+            key, value = operands[1:3]
+    cast = [ops.cast(x, dtype) for x in (query, key, value)]
+    split = _split(policy, query.shape[0], query.shape[2])
+    result, path, builder = op.dot_product_attention(
+        cast, bias, mask, given["scale"], options, split
+    )
+    _note_path(path)
+    _warn_of_dense_ops(policy, builder)
+    return result
+
+
+def _split(policy: Policy, batch: int, heads: int) -> op.Split:
+    is_whole = not backend().manual.is_in_native_region()
+    axes = (*policy.attention_axes(batch, heads), policy.roles.sequence) if is_whole else None
+    return op.Split(policy.abstract_mesh, axes, policy.strict)
+
+
+def _note_path(path: str) -> None:
+    if path and not compat.in_symbolic_scope() and (layer := _attending_layer()) is not None:
+        layer_record(layer).attention = path
+
+
+def paths_in(model: keras.Layer) -> dict[str, str]:
+    """For each attention layer's path, how its latest trace computed it, and why."""
+    found = {name: layer_record(x).attention for name, x in compat.layers_by_path(model).items()}
+    return {name: path for name, path in found.items() if path}
+
+
+def _knows_sizes(tensors: Sequence[Tensor], is_long: bool) -> bool:
+    is_known = all(x is None or all(isinstance(n, int) for n in x.shape) for x in tensors)
+    if not is_known and not compat.in_symbolic_scope():
+        backend().origins.require_sizes(is_long)
+    return is_known
+
+
+def layer_call(
+    original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
+) -> Nested:
+    policy, outer = policy_of(layer), current_trace().attention
+    if not policy or policy is not active_policy() or registry.find(layer)[1] != registry.ATTENTION:
+        return original(layer, *args, **kwargs)
+    tensors = list(filter(backend().arrays.is_tensor, keras.tree.flatten((args, kwargs))))
+    if not tensors or compat.in_symbolic_scope() or (outer and outer.notes):
+        return original(layer, *args, **kwargs)
+    longest = max(map(_tokens_in, tensors), key=lambda count: count or math.inf)
+    is_long = are_long(longest, longest)
+    kernels = backend().kernels
+    has_kernels = bool(kernels and kernels.exist_for(policy.abstract_mesh))
+    has_kernels = has_kernels and layer.compute_dtype in ("bfloat16", "float16")
+    is_large = is_long or (has_kernels and (longest or 0) ** 2 >= scores.KERNEL_SCORES)
+    is_read = _knows_sizes(tensors, is_long) and is_large and backend().origins.can_read()
+    # Scores that are returned are needed whole, so the tiles would only add work.
+    is_read = is_read and not kwargs.get("return_attention_scores")
+    is_read = is_read and layer.built and not is_local()
+    if is_read and layer_record(layer).lets_tensors_escape:
+        plain_paths.note(layer, "its own scores and masks", ESCAPE)
+        is_read = False
+    call = _Call(policy, Notes() if is_read else None, has_kernels)
+    with tracing(attention=call):
+        if call.notes is None:
+            return original(layer, *args, **kwargs)
+        result = recomputed(
+            backend().origins.readable,
+            lambda *args, **kwargs: original(layer, *args, **kwargs),
+            (args, kwargs),
+            compat.layers_in_order(layer),
+        )
+    for key, (_, held) in call.notes.softmaxes.items():
+        _warn_of_scores(policy, call.owners[key], tuple(held.shape))
+    return result
+
+
+def _tokens_in(x: Tensor) -> Size:
+    """At most. They may be spread over an image's sides, or lie in a cache."""
+    sizes = tuple(x.shape)[1:-1]
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    return math.prod(sizes) if len(sizes) == 2 else max(sizes, default=1)
+
+
+def _reading(x: Tensor) -> _Call | None:
+    call = current_trace().attention
+    return call if call and call.notes and backend().arrays.is_traced(x) else None
+
+
+def _is_large(x: Tensor) -> bool:
+    if len(x.shape) <= 2:
+        return False
+    call, sides = _reading(x), tuple(x.shape)[-2:]
+    return are_long(*sides) or bool(
+        call and call.has_kernels and math.prod(sides) >= scores.KERNEL_SCORES
+    )
+
+
+def einsum(original: Function, /, subscripts: str, *operands: Tensor, **kwargs: object) -> Tensor:
+    return _product(subscripts, operands, original(subscripts, *operands, **kwargs))
+
+
+def matmul(original: Function, x1: Tensor, x2: Tensor) -> Tensor:
+    return _product(None, (x1, x2), original(x1, x2))
+
+
+def _product(equation: str | None, operands: Sequence[Tensor], result: Tensor) -> Tensor:
+    call = _reading(result)
+    if not call or not call.notes or not (product := product_of(equation, operands, result)):
+        return result
+    call.notes.products[id(result)] = product
+    if not call.notes.softmaxes or not _is_large(operands[0]):
+        return result
+    with tracing(attention=None):
+        recognizer = Recognizer(call.notes, product)
+        tiled = recognizer.attention(_split(call.policy, *recognizer.builder.shape[:2]))
+    if recognizer.path:
+        _note_path(recognizer.path)
+    if tiled is None:
+        return result
+    _warn_of_dense_ops(call.policy, recognizer.builder)
+    return tiled
+
+
+def softmax(original: Function, x: Tensor, axis: int = -1) -> Tensor:
+    result, policy = original(x, axis), active_policy()
+    if policy is None or axis not in (-1, len(result.shape) - 1):
+        return result
+    if current_trace().attention and len(result.shape) > 2:
+        unknown = "the plain formula, because it is no attention that we know"
+        _note_path(unknown if _is_large(result) else _SHORT)
+    elif len(result.shape) > 3 and overrides.is_from_keras(
+        getattr(_attending_layer(), "call", None)
+    ):
+        is_square = result.shape[-1] == result.shape[-2]
+        _note_path("the plain formula, because its class is not one that we know" * is_square)
+    if not _is_large(result):
+        return result
+    call, shape, layer = _reading(result), tuple(result.shape), _attending_layer()
+    if call and call.notes:
+        call.notes.softmaxes[id(result)], call.owners[id(result)] = (result, x), layer
+    elif not compat.in_symbolic_scope() and (
+        current_trace().attention or len(shape) > 3 or shape[1] == shape[2]
+    ):
+        _warn_of_scores(policy, layer, shape)  # Any other softmax is likely over classes.
+    return result
+
+
+def repeat(original: Function, x: Tensor, repeats: object, axis: int | None = None) -> Tensor:
+    result = original(x, repeats, axis)
+    if (call := _reading(result)) and call.notes and isinstance(repeats, int) and axis is not None:
+        call.notes.repeats[id(result)] = result, x, axis % len(result.shape)
+    return result
+
+
+def any_or_all(
+    original: Function, x: Tensor, axis: Nested = None, keepdims: bool = False
+) -> Tensor:
+    """Layers look for the rows of their mask that see no key."""
+    call = _reading(x)
+    if not call or not _is_large(x) or axis not in (-1, len(x.shape) - 1):
+        return original(x, axis, keepdims)
+    negated = ops.logical_not if original.__name__ == "all" else Cast("bool")
+    with tracing(attention=None):
+        builder, index = builder_for(tuple(x.shape))
+        flags = builder.apply(negated, builder.read(x, index))
+        found = op.any_in_row(_split(call.policy, *builder.shape[:2]), builder, flags)
+    return ops.reshape(negated(found), (*x.shape[:-1], 1) if keepdims else x.shape[:-1])
+
+
+def rows_that_see(policy: Policy, mask: Tensor) -> Tensor:
+    """`any(mask, -1, keepdims=True)`, in tiles if the mask is large."""
+    origins = backend().origins
+    if not _is_large(mask) or not backend().arrays.is_traced(mask) or on_shard():
+        return mask
+
+    def by_tiles(mask: Tensor) -> list[Tensor]:
+        builder, index = builder_for(tuple(mask.shape))
+        flags = builder.apply(Cast("bool"), builder.read(mask, index))
+        found = op.any_in_row(_split(policy, *builder.shape[:2]), builder, flags)
+        return [ops.reshape(found, (*mask.shape[:-1], 1))]
+
+    return origins.readable(by_tiles, [mask])[0] if isinstance(mask.shape[0], int) else mask
+
+
+def _attending_layer() -> keras.Layer | None:
+    layers = (x for x in compat.open_scope_owners()[::-1] if isinstance(x, keras.Layer))
+    return next((layer for layer in layers if type(layer) is not keras.layers.Softmax), None)
+
+
+def _warn_of_scores(policy: Policy, layer: keras.Layer | None, shape: Sequence[Size]) -> None:
+    rows, columns = (size or 0 for size in shape[-2:])
+    if not are_long(rows, columns):
+        return
+    _warn_once(
+        policy,
+        layer,
+        f"holds {rows} x {columns} scores ({format_bytes(4 * rows * columns)}) for every head and "
+        "example. Use keras.ops.dot_product_attention or one of Keras's attention layers, without "
+        "return_attention_scores, in a compiled step.",
+    )
+
+
+def _warn_of_dense_ops(policy: Policy, builder: Builder | None) -> None:
+    if builder and builder.dense_ops and are_long(*builder.shape[2:]):
+        _warn_once(
+            policy,
+            _attending_layer(),
+            f"holds a mask or bias of {builder.shape[2]} x {builder.shape[3]}, because its op "
+            f"{builder.dense_ops[0]!r} cannot be computed tile by tile. Make it by elementwise ops "
+            "on positions, such as ids[:, :, None] == ids[:, None, :].",
+        )
+
+
+def _warn_once(policy: Policy, layer: keras.Layer | None, fault: str) -> None:
+    if layer is not None:
+        message = f"The attention layer {layer.path or layer.name!r} {fault}"
+        plain_paths.warn_once(layer, "scores", message, policy)
+
+
+def answer_probe(original: Callable[[], bool]) -> bool:
+    """KerasHub's layers ask which devices the process has, which in a dry run are CPUs."""
+    call, asked = current_trace().attention, PROBES[original.__name__]
+    if call is None:
+        return original()
+    return asked == platform_of(call.policy.abstract_mesh)

@@ -1,0 +1,1 @@
+"""Layers of experts: ours, and those of KerasHub."""

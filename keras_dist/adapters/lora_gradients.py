@@ -1,0 +1,82 @@
+"""Gradients for LoRA's factors that do not pass through one of the size of the frozen kernel."""
+
+import re
+import string
+
+import keras
+from keras import ops
+
+from keras_dist import compat
+from keras_dist.adapters import overrides, plain_paths
+from keras_dist.backends import backend
+from keras_dist.core.types import Function, Tensor
+from keras_dist.model.policy import policy_of
+
+
+def is_tuned(layer: keras.Layer, base: keras.Variable) -> bool:
+    """For a layer with adapters: whether only they are trained, under one of our distributions."""
+    return not layer.quantization_mode and policy_of(layer) is not None and not base.trainable
+
+
+def _is_stock(layer: keras.Layer, base: type) -> bool:
+    if policy_of(layer) is None:
+        return False
+    cause = overrides.obstacle(layer, base, "call", is_running=True)
+    plain_paths.note(layer, "LoRA's gradients through the whole kernel", cause)
+    return cause is None
+
+
+def project_to_words(
+    original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False
+) -> Tensor:
+    """As `project`, for a tied `ReversibleEmbedding`."""
+    is_wanted = reverse and layer.lora_enabled and layer.tie_weights
+    is_wanted = is_wanted and _is_stock(layer, keras.layers.ReversibleEmbedding)
+    is_wanted = is_wanted and is_tuned(layer, compat.base_table(layer))
+    if not (
+        is_wanted and backend().arrays.is_tensor(inputs) and backend().arrays.is_traced(inputs)
+    ):
+        return original(layer, inputs, reverse)
+    logits = original(compat.with_table(layer, ops.stop_gradient(layer.embeddings)), inputs, True)
+    x, first, second = (
+        ops.cast(each, logits.dtype)
+        for each in (ops.stop_gradient(inputs), layer.lora_embeddings_a, layer.lora_embeddings_b)
+    )
+    narrow = ops.matmul(x, ops.transpose(second)) * (layer.lora_alpha / layer.lora_rank)
+    update = ops.matmul(narrow, ops.transpose(first))
+    logits, cap = logits + (update - ops.stop_gradient(update)), layer.logit_soft_cap
+    return logits if cap is None else ops.tanh(logits / cap) * cap
+
+
+def project(
+    original: Function, layer: keras.Layer, /, inputs: Tensor, *args: object, **kw: object
+) -> Tensor:
+    """Keras multiplies by the merged kernel. So do we, and add a zero that has the gradients."""
+    base = keras.layers.Dense if isinstance(layer, keras.layers.Dense) else keras.layers.EinsumDense
+    is_wanted = layer.lora_enabled and _is_stock(layer, base)
+    is_wanted = is_wanted and is_tuned(layer, compat.base_kernel(layer))
+    equations = is_wanted and backend().arrays.is_traced(inputs) and _factored(layer)
+    if not equations or not backend().arrays.is_tensor(inputs):
+        return original(layer, inputs, *args, **kw)
+
+    def activation(product: Tensor) -> Tensor:
+        first, second = (
+            ops.cast(x, product.dtype) for x in (layer.lora_kernel_a, layer.lora_kernel_b)
+        )
+        narrow = ops.einsum(equations[0], ops.cast(ops.stop_gradient(inputs), product.dtype), first)
+        update = ops.einsum(equations[1], narrow, second) * (layer.lora_alpha / layer.lora_rank)
+        product += update - ops.stop_gradient(update)
+        return layer.activation(product) if layer.activation else product
+
+    twin = compat.with_kernel(layer, ops.stop_gradient(layer.kernel), activation)
+    return original(twin, inputs, *args, **kw)
+
+
+def _factored(layer: keras.Layer) -> tuple[str, str] | None:
+    """The einsums with the two factors, if the kernel's last dimension is only the output's."""
+    equation = getattr(layer, "equation", "...a,ab->...b")
+    inputs, kernel, output = re.split(",|->", equation)
+    last, rank = kernel[-1], next(x for x in string.ascii_letters if x not in equation)
+    if last in inputs or last not in output:
+        return None
+    return equation.replace(last, rank), f"{output.replace(last, rank)},{rank}{last}->{output}"

@@ -1,1 +1,0 @@
-"""Reading JSON that people edit, and writing a file atomically."""

@@ -1,0 +1,1 @@
+"""Sharded attention, losses, experts, lookups and rematerialization, as functions of tensors."""

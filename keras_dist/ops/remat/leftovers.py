@@ -1,0 +1,67 @@
+"""The traced tensors that code leaves behind: in attributes, in containers and on other objects."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_dist.backends import backend
+from keras_dist.core.types import Tensor
+
+_NEVER_ENTERED = (str, int, float, type(None), type, ModuleType, FunctionType, MethodType)
+_LIBRARIES = ("keras", "keras_dist", "jax", "jaxlib", "tensorflow", "numpy", "logging")
+"""Their objects, but for layers and containers, hold nothing that a user's code has left."""
+
+
+class Place(NamedTuple):
+    """An item of a list or dict. It is a traced tensor, or a tuple with some."""
+
+    holder: Any
+    key: Hashable
+    value: Any
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(filter(backend().arrays.is_traced, _items_of(self.value)))
+
+    def refill(self, tensors: Iterator[Tensor]) -> None:
+        """Past Keras's tracking of containers, which has seen the first value."""
+        kind: Any = next(kind for kind in (dict, list, deque) if isinstance(self.holder, kind))
+        kind.__setitem__(self.holder, self.key, _rebuilt(self.value, tensors))
+
+
+def places_in(roots: Sequence[object]) -> dict[tuple[int, Hashable], Place]:
+    found, seen, pending = {}, set(), list(roots)
+    while pending:
+        own = pending.pop()
+        if id(own) in seen or isinstance(own, _NEVER_ENTERED):
+            continue
+        seen.add(id(own))
+        if isinstance(own, dict | list | deque):
+            for key, value in own.items() if isinstance(own, dict) else enumerate(own):
+                if (place := Place(own, key, value)).tensors:
+                    found[id(own), key] = place
+                pending.append(value)
+        elif isinstance(own, tuple):
+            pending += own
+        elif isinstance(own, keras.Layer) or _package_of(own) not in _LIBRARIES:
+            pending.append(getattr(own, "__dict__", None))
+    return found
+
+
+def _package_of(x: object) -> str:
+    return type(x).__module__.partition(".")[0]
+
+
+def _items_of(value: object) -> Iterator[object]:
+    for item in value if isinstance(value, tuple) else ():
+        yield from _items_of(item)
+    yield value
+
+
+def _rebuilt(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if not isinstance(value, tuple):
+        return next(tensors) if backend().arrays.is_traced(value) else value
+    return tuple.__new__(type(value), [_rebuilt(item, tensors) for item in value])

@@ -1,1 +1,0 @@
-"""The techniques that change how a step computes, one in each module."""

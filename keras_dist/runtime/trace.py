@@ -1,0 +1,73 @@
+"""The context that all interceptors share while a model's code is traced or run.
+
+Keras's code lies between any two of our patches and passes nothing of ours along. So an outer patch
+puts here what the inner ones need, for the length of a `with` block and in its own thread.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from keras_dist.core.types import Function, Json, Nested, Tensor
+from keras_dist.runtime.scoped import Scoped
+
+
+class Trace(NamedTuple):
+    """A field of type `Any` holds a class of the module that its docstring names."""
+
+    is_export: bool = False
+    """Whether layers ignore their distribution, because the result must run without a mesh."""
+    marks_outputs: bool = False
+    """Whether layers' outputs are named for the planner, in place of being laid out."""
+    labels_ops: bool = False
+    """Whether each op gets its layer's path, so that a message can name that layer."""
+    allows_uneven_shards: bool = False
+    """Whether JAX may shard unevenly. It refuses that in results, so they must be laid out anew."""
+    batch: Nested = None
+    """The batch, if the trace leaves its sizes open but serves no other shapes."""
+    may_be_long: bool | None = None
+    """Whether open sizes may stand for a long sequence. None if no other trace can be made."""
+    size_errors: list[Exception] | None = None
+    """Collects each `UnknownSizeError`, since Keras wraps errors and so hides their type."""
+    jit_options: Json = None
+    """The compiler's options for a function that KerasHub is about to give to `jax.jit`."""
+    gpu: Any = None
+    """The GPU that JAX's checks before a cuDNN call are about (`backends.jax.gpus`)."""
+    shard: Any = None
+    """Set while code runs on one device's shards in a manual region (`ops.manual`)."""
+    exchanged_axes: set[str] | None = None
+    """Collects the axes of a region's collectives, where JAX does not track what varies."""
+    attention: Any = None
+    """The call of a registered attention layer that is under way (`adapters.attention`)."""
+    experts: Any = None
+    """The block of experts that is being called, and its registry entry (`adapters.experts`)."""
+    fused_loss: Any = None
+    """The state of the step's fused loss (`training.fused_loss`)."""
+    remat: Any = None
+    """The blocks that the step rematerializes (`training.remat`)."""
+    side_results: list[Tensor] | None = None
+    """Collects tensors for the step's metrics. A rematerialized block hands its own on."""
+    inner_traces: dict[str, Any] | None = None
+    """Collects the layers that get a trace of their own, by the name of that trace."""
+    receive_gradients: Function | None = None
+    """Gets what the model's `train_step` gives to an optimizer (`training.stages`)."""
+
+
+_current = Scoped(Trace())
+current_trace = _current.get
+
+
+@contextlib.contextmanager
+def tracing(**changes: Any) -> Iterator[None]:
+    """Changes some fields of the current trace for the length of a `with` block."""
+    with _current.set(_current.get()._replace(**changes)):
+        yield
+
+
+class UnknownSizeError(ValueError):
+    """A manual region, the fused loss or long attention is traced with a size left open."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (errors := current_trace().size_errors) is not None:
+            errors.append(self)

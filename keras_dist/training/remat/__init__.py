@@ -1,0 +1,1 @@
+"""Choosing the blocks of a model that a train step rematerializes."""
