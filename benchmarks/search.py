@@ -22,20 +22,20 @@ def _ranking(name):
         return job.build(keras.optimizers.AdamW())
 
     ranking = Ranking(build, lambda _: (*job.batch, None), kd.gpu_devices("h100-8"), None)
-    return ranking.ways, build, job.batch
+    return ranking.configurations, build, job.batch
 
 
 def compiled(name):
     """Every mesh, with every setting of remat."""
     import keras_dist as kd
 
-    (ways, build, batch), steps, errors = _ranking(name), [], []
-    for way in ways:
-        report = kd.dry_run(build, *batch, distribution=way.distribution, verbose=False)
+    (found, build, batch), steps, errors = _ranking(name), [], []
+    for each in found:
+        report = kd.dry_run(build, *batch, distribution=each.distribution, verbose=False)
         steps.append(report.step_seconds if report.fits else float("inf"))
-        errors.append(way.predicted_peak_bytes / report.peak_bytes - 1)
+        errors.append(each.predicted_peak_bytes / report.peak_bytes - 1)
     return [
-        ways[0].mesh,
+        found[0].mesh,
         f"{steps[0] / min(steps):.3f}",
         f"{errors[0]:+.0%}",
         f"{min(errors):+.0%} to {max(errors):+.0%}",
@@ -45,8 +45,8 @@ def compiled(name):
 
 def ranked(name):
     start = time.perf_counter()
-    ways = _ranking(name)[0]
-    return [f"{time.perf_counter() - start:.1f}", len(ways), ways[0].mesh, ways[0].remat]
+    found = _ranking(name)[0]
+    return [f"{time.perf_counter() - start:.1f}", len(found), found[0].mesh, found[0].remat]
 
 
 def timed(name):
@@ -58,13 +58,13 @@ def timed(name):
     from benchmarks import models
 
     _, x, y = getattr(models, name)()
-    ways = kd.search(lambda: getattr(models, name)()[0], x, y, devices=kd.list_devices())
-    ways, steps = [way for way in ways if way.remat is None], []
-    for way in ways:
-        keras.distribution.set_distribution(way.distribution)
+    found = kd.search(lambda: getattr(models, name)()[0], x, y, devices=kd.list_devices())
+    found, steps = [each for each in found if each.remat is None], []
+    for each in found:
+        keras.distribution.set_distribution(each.distribution)
         steps.append(measure.time_fit(getattr(models, name)()[0], x, y)["step"])
-    agreement = statistics.correlation(range(len(ways)), [sorted(steps).index(x) for x in steps])
-    return [len(ways), ways[0].mesh, f"{steps[0] / min(steps):.2f}", f"{agreement:.2f}"]
+    agreement = statistics.correlation(range(len(found)), [sorted(steps).index(x) for x in steps])
+    return [len(found), found[0].mesh, f"{steps[0] / min(steps):.2f}", f"{agreement:.2f}"]
 
 
 TABLES = {
@@ -72,7 +72,7 @@ TABLES = {
         MODELS,
         ["Winner", "Its step over the best", "Error of its peak", "Of all", "Within 15%"],
     ),
-    ranked: (["8B"], ["Seconds, imports included", "Ways", "Winner", "Remat"]),
+    ranked: (["8B"], ["Seconds, imports included", "Configurations", "Winner", "Remat"]),
     timed: (["mlp", "transformer"], ["Meshes", "Winner", "Over the fastest", "Rank correlation"]),
 }
 

@@ -94,7 +94,7 @@ def test_search_from_a_shell(tmp_path):
     (tmp_path / "my_model.py").write_text(snippets("python", ROOT / "docs/dry-runs.md")[0])
     found = json.loads(shell(f"{command(SEARCH)} --json", tmp_path))
     assert found["fits"] and found["ways"][0]["report"]["compiled_for"] == "h100"
-    assert {way["across"]["fsdp"] for way in found["ways"]} == {1, 2}
+    assert {each["across"]["fsdp"] for each in found["ways"]} == {1, 2}
     printed = shell(f"{command(SEARCH)} --memory-limit 100KiB; test $? = 1", tmp_path)
     assert re.search(r"Nothing fits\. About [\d,]+ devices would", printed)
 

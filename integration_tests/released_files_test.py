@@ -54,6 +54,7 @@ def test_pickled_meshes_and_distributions(commit, mesh):
     assert (type(stored["hybrid"]), stored["hybrid"]) == (kd.HybridMesh, mesh)
     assert type(stored["warning"]) is kd.LayoutWarning
     for distribution in stored["distributions"]:
+        assert distribution.abstract_mesh in {mesh.abstract_mesh}
         with pickle.loads(pickle.dumps(distribution)).scope(), distribution.scope():
             model = pickles.build()
         model.fit(pickles.X, pickles.X, verbose=0)

@@ -1,1 +1,1 @@
-"""What we know of the layers of Keras and KerasHub, and how their calls reach `ops`."""
+"""Adapters that route the calls of Keras and KerasHub layers to the sharded `ops`."""

@@ -1,4 +1,4 @@
-"""An argmax over many classes that moves a few bytes for each row, however they are split."""
+"""An argmax over sharded classes that communicates only a few bytes for each row."""
 
 from typing import Any
 
@@ -15,13 +15,11 @@ _MANY_CLASSES = 64
 
 
 def argmax(original: Function, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
-    """Partitioners gather an argmax's dimension, and reduce a maximum or minimum in place."""
+    """Computes argmax from a max and a min, which partitioners reduce without an all-gather."""
     is_last = backend().arrays.is_traced(x) and axis is not None and axis in (-1, len(x.shape) - 1)
     classes = x.shape[-1] if is_last and len(x.shape) > 1 else None
-    policy = active_policy()
-    if policy is None or not isinstance(classes, int) or classes < _MANY_CLASSES:
-        return original(x, axis, keepdims)
-    if "float" not in ops.dtype(x):
+    policy, has_many = active_policy(), isinstance(classes, int) and classes >= _MANY_CLASSES
+    if policy is None or not has_many or "float" not in ops.dtype(x):
         return original(x, axis, keepdims)
     x = ops.stop_gradient(x)
     traits = backend().traits

@@ -1,5 +1,6 @@
-"""Sending attention, also that of layers which would compute it themselves, to the sharded op."""
+"""Routes `dot_product_attention`, and attention that layers write out, to the sharded op."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -9,8 +10,9 @@ import keras
 from keras import ops
 
 from keras_dist import compat
-from keras_dist.adapters import overrides, plain_paths, registry
+from keras_dist.adapters import plain_paths, registry
 from keras_dist.adapters.hub_models import PROBES
+from keras_dist.adapters.overrides import is_from_keras
 from keras_dist.backends import backend
 from keras_dist.backends.kernels import AttentionOptions
 from keras_dist.cluster.topology import platform_of
@@ -32,15 +34,15 @@ _SHORT = "the plain formula, because the sequence is short"
 
 @dataclass
 class _Call:
-    """A known attention layer that is being called."""
+    """The state of one call of a registered attention layer."""
 
     policy: Policy
     notes: Notes | None
-    """None unless its sequences may be long, and its ops can be read."""
+    """The ops traced so far. None if the call is not being searched for attention."""
     has_kernels: bool = False
-    """If so, short sequences are read too."""
+    """Whether fused kernels apply, which makes shorter sequences worth recognizing too."""
     owners: dict[int, keras.Layer] = field(default_factory=dict)
-    """The layer that took each softmax."""
+    """The layer that computed each softmax, by the id of its result."""
 
 
 def dot_product_attention(original: Function, /, *args: object, **kwargs: object) -> Tensor:
@@ -64,7 +66,7 @@ def dot_product_attention(original: Function, /, *args: object, **kwargs: object
     is_needed = has_kernels or soft_cap is not None
     is_long = are_long(query.shape[1], key.shape[1])
     dtype = keras.backend.result_type(*(x.dtype for x in (query, key, value)))
-    # Shapes alone are wanted in a symbolic scope, and some sizes may be unknown there.
+    # A symbolic scope needs only shapes, and some sizes may be unknown there.
     if compat.in_symbolic_scope() and (is_needed or is_long):
         return ops.cast(query[..., :1] * 0 + value[:, :1, :1] * 0, dtype)
     is_known = _knows_sizes([query, key, value, bias, mask], is_long or soft_cap is not None)
@@ -100,7 +102,7 @@ def _note_path(path: str) -> None:
 
 
 def paths_in(model: keras.Layer) -> dict[str, str]:
-    """For each attention layer's path, how its latest trace computed it, and why."""
+    """Returns, by layer path, which attention implementation the latest trace used, and why."""
     found = {name: layer_record(x).attention for name, x in compat.layers_by_path(model).items()}
     return {name: path for name, path in found.items() if path}
 
@@ -138,19 +140,15 @@ def layer_call(
     with tracing(attention=call):
         if call.notes is None:
             return original(layer, *args, **kwargs)
-        result = recomputed(
-            backend().origins.readable,
-            lambda *args, **kwargs: original(layer, *args, **kwargs),
-            (args, kwargs),
-            compat.layers_in_order(layer),
-        )
+        run, layers = functools.partial(original, layer), compat.layers_in_order(layer)
+        result = recomputed(backend().origins.readable, run, (args, kwargs), layers)
     for key, (_, held) in call.notes.softmaxes.items():
         _warn_of_scores(policy, call.owners[key], tuple(held.shape))
     return result
 
 
 def _tokens_in(x: Tensor) -> Size:
-    """At most. They may be spread over an image's sides, or lie in a cache."""
+    """Returns an upper bound on the tokens in `x`, which may be an image or a key-value cache."""
     sizes = tuple(x.shape)[1:-1]
     if not all(isinstance(size, int) for size in sizes):
         return None
@@ -166,9 +164,8 @@ def _is_large(x: Tensor) -> bool:
     if len(x.shape) <= 2:
         return False
     call, sides = _reading(x), tuple(x.shape)[-2:]
-    return are_long(*sides) or bool(
-        call and call.has_kernels and math.prod(sides) >= scores.KERNEL_SCORES
-    )
+    has_kernels = call is not None and call.has_kernels
+    return are_long(*sides) or (has_kernels and math.prod(sides) >= scores.KERNEL_SCORES)
 
 
 def einsum(original: Function, /, subscripts: str, *operands: Tensor, **kwargs: object) -> Tensor:
@@ -204,19 +201,16 @@ def softmax(original: Function, x: Tensor, axis: int = -1) -> Tensor:
     if current_trace().attention and len(result.shape) > 2:
         unknown = "the plain formula, because it is no attention that we know"
         _note_path(unknown if _is_large(result) else _SHORT)
-    elif len(result.shape) > 3 and overrides.is_from_keras(
-        getattr(_attending_layer(), "call", None)
-    ):
+    elif len(result.shape) > 3 and is_from_keras(getattr(_attending_layer(), "call", None)):
         is_square = result.shape[-1] == result.shape[-2]
         _note_path("the plain formula, because its class is not one that we know" * is_square)
     if not _is_large(result):
         return result
     call, shape, layer = _reading(result), tuple(result.shape), _attending_layer()
+    is_attention = current_trace().attention or len(shape) > 3 or shape[1] == shape[2]
     if call and call.notes:
         call.notes.softmaxes[id(result)], call.owners[id(result)] = (result, x), layer
-    elif not compat.in_symbolic_scope() and (
-        current_trace().attention or len(shape) > 3 or shape[1] == shape[2]
-    ):
+    elif is_attention and not compat.in_symbolic_scope():
         _warn_of_scores(policy, layer, shape)  # Any other softmax is likely over classes.
     return result
 
@@ -231,31 +225,32 @@ def repeat(original: Function, x: Tensor, repeats: object, axis: int | None = No
 def any_or_all(
     original: Function, x: Tensor, axis: Nested = None, keepdims: bool = False
 ) -> Tensor:
-    """Layers look for the rows of their mask that see no key."""
+    """Reduces a large mask's rows in tiles. Layers do this to find fully masked rows."""
     call = _reading(x)
     if not call or not _is_large(x) or axis not in (-1, len(x.shape) - 1):
         return original(x, axis, keepdims)
     negated = ops.logical_not if original.__name__ == "all" else Cast("bool")
     with tracing(attention=None):
-        builder, index = builder_for(tuple(x.shape))
-        flags = builder.apply(negated, builder.read(x, index))
-        found = op.any_in_row(_split(call.policy, *builder.shape[:2]), builder, flags)
+        found = _any_in_row(call.policy, x, negated)
     return ops.reshape(negated(found), (*x.shape[:-1], 1) if keepdims else x.shape[:-1])
 
 
 def rows_that_see(policy: Policy, mask: Tensor) -> Tensor:
-    """`any(mask, -1, keepdims=True)`, in tiles if the mask is large."""
-    origins = backend().origins
+    """Returns `any(mask, -1, keepdims=True)` from tiles for a large mask, and else `mask`."""
     if not _is_large(mask) or not backend().arrays.is_traced(mask) or on_shard():
         return mask
 
     def by_tiles(mask: Tensor) -> list[Tensor]:
-        builder, index = builder_for(tuple(mask.shape))
-        flags = builder.apply(Cast("bool"), builder.read(mask, index))
-        found = op.any_in_row(_split(policy, *builder.shape[:2]), builder, flags)
-        return [ops.reshape(found, (*mask.shape[:-1], 1))]
+        return [ops.reshape(_any_in_row(policy, mask, Cast("bool")), (*mask.shape[:-1], 1))]
 
-    return origins.readable(by_tiles, [mask])[0] if isinstance(mask.shape[0], int) else mask
+    is_known = isinstance(mask.shape[0], int)
+    return backend().origins.readable(by_tiles, [mask])[0] if is_known else mask
+
+
+def _any_in_row(policy: Policy, x: Tensor, to_flags: Function) -> Tensor:
+    builder, index = builder_for(tuple(x.shape))
+    flags = builder.apply(to_flags, builder.read(x, index))
+    return op.any_in_row(_split(policy, *builder.shape[:2]), builder, flags)
 
 
 def _attending_layer() -> keras.Layer | None:
@@ -265,26 +260,23 @@ def _attending_layer() -> keras.Layer | None:
 
 def _warn_of_scores(policy: Policy, layer: keras.Layer | None, shape: Sequence[Size]) -> None:
     rows, columns = (size or 0 for size in shape[-2:])
-    if not are_long(rows, columns):
-        return
-    _warn_once(
-        policy,
-        layer,
-        f"holds {rows} x {columns} scores ({format_bytes(4 * rows * columns)}) for every head and "
-        "example. Use keras.ops.dot_product_attention or one of Keras's attention layers, without "
-        "return_attention_scores, in a compiled step.",
-    )
+    if are_long(rows, columns):
+        fault = (
+            f"holds {rows} x {columns} scores ({format_bytes(4 * rows * columns)}) for every head "
+            "and example. Use keras.ops.dot_product_attention or one of Keras's attention layers, "
+            "without return_attention_scores, in a compiled step."
+        )
+        _warn_once(policy, layer, fault)
 
 
 def _warn_of_dense_ops(policy: Policy, builder: Builder | None) -> None:
     if builder and builder.dense_ops and are_long(*builder.shape[2:]):
-        _warn_once(
-            policy,
-            _attending_layer(),
+        fault = (
             f"holds a mask or bias of {builder.shape[2]} x {builder.shape[3]}, because its op "
             f"{builder.dense_ops[0]!r} cannot be computed tile by tile. Make it by elementwise ops "
-            "on positions, such as ids[:, :, None] == ids[:, None, :].",
+            "on positions, such as ids[:, :, None] == ids[:, None, :]."
         )
+        _warn_once(policy, _attending_layer(), fault)
 
 
 def _warn_once(policy: Policy, layer: keras.Layer | None, fault: str) -> None:
@@ -294,7 +286,7 @@ def _warn_once(policy: Policy, layer: keras.Layer | None, fault: str) -> None:
 
 
 def answer_probe(original: Callable[[], bool]) -> bool:
-    """KerasHub's layers ask which devices the process has, which in a dry run are CPUs."""
+    """Answers KerasHub's platform checks for the mesh, since a dry run has only CPUs."""
     call, asked = current_trace().attention, PROBES[original.__name__]
     if call is None:
         return original()

@@ -1,4 +1,4 @@
-"""Sends an `Embedding`'s lookups to `ops.lookup`, and keeps LoRA's factors out of its table."""
+"""Routes `Embedding` lookups to `ops.lookup`, without merging LoRA's factors into the table."""
 
 import math
 
@@ -16,7 +16,7 @@ from keras_dist.ops.lookup import lookup
 from keras_dist.ops.manual.local_tensors import is_local, on_shard
 
 FEWEST_ELEMENTS = 2**24
-"""A smaller table costs little to gather, unless few of its rows are asked for."""
+"""The size from which a table counts as large. A smaller one is cheap to all-gather."""
 _ROWS_WORTH_A_TRACE = 4096
 
 
@@ -26,10 +26,8 @@ def is_large_table(info: VariableInfo) -> bool:
 
 
 def embed(original: Function, layer: keras.Layer, /, inputs: Tensor) -> Tensor:
-    arrays, is_plain = backend().arrays, not layer.quantization_mode and not on_shard()
-    if not (
-        is_plain and policy_of(layer) and arrays.is_tensor(inputs) and arrays.is_traced(inputs)
-    ):
+    is_traced = backend().arrays.is_tensor(inputs) and backend().arrays.is_traced(inputs)
+    if layer.quantization_mode or on_shard() or not policy_of(layer) or not is_traced:
         return original(layer, inputs)
     cause = overrides.obstacle(layer, keras.layers.Embedding, "call", is_running=True)
     plain_paths.note(layer, "a lookup in the whole table", cause)
@@ -49,14 +47,10 @@ def embed(original: Function, layer: keras.Layer, /, inputs: Tensor) -> Tensor:
 
 
 def _from_shards(table: keras.Variable, ids: Tensor, dtype: str) -> Tensor | None:
-    """Returns None where the partitioner does as well by itself."""
+    """Looks `ids` up in the table's shards. Returns None if the partitioner does as well alone."""
     policy, shape = active_policy(), tuple(ids.shape)
-    if (
-        not policy
-        or not (stored := stored_spec(table, policy))
-        or compat.in_symbolic_scope()
-        or is_local()
-    ):
+    stored = policy and stored_spec(table, policy)
+    if not policy or not stored or compat.in_symbolic_scope() or is_local():
         return None
     mesh, roles = policy.abstract_mesh, policy.roles
     by_rows, by_columns = mesh.without_unit_axes(stored)

@@ -1,4 +1,4 @@
-"""Finds the functions of KerasHub that the patch table wraps, among those that are imported."""
+"""Finds the KerasHub functions that the patch table wraps, in the modules imported so far."""
 
 import sys
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def generating_classes(method: str) -> Iterator[tuple[type, str]]:
 
 
 def model_methods(*names: str) -> Iterator[tuple[type, str]]:
-    """Yields each class of models in which KerasHub itself defines one of these methods."""
+    """Yields (model class, name) for each of these methods that Keras or KerasHub defines."""
     for kind in _model_classes():
         yield from ((kind, name) for name in names if is_from_keras(vars(kind).get(name)))
 

@@ -1,4 +1,4 @@
-"""Gradients for LoRA's factors that do not pass through one of the size of the frozen kernel."""
+"""Computes LoRA's gradients without materializing a gradient as large as the frozen kernel."""
 
 import re
 import string
@@ -14,7 +14,7 @@ from keras_dist.model.policy import policy_of
 
 
 def is_tuned(layer: keras.Layer, base: keras.Variable) -> bool:
-    """For a layer with adapters: whether only they are trained, under one of our distributions."""
+    """Whether a LoRA layer is unquantized, has `base` frozen and is under our distribution."""
     return not layer.quantization_mode and policy_of(layer) is not None and not base.trainable
 
 
@@ -29,19 +29,16 @@ def _is_stock(layer: keras.Layer, base: type) -> bool:
 def project_to_words(
     original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False
 ) -> Tensor:
-    """As `project`, for a tied `ReversibleEmbedding`."""
+    """Computes a tied `ReversibleEmbedding`'s logits, with low-rank gradients for LoRA."""
     is_wanted = reverse and layer.lora_enabled and layer.tie_weights
     is_wanted = is_wanted and _is_stock(layer, keras.layers.ReversibleEmbedding)
     is_wanted = is_wanted and is_tuned(layer, compat.base_table(layer))
-    if not (
-        is_wanted and backend().arrays.is_tensor(inputs) and backend().arrays.is_traced(inputs)
-    ):
+    arrays = backend().arrays
+    if not (is_wanted and arrays.is_tensor(inputs) and arrays.is_traced(inputs)):
         return original(layer, inputs, reverse)
     logits = original(compat.with_table(layer, ops.stop_gradient(layer.embeddings)), inputs, True)
-    x, first, second = (
-        ops.cast(each, logits.dtype)
-        for each in (ops.stop_gradient(inputs), layer.lora_embeddings_a, layer.lora_embeddings_b)
-    )
+    operands = ops.stop_gradient(inputs), layer.lora_embeddings_a, layer.lora_embeddings_b
+    x, first, second = (ops.cast(each, logits.dtype) for each in operands)
     narrow = ops.matmul(x, ops.transpose(second)) * (layer.lora_alpha / layer.lora_rank)
     update = ops.matmul(narrow, ops.transpose(first))
     logits, cap = logits + (update - ops.stop_gradient(update)), layer.logit_soft_cap
@@ -51,7 +48,7 @@ def project_to_words(
 def project(
     original: Function, layer: keras.Layer, /, inputs: Tensor, *args: object, **kw: object
 ) -> Tensor:
-    """Keras multiplies by the merged kernel. So do we, and add a zero that has the gradients."""
+    """Runs a dense layer on its merged kernel, and adds a zero that carries LoRA's gradients."""
     base = keras.layers.Dense if isinstance(layer, keras.layers.Dense) else keras.layers.EinsumDense
     is_wanted = layer.lora_enabled and _is_stock(layer, base)
     is_wanted = is_wanted and is_tuned(layer, compat.base_kernel(layer))
@@ -60,9 +57,8 @@ def project(
         return original(layer, inputs, *args, **kw)
 
     def activation(product: Tensor) -> Tensor:
-        first, second = (
-            ops.cast(x, product.dtype) for x in (layer.lora_kernel_a, layer.lora_kernel_b)
-        )
+        first = ops.cast(layer.lora_kernel_a, product.dtype)
+        second = ops.cast(layer.lora_kernel_b, product.dtype)
         narrow = ops.einsum(equations[0], ops.cast(ops.stop_gradient(inputs), product.dtype), first)
         update = ops.einsum(equations[1], narrow, second) * (layer.lora_alpha / layer.lora_rank)
         product += update - ops.stop_gradient(update)
@@ -73,7 +69,7 @@ def project(
 
 
 def _factored(layer: keras.Layer) -> tuple[str, str] | None:
-    """The einsums with the two factors, if the kernel's last dimension is only the output's."""
+    """Returns the einsums for LoRA's two factors, if the kernel's last axis is output-only."""
     equation = getattr(layer, "equation", "...a,ab->...b")
     inputs, kernel, output = re.split(",|->", equation)
     last, rank = kernel[-1], next(x for x in string.ascii_letters if x not in equation)

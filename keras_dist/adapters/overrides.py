@@ -1,6 +1,6 @@
-"""Whether a layer's code is still its class's own, so that we may stand in for a part of it.
+"""Detects user overrides that make it unsafe to replace part of a layer's method.
 
-What a method relies on is read from its code: the names in it, and in whatever those lead to.
+A method's dependencies are the names in its code, followed transitively.
 """
 
 import functools
@@ -20,7 +20,7 @@ _LIBRARIES = ("keras", "keras_hub")
 
 
 def obstacle(layer: object, base: type, method: str, *, is_running: bool = False) -> str | None:
-    """Why `base`'s method may do something else here. If it `is_running`, it is itself no cause."""
+    """Returns why `base.method` may act differently on `layer`. `is_running` exempts `method`."""
     names = relied_on(base, method) - {method} if is_running else relied_on(base, method)
     subclasses = [kind for kind in type(layer).__mro__ if kind not in base.__mro__]
     for name in sorted(names):
@@ -49,16 +49,15 @@ def relied_on(base: type, method: str) -> frozenset[str]:
 
 
 def is_from_keras(function: object) -> bool:
-    """By where its code is, since a wrapper may take another function's name and module."""
+    """Whether Keras or KerasHub defines `function`, by its file: a wrapper can fake its module."""
     code = getattr(unwrapped(function), "__code__", None)
     files = (sys.modules[name].__file__ or "" for name in _LIBRARIES if name in sys.modules)
-    return code is not None and code.co_filename.startswith(
-        tuple(os.path.dirname(file) + os.sep for file in files)
-    )
+    folders = tuple(os.path.dirname(file) + os.sep for file in files)
+    return code is not None and code.co_filename.startswith(folders)
 
 
 def is_stock(operation: keras.Operation) -> bool:
-    """Whether calling it runs nothing but the code of Keras or KerasHub."""
+    """Whether calling the operation runs only Keras's or KerasHub's code."""
     kind = type(operation)
     given = (x for name, x in vars(operation).items() if callable(x) and name != "build")
     return (
@@ -78,5 +77,5 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names_in(inner)
-        elif isinstance(inner, str) and inner.isidentifier():  # As for `getattr`.
+        elif isinstance(inner, str) and inner.isidentifier():  # May be a `getattr` name.
             yield inner

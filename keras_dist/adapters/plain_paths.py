@@ -1,4 +1,4 @@
-"""Records the layers that run Keras's own code where we have a leaner path, for the summary."""
+"""Records, for the summary, which layers fall back to Keras's own code, and why."""
 
 import keras
 
@@ -9,7 +9,7 @@ from keras_dist.runtime.reporting import report
 
 
 def note(layer: keras.Layer, what: str, why: str | None) -> None:
-    """Notes that the layer computes `what`, and why. With no reason, it drops such a note."""
+    """Records that the layer falls back to `what`, or clears that record if `why` is None."""
     if why is None:
         layer_record(layer).plain_paths.pop(what, None)
     else:

@@ -1,4 +1,4 @@
-"""A gradient for a quantized `ReversibleEmbedding`, where Keras's ends at the rounded input."""
+"""A straight-through gradient for a quantized `ReversibleEmbedding`, which rounds its input."""
 
 import keras
 from keras import ops
@@ -12,18 +12,15 @@ from keras_dist.model.policy import policy_of
 def past_rounding(
     original: Function, layer: keras.Layer, /, inputs: Tensor, reverse: bool = False, **kw: object
 ) -> Tensor:
-    """Keras's own logits, with the gradient that they would have without the rounding."""
+    """Returns Keras's own logits, with the gradient that they would have without the rounding."""
     is_rounded = reverse and getattr(layer, "inputs_quantizer", None)
     if not is_rounded or not backend().arrays.is_tensor(inputs) or policy_of(layer) is None:
         return original(layer, inputs, reverse=reverse, **kw)
     rounded = ops.stop_gradient(original(layer, inputs, reverse=True, **kw))
     smooth = original(compat.twin_of(layer, inputs_quantizer=None), inputs, reverse=True, **kw)
-    return _with_gradient_of(rounded, ops.cast(smooth, rounded.dtype))
 
-
-def _with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
     @ops.custom_gradient
-    def attach(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
+    def straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
         return value, lambda upstream: (None, upstream)
 
-    return attach(value, surrogate)
+    return straight_through(rounded, ops.cast(smooth, rounded.dtype))

@@ -1,4 +1,4 @@
-"""All that knows one framework, behind one protocol. Only the backend in use is imported."""
+"""Framework-specific code, behind one protocol. Only the backend in use is imported."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ from keras_dist.backends.protocol import Backend
 
 @functools.cache
 def backend() -> Backend:
-    """The folder that has the name of Keras's backend."""
+    """Returns our implementation for Keras's current backend."""
     import keras  # noqa: PLC0415  The launcher uses this package without Keras.
 
     name = keras.backend.backend()

@@ -1,7 +1,7 @@
-"""The optional part of a backend: reading the program that a step has traced.
+"""The optional part of a backend: reading a step's traced program.
 
-The methods' bodies are those of a backend that runs op by op. It shards and trains, but has no
-planner, no fused loss, no rematerialization of ours, and no reading of a layer's own attention.
+The default methods suit an eager backend. It shards and trains, but has no planner, fused loss or
+rematerialization, and cannot read a layer's own attention.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Tracer(Protocol):
         raise ValueError(_NO_TRACE)
 
     def mark_output(self, x: Tensor, key: str) -> Tensor:
-        """Gives a traced tensor the name under which `read_step` lists it."""
+        """Names a traced tensor, so that `read_step` lists it among the graph's outputs."""
         return x
 
     def apply_plan(
@@ -59,7 +59,7 @@ class Tracer(Protocol):
         mesh: Mesh,
         plan_for: Callable[[object, Nested], Mapping[Site, Constraints]],
     ) -> Function:
-        """Holds single ops to the constraints that `plan_for` gives for an outline and a batch."""
+        """Adds to `step` the sharding constraints from `plan_for(outline, batch)`."""
         return step
 
     def simplify(self, step: Function, makes_loops: bool) -> Function:
@@ -67,7 +67,7 @@ class Tracer(Protocol):
         return step
 
     def labelled(self, label: str) -> AbstractContextManager[object]:
-        """Notes what is being traced, such as a layer, so that messages about ops can name it."""
+        """Labels the ops traced in this scope, such as a layer's, for use in messages."""
         return contextlib.nullcontext()
 
 
@@ -83,7 +83,7 @@ class Origins(Protocol):
         return function(*tensors)
 
     def origin_of(self, x: Tensor) -> Origin | None:
-        """Returns the op that made `x`, if that is in this trace. Asking may add dead code."""
+        """Returns the op that made `x`, if it is in this trace. May add dead code to the trace."""
         return None
 
     def constant_of(self, x: Tensor) -> float | None:
@@ -91,7 +91,7 @@ class Origins(Protocol):
         return None
 
     def require_sizes(self, is_long: bool) -> None:
-        """Raises `UnknownSizeError` if a step that may have long sequences can be traced anew."""
+        """Raises `UnknownSizeError` to retrace with static shapes, if inputs may be long."""
         return None
 
 

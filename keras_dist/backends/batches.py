@@ -1,4 +1,4 @@
-"""Looking at the batches that a step function is about to take."""
+"""Helpers that inspect the batches of a step."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from keras_dist.core.types import Nested
 
 
 class Replay(Iterator[Nested]):
-    """Gives again the items that were taken from `source`."""
+    """An iterator over items that were already taken from `source`."""
 
     def __init__(self, items: list[Nested], source: Iterator[Nested]) -> None:
         self._remaining = iter(items)
@@ -21,7 +21,7 @@ class Replay(Iterator[Nested]):
 
 
 def take(iterator: Iterator[Nested], count: int) -> list[Nested]:
-    """Up to `count` items. Keras's trainers end an epoch on the `StopIteration` for none."""
+    """Returns up to `count` items, or raises `StopIteration`, which ends Keras's epoch."""
     return [next(iterator), *itertools.islice(iterator, count - 1)]
 
 
@@ -30,17 +30,17 @@ def rows_of(batch: Nested) -> int:
 
 
 def elements_of(batch: Nested) -> int:
-    """Of a ragged tensor, only the sizes that are known count."""
+    """Counts a batch's elements, ignoring dimensions of unknown size."""
     shapes = (x.shape for x in keras.tree.flatten(batch) if hasattr(x, "shape"))
     return sum(math.prod(size for size in shape if size is not None) for shape in shapes)
 
 
 def longest_of(batch: Nested, dims: slice = slice(1, None)) -> int:
-    """The largest size of those dimensions."""
+    """Returns the largest size that any tensor of the batch has in `dims`."""
     shapes = (tuple(getattr(x, "shape", ()))[dims] for x in keras.tree.flatten(batch))
     return max((size or 1 for shape in shapes for size in shape), default=1)
 
 
 def shapes_of(batch: Nested) -> str:
-    """A key that batches share if one trace serves them."""
+    """Returns the batch's shapes as a cache key."""
     return repr([getattr(x, "shape", None) for x in keras.tree.flatten(batch)])

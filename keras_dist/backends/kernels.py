@@ -1,4 +1,4 @@
-"""The optional part of a backend that fused kernels make up, and what they are asked to compute."""
+"""The optional part of a backend: fused kernels for attention and grouped matmuls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,14 +10,14 @@ from keras_dist.core.types import Function, Tensor
 
 
 class Trial(Protocol):
-    """Equal trials have equal outcomes. `str` names the kernel and the case."""
+    """A kernel's self-test, named by its `str`. Equal trials have equal outcomes."""
 
     def fault(self) -> str | None:
-        """Runs it, and says what went wrong."""
+        """Runs the trial, and returns what went wrong, if anything."""
 
 
 Trusts: TypeAlias = Callable[[Trial], bool]
-"""Whether the kernel has passed the trial, in every process."""
+"""Tells whether a trial has passed in every process."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class AttentionOptions:
 
 
 class Pattern(Protocol):
-    """A mask or bias as a function of small tensors, its leaves, or of any tile of them."""
+    """A mask or bias, as a function of small tensors (its leaves) or of tiles of them."""
 
     def __call__(self, argument: None, leaves: Sequence[Tensor], /) -> Tensor:
-        """The result broadcasts to (batch, heads, rows, columns)."""
+        """Computes the pattern, which broadcasts to (batch, heads, rows, columns)."""
 
     @property
     def leaf_numbers(self) -> frozenset[int]:
-        """Those that it reads."""
+        """The indices of the leaves that the pattern reads."""
 
 
 class Term(NamedTuple):
-    """Something that is added to the scores: a bias, or a mask made of 0 and a large negative."""
+    """An addend of the attention scores: a bias, or a mask of 0 and a large negative."""
 
     pattern: Pattern
     factor: float = 1
@@ -51,14 +51,14 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """The weights are softmax(where(sees, cap(scale * query . key + terms), fill)) * kept."""
+    """Attention weights: softmax(where(sees, cap(scale * query . key + terms), fill)) * kept."""
 
     scale: float = 1
     terms: tuple[Term, ...] = ()
     soft_cap: float | None = None
     sees: Pattern | None = None
     fill: float = 0
-    """Low enough to give no weight, except in a blind row: one that sees no key."""
+    """A masked key's score. It gives no weight, except in a blind (fully masked) row."""
     kept: Pattern | None = None
     """The weights that dropout keeps."""
     zeroes_blind_rows: bool = False
@@ -69,40 +69,40 @@ class Problem(NamedTuple):
     scores: Scores
     leaves: Sequence[Tensor]
     shape: tuple[int, ...]
-    """Of the scores on all devices: (batch, heads, rows, columns)."""
+    """The global shape of the scores: (batch, heads, rows, columns)."""
     dtype: str
     widths: tuple[int, int]
-    """Of the keys and of the values."""
+    """The head widths of the keys and of the values."""
     is_grouped: bool
     """Whether several heads share their keys."""
     has_whole_rows: bool
-    """False if each device gets only some of the queries."""
+    """Whether each device has all the queries."""
     head_axes: Axes
-    """Those of the mesh that split the heads."""
+    """The mesh axes that shard the heads."""
 
 
 class FusedAttention(Protocol):
-    """Runs on one device. Equal ones share a trace."""
+    """One device's attention, computed by a kernel. Equal instances share a trace."""
 
     @property
     def description(self) -> str:
-        """The kernel, and why it is that one."""
+        """Which kernel was chosen, and why."""
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, sink: Tensor, leaves: Sequence[Tensor]
     ) -> Tensor:
-        """Tensors are (batch, tokens, heads, width). A sink is (batch, heads, rows), or None."""
+        """Attends over (batch, tokens, heads, width). `sink` is (batch, heads, rows) or None."""
 
 
 class Kernels(Protocol):
     def exist_for(self, mesh: Mesh) -> bool:
-        """Whether its devices have any, and they may be used at this point of a trace."""
+        """Whether the mesh's devices have kernels that are usable at this point of the trace."""
 
     def choose(self, problem: Problem, mesh: Mesh, trusts: Trusts) -> FusedAttention | str:
-        """A string says why no kernel applies."""
+        """Returns the fused attention for `problem`, or the reason why no kernel applies."""
 
     def constant(self, pattern: Pattern, leaves: Sequence[Tensor]) -> float | None:
-        """The value of a scalar, if it is known while tracing."""
+        """Returns a scalar pattern's value, if it is known while tracing."""
 
     def plain(
         self,
@@ -112,10 +112,10 @@ class Kernels(Protocol):
         scale: float,
         options: AttentionOptions,
     ) -> Tensor:
-        """Attends by ordinary ops. Keras's own function might call a kernel on whole tensors."""
+        """Computes attention with ordinary ops. Keras's might run a kernel unsharded."""
 
     def grouped_matmul(self, mesh: Mesh, dtype: str, trusts: Trusts) -> Function | None:
         """Returns the kernel that multiplies each expert's rows by its matrix, if there is one."""
 
     def trials_for(self, mesh: Mesh) -> tuple[list[Trial], list[str]]:
-        """Returns a trial for each way of calling a kernel, and notes on missing libraries."""
+        """Returns a trial for each kernel configuration, and notes on missing libraries."""

@@ -12,7 +12,7 @@ _TPU_MODELS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
 
 def visible_gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them."""
+    """Returns the usable GPUs' ids, in the format of `CUDA_VISIBLE_DEVICES`."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = map(str.strip, listed.split(","))
         return list(itertools.takewhile(lambda name: name not in ("", "-1", "NoDevFiles"), names))

@@ -1,4 +1,4 @@
-"""How a traced tensor was computed, in terms that say how to compute any one element of it."""
+"""Descriptions of the op that made a traced tensor, from which any element can be recomputed."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -7,10 +7,10 @@ from keras_dist.core.types import Tensor
 
 
 class Elementwise(NamedTuple):
-    """The operands broadcast as in NumPy."""
+    """An elementwise op, whose operands broadcast as in NumPy."""
 
     function: Callable[..., Tensor]
-    """Equal for equal ops, so that like layers can share their code."""
+    """The op. Equal ops compare equal, so that identical layers can share code."""
     operands: Sequence[Tensor]
     kind: Literal["add", "cast", "divide", "multiply", "select", "subtract", "tanh"] | None = None
 
@@ -20,7 +20,7 @@ class View(NamedTuple):
 
     operand: Tensor
     dims: Sequence[int | None]
-    """For each of the operand's dimensions, the result's that runs along it, if one does."""
+    """The result's dimension for each of the operand's, or None if it is dropped."""
     starts: Sequence[int | Tensor] = ()
 
 
@@ -31,7 +31,7 @@ class Reshaped(NamedTuple):
 class Lookup(NamedTuple):
     table: Tensor
     places: Sequence[int | Tensor]
-    """For each of the table's dimensions: one of the result's, or indices of the result's rank."""
+    """For each table dimension: the result's dimension, or indices of the result's rank."""
 
 
 class Concatenated(NamedTuple):
@@ -51,5 +51,5 @@ def same_as(x: Tensor) -> View:
 
 
 def along(dim: int, shape: Sequence[int]) -> list[int]:
-    """The shape in which a vector broadcasts along that dimension."""
+    """Returns the shape in which a vector broadcasts along `dim` of `shape`."""
     return [size if own == dim else 1 for own, size in enumerate(shape)]

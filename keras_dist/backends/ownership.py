@@ -25,7 +25,7 @@ def spans_processes(mesh: Mesh) -> bool:
 
 @functools.cache
 def owners(mesh: Mesh) -> dict[int, list[int]]:
-    """For each process, the indices of its devices in the mesh."""
+    """Maps each process to the indices of its devices in the mesh."""
     found: dict[int, list[int]] = {}
     for index, device in enumerate(mesh.devices):
         found.setdefault(backend().processes.owner_of(device), []).append(index)

@@ -1,14 +1,20 @@
-"""What keras-dist needs from a backend. A module can stand for any of these parts."""
+"""What keras-dist needs from a backend. A module can implement any of these protocols."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
 
 from keras_dist.backends.analysis import NoAnalysis, Origins, Tracer
 from keras_dist.backends.kernels import Kernels
 from keras_dist.core.chips import Chip
+from keras_dist.core.collectives import Exchange
 from keras_dist.core.job import Job
+from keras_dist.core.mesh import Mesh, Placement
+from keras_dist.core.spec import OpenSpec, Spec
 from keras_dist.core.tpus import Topology
 from keras_dist.core.types import Device, Shape, Size, Tensor
 
@@ -18,28 +24,19 @@ if TYPE_CHECKING:  # The launcher imports this, and must not start a backend.
     from keras_dist.backends.step_protocol import Autodiff, Trainer
     from keras_dist.compat.patch import Patch
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-
-from keras_dist.core.collectives import Exchange
-from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import OpenSpec, Spec
-
 
 class Shard(NamedTuple):
-    """A tensor of which each device has its own."""
+    """A tensor in a manual region, where each device has its own value."""
 
     value: Any
     varying: frozenset[str]
-    """The mesh axes along which it can differ."""
+    """The mesh axes along which the value can differ."""
     shape: tuple[Size, ...]
     dtype: Any
 
 
 class Manual(Protocol):
-    """Work on single shards. No spec or exchange names an axis of size one."""
+    """Per-device code with explicit collectives. No argument names a mesh axis of size one."""
 
     def enter(self, x: Tensor, mesh: Mesh, spec: Spec) -> Shard: ...
 
@@ -62,32 +59,32 @@ class Manual(Protocol):
         specs: Sequence[Spec],
         result_spec: Spec,
     ) -> Tensor:
-        """As `jax.shard_map`, for a whole function. Equal functions may share one trace."""
+        """Runs `function` per device, like `jax.shard_map`. Equal functions may share a trace."""
 
     def exchange(self, x: Tensor, mesh: Mesh, collective: Exchange) -> Tensor:
-        """A collective, inside a function that is being run."""
+        """Runs a collective, inside a function given to `run` or `map_shards`."""
 
     def is_in_native_region(self) -> bool:
         """Whether the framework itself is tracing code for one device, as in `jax.shard_map`."""
 
     def vary_alike(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """In such a region, marks each tensor as differing along all axes that any of them does."""
+        """In a native region, marks all tensors as varying along the union of their axes."""
 
 
 class Processes(Protocol):
     """The job's processes, and a key-value store that they share."""
 
     around_gather: Callable[[str], AbstractContextManager[object]]
-    """Entered with a label for a gather that all must join. Set once they have joined."""
+    """Makes a labelled scope for an all-gather across processes. Set once they have joined."""
 
     def start(self, job: Job) -> None:
-        """Does nothing in a single plain process, or if they have been started."""
+        """Joins the job's processes, unless there is only one or they have already joined."""
 
     def are_unjoined(self, device: Device) -> bool:
         """Whether the device's runtime spans processes that `start` has not joined."""
 
     def stop(self) -> None:
-        """Called at exit, once every process is ending."""
+        """Disconnects at exit, once every process is ending."""
 
     def count(self) -> int: ...
 
@@ -98,38 +95,37 @@ class Processes(Protocol):
     def put(self, key: str, text: str) -> None: ...
 
     def get(self, key: str, seconds: float) -> str | None:
-        """None if the key is not there by then. The store keeps each such wait until it is."""
+        """Returns the value, or None on timeout. The store keeps a wait until the key is set."""
 
     def delete(self, key: str) -> None: ...
 
     def fault(self) -> str | None:
-        """What is wrong, if a process has died."""
+        """Returns an error message if a process has died."""
 
 
 class Devices(Protocol):
     def use_virtual_devices(self, count: int) -> bool:
-        """Splits the CPU into `count` devices. False if the runtime has started with others."""
+        """Splits the CPU into `count` devices. Returns False if it is too late for that."""
 
     def list_devices(self, device_type: str | None) -> list[str]:
-        """Names such as "gpu:0". With no type: the accelerators, or else the CPUs."""
+        """Returns names such as "gpu:0". By default of the accelerators, or else the CPUs."""
 
     def resolve(self, device: Device) -> Hashable | None:
-        """The one form in which meshes hold this device. None if there is no such device."""
+        """Returns the canonical form in which meshes hold a device, or None if it is unknown."""
 
-    def name_of(self, device: Device) -> str:
-        """The name of a resolved device."""
+    def name_of(self, device: Device) -> str: ...
 
     def describe(self, device: Device) -> tuple[str, int | None]:
-        """The kind of chip, and the bytes that the runtime may use on it, if it says."""
+        """Returns the kind of chip, and the runtime's memory limit in bytes, if known."""
 
     def memory_in_use(self, device: Device) -> tuple[int, int] | None:
-        """The bytes that tensors take of one of this process's accelerators: now, and at most."""
+        """Returns the current and peak bytes in use on one of this process's accelerators."""
 
     def gpu_memory_share(self) -> float:
-        """How much of a GPU's memory the runtime takes for tensors."""
+        """Returns the fraction of a GPU's memory that the runtime takes for tensors."""
 
     def slice_of(self, device: Device) -> int | None:
-        """Devices of one slice share a fast network. None if the runtime does not say."""
+        """Returns the device's slice (a group that shares a fast network), if known."""
 
     def arrange(self, ici: Shape, dcn: Shape, slices: list[list[Device]]) -> np.ndarray:
         """Lays out the slices' devices so that later axes have the closer neighbours."""
@@ -150,40 +146,40 @@ class Arrays(Protocol):
     def is_traced(self, x: Tensor) -> bool: ...
 
     def read(self, x: Tensor) -> Tensor:
-        """A tensor or one of the backend's own variables, as a dense tensor."""
+        """Converts a tensor or a native variable to a dense tensor."""
 
     def placement_of(self, x: Tensor) -> Placement | None:
-        """Where a tensor or a variable's storage really lies. None if it is on no mesh."""
+        """Returns the actual layout of a tensor or a variable's storage, if it is on a mesh."""
 
     def host_array(self, value: Tensor, dtype: str | None) -> np.ndarray:
-        """`value` in host memory, with the dtype that Keras would give it."""
+        """Returns `value` as a NumPy array, with the dtype that Keras would give it."""
 
     def to_host(self, x: Tensor) -> np.ndarray:
-        """A tensor whole, with no copy kept. If others hold shards, every process must ask."""
+        """Copies a whole tensor to the host, uncached. If it spans processes, all must call."""
 
     def unpadded_on_host(self, variable: keras.Variable) -> np.ndarray:
-        """The value of a variable that is stored padded."""
+        """Returns a padded variable's value without its padding."""
 
     def samples(self, variable: keras.Variable, mesh: Mesh) -> dict[int, np.ndarray]:
-        """The first few elements of each of this process's shards, by the device's index."""
+        """Returns the first few elements of each local shard, by device index."""
 
     def place(self, value: Tensor, placement: Placement) -> Tensor:
         """Puts an array or an untraced tensor on a mesh. A device receives only its shard.
 
-        If it has to be padded, the result is only good for `store`. So it is with `create`.
+        A result that needed padding can only be passed to `store`, here and in `create`.
         """
 
     def constrain(self, x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
         """Lays out a tensor, traced or not, and lets gradients through. Sizes need not divide."""
 
     def create(self, make: Callable[[], Tensor], placement: Placement) -> Tensor:
-        """The tensor that `make()` returns, with no device ever holding more than its shard."""
+        """Returns `make()`, computed so that no device holds more than its shard."""
 
     def described(self, shape: Shape, dtype: np.dtype, like: Tensor) -> object:
-        """A tensor with no values, in the layout of `like`."""
+        """Returns a tensor with no values, in the layout of `like`."""
 
     def stand_in(self, variable: keras.Variable, placement: Placement) -> Tensor:
-        """What a variable stores in a dry run."""
+        """Returns the placeholder that a variable stores in a dry run."""
 
     def store(self, variable: keras.Variable, value: Tensor) -> None:
         """Makes a placed tensor the storage of a Keras variable."""
@@ -209,9 +205,9 @@ class Traits(NamedTuple):
     has_sparse_gradients: bool
     """Whether a lookup gives its table a sparse gradient, which optimizers treat differently."""
     has_uneven_shards: bool
-    """Inside a step."""
+    """Whether tensors inside a step may have shards of unequal size."""
     ops_with_halos: tuple[str, ...]
-    """Those for which a device fetches only the elements that it needs from the others."""
+    """Ops for which a device fetches only the elements that it needs from the others."""
 
 
 class Backend(NamedTuple):
@@ -223,8 +219,8 @@ class Backend(NamedTuple):
     autodiff: Autodiff
     traits: Traits
     patches: Sequence[Patch]
-    """Its rows of the patch table. A backend needs the parts up to here; the rest is optional."""
+    """The backend's rows of the patch table. The fields below are optional."""
     tracer: Tracer = NoAnalysis()
     origins: Origins = NoAnalysis()
     kernels: Kernels | None = None
-    """With none, Keras's own attention must be safe on any device."""
+    """Fused kernels. Without them, Keras's own attention must be safe on any device."""

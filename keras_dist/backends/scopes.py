@@ -1,4 +1,4 @@
-"""What a backend may ask about its surroundings: the distribution, and the kind of run."""
+"""The context that a backend runs in: the current distribution, and whether this is a dry run."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,10 +12,10 @@ from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.runtime.scoped import Scoped
 
 NOTE = "_keras_dist"
-"""The attribute under which a variable or layer has our record."""
+"""The attribute in which a variable or layer holds our record of it."""
 
 dry_run_hook: Scoped[Callable[[LoweredStep], NoReturn] | None] = Scoped(None)
-"""During a dry run, what gets the lowered step in place of its being run."""
+"""In a dry run, the function that receives the lowered step, which is then not run."""
 
 
 def is_dry_run() -> bool:
@@ -23,7 +23,7 @@ def is_dry_run() -> bool:
 
 
 def is_stand_in(variable: keras.Variable) -> bool:
-    """Whether it was made in a dry run, and so has a shape and a layout but no values."""
+    """Whether a variable was made in a dry run, with a shape and a layout but no values."""
     return hasattr(variable, "holds_no_memory")
 
 
@@ -32,7 +32,7 @@ def is_distributed(model: keras.Model) -> bool:
 
 
 def active_roles() -> AxisRoles | None:
-    """The axis roles of the current distribution, if it is one of ours."""
+    """Returns the current distribution's axis roles, if it is one of ours."""
     roles = getattr(keras.distribution.distribution(), "roles", None)
     return roles if isinstance(roles, AxisRoles) else None
 

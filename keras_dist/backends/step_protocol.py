@@ -1,4 +1,4 @@
-"""What a backend does with a model's step: it traces it, compiles it and runs it."""
+"""The protocols by which a backend traces, compiles and runs a model's step."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,12 +18,12 @@ State: TypeAlias = tuple[list[Tensor], ...]
 
 
 class StepInputs(NamedTuple):
-    """What one call of a step function takes."""
+    """The inputs of one call of a step function."""
 
     batches: list[Nested]
     """Each step's batch, or at least its shapes."""
     arguments: Callable[[], tuple[Any, ...]]
-    """Makes the call's arguments, as often as is needed."""
+    """Makes the call's arguments anew each time."""
     state: State = ()
 
 
@@ -32,7 +32,7 @@ class StepSettings(NamedTuple):
     roles: AxisRoles
     transform: Transform
     memory_limit: int | None
-    """Bytes per device that a compiler should keep to, if fewer than the chip has."""
+    """The compiler's budget in bytes per device, if less than the chip's memory."""
     follows_plan: bool
     has_rules: bool
 
@@ -40,7 +40,7 @@ class StepSettings(NamedTuple):
 class Timing(NamedTuple):
     seconds: float
     exposed_seconds: float
-    """The part in which the device only waits for collectives."""
+    """The time in which the device only waits for collectives."""
 
 
 class CompiledStep(NamedTuple):
@@ -52,31 +52,31 @@ class CompiledStep(NamedTuple):
     bytes_accessed: float
     collectives: list[CollectiveUse]
     timing: Timing | None = None
-    """By the compiler's schedule, if it has one."""
+    """The step's time according to the compiler's schedule, if it has one."""
 
 
 class LoweredStep(Protocol):
     model_flops: float
     notes: list[str]
-    """Where its program differs from a real run's."""
+    """How this program differs from a real run's."""
 
     @property
     def lowered(self) -> object:
-        """The framework's program before it is compiled, if it has such a thing."""
+        """The framework's uncompiled program, if it has one."""
 
     def compile(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> CompiledStep:
-        """`slices` has the slice of each of the mesh's devices."""
+        """Compiles the step. `slices` has the slice index of each device of the mesh."""
 
 
 class Runner(Protocol):
-    """A step for the layouts that the variables had when it was made."""
+    """Runs a step, for the layouts that the variables had when the runner was made."""
 
     def __call__(self, inputs: StepInputs) -> Nested: ...
 
     def lower(self, inputs: StepInputs) -> LoweredStep: ...
 
     def peak_bytes(self, inputs: StepInputs) -> int:
-        """On one device: by the compiler, if `Traits.knows_peak`, and otherwise an estimate."""
+        """Returns one device's peak memory, which is an estimate unless `Traits.knows_peak`."""
 
 
 class Trainer(Protocol):
@@ -88,48 +88,48 @@ class Trainer(Protocol):
     def runner(
         self, model: keras.Model, settings: StepSettings, stock: Callable[[], Function]
     ) -> Runner:
-        """`stock` makes Keras's own step function."""
+        """Returns the step's runner. `stock` makes Keras's own step function."""
 
     def compiling_for(
         self, model: keras.Model, roles: AxisRoles, memory_limit: int | None
     ) -> AbstractContextManager[object]:
-        """Functions that other code compiles meanwhile get the options of a predict step."""
+        """Returns a scope in which jitted functions get a predict step's compiler options."""
 
     def stock_data_parallel(self, devices: Sequence[Device]) -> AbstractContextManager[object]:
-        """The scope in which Keras trains on one process's devices without keras-dist."""
+        """Returns the scope in which plain Keras trains on one process's devices."""
 
     def sync(self, model: keras.Model) -> None:
-        """Writes back whatever the trainer holds apart from the variables."""
+        """Writes the trainer's own copy of the state back to the variables."""
 
     def contexts_restored(self) -> AbstractContextManager[None]:
-        """As `compat.scopes_restored`, for the framework's own contexts."""
+        """Returns a scope that restores the framework's own contexts on exit."""
 
     def moving_variables(
         self, model: keras.Model, kind: StepKind, state: State
     ) -> AbstractContextManager[None]:
-        """Meanwhile the variables may move. Afterwards `state` has their new values."""
+        """Returns a scope for resharding variables. On exit, `state` gets the new values."""
 
     def optimizer_state(
         self, model: keras.Model, arguments: Sequence[Nested]
     ) -> AbstractContextManager[object]:
-        """Inside a train step with these arguments, lets the optimizer's variables be read."""
+        """Returns a scope in which a train step can read the optimizer's variables."""
 
     def stacks_batches(self, model: keras.Model) -> bool:
         """Whether the batches of one execution come as a single stack."""
 
     def reads_ahead(self, platform: str) -> bool:
-        """Whether Keras takes a batch before the last one's step has run."""
+        """Whether Keras fetches the next batch before the current step has run."""
 
     def memory_shortage(self, error: BaseException) -> NoRoomError | None:
-        """The figures, if the error is a compiler's refusal of a program that is too large."""
+        """Returns a `NoRoomError` if `error` is a compiler's out-of-memory error."""
 
 
 Keep: TypeAlias = Literal["products", "inputs"]
-"""What a rematerialized block keeps for the backward pass, from more memory to less."""
+"""What a checkpointed block saves for the backward pass: matmul outputs, or only inputs."""
 
 
 class Rematerializer(Protocol):
-    """Lasts for one trace of a step, so that like blocks can share their code."""
+    """Checkpoints the blocks of one trace of a step. Identical blocks can share code."""
 
     def __call__(
         self,
@@ -138,7 +138,7 @@ class Rematerializer(Protocol):
         keep: Keep,
         refuse: Callable[[str], None],
     ) -> list[Tensor]:
-        """As `checkpoint`. If it turns out that all must be kept, `refuse` is told why."""
+        """Runs `function` with checkpointing. If that is impossible, `refuse` gets the reason."""
 
 
 class Autodiff(Protocol):
@@ -149,57 +149,57 @@ class Autodiff(Protocol):
 
     @property
     def CAN_VECTORIZE(self) -> bool:
-        """If not, `vmap` takes only a leading dimension of size one."""
+        """Whether `vmap` takes a leading dimension larger than one."""
 
     def gradient(
         self, function: Callable[..., tuple[Tensor, Nested]], tensors: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Nested]:
-        """The gradients of the function's first result, a scalar, and its second result."""
+        """Returns the gradients of the function's first, scalar result, and its second result."""
 
     def scan(self, body: Function, carry: Nested, stacks: Nested) -> tuple[Nested, Nested]:
-        """As `jax.lax.scan`. One iteration ends before the next begins."""
+        """Loops like `jax.lax.scan`. Iterations never overlap."""
 
     def repeat(self, count: int, body: Callable[[Tensor, Nested], Nested], carry: Nested) -> Nested:
-        """As `jax.lax.fori_loop`. One iteration ends before the next begins.
+        """Loops like `jax.lax.fori_loop`. Iterations never overlap.
 
-        A `count` that is a tensor is for rare work, so estimates take it for 0.
+        A tensor `count` is for rare work, so estimates take it as 0.
         """
 
     def add_at(self, stack: Tensor, place: Sequence[Tensor], x: Tensor) -> Tensor:
         """Adds `x` to one item of a stack, in place where the compiler can."""
 
     def wide_matmul(self, left: Tensor, right: Tensor, is_repeated: bool) -> Tensor:
-        """With a result in at least float32. A repeated one is none of the model's FLOPs."""
+        """Multiplies into at least float32. If `is_repeated`, it adds no model FLOPs."""
 
     def counted(self, share: float) -> AbstractContextManager[object]:
-        """Only that share of the FLOPs that are traced meanwhile counts as the model's."""
+        """Returns a scope in which only `share` of the FLOPs count as model FLOPs."""
 
     def together(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The same tensors, none of which a compiler may use before all have been computed."""
+        """Returns the tensors behind a barrier: none is used before all are computed."""
 
     def keep(self, x: Tensor) -> Tensor:
-        """Marks a tensor that a block keeps if it keeps its products."""
+        """Marks a tensor to be saved whenever its block saves its matmul outputs."""
 
     def vmap(self, function: Function) -> Function: ...
 
     def is_elementwise(self, function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
-        """Whether each element of its result depends on that of its argument, and nothing else."""
+        """Whether each output element depends only on the matching input element."""
 
     def checkpoint(
         self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
-        """`function(*tensors)`, which the backward pass computes again.
+        """Returns `function(*tensors)`, which the backward pass recomputes.
 
-        Only in eager code is the function called twice.
+        Only eager code calls the Python function twice.
         """
 
     def evaluate(self, function: Callable[[], Nested]) -> Nested:
         """Runs a small function on one device, with matmuls in full precision."""
 
     def shares_one_graph(self) -> bool:
-        """Whether, here, tensors made under `checkpoint` or `readable` stay valid afterwards."""
+        """Whether tensors made under `checkpoint` or `readable` stay valid afterwards."""
 
     def escaped_from(self, error: Exception) -> str | None:
-        """If the error is about a tensor that has outlived its trace, that function's name."""
+        """Returns the name of the function that leaked a tracer, if `error` is about one."""
 
     def rematerializer(self) -> Rematerializer: ...

@@ -1,4 +1,4 @@
-"""The small file beside a backup's weights, with what Keras's own files leave out."""
+"""The JSON file beside a backup's weights: the step, seeds, metrics and position in the data."""
 
 import json
 from typing import NamedTuple
@@ -13,14 +13,14 @@ _POSITION = (int, int, int, list | None, list, dict, int | None)
 
 class BackupState(NamedTuple):
     serial: int
-    """Counts the backups. Weights wait under this number until this file is whole."""
+    """The backup's number. New weights keep it in their file name until this file is written."""
     epoch: int
     step: int
     """How many steps of that epoch are done."""
     seeds: list[Json]
     metrics: list[Json]
     data: list[Json]
-    """The data's position: one for all processes, or each one's own."""
+    """The position in the data: one for all processes, or one for each."""
 
 
 def write_state(state: BackupState) -> bytes:
@@ -28,9 +28,9 @@ def write_state(state: BackupState) -> bytes:
 
 
 def _is_numbers(value: Json) -> bool:
-    return (
-        all(map(_is_numbers, value)) if isinstance(value, list) else isinstance(value, int | float)
-    )
+    if isinstance(value, list):
+        return all(map(_is_numbers, value))
+    return isinstance(value, int | float)
 
 
 def read_state(data: bytes, name: str) -> BackupState:

@@ -1,6 +1,7 @@
-"""`BackupAndRestore` that goes on exactly where training stopped, and saves on SIGTERM."""
+"""Makes `BackupAndRestore` resume exactly where training stopped, and save on SIGTERM."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -14,12 +15,7 @@ import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.backends.ownership import (
-    is_first_process,
-    process_count,
-    process_index,
-    spans_processes,
-)
+from keras_dist.backends import ownership
 from keras_dist.checkpoint import backup_file, lora
 from keras_dist.checkpoint.backup_file import BackupState
 from keras_dist.checkpoint.staging import move, staged
@@ -62,14 +58,15 @@ class _Backup:
     def __init__(self, callback: keras.callbacks.Callback, policy: Policy, feed: Feed) -> None:
         self._callback, self._policy, self._feed = callback, policy, feed
         self._inside = compat.BackupView(callback)
-        self._is_shared = spans_processes(policy.abstract_mesh)
-        self._writes = not self._is_shared or is_first_process()
+        self._is_shared = ownership.spans_processes(policy.abstract_mesh)
+        self._together = functools.partial(meetings.together_on, policy.abstract_mesh)
+        self._writes = not self._is_shared or ownership.is_first_process()
         self._weights, self._state = self._inside.weights_path, self._path(backup_file.NAME)
         self._serial = self._epoch = 0
         self._process = os.getpid()
         self._metrics: list[Json] = []
         self._is_due = self._is_terminated = self._is_preempted = False
-        """Preempted means that some process was terminated, and the backup has been saved."""
+        """`_is_preempted` means that a process got SIGTERM and the backup has been saved."""
 
     def _path(self, name: str) -> str:
         return _files.join(self._callback.backup_dir, name)
@@ -108,7 +105,7 @@ class _Backup:
             self.exit_if_preempted()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
-        """After SIGTERM the other callbacks still end this epoch, and finish their own saves."""
+        """Saves if due. After SIGTERM it exits later, so other callbacks can finish the epoch."""
         self._inside.epoch, self._inside.last_batch = epoch + 1, 0
         self._is_due |= self._callback.save_freq == "epoch"
         self._save_if_due(epoch + 1, 0)
@@ -117,7 +114,7 @@ class _Backup:
     def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         if self._is_preempted:
             return
-        with meetings.together_on(self._policy.abstract_mesh, "removing the backup"):
+        with self._together("removing the backup"):
             folder = self._callback.backup_dir
             if self._writes and self._callback.delete_checkpoint and _files.exists(folder):
                 _files.rmtree(folder)
@@ -134,13 +131,13 @@ class _Backup:
             sys.exit(128 + signal.SIGTERM)
 
     def _save(self, epoch: int, step: int) -> None:
-        """The state's file is the commit: before it the old backup counts, after it the new."""
+        """Saves a backup. The old one stays valid until writing the state file commits the new."""
         model, position = self._callback.model, self._feed.position(not step)
         data = [position] if self._policy.auto_shard_dataset else self._everyones("data", position)
         self._serial += 1
         values = (_values(self._seeds()), _values(model.metrics_variables if step else []))
         state = BackupState(self._serial, epoch, step, *values, data)
-        with meetings.together_on(self._policy.abstract_mesh, "saving a backup"):
+        with self._together("saving a backup"):
             if not _files.exists(self._callback.backup_dir):
                 _files.makedirs(self._callback.backup_dir)
             with lora.unmerged():
@@ -162,7 +159,7 @@ class _Backup:
         move(self._waiting(state.serial), self._weights)
 
     def restore(self) -> None:
-        with meetings.together_on(self._policy.abstract_mesh, "looking for a backup"):
+        with self._together("looking for a backup"):
             if self._writes and _files.exists(self._callback.backup_dir):
                 self._tidy()
         try:
@@ -170,14 +167,14 @@ class _Backup:
         except (OSError, ProcessError) as error:
             if isinstance(error, ValueError) or not _files.exists(self._weights + _SPARE):
                 raise
-            with meetings.together_on(self._policy.abstract_mesh, "going back to the spare backup"):
+            with self._together("going back to the spare backup"):
                 for path in (self._weights, self._state, self._inside.metadata_path):
                     if self._writes and _files.exists(path + _SPARE):
                         _files.copy(path + _SPARE, path)
             self._load()
 
     def _tidy(self) -> None:
-        """Finishes a save that was committed, and removes what one that was not has left."""
+        """Completes a committed save, and removes the files of an uncommitted one."""
         with contextlib.suppress(ValueError):  # Loading reports it.
             state = self._read_state()
             if state and _files.exists(self._waiting(state.serial)):
@@ -206,24 +203,22 @@ class _Backup:
         with lora.unmerged():
             self._inside.load()
         # Without the distribution, Keras may have written a later backup here.
-        if (
-            state is None
-            or not _files.exists(self._weights)
-            or compat.ModelView(model).initial_epoch != state.epoch
-        ):
+        view = compat.ModelView(model)
+        if state is None or not _files.exists(self._weights) or view.initial_epoch != state.epoch:
             return
         _assign(self._seeds(), state.seeds)
         self._serial, self._metrics = state.serial, state.metrics
         self._inside.last_batch = max(state.step - 1, 0)
-        position = Position(*state.data[process_index() % len(state.data)])
-        if not self._policy.auto_shard_dataset and len(state.data) != process_count():
+        index, count = ownership.process_index(), ownership.process_count()
+        position = Position(*state.data[index % len(state.data)])
+        if not self._policy.auto_shard_dataset and len(state.data) != count:
             warnings.warn(
                 f"The backup has the data positions of {len(state.data)} processes, so with "
-                f"{process_count()} some rows of this epoch are repeated or left out.",
+                f"{count} some rows of this epoch are repeated or left out.",
                 stacklevel=2,
             )
         if self._feed.resume(position, state.step):
-            compat.ModelView(model).initial_epoch, self._metrics = state.epoch + 1, []
+            view.initial_epoch, self._metrics = state.epoch + 1, []
 
 
 def _values(variables: list[keras.Variable]) -> list[Json]:
@@ -231,7 +226,7 @@ def _values(variables: list[keras.Variable]) -> list[Json]:
 
 
 def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
-    """On TensorFlow, a restarted model has only the loss's metric until its first step."""
+    """Assigns the values that fit. On TensorFlow, only the loss metric exists before a step."""
     for variable, value in zip(variables, values, strict=False):
         if np.shape(value) == variable.shape:
             variable.assign(np.array(value, variable.dtype))

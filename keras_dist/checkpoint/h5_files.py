@@ -1,7 +1,7 @@
 """Writing HDF5 files on a disk that may fill up.
 
-After a write has failed, the HDF5 library may crash the process, and the weights with it. So it is
-not told: the failure is kept, and raised once the library has returned.
+The HDF5 library may crash the process after a failed write, which would lose the weights. So the
+error is hidden from the library, and raised once it has returned.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ class Writer:
 
 @contextlib.contextmanager
 def writing() -> Iterator[Writer]:
-    """Closes every file that the writer has created, also after an error."""
+    """Yields a `Writer`. On exit, closes its files and raises any write error that it hid."""
     with contextlib.ExitStack() as cleanup:
         yield (writer := Writer(cleanup))
     writer.check()

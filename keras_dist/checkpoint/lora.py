@@ -1,4 +1,4 @@
-"""LoRA across a save. Keras's files merge an adapter into its kernel, and loading zeroes it."""
+"""Keeps LoRA trainable across a save, where Keras merges the adapters and zeroes them on load."""
 
 import re
 import warnings
@@ -19,11 +19,11 @@ from keras_dist.runtime.reporting import users_stacklevel
 from keras_dist.sharding.tensor_layout import placement_of
 
 _GROUP = "keras_dist_unmerged"
-"""In a backup's weights file, beside Keras's own groups. Keras does not look at it."""
+"""The HDF5 group in a backup that holds the unmerged weights. Keras ignores it."""
 
 
 def unmerged() -> AbstractContextManager[None]:
-    """Meanwhile a weights file also holds the weights that Keras changes or leaves out."""
+    """Returns a scope in which weights files also hold the weights that Keras merges or omits."""
     return handling_file(stored=set())
 
 
@@ -48,7 +48,7 @@ def save_state(original: Function, /, saveable: Any, *args: object, **kwargs: An
 
 
 def load_state(original: Function, /, saveable: Any, *args: object, **kwargs: Any) -> None:
-    """Keras zeroes both factors, after which neither can learn. So the first keeps its values."""
+    """Loads weights, but keeps each LoRA `A` factor if Keras zeroes both, which stops learning."""
     is_root = kwargs.get("inner_path") == ""
     weights = getattr(saveable, "weights", ()) if is_root else ()
     firsts = [(w, w.numpy()) for w in weights if _is_first_factor(w) and policy_of(w)]
@@ -73,7 +73,7 @@ def load_state(original: Function, /, saveable: Any, *args: object, **kwargs: An
 
 
 def warn_of_dead_adapters(weights: Iterable[keras.Variable]) -> None:
-    """Each factor's gradient is a product with the other, so two zero factors stay zero."""
+    """Warns of LoRA adapters whose factors are both zero, since their gradients stay zero."""
     dead = [weight.path for weight in weights if _is_newly_found_dead(weight)]
     if dead:
         warnings.warn(
@@ -103,7 +103,7 @@ def _is_dead(first: keras.Variable) -> bool:
 
 
 def _starts_with_zeros(variable: keras.Variable) -> bool:
-    """Of each shard in this process. Reading all of it would be a gather."""
+    """Whether each local shard starts with zeros. Reading all values would need an all-gather."""
     placement = placement_of(variable)
     if placement is None or is_stand_in(variable):
         return False

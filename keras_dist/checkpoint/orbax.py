@@ -25,14 +25,14 @@ _SLOTS, _METRICS = "optimizer_variables", "metrics_variables"
 
 
 def build_optimizer_for(model: keras.Model) -> None:
-    """Keras would skip the slots of an optimizer that has not stepped yet."""
+    """Builds an unbuilt optimizer before a load, since Keras would otherwise skip its slots."""
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not optimizer.built and is_built(model):
         optimizers.build_provisionally(optimizer, model.trainable_variables)
 
 
 def _variables(model: keras.Model) -> dict[tuple[str, str], Nested]:
-    """By group and name. A path that repeats gets `#2`, `#3` on its later holders."""
+    """Returns the variables by group and name. A repeated path gets the suffix `#2`, `#3`, ..."""
     groups = {name: getattr(model, name) for name in (*_WEIGHTS, _METRICS)}
     groups[_SLOTS] = getattr(getattr(model, "optimizer", None), "variables", [])
     weights = model.variables
@@ -54,26 +54,23 @@ def get_state_tree(
         # Without its padding, a tensor could only be whole on each device.
         value = variable.numpy() if holds_padding(variable) else variable.value
         named[group].append(SimpleNamespace(path=name, value=value, numpy=variable.numpy))
-    return {
-        group: compat.ModelView(model).nested_state(own, value_format)
-        for group, own in named.items()
-    }
+    nest = compat.ModelView(model).nested_state
+    return {group: nest(own, value_format) for group, own in named.items()}
 
 
 def _flat(tree: dict[str, Nested]) -> dict[tuple[str, str], Nested]:
     def leaves(node: Nested, prefix: str) -> Any:
         for name, value in node.items():
-            yield from (
-                leaves(value, f"{prefix}{name}/")
-                if isinstance(value, dict)
-                else [(prefix + name, value)]
-            )
+            if isinstance(value, dict):
+                yield from leaves(value, f"{prefix}{name}/")
+            else:
+                yield prefix + name, value
 
     return {(group, name): x for group in tree for name, x in leaves(tree[group] or {}, "")}
 
 
 def _match(saved: Nested, own: Nested) -> dict[tuple[str, str], tuple[str, str]]:
-    """A weight may have been frozen since, which moves it to the other group."""
+    """Maps saved keys to the model's. A weight frozen since the save is found in its new group."""
 
     def keys(tree: Nested, *groups: str) -> dict[str, tuple[str, str]]:
         return {key[1]: key for key in tree if key[0] in groups}
@@ -108,16 +105,11 @@ def what_to_read(original: Function, checkpoint_path: Any, ref_state: Nested = N
     saved, own = _flat(tree), _flat(ref_state)
     names = _match(saved, own)
     fitting = {old: new for old, new in names.items() if _shape(saved[old]) == _shape(own[new])}
-    faults = [
-        f"{old[1]!r} of shape {_shape(saved[old])} "
-        + (
-            f"has shape {_shape(own[names[old]])} in the model"
-            if old in names
-            else "is not in the model"
-        )
-        for old in saved
-        if old[0] in _WEIGHTS and old not in fitting
-    ]
+    faults = []
+    for old in saved:
+        if old[0] in _WEIGHTS and old not in fitting:
+            fault = f"has shape {_shape(own[names[old]])}" if old in names else "is not"
+            faults.append(f"{old[1]!r} of shape {_shape(saved[old])} {fault} in the model")
     found = set(names.values())
     faults += [f"{key[1]!r} is not in it" for key in own if key[0] in _WEIGHTS and key not in found]
     if faults:
@@ -162,7 +154,7 @@ def set_state_tree(original: Function, model: keras.Model, state_tree: Nested) -
 def save_once(
     original: Function, callback: keras.callbacks.Callback, /, step: int, logs: Nested = None
 ) -> None:
-    """Where Orbax knows of no other process, the first writes what all gather."""
+    """Saves a checkpoint. If Orbax cannot save shards, all processes all-gather and one writes."""
     policy = policy_of(callback.model)
     if policy is None:
         return original(callback, step, logs)

@@ -57,8 +57,8 @@ def end_training(
 
 
 def _mark_as_numpy(path: str) -> None:
-    """The data is the same. A reader that names a layout still gets each device's shards."""
-    with contextlib.suppress(FileNotFoundError):  # It is not due, or is already too old to keep.
+    """Relabels JAX arrays as NumPy in the metadata. A reader can still ask for them sharded."""
+    with contextlib.suppress(FileNotFoundError):  # No save was due, or Orbax has pruned it.
         if not _files.exists(path):
             return
         with _files.File(path, "r") as file:
@@ -67,13 +67,13 @@ def _mark_as_numpy(path: str) -> None:
             if entry["value_metadata"]["value_type"] == "jax.Array":
                 entry["value_metadata"]["value_type"] = "np.ndarray"
         with contextlib.ExitStack() as stack:
-            is_remote = _files.is_remote_path(path)  # There a write is atomic.
+            is_remote = _files.is_remote_path(path)  # Remote writes are atomic.
             target = path if is_remote else str(stack.enter_context(replacing(Path(path))))
             json.dump(contents, stack.enter_context(_files.File(target, "w")))
 
 
 def serialize(original: Function, /, model: keras.Model) -> tuple[str, str]:
-    """A checkpoint's weights and slots are worth having even if the model has no config."""
+    """Serializes the model's config. For Orbax a failure only warns, so the weights are saved."""
     if not file_state().is_orbax:
         return original(model)
     record = layer_record(model)
@@ -87,11 +87,8 @@ def serialize(original: Function, /, model: keras.Model) -> tuple[str, str]:
     config = json.loads(text)
     _leave_building_to_sequentials(config, {x.name: x for x in compat.all_layers(model)})
     if is_first and (lost := _path_not_rebuilt(model, json.dumps(config))):
-        _warn(
-            model,
-            f"with no distribution Keras would leave out weights such as {lost!r}, whose path "
-            "repeats or is not rebuilt. Set a distribution before loading",
-        )
+        loss = f"leave out weights such as {lost!r}, whose path repeats or is not rebuilt"
+        _warn(model, f"with no distribution Keras would {loss}. Set a distribution before loading")
     return json.dumps(config), metadata
 
 
@@ -103,16 +100,15 @@ def _warn(model: keras.Model, text: str) -> None:
 
 
 def _leave_building_to_sequentials(node: Nested, layers: dict[str, keras.Layer]) -> None:
-    """A layer that builds from its own config lacks the `Sequential`'s name in its paths."""
+    """Drops `build_config` from a `Sequential`'s layers, so rebuilt paths keep its name."""
     if isinstance(node, dict) and node.get("class_name") == "Sequential":
         for inner in node["config"]["layers"]:
             layer = layers.get(inner["config"].get("name"))
             if layer is not None and node["config"]["name"] in (layer.path or "").split("/")[:-1]:
                 inner.pop("build_config", None)
-    for inner in (
-        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    ):
-        _leave_building_to_sequentials(inner, layers)
+    if isinstance(node, dict | list):
+        for inner in node.values() if isinstance(node, dict) else node:
+            _leave_building_to_sequentials(inner, layers)
 
 
 def _run_nothing(_: object) -> NoReturn:
@@ -120,7 +116,7 @@ def _run_nothing(_: object) -> NoReturn:
 
 
 def _path_not_rebuilt(model: keras.Model, config: str) -> str | None:
-    """By building the model again, with no weights."""
+    """Returns a weight's path that a dry rebuild from `config` lacks or repeats, if any."""
     classes = {type(layer).__name__: type(layer) for layer in compat.all_layers(model)}
     try:
         with compat.names_and_seeds_restored(), dry_run_hook.set(_run_nothing):

@@ -1,4 +1,4 @@
-"""Keras's own files, written whole or not at all, by one process, one variable at a time."""
+"""Saving and loading Keras's own files. One process writes, atomically, a variable at a time."""
 
 import contextlib
 import errno
@@ -35,6 +35,7 @@ from keras_dist.model.policy import Policy, policy_of
 from keras_dist.sharding.tensor_layout import placement_of
 
 _Stage: TypeAlias = Callable[[str], AbstractContextManager[str]]
+_Path: TypeAlias = str | os.PathLike[str]
 _archived: weakref.WeakKeyDictionary[Any, keras.Layer] = weakref.WeakKeyDictionary()
 """For each `ExportArchive`, a distributed model that it tracks."""
 _saves: Counter[str] = Counter()
@@ -46,7 +47,7 @@ def _policy(model: keras.Model) -> Policy | None:
 
 
 def may_buffer(original: Function, model: keras.Model) -> bool:
-    """If so, Keras builds or reads the whole file in memory."""
+    """Whether Keras may hold a whole file in host memory. It may not for a distributed model."""
     return _policy(model) is None and original(model)
 
 
@@ -65,31 +66,25 @@ def open_h5(
 
 
 def save(
-    original: Function,
-    /,
-    model: keras.Model,
-    filepath: str | os.PathLike[str],
-    *args: object,
-    **kwargs: object,
+    original: Function, /, model: keras.Model, filepath: _Path, *args: object, **kwargs: object
 ) -> Nested:
     is_legacy = original.__name__ == "save_model_to_hdf5"
 
     def write(path: str) -> Nested:
         writer = file_state().writer
-        return original(
-            model, writer.create(path) if is_legacy and writer else path, *args, **kwargs
-        )
+        target = writer.create(path) if is_legacy and writer else path
+        return original(model, target, *args, **kwargs)
 
     return _save(model, filepath, write, _with_its_folder if is_legacy else staged)
 
 
 def save_file(original: Function, model: Any, /, *args: object, **kwargs: object) -> Nested:
-    """For a method of a model whose first argument is a file."""
+    """Wraps a model's save method whose first argument is a file."""
     return _save_by(original, model, model, staged, args, kwargs)
 
 
 def save_into_folder(original: Function, model: Any, /, *args: object, **kwargs: object) -> Nested:
-    """For a method of a model whose first argument is a folder."""
+    """Wraps a model's save method whose first argument is a folder."""
     return _save_by(original, model, model, staged_folder, args, kwargs)
 
 
@@ -110,8 +105,7 @@ def write_archive(original: Function, archive: Any, /, *args: object, **kwargs: 
 
 
 def print_final_path(original: Function, /, message: object, line_break: bool = True) -> None:
-    """Keras says where it has written, which is not where the files will be."""
-    names = file_state().staged_as
+    names = file_state().staged_as  # Keras would print the staging path.
     original(str(message).replace(*names) if names else message, line_break)
 
 
@@ -161,14 +155,14 @@ def _save(model: Any, filepath: Any, write_to: Callable[[Any], Nested], stage: _
     with meetings.together(f"saving {os.path.basename(path)!r}"):
         if is_first_process():
             return write()
-        # The others take part in the same gathers.
+        # The others take part in the same all-gathers.
         with tempfile.TemporaryDirectory() as folder, handling_file(only_gathers=True):
             return write_to(os.path.join(folder, os.path.basename(path)))
 
 
 @contextlib.contextmanager
 def _full_disk_as_os_error(path: str) -> Iterator[None]:
-    """TensorFlow and safetensors have errors of their own for it."""
+    """Turns TensorFlow's and safetensors' own errors for a full disk into `OSError`."""
     try:
         yield
     except Exception as error:
@@ -180,7 +174,7 @@ def _full_disk_as_os_error(path: str) -> Iterator[None]:
 
 
 def _write_alone(path: str, write: Callable[[], None]) -> None:
-    """The first process has every shard, so it needs no other. Those that ask too wait for it."""
+    """Writes from the first process, which holds every shard. Other callers wait for it."""
     # A folder's name may hold the time, and some saves are made by the first process only.
     occasion = f"saved/{meetings.state.meetings}/{checksum(os.path.basename(path))}"
     _saves[occasion] += 1
@@ -206,12 +200,7 @@ def check_shape(original: Function, variable: keras.Variable, value: Tensor) -> 
 
 
 def load(
-    original: Function,
-    /,
-    model: keras.Model,
-    filepath: str | os.PathLike[str],
-    *args: object,
-    **kwargs: object,
+    original: Function, /, model: keras.Model, filepath: _Path, *args: object, **kwargs: object
 ) -> Nested:
     policy = _policy(model)
     if policy is None or is_dry_run():
@@ -223,7 +212,7 @@ def load(
             orbax.build_optimizer_for(model)
             return original(model, path, *args, **kwargs)
     with contextlib.ExitStack() as stack:
-        # The whole file is read once to no effect, so that a fault in it changes nothing.
+        # A first pass only checks the file, so that a damaged one leaves the model unchanged.
         with meetings.together_on(policy.abstract_mesh, "checking a file of weights"):
             local = stack.enter_context(_weights_file(path))
             with handling_file(only_checks=True), warnings.catch_warnings():
@@ -234,7 +223,7 @@ def load(
 
 @contextlib.contextmanager
 def _weights_file(path: str) -> Iterator[str]:
-    """Fetches or unzips once what is to be read twice."""
+    """Yields a local path to the weights, so that reading twice downloads or unzips only once."""
     with tempfile.TemporaryDirectory() as folder:
         if _files.is_remote_path(path) and path.endswith((".keras", ".h5")):
             remote, path = path, os.path.join(folder, path.rpartition("/")[2])

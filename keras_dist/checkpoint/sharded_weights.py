@@ -20,44 +20,40 @@ _INDEX_SUFFIX = ".weights.json"
 _SHARD_SUFFIX = ".weights.h5"
 _COPY_MARK = ".keras-dist-"
 _REPLACING = "keras_dist_replacing"
-"""In an index that points to copies: the shards that are ours, should the save be killed."""
+"""The key under which an interim index lists the old save's shards, in case this save is killed."""
 
 
 class Destination(NamedTuple):
     names: Collection[str]
-    """Of the files that the folder holds."""
+    """The names of the files in the destination folder."""
     read: Callable[[str], bytes]
     publish: Callable[[Path, str], None]
-    """Puts a file there atomically under a name, and may consume it."""
+    """Puts a local file there atomically under the given name. It may move the file."""
     remove: Callable[[str], None]
 
 
 def staged_index(staging: Path) -> Path | None:
-    indexes = staging.glob(f"*{_INDEX_SUFFIX}") if any(staging.glob(f"*{_SHARD_SUFFIX}")) else ()
-    return next(iter(indexes), None)
+    has_shards = any(staging.glob(f"*{_SHARD_SUFFIX}"))
+    return next(staging.glob(f"*{_INDEX_SUFFIX}"), None) if has_shards else None
 
 
 def is_shard_of(index: Path, file: Path) -> bool:
-    """In a staging folder. A preset's other weights have no number."""
+    """Whether a staged file is a shard of `index`. A preset's other weight files have no number."""
     return file.parent == index.parent and bool(re.search(rf"_\d+{_SHARD_SUFFIX}$", file.name))
 
 
 def publish_save(index: Path, to: Destination) -> None:
     """Moves a staged index and the shards beside it to their destination."""
-    shards = {
-        file.name: file for file in sorted(index.parent.iterdir()) if is_shard_of(index, file)
-    }
+    shards = {x.name: x for x in sorted(index.parent.iterdir()) if is_shard_of(index, x)}
     contents, old = json.loads(index.read_bytes()), _files_of_old_save(index.name, shards, to)
     suffix = f"{_COPY_MARK}{uuid.uuid4().hex[:8]}{_SHARD_SUFFIX}"
     copies = {x: x.removesuffix(_SHARD_SUFFIX) + suffix for x in shards if x in to.names}
     for name, file in shards.items():
         own = _duplicate(file, copies[name]) if name in copies else file
         to.publish(own, own.name)
-    replaced = sorted(old.intersection(copies))
-    if replaced:
-        to.publish(
-            _written(index, _renamed(contents, copies) | {_REPLACING: sorted(old)}), index.name
-        )
+    if replaced := sorted(old.intersection(copies)):
+        interim = _renamed(contents, copies) | {_REPLACING: sorted(old)}
+        to.publish(_written(index, interim), index.name)
         for name in replaced:
             to.publish(shards[name], name)
     displaced = {name: copy for name, copy in copies.items() if name not in old}
@@ -67,7 +63,7 @@ def publish_save(index: Path, to: Destination) -> None:
 
 
 def _files_of_old_save(index_name: str, shards: Collection[str], to: Destination) -> set[str]:
-    """Those that its index names, and the copies that a killed save of it has left."""
+    """Returns the shards that the old index names, and any copies that a killed save has left."""
     base = re.escape(min(shards).rpartition("_")[0])
     copy = rf"{base}_\d+{re.escape(_COPY_MARK)}[0-9a-f]{{8}}{re.escape(_SHARD_SUFFIX)}"
     found = set(filter(re.compile(copy).fullmatch, to.names))

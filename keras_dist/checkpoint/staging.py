@@ -15,13 +15,13 @@ from keras_dist.runtime.atomic_write import flush, move_into_place, staging
 
 _files = compat.files_module
 _DESCRIPTIONS = (".json", ".pb")
-"""Files that name the others, and so come last."""
+"""The suffixes of files that refer to other files, and so are moved into place last."""
 _NO_FILE = ".keras-dist-folder"
 
 
 @contextlib.contextmanager
 def staged(path: str) -> Iterator[str]:
-    """A local path to write to. What is there afterwards takes the place of `path`."""
+    """Yields a local path to write to. On success, what was written replaces `path`."""
     if path.startswith("hf://"):
         yield path
     elif not _files.is_remote_path(path):
@@ -39,13 +39,13 @@ def staged(path: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def staged_folder(path: str) -> Iterator[str]:
-    """As `staged`, for a folder. The files that it has under other names stay."""
+    """Yields a local folder to write to. On success, its files join or replace those in `path`."""
     if _files.is_remote_path(path):
         with staged(path.rstrip("/")) as target:
             yield target
         return
     os.makedirs(path, exist_ok=True)
-    # Inside it, since it may be a mount, or the only folder that the user can write to.
+    # Stage inside `path`, since it may be a mount, or the only folder that the user can write to.
     with staging(Path(path, _NO_FILE)) as unused:
         yield str(unused.parent)
         _publish(unused, Path(os.path.realpath(path), _NO_FILE))
@@ -86,7 +86,7 @@ def move(source: str, target: str) -> None:
 
 
 def _publish(staged: Path, target: Path) -> None:
-    """Moves `staged`, and whatever was written beside it, to `target` and beside that."""
+    """Moves `staged` to `target`, and the files written beside it into `target`'s folder."""
     files = sorted(file for file in staged.parent.rglob("*") if file.is_file())
     for file in files:
         flush(file)
@@ -117,7 +117,7 @@ def _publish(staged: Path, target: Path) -> None:
 
 
 def check_destination(callback: keras.callbacks.Callback) -> None:
-    """Otherwise the first save would be the one to find out, hours into the job."""
+    """Raises if a callback's remote path is unreachable, rather than hours later at a save."""
     path = None
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         path = callback.backup_dir

@@ -10,7 +10,7 @@ from keras_dist.runtime.scoped import Scoped
 class FileState(NamedTuple):
     writer: Writer | None = None
     staged_as: tuple[str, str] | None = None
-    """The path that is being written, and the one that the user has given."""
+    """The staging path that is being written, and the final path that the user gave."""
     only_gathers: bool = False
     """Whether this process only takes part in the all-gathers of a save, and writes no values."""
     only_checks: bool = False

@@ -17,7 +17,7 @@ def made_unique(paths: Iterable[str]) -> list[str]:
 
 
 def _renumbered(paths: Sequence[str]) -> dict[str, str]:
-    """Counts each kind of layer from zero, so that `dense_4, dense_5` equal `dense, dense_1`."""
+    """Renumbers each kind of layer from zero, so `dense_4, dense_5` match `dense, dense_1`."""
     parts = {path: [_split(part) for part in path.split("/")[:-1]] for path in paths}
     numbers = defaultdict(set)
     for base, number in (part for own in parts.values() for part in own):
@@ -35,7 +35,7 @@ def _split(name: str) -> tuple[str, int]:
 
 
 def match_weights(saved: Sequence[str], own: Sequence[str]) -> dict[str, str]:
-    """The model's name for each saved one that it has."""
+    """Maps each saved path to the model's path for the same weight, where there is one."""
     old, new = ({name: path for path, name in _renumbered(side).items()} for side in (saved, own))
     renumbered = {old[name]: new[name] for name in old if name in new}
     # Layers that were rebuilt from a config lack the names of the `Sequential`s around them.
@@ -46,7 +46,7 @@ def match_weights(saved: Sequence[str], own: Sequence[str]) -> dict[str, str]:
 
 
 def _by_ending(paths: Iterable[str], endings: Container[str]) -> dict[str, str]:
-    """For each ending, the one path of which it is the longest."""
+    """Maps each ending to the path whose longest known suffix it is, if only one path has it."""
     found = defaultdict(list)
     for path in paths:
         parts = path.split("/")
@@ -58,7 +58,7 @@ def _by_ending(paths: Iterable[str], endings: Container[str]) -> dict[str, str]:
 def match_slots(
     saved: Sequence[str], own: Sequence[str], weights: dict[str, str]
 ) -> dict[str, str]:
-    """A slot's name starts with its weight's path, and its folder is the optimizer's name."""
+    """Maps saved slot paths to the model's. Each is `<optimizer>/<weight's path>_<slot>`."""
     flat = {old.replace("/", "_"): new.replace("/", "_") for old, new in weights.items()}
 
     def translated(path: str) -> str:

@@ -1,1 +1,1 @@
-"""A job of several processes: starting them, agreeing, watching peers, feeding each its rows."""
+"""Multi-process jobs: startup, agreement, failure detection, and each process's share of data."""

@@ -1,4 +1,4 @@
-"""One call of `fit`, `evaluate` or `predict`, and keeping all but the first process quiet in it."""
+"""The state of a `fit`, `evaluate` or `predict` call, and muting all but the first process."""
 
 import contextlib
 import os
@@ -19,11 +19,11 @@ from keras_dist.runtime.scoped import Scoped
 class Call:
     model: Any
     is_joint: bool
-    """Whether several processes make it together."""
+    """Whether several processes make this call together."""
     is_resumable: bool
-    """Whether a backup will ask where the data stands."""
+    """Whether a backup callback will need the position in the data."""
     feeds: list[Any] = field(default_factory=list)
-    """The first is the training data."""
+    """The call's data sources, as `Feed`s. The first is the training data."""
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     is_in_callbacks: bool = False
     late_stops: set[str] = field(default_factory=set)
@@ -43,20 +43,15 @@ def print_once(original: Function, /, *args: object, **kwargs: object) -> None:
 
 
 def make_folder(original: Function, path: Any) -> Nested:
-    """Another process may make it between Keras's check and this."""
+    """Makes a folder, tolerating that another process has made it since Keras checked."""
     with contextlib.suppress(*[FileExistsError] * (process_count() > 1)):
         return original(path)
 
 
 def init_callback_list(
-    original: Function,
-    own: Any,
-    /,
-    callbacks: keras.callbacks.CallbackList = None,
-    *args: object,
-    **kwargs: object,
+    original: Function, own: Any, /, callbacks: Nested = None, *args: object, **kwargs: object
 ) -> None:
-    """Every process runs the loggers, which may gather weights, but one keeps what they write."""
+    """Discards loggers' output except in process 0. All run them, as they may all-gather."""
     call = current.get()
     for callback in keras.tree.flatten(callbacks) if call and _is_follower() else ():
         if isinstance(callback, keras.callbacks.CSVLogger):
@@ -65,4 +60,4 @@ def init_callback_list(
             callback.log_dir = call.cleanup.enter_context(tempfile.TemporaryDirectory())
     original(own, callbacks, *args, **kwargs)
     if meetings.state.joint_calls:
-        compat.predict_in_order(own)  # Its threads would gather the outputs in no fixed order.
+        compat.predict_in_order(own)  # Threads would all-gather outputs in no fixed order.

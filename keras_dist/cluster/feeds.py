@@ -1,4 +1,4 @@
-"""Keras's data adapters, made to serve several processes and to go on from a backup."""
+"""Wraps Keras's data adapters, to serve several processes and to resume from a backup."""
 
 import base64
 import itertools
@@ -23,24 +23,24 @@ _HOOKS_KEPT = 200
 
 
 class Position(NamedTuple):
-    """Where the data stands between two steps."""
+    """The position in the data between two steps."""
 
     passes: int
     """How many passes over the data were begun before the current one."""
     taken: int
-    """The current pass's batches that have been used."""
+    """How many batches of the current pass have been used."""
     ends: int
-    """How often the data has been told that an epoch has ended."""
+    """How many times the data's `on_epoch_end` has been called."""
     random_at_start: Json
     random_now: Json
     random_at_hooks: dict[str, Json]
-    """With which a `PyDataset` was told of an epoch's start or end, if it then drew numbers."""
+    """The random state before each epoch hook of a `PyDataset` that drew random numbers."""
     first_batch: int | None
-    """A checksum, to tell whether the current pass comes in the same order again."""
+    """The checksum of the pass's first batch, to tell whether a restart has the same order."""
 
 
 def random_state() -> list[Json]:
-    """Python's and NumPy's generators, with which Keras and users shuffle."""
+    """Returns the state of Python's and NumPy's random generators, which shuffles use, as JSON."""
     _, words, gauss = random.getstate()
     _, keys, *rest = np.random.get_state()
     packed = (base64.b64encode(np.array(x, "<u4").tobytes()).decode() for x in (words, keys))
@@ -48,7 +48,7 @@ def random_state() -> list[Json]:
 
 
 def set_random_state(state: list[Json], unless_used_since: list[Json] | None = None) -> None:
-    """A generator that has left the second state is not set."""
+    """Restores both generators, except one whose state is no longer `unless_used_since`."""
     words, keys = (np.frombuffer(base64.b64decode(text), "<u4") for text in state[:2])
     now = random_state()
     before = unless_used_since or now
@@ -62,7 +62,7 @@ def get_adapter(original: Function, /, *args: object, **kwargs: object) -> Neste
     roles, call = active_roles(), calls.current.get()
     if roles is None or call is None:
         return original(*args, **kwargs)
-    with using(None):  # Keras's own ways to share data between processes must not act.
+    with using(None):  # Turns off Keras's own sharding of data between processes.
         adapter = original(*args, **kwargs)
     if not spans_processes(roles.mesh) and (call.feeds or not call.is_resumable):
         return adapter
@@ -79,12 +79,13 @@ def enumerate_steps(original: Function, epochs: Any) -> Iterator[Nested]:
 
 
 class Feed(compat.BatchSource):
-    """Gives each process its rows of the global batches, and knows where the data stands."""
+    """Gives each process its rows of the global batches, and tracks the position in the data."""
 
     def __init__(self, adapter: compat.DataAdapter, roles: AxisRoles, is_global: bool) -> None:
         self._adapter, self._roles = adapter, roles
         self._is_shared = spans_processes(roles.mesh)
         self._is_split = self._is_shared and not is_global
+        self._is_replicated = self._is_shared and is_global
         with using(None):
             self._arrays, self._order = compat.arrays_and_their_order(adapter)
         self._source = self._order or adapter
@@ -99,7 +100,7 @@ class Feed(compat.BatchSource):
         self._resumed: Position | None = None
         self._begun: Iterator[Nested] | None = None
         self.epochs: Any = None
-        """Keras's iterator over this."""
+        """Keras's epoch iterator over this feed."""
         self._most = self._agreed_length() if self._is_shared else None
 
     def _agreed_length(self) -> int | None:
@@ -146,8 +147,8 @@ class Feed(compat.BatchSource):
             del kept[next(iter(kept))]
 
     def _share_random_state(self) -> None:
-        """A process may have drawn numbers of its own, and would then shuffle differently."""
-        if self._is_shared and not self._is_split:
+        """Gives every process the first one's random state, so that all shuffle alike."""
+        if self._is_replicated:
             own = random_state() if is_first_process() else None
             patience = meetings.long_timeout()
             set_random_state(meetings.exchange("an epoch's start or end", own, patience)[0])
@@ -163,7 +164,8 @@ class Feed(compat.BatchSource):
         return iter(self._source.get_jax_iterator() if self._dataset is None else self._dataset)
 
     def _open(self) -> Iterator[Nested]:
-        """A tf.data shuffle takes its order from the number of iterators that were made before."""
+        """Starts a pass. On resume it opens the earlier ones first, as tf.data counts iterators."""
+        # That count decides the order of a shuffle.
         is_tf_data = self._dataset is not None or compat.reads_tf_data(self._adapter)
         while self._resumed is not None and self._passes < self._resumed.passes:
             self._passes += 1
@@ -182,10 +184,8 @@ class Feed(compat.BatchSource):
         items: Iterator[Nested] = itertools.islice(raw, self._most)
         with compat.epochs_earlier(self._source, self._epochs_into_pass() if resumed else 0):
             first = list(itertools.islice(items, 1))
-        self._first_batch, items = (
-            global_batch.batch_checksum(first),
-            itertools.chain(first, items),
-        )
+        self._first_batch = global_batch.batch_checksum(first)
+        items = itertools.chain(first, items)
         if resumed is not None and resumed.taken:
             if resumed.first_batch != self._first_batch:
                 warnings.warn(
@@ -201,7 +201,7 @@ class Feed(compat.BatchSource):
         return items
 
     def _epochs_into_pass(self) -> int:
-        """With `steps_per_epoch`, a resumed pass may have begun in an earlier epoch."""
+        """Returns how many epochs ago a resumed pass began, which `steps_per_epoch` allows."""
         if self.epochs is None or not self.epochs.steps_per_epoch:
             return 0
         unit = self.epochs.steps_per_execution
@@ -210,8 +210,8 @@ class Feed(compat.BatchSource):
     def batches(self, raw: Iterator[Nested] | None = None) -> Iterator[Nested]:
         items, self._begun = self._begun or self._begin_pass(raw or self._open()), None
         for index, item in enumerate(itertools.chain(items, [None])):
-            # Equal generators give arrays an equal order, so their first batch proves it.
-            if self._is_shared and not self._is_split and (self._arrays is None or not index):
+            # Arrays are shuffled by the shared random state, so one checked batch is enough.
+            if self._is_replicated and (self._arrays is None or not index):
                 global_batch.check_same_batch(item)
             batch = item if self._arrays is None or item is None else self._rows(item)
             if self._is_split:
@@ -223,7 +223,7 @@ class Feed(compat.BatchSource):
     def _rows(self, order: Any) -> Any:
         indices = np.asarray(keras.tree.flatten(order)[0])
         own: Any = slice(None)
-        if self._is_shared and not self._is_split:
+        if self._is_replicated:
             own = global_batch.rows_by_process(self._roles, len(indices))[process_index()]
 
         def read(array: Any) -> Any:
@@ -235,7 +235,7 @@ class Feed(compat.BatchSource):
         return keras.tree.map_structure(read, self._arrays, none_is_leaf=False)
 
     def has_more_in_epoch(self, done_steps: int) -> bool:
-        """An epoch also ends with the pass. True if its length is unknown."""
+        """Whether both the epoch and the pass have steps left. True if the length is unknown."""
         ends_pass = self.num_batches is not None and self.epochs.steps_seen >= self.num_batches
         return not ends_pass and done_steps < (self.epochs.num_batches or done_steps + 1)
 
@@ -248,7 +248,7 @@ class Feed(compat.BatchSource):
         return Position(self._passes - is_open, taken, self._ends, *states, self._first_batch)
 
     def resume(self, position: Position, done_steps: int) -> bool:
-        """Returns whether the epoch turns out to have no steps left."""
+        """Moves to a backup's position. Returns whether that epoch has no steps left."""
         self._random_at_hooks = position.random_at_hooks
         while self._ends < position.ends:
             self.on_epoch_begin()
@@ -267,7 +267,7 @@ class Feed(compat.BatchSource):
         return True
 
     def steps(self, all_steps: Iterator[Nested]) -> Iterator[Nested]:
-        """One epoch's, without those that were done before a backup."""
+        """Yields one epoch's steps, skipping those that were done before the backup."""
         done, earlier = self._done_steps, self._taken - self._done_steps
         self._done_steps = self._taken = 0
         for step in all_steps:

@@ -1,4 +1,4 @@
-"""One global batch from several processes.
+"""Assembling one global batch from several processes.
 
 Each process hands its trainer arrays of the global shape, of which the devices take only their own
 rows. The other rows may be zeros, which cost no memory until they are touched.
@@ -47,14 +47,12 @@ def batch_checksum(batch: Nested) -> int | None:
 
 
 def check_same_batch(batch: Nested) -> None:
-    """None stands for the end of the data."""
+    """Raises unless every process has the same next batch. None means the end of the data."""
     sums = meetings.exchange("the next batch", batch_checksum(batch), meetings.long_timeout())
     if len(set(sums)) > 1:
-        fault = (
-            "ends earlier in some processes"
-            if None in sums
-            else "gives the processes different batches"
-        )
+        fault = "gives the processes different batches"
+        if None in sums:
+            fault = "ends earlier in some processes"
         raise DisagreementError(
             f"The data {fault}, so rows would be dropped and repeated. Every process must read the "
             "same global batches: give each shuffle and augmentation a seed, as in "
@@ -75,19 +73,15 @@ def warn_of_unequal_lengths(detail: str) -> None:
     )
 
 
+def _as_numpy(x: Tensor) -> np.ndarray:
+    return keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
+
+
 def joined(part: Nested, roles: AxisRoles) -> Any:
-    """The global batch of each process's part. None as soon as one has none."""
-    leaves = [
-        x
-        if x is None
-        else keras.ops.convert_to_numpy(x)
-        if keras.ops.is_tensor(x)
-        else np.asarray(x)
-        for x in keras.tree.flatten(part)
-    ]
-    described = (
-        None if part is None else [rows_of(leaves), [x.shape[1:] for x in leaves if x is not None]]
-    )
+    """Returns the global batch made of every process's part, or None if any has run out."""
+    leaves = [x if x is None else _as_numpy(x) for x in keras.tree.flatten(part)]
+    row_shapes = [x.shape[1:] for x in leaves if x is not None]
+    described = None if part is None else [rows_of(leaves), row_shapes]
     parts = meetings.exchange("the next batch", described, meetings.long_timeout())
     if None in parts:
         if any(parts):
@@ -113,7 +107,7 @@ def joined(part: Nested, roles: AxisRoles) -> Any:
 
 
 def _gathered(part: np.ndarray, counts: tuple[int, ...], mesh: Mesh) -> np.ndarray:
-    """For when the devices of a process need rows that another has brought."""
+    """All-gathers the parts of a batch, for when devices need rows that another process read."""
     # All devices take part, because only then do CPUs run this after the step that is under way.
     devices = tuple(mesh.devices[i] for own in owners(mesh).values() for i in own)
     by_process = Mesh((len(counts), len(devices) // len(counts)), ("process", "device"), devices)

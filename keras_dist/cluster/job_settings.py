@@ -1,4 +1,4 @@
-"""Reading a job from arguments and the environment."""
+"""Parsing a job's settings from `initialize`'s arguments and from environment variables."""
 
 import math
 import os

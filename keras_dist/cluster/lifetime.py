@@ -15,7 +15,7 @@ from keras_dist.core.errors import ProcessError
 from keras_dist.core.types import Function
 
 _GRACE_SECONDS = 5.0
-"""For a process to raise an error of its own, once another has left."""
+"""How long a process gets to raise an error of its own after another has exited."""
 
 
 class _Ending:
@@ -24,7 +24,7 @@ class _Ending:
 
 
 class _Exit(SystemExit):
-    """Notes its status when it ends the process, and not when the script catches it."""
+    """A `SystemExit` that records its status only if it ends the process, not if it is caught."""
 
     @property
     def code(self) -> Any:
@@ -51,7 +51,7 @@ def note_exit(original: Function, status: object = None) -> None:
 
 
 def watch() -> None:
-    """Call it after the backend's own start, so that this exit handler runs before its own."""
+    """Starts watching the peers. Call it after the backend starts, so our exit hook runs first."""
     for name in (process_index(), *["any"] * is_first_process()):
         backend().processes.put(f"left/{name}", meetings.STILL_HERE)
     watcher = threading.Thread(target=_watch_the_others, daemon=True)
@@ -67,7 +67,7 @@ def _announce() -> None:
 
 
 def _watch_the_others() -> None:
-    """A process that waits inside a collective cannot notice that its peer has gone."""
+    """Ends this process if a peer dies during a joint call, which a collective cannot notice."""
     cause = None
     store = backend().processes
     while cause is None and not _Ending.is_leaving.wait(1):
@@ -84,7 +84,7 @@ def _watch_the_others() -> None:
 
 
 def _leave(watcher: threading.Thread) -> None:
-    """The first process holds the store, so it stays while others work. After an error, none do."""
+    """Waits at exit for all processes, as the first hosts the store. After an error, not long."""
     _Ending.is_leaving.set()
     _announce()
     store, deadline = backend().processes, time.monotonic() + 2 * _GRACE_SECONDS

@@ -1,7 +1,7 @@
 """Agreeing with the job's other processes, through the backend's key-value store.
 
-The processes meet in the same order everywhere. Each meeting has a label, so one that does
-something else, or nothing, gives an error and not a hang.
+A meeting is a barrier at which the processes exchange values. Each has a label, so a process that
+is at another meeting, or at none, causes an error and not a hang.
 """
 
 import contextlib
@@ -13,12 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from keras_dist.backends import backend
-from keras_dist.backends.ownership import (
-    is_first_process,
-    process_count,
-    process_index,
-    spans_processes,
-)
+from keras_dist.backends.ownership import process_count, process_index, spans_processes
 from keras_dist.cluster.job_settings import parse_timeout
 from keras_dist.core.errors import DisagreementError, ProcessError
 from keras_dist.core.job import START_FACTOR, TIMEOUT
@@ -34,11 +29,11 @@ class _State:
     timeout: float | None = None
     meetings = 0
     joint_calls = 0
-    """How many calls are open in which all processes take part."""
+    """The number of running calls in which all processes take part."""
     patient = False
     was_initialized = is_joined = False
     nodes: Sequence[str] = ()
-    """For each process, something that names its machine."""
+    """An identifier of each process's machine."""
     lock = threading.RLock()
 
 
@@ -50,17 +45,17 @@ def timeout() -> float:
 
 
 def long_timeout() -> float:
-    """For where processes may be far apart: downloading, loading data, running callbacks."""
+    """Returns the timeout for where processes drift apart: downloads, data loading, callbacks."""
     return START_FACTOR * timeout()
 
 
 def node_of(process: int) -> int:
-    """The first process on the same machine."""
+    """Returns the lowest index of a process on the same machine as `process`."""
     return state.nodes.index(state.nodes[process]) if state.nodes else process
 
 
 def has_left(process: int | str) -> bool:
-    """Its key is there from the start, since a wait for a missing key leaks the store's memory."""
+    """Whether a process has exited. Its key is preset, as waiting on a missing key leaks memory."""
     return backend().processes.get(f"left/{process}", _POLL_SECONDS) not in (None, STILL_HERE)
 
 
@@ -81,7 +76,7 @@ def wait_for(key: str, process: int, label: str, patience: float) -> str:
 
 
 def exchange(label: str, value: Json = None, patience: float | None = None) -> list[Json]:
-    """Every process's value, which must be fit for JSON."""
+    """Waits for all processes and returns each one's value, which must be JSON-serializable."""
     store, count = backend().processes, process_count()
     if count == 1:
         return [value]
@@ -136,7 +131,7 @@ def agree(subject: str, value: Json, remedy: str, label: str | None = None) -> N
 
 @contextlib.contextmanager
 def joint_call() -> Iterator[None]:
-    """Meanwhile, a process that ends takes the others with it."""
+    """Marks a block that all processes run together. If one exits during it, all exit."""
     state.joint_calls += 1
     try:
         yield
@@ -146,25 +141,25 @@ def joint_call() -> Iterator[None]:
 
 @contextlib.contextmanager
 def together(label: str, patience: float | None = None) -> Iterator[None]:
-    """Work that every process starts, may take long over, and fails at if any of them does."""
+    """Runs a block in all processes, with no timeout inside. If it fails in one, all raise."""
     exchange(label, patience=patience)
     was_patient, state.patient = state.patient, True
     try:
-        try:
-            yield
-        except ProcessError:
-            raise
-        except Exception as error:
-            with contextlib.suppress(ProcessError):
-                exchange(_FAILED, f"{type(error).__name__}: {error}")
-            raise
+        yield
+    except ProcessError:
+        raise
+    except Exception as error:
+        with contextlib.suppress(ProcessError):
+            exchange(_FAILED, f"{type(error).__name__}: {error}")
+        raise
+    else:
         exchange(f"the end of {label}")
     finally:
         state.patient = was_patient
 
 
 def together_on(mesh: Mesh, label: str) -> contextlib.AbstractContextManager[None]:
-    """`together`, unless the mesh lies in this process alone. A download may have come first."""
+    """Returns `together` with the long timeout, or a no-op if the mesh is local to this process."""
     return together(label, long_timeout()) if spans_processes(mesh) else contextlib.nullcontext()
 
 
@@ -172,7 +167,7 @@ def from_first(label: str, compute: Callable[[], Json]) -> Json:
     if process_count() == 1:
         return compute()
     with together(label, long_timeout()):
-        return exchange(f"the result of {label}", compute() if is_first_process() else None)[0]
+        return exchange(f"the result of {label}", compute() if process_index() == 0 else None)[0]
 
 
 @contextlib.contextmanager

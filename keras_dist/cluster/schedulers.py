@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _LOOPBACK = "127.0.0.1"
 _FIRST_PORT, _PORTS = 61440, 4096
-"""Above those that Linux gives to outgoing connections."""
+"""The range of coordinator ports, which lies above Linux's ephemeral ports."""
 
 
 class Task(NamedTuple):
@@ -17,16 +17,16 @@ class Task(NamedTuple):
     processes: int
     process: int
     local_count: int
-    """How many share this node."""
+    """The number of the job's processes on this node."""
     local_index: int
     address: str | None
     """Where the first process can listen, if that follows from the variables."""
     gpus: int | None = None
-    """How many the scheduler has set aside for each. It may still let each see more."""
+    """The number of GPUs that the scheduler allots to each process, which may see more."""
 
 
 def scheduled_task(environment: Mapping[str, str]) -> Task | None:
-    """The innermost scheduler counts: `mpirun` and `torchrun` may run inside a Slurm step."""
+    """Returns the innermost scheduler's task, as `mpirun` or `torchrun` may run inside Slurm."""
     for read in (_torchrun, _open_mpi, _slurm):
         if task := read(environment):
             address = environment.get("JAX_COORDINATOR_ADDRESS") or task.address
@@ -59,7 +59,7 @@ def _open_mpi(env: Mapping[str, str]) -> Task | None:
 
 
 def _slurm(env: Mapping[str, str]) -> Task | None:
-    """A batch script itself has most of these variables too, but belongs to no step."""
+    """Returns the task in an `srun` step. A batch script has similar variables, but is no step."""
     count = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")
     if not count or not {"SLURM_STEP_NODELIST", "SLURM_PROCID"} <= env.keys():
         return None
@@ -75,13 +75,12 @@ def _slurm(env: Mapping[str, str]) -> Task | None:
     gpus = int((re.findall(r"(?:^|[:=])(\d+)$", asked) or [1])[0]) if asked else None
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     address = _address(env, _LOOPBACK if is_one_node else first_host(nodes), step)
-    return Task(
-        "srun", int(count), int(env["SLURM_PROCID"]), local_count, local_index, address, gpus
-    )
+    index = int(env["SLURM_PROCID"])
+    return Task("srun", int(count), index, local_count, local_index, address, gpus)
 
 
 def first_host(node_list: str) -> str:
-    """Of a Slurm list such as "rack[2-3]-gpu[007,010-012],other"."""
+    """Returns the first host of a Slurm node list such as "rack[2-3]-gpu[007,010-012],other"."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
@@ -93,7 +92,7 @@ def _address(env: Mapping[str, str], host: str, job: str) -> str:
 def share_of_gpus(
     gpus: int, local_count: int, local_index: int, each: int | None = None
 ) -> tuple[int, ...] | None:
-    """Which of the GPUs that it sees a process takes. None is all. `each` is its allowance."""
+    """Returns the visible GPUs that this process takes, or None for all. `each` is its quota."""
     if each is not None:
         first = each * (local_index % max(gpus // each, 1))
         return None if gpus <= each else tuple(range(first, first + each))

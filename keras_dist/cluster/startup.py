@@ -42,9 +42,9 @@ def initialize(
 
     Args:
         job_addresses: Comma-separated `host:port` pairs: every process's, or only the first's.
-        num_processes: How many there are.
-        process_id: This one's number, from 0.
-        timeout: The seconds to wait for a process that has died or does not join a gather. By
+        num_processes: The number of processes.
+        process_id: This process's index, from 0.
+        timeout: The seconds to wait for a process that has died or misses an all-gather. By
             default `KERAS_DIST_TIMEOUT`, or 60.
         local_device_ids: The GPUs that this process takes, counted among those that it sees. By
             default all, or an equal share where a scheduler has started several on a node.
@@ -71,12 +71,10 @@ def _join() -> None:
     backend().processes.around_gather = meetings.joint_gather
     patches.install()
     lifetime.watch()
-    own = compat.global_seed()
+    own, drawn = compat.global_seed(), random.SystemRandom().getrandbits(30)
     patience = meetings.long_timeout()
-    seeds = meetings.exchange(
-        "initialize()", [own, random.SystemRandom().getrandbits(30)], patience
-    )
-    # Containers on one node have their own host names, and the node's id of this boot.
+    seeds = meetings.exchange("initialize()", [own, drawn], patience)
+    # Containers on one node have different host names, but share its boot id.
     node = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
     meetings.state.nodes = meetings.exchange("initialize()", node, patience)
     if own is None or any(seed != own for seed, _ in seeds):
@@ -84,7 +82,7 @@ def _join() -> None:
 
 
 def join_if_launched() -> None:
-    """A script that forgot `initialize` would otherwise train once in each process."""
+    """Calls `initialize` if a launched script did not, or each process would train alone."""
     is_launched = COUNT in os.environ or VIRTUAL_DEVICES in os.environ
     if meetings.state.is_joined:
         return
@@ -95,7 +93,7 @@ def join_if_launched() -> None:
 
 
 def join_runtimes_processes(devices: Sequence[Device]) -> None:
-    """A TPU pod has every host's devices even if its processes have not joined."""
+    """Joins the processes if `devices` span several, as a TPU pod's do even before `initialize`."""
     processes = backend().processes
     if len(set(map(processes.owner_of, devices))) == 1 or not processes.are_unjoined(devices[0]):
         return

@@ -1,4 +1,4 @@
-"""When one process sets `stop_training` or its like, all stop at the same step."""
+"""Stops all processes at the same step when one sets `stop_training` or a similar flag."""
 
 import keras
 

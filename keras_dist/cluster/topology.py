@@ -21,7 +21,7 @@ _MEMORY_IF_UNREPORTED = 16 * GIB
 
 
 def hardware_of(devices: Sequence[Device]) -> Hardware:
-    """From the table of chips or, for a device that is not in it, rough figures."""
+    """Returns the devices' speeds and memory from the table of chips, or else rough figures."""
     kind, memory = backend().devices.describe(devices[0])
     chip = chip_named(kind)
     if chip is not None:
@@ -33,16 +33,14 @@ def hardware_of(devices: Sequence[Device]) -> Hardware:
 
 
 def known_memory(devices: Sequence[Device]) -> int | None:
-    """A device's bytes, unless they would be a guess."""
+    """Returns a device's memory in bytes, or None if it would be a guess."""
     hardware = hardware_of(devices)
-    is_known = (
-        hardware.name in CHIPS or is_cpu(hardware) or backend().devices.describe(devices[0])[1]
-    )
-    return hardware.memory if is_known else None
+    _, reported = backend().devices.describe(devices[0])
+    return hardware.memory if hardware.name in CHIPS or is_cpu(hardware) or reported else None
 
 
 def as_usable(chip: Hardware) -> Hardware:
-    """A chip of the table, with the memory that the backend takes of it."""
+    """Returns `chip` with its memory cut to the share that the backend allocates."""
     share = backend().devices.gpu_memory_share() if chip.name in GPUS else 1
     return dataclasses.replace(chip, memory=int(share * chip.memory))
 
@@ -58,7 +56,7 @@ def report_if_unknown(hardware: Hardware, *, strict: bool) -> None:
 
 
 def platform_of(mesh: Mesh) -> str:
-    """Such as "tpu". In a dry run it is not this process's own."""
+    """Returns the mesh's platform, such as "tpu". In a dry run, this machine may have another."""
     return platform_of_device(mesh.devices[0])
 
 
@@ -67,7 +65,7 @@ def platform_of_device(device: Device) -> str:
 
 
 def slices_of(devices: Sequence[Device]) -> list[int]:
-    """For each device, a number that it shares with those on the same fast network."""
+    """Returns each device's slice id. A slice is a set of devices on one fast network."""
     known = list(map(backend().devices.slice_of, devices))
     if None not in known:
         return cast(list[int], known)

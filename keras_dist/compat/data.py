@@ -13,7 +13,7 @@ from keras_dist.core.types import Nested
 
 
 class BatchSource(internal("trainers.data_adapters.data_adapter", "DataAdapter")):  # type: ignore[misc]
-    """A data adapter for every backend. It needs `batches()`, and `__iter__` to give tensors."""
+    """A data adapter for all backends. A subclass defines `batches()` and a tensor `__iter__`."""
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Nested]:
         if not super_batch:
@@ -39,20 +39,19 @@ def reads_tf_data(adapter: DataAdapter) -> bool:
 
 
 def is_short_stack(stack: Nested) -> bool:
-    """Whether it is the list of batches that were too few, or too unlike, to be stacked."""
+    """Whether Keras left these batches in a list, as too few or too different in shape to stack."""
     return type(stack).__name__ == "PartialBatchList"
 
 
 def arrays_and_their_order(adapter: DataAdapter) -> tuple[Nested, DataAdapter]:
-    """An adapter's NumPy arrays, and an adapter that yields the rows' numbers in its order.
+    """Returns an adapter's NumPy arrays, and an adapter that yields row indices in its order.
 
     Both are None for other data.
     """
     kind = internal("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
     leaves = keras.tree.flatten(adapter._inputs) if isinstance(adapter, kind) else [adapter]
-    if not all(
-        x is None or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc") for x in leaves
-    ):
+    arrays = (x for x in leaves if x is not None)
+    if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biufc" for x in arrays):
         return None, None
     rows = np.arange(adapter._num_samples)
     order = kind(rows, batch_size=adapter._batch_size, shuffle=adapter._shuffle)
@@ -60,7 +59,7 @@ def arrays_and_their_order(adapter: DataAdapter) -> tuple[Nested, DataAdapter]:
 
 
 def wait_for_first_batch(adapter: DataAdapter) -> None:
-    """Until the thread that feeds a `PyDataset`'s workers, if there is one, has begun."""
+    """Waits up to 30 s until a `PyDataset`'s feeder thread, if any, has queued a batch."""
     enqueuer, deadline = getattr(adapter, "enqueuer", None), time.monotonic() + 30
     while enqueuer and enqueuer.is_running() and enqueuer.future_queue.empty():
         if time.monotonic() > deadline:
@@ -69,7 +68,7 @@ def wait_for_first_batch(adapter: DataAdapter) -> None:
 
 
 def drop_stale_batches(adapter: DataAdapter) -> None:
-    """Keras would start a `PyDataset`'s pass with what its workers had read ahead for the last."""
+    """Drops batches that a `PyDataset` prefetched for the last pass, which Keras would reuse."""
     enqueuer = getattr(adapter, "enqueuer", None)
     if enqueuer and adapter.num_batches is not None:
         enqueuer.ready_queue.queue.clear()
@@ -77,7 +76,7 @@ def drop_stale_batches(adapter: DataAdapter) -> None:
 
 @contextlib.contextmanager
 def epochs_earlier(adapter: DataAdapter, count: int) -> Iterator[None]:
-    """Keras 3.16 seeds a shuffle with the number of the epoch in which it begins."""
+    """Temporarily turns back the adapter's epoch number, with which Keras 3.16 seeds a shuffle."""
     if not count or not hasattr(adapter, "_epoch"):
         yield
         return

@@ -1,4 +1,4 @@
-"""Keras's file system, its messages, and its way to Orbax."""
+"""Keras's internals for files, printed messages and Orbax."""
 
 from typing import Any
 
@@ -20,7 +20,6 @@ def orbax_contents(path: Any) -> dict[str, Any] | None:
 
 
 def saves_in_progress(callback: Any) -> list[Any]:
-    """The futures of an `OrbaxCheckpoint`."""
     return callback._async_futures
 
 

@@ -9,7 +9,7 @@ from keras_dist.compat.layers import Functional
 from keras_dist.core.types import Function, Nested, Tensor
 
 Node: TypeAlias = Any
-"""It has an `operation`, and `KerasTensor`s as its `input_tensors` and `outputs`."""
+"""A Keras node, which has an `operation`, and symbolic `input_tensors` and `outputs`."""
 
 
 def graph_of(layer: keras.Layer) -> keras.Function | None:
@@ -18,14 +18,14 @@ def graph_of(layer: keras.Layer) -> keras.Function | None:
 
 
 def nodes_of(graph: keras.Function) -> list[Node]:
-    """In the order in which Keras runs them."""
+    """Returns the graph's nodes, except inputs, in the order in which Keras runs them."""
     by_depth = graph._nodes_by_depth
     nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
     return [node for node in nodes if node.operation and not node.is_input]
 
 
 def run_nodes(nodes: Iterable[Node], tensors: dict[int, Tensor], operation_fn: Function) -> None:
-    """Adds their results to `tensors`, under the ids of the symbolic tensors."""
+    """Runs the nodes, and adds their results to `tensors` under the symbolic tensors' ids."""
     for node in nodes:
         args, kwargs = node.arguments.fill_in(tensors)
         results = keras.tree.flatten(operation_fn(node.operation)(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""Layers, their graphs and their tensors."""
+"""Private attributes of Keras's layers and tensors."""
 
 import itertools
 from collections import Counter
@@ -14,10 +14,9 @@ from keras_dist.core.types import Function, Tensor
 Functional: Any = internal("models.functional", "Functional")
 Operation: Any = internal("ops.operation", "Operation")
 compute_output_spec: Function = internal("backend", "compute_output_spec")
-get_keras_mask: Callable[[Tensor], Tensor] = internal("backend.common.masking", "get_keras_mask")
-set_keras_mask: Callable[[Tensor, Tensor], None] = internal(
-    "backend.common.masking", "set_keras_mask"
-)
+_MASKING = "backend.common.masking"
+get_keras_mask: Callable[[Tensor], Tensor] = internal(_MASKING, "get_keras_mask")
+set_keras_mask: Callable[[Tensor, Tensor], None] = internal(_MASKING, "set_keras_mask")
 _get_note: Function = internal("backend.common.tensor_attributes", "get_tensor_attr")
 _set_note: Function = internal("backend.common.tensor_attributes", "set_tensor_attr")
 _ORIGIN, _RECIPE = "_keras_dist_origin", "_keras_dist_recipe"
@@ -37,7 +36,7 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
-    """As `all_layers`, which lists a sublayer's own sublayers backwards."""
+    """Returns a layer and all its sublayers, depth first. `all_layers` reverses nested ones."""
     found: dict[int, keras.Layer] = {}
     pending = [layer]
     while pending:
@@ -48,7 +47,7 @@ def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def layers_by_path(model: keras.Layer) -> dict[str, keras.Layer]:
-    """A path that repeats gets `#2`, `#3` on its later holders."""
+    """Returns all layers by their paths. A repeated path gets the suffix `#2`, `#3`, ..."""
     found, counts = {}, Counter[str]()
     for layer in layers_in_order(model):
         counts[name := scope_path(layer) or layer.name] += 1
@@ -68,7 +67,7 @@ def first_symbolic_inputs(layer: keras.Layer) -> list[keras.KerasTensor]:
 def producer_of(tensor: Tensor) -> tuple[Any, list[keras.KerasTensor]] | None:
     """The operation that made a `KerasTensor`, and its inputs."""
     history = getattr(tensor, "_keras_history", None)
-    if history is None or history.operation is None:  # One that no `Input` made has none.
+    if history is None or history.operation is None:  # It does not come from an `Input`.
         return None
     node = history.operation._inbound_nodes[history.node_index]
     return history.operation, list(node.input_tensors)
@@ -81,7 +80,7 @@ def scope_path(layer: keras.Layer) -> str | None:
 
 
 def symbolic_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Keras's own function refuses a soft cap unless the process has a TPU."""
+    """Calls `dot_product_attention` symbolically. Keras's function refuses a soft cap off TPUs."""
     operands = {name: options.pop(name) for name in ("bias", "mask", "scale")}
     operation = internal("ops.nn", "DotProductAttention")(**options)
     return operation.symbolic_call(query, key, value, **operands)
@@ -92,7 +91,7 @@ def plain_tensor(array: np.ndarray) -> Tensor:
 
 
 def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
-    """Gives a copy of a tensor what Keras and we have noted on the original."""
+    """Copies the Keras mask, cached logits and origin of `x` to `result`, and returns `result`."""
     # AutoGraph converts this function, and would warn of assignment expressions.
     mask, origin = get_keras_mask(x), origin_of(x)
     if mask is not None:
@@ -105,7 +104,7 @@ def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
 
 
 def origin_of(x: Tensor) -> Any:
-    """What we have noted of the way in which a traced tensor was computed."""
+    """Returns what `set_origin` recorded about how a traced tensor was computed, or None."""
     return _get_note(x, _ORIGIN)
 
 
@@ -114,7 +113,7 @@ def set_origin(x: Tensor, origin: object) -> None:
 
 
 def recipe_of(x: Tensor) -> Callable[[], Tensor] | None:
-    """A function that traces the tensor again."""
+    """Returns the function that `set_recipe` stored to trace this tensor again, or None."""
     return _get_note(x, _RECIPE)
 
 
@@ -123,34 +122,34 @@ def set_recipe(x: Tensor, recipe: Callable[[], Tensor]) -> None:
 
 
 def twin_of(operation: Any, **changes: object) -> Any:
-    """A layer or op as it is now, but for those attributes. It has the same variables."""
+    """Returns a shallow copy of a layer or op, with `changes` to its attributes."""
     twin = object.__new__(type(operation))
     vars(twin).update(vars(operation), **changes)
     return twin
 
 
 def base_kernel(layer: keras.Layer) -> keras.Variable:
-    """Of a `Dense` or `EinsumDense`, without its adapter."""
+    """Returns the kernel of a `Dense` or `EinsumDense`, without its LoRA update."""
     return layer._kernel
 
 
 def with_kernel(layer: keras.Layer, kernel: Tensor, activation: Function) -> keras.Layer:
-    """A twin of such a layer that has no adapter."""
+    """Returns a copy of a `Dense` or `EinsumDense` with this kernel and activation, and no LoRA."""
     return twin_of(layer, _kernel=kernel, activation=activation, lora_enabled=False)
 
 
 def base_table(layer: keras.Layer) -> keras.Variable:
-    """Of an `Embedding`, without its adapter."""
+    """Returns the table of an `Embedding`, without its LoRA update."""
     return layer._embeddings
 
 
 def with_table(layer: keras.Layer, table: Tensor) -> keras.Layer:
-    """A twin of a `ReversibleEmbedding` that has no adapter and no soft cap."""
+    """Returns a copy of a `ReversibleEmbedding` with this table, no LoRA and no soft cap."""
     return twin_of(layer, _embeddings=table, logit_soft_cap=None, lora_enabled=False)
 
 
 def take_from_owner(loss: Tensor, candidates: Sequence[Any]) -> keras.Layer:
-    """The layer that added a loss in a stateless scope, which forgets it. By default the last."""
+    """Unregisters a loss from the layer that added it (or else the last), and returns the layer."""
     layers = [x for x in candidates if isinstance(x, keras.Layer)]
     nearby = itertools.chain(layers, (inner for x in layers for inner in all_layers(x)))
     owner = next((x for x in nearby if id(loss) in x._loss_ids), layers[-1])

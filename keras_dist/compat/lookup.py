@@ -6,14 +6,13 @@ from typing import Any
 
 import keras
 
-SUPPORTED_KERAS = "3.15 and 3.16"
 IS_KERAS_3_15 = keras.__version__.startswith("3.15.")
 
 
 def unsupported_keras(missing: str) -> ImportError:
     return ImportError(
         f"keras-dist needs Keras's internal {missing}, which Keras {keras.__version__} does not "
-        f"have. It supports Keras {SUPPORTED_KERAS}: pip install 'keras>=3.15,<3.17'."
+        "have. It supports Keras 3.15 and 3.16: pip install 'keras>=3.15,<3.17'."
     )
 
 
@@ -32,9 +31,9 @@ def name_in(owner: Any, *names: str) -> str:
     raise unsupported_keras(f"{getattr(owner, '__name__', owner)}.{names[0]}")
 
 
-def internal(module: str, *names: str) -> Any:
+def internal(module: str, name: str) -> Any:
     owner = keras_module(module)
-    return getattr(owner, name_in(owner, *names))
+    return getattr(owner, name_in(owner, name))
 
 
 class View:
@@ -45,7 +44,7 @@ class View:
 
 
 def private(name: str) -> Any:
-    """An attribute of a `View`."""
+    """Returns a `View` property that reads and writes the attribute `name` of the viewed object."""
     return property(
         lambda view: getattr(view.owner, name), lambda view, x: setattr(view.owner, name, x)
     )

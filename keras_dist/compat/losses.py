@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_dist.compat.layers import twin_of
 from keras_dist.compat.lookup import internal
 from keras_dist.core.types import Function, Nested, Tensor
 
@@ -13,7 +14,7 @@ _MetricWrapper = keras.metrics.MeanMetricWrapper
 
 
 def only_reduces(holder: Any) -> bool:
-    """Whether it is a loss or metric that only reduces a function of `y_true` and `y_pred`."""
+    """Whether `holder` is a loss or metric that only reduces a function of `y_true`, `y_pred`."""
     kind = type(holder)
     if isinstance(holder, _LossWrapper):
         return (kind.call, kind.__call__) == (_LossWrapper.call, _LossWrapper.__call__)
@@ -26,15 +27,12 @@ def function_of(holder: Any) -> functools.partial[Tensor]:
 
 
 def with_function(holder: object, function: Function) -> Any:
-    """A twin of such a loss or metric, with the same variables, that reduces another function."""
-    twin = object.__new__(type(holder))
+    """Returns a shallow copy of a wrapper loss or metric that reduces `function` instead."""
     name = "_fn" if isinstance(holder, _MetricWrapper) else "fn"
-    vars(twin).update(vars(holder), **{name: function, "_fn_kwargs": {}})
-    return twin
+    return twin_of(holder, **{name: function}, _fn_kwargs={})
 
 
 def given_metrics(model: keras.Model) -> list[object]:
-    """As they were passed to `compile`: objects, functions or names."""
     compiled = getattr(model, "_compile_metrics", None)
     given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
     return [metric for metric in keras.tree.flatten(given) if metric is not None]

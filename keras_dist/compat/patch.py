@@ -1,4 +1,4 @@
-"""A row of the patch table, and seeing through the wrappers that the table installs."""
+"""`Patch`, a row of the patch table, and unwrapping the functions that the table has wrapped."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,27 +7,27 @@ from typing import Any, Literal
 from keras_dist.core.types import Function
 
 WRAPPER = "keras_dist_wrapper"
-"""The attribute by which one of our wrappers points to itself."""
+"""The attribute that marks one of our wrappers. Its value is the wrapper itself."""
 
 
 @dataclass(frozen=True, eq=False)
 class Patch:
     targets: str | Sequence[str] | Callable[[], Iterable[tuple[object, str]]]
-    """Each is "module:attribute", followed for a private one by its first parameters in brackets.
+    """What to patch, as "module:attribute". A private target adds "(its, first, parameters)".
 
-    A function finds owners and names among the modules that are loaded by now.
+    A function instead returns (owner, name) pairs from the modules that are loaded by now.
     """
     interceptor: Function
-    """Takes the next function to call, which is at last the original, and then the arguments."""
+    """The wrapper. It takes the next interceptor or the original, then the call's arguments."""
     reason: str
     when: Callable[[], object] = lambda: True
-    """Until it is true, the row waits for a later installation."""
+    """The condition for installing the row. It is checked again at each later installation."""
     applies: Callable[[Any], object] | None = field(default=None, kw_only=True)
-    """Gets a call's first argument. Where it is false, the call goes past the interceptor."""
+    """A test of a call's first argument. If it is false, the call skips the interceptor."""
     action: Literal["wrap", "replace", "add"] = field(default="wrap", kw_only=True)
-    """To replace, `interceptor` makes a new value from the old, and to add, from the name."""
+    """How to patch. `interceptor` maps the old value ("replace") or name ("add") to a new value."""
     optional: int | None = field(default=None, kw_only=True)
-    """Marks a workaround, which logs at this level and steps aside if its target has changed.
+    """The log level for a workaround, which is logged and skipped if its target has changed.
 
     Its target must be safe to call a second time.
     """

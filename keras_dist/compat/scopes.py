@@ -13,13 +13,10 @@ import numpy as np
 from keras_dist.compat.lookup import internal, keras_module
 from keras_dist.core.types import Tensor
 
+_STATELESS, _SYMBOLIC = "backend.common.stateless_scope", "backend.common.symbolic_scope"
 current_path: Callable[[], str] = internal("backend.common.name_scope", "current_path")
-in_stateless_scope: Callable[[], bool] = internal(
-    "backend.common.stateless_scope", "in_stateless_scope"
-)
-in_symbolic_scope: Callable[[], bool] = internal(
-    "backend.common.symbolic_scope", "in_symbolic_scope"
-)
+in_stateless_scope: Callable[[], bool] = internal(_STATELESS, "in_stateless_scope")
+in_symbolic_scope: Callable[[], bool] = internal(_SYMBOLIC, "in_symbolic_scope")
 global_seed: Callable[[], int | None] = internal("utils.rng_utils", "get_random_seed")
 seed_module = keras_module("random.seed_generator")
 _get = internal("backend.common.global_state", "get_global_attribute")
@@ -47,7 +44,7 @@ def value_in_stateless_scope(variable: keras.Variable) -> Tensor:
 
 
 class RecordingScope(keras.StatelessScope):
-    """Notes which variables are read and which are assigned to, by their ids."""
+    """A stateless scope that records which variables are read and assigned, by their ids."""
 
     def __init__(self) -> None:
         super().__init__(collect_losses=True, initialize_variables=False)
@@ -72,7 +69,7 @@ class RecordingScope(keras.StatelessScope):
 def inner_stateless_scope(
     variables: Sequence[keras.Variable], values: Sequence[Tensor], losses: Sequence[Tensor] = ()
 ) -> RecordingScope:
-    """Keras's own would hide the values that an outer scope gives to other variables."""
+    """Returns a nested stateless scope that, unlike Keras's, keeps the outer scope's values."""
     scope = RecordingScope()
     scope.losses += losses
     if outer := stateless_scope():
@@ -86,30 +83,30 @@ def losses_so_far() -> list[Tensor]:
 
 
 def captured_scopes() -> Callable[[], AbstractContextManager[None]]:
-    """Opens again, for code that runs later, the scopes that are open now."""
+    """Returns a function that reopens the currently open Keras scopes, for code that runs later."""
     names = ("stateless_scope", "autocast_scope", "distribution")
     shared = {name: _get(name) for name in names}
     copied = {name: copy.copy(_get(name)) for name in ("current_call_ctx", "name_scope_stack")}
 
-    @contextlib.contextmanager
-    def reopen() -> Iterator[None]:
-        scopes = shared | {name: copy.copy(scope) for name, scope in copied.items()}
-        outer = {name: _get(name) for name in scopes}
-        try:
-            for name, scope in scopes.items():
-                _set(name, scope)
-            yield
-        finally:
-            for name, scope in outer.items():
-                _set(name, scope)
+    return lambda: _globals_set(shared | {name: copy.copy(x) for name, x in copied.items()})
 
-    return reopen
+
+@contextlib.contextmanager
+def _globals_set(values: dict[str, object]) -> Iterator[None]:
+    outer = {name: _get(name) for name in values}
+    try:
+        for name, value in values.items():
+            _set(name, value)
+        yield
+    finally:
+        for name, value in outer.items():
+            _set(name, value)
 
 
 def scopes_with_present_values(
     layer: keras.Layer, read: Callable[[keras.Variable], Tensor]
 ) -> Callable[[], AbstractContextManager[None]]:
-    """As `captured_scopes`. Whatever is assigned to the layer's variables later does not count."""
+    """Returns a function that reopens the current scopes with the layer's current values."""
     variables = [x for x in vars(layer).values() if isinstance(x, keras.Variable)]
     scopes, values = captured_scopes(), list(map(read, variables))
 
@@ -123,23 +120,18 @@ def scopes_with_present_values(
 
 @contextlib.contextmanager
 def names_and_seeds_restored() -> Iterator[None]:
-    counts = _get("object_name_uids")
-    generator = _get("global_seed_generator")
-    seeds = random.getstate(), np.random.get_state()
-    _set("object_name_uids", copy.copy(counts))
-    _set("global_seed_generator", None)
+    counts, seeds = copy.copy(_get("object_name_uids")), (random.getstate(), np.random.get_state())
     try:
-        yield
+        with _globals_set({"object_name_uids": counts, "global_seed_generator": None}):
+            yield
     finally:
-        _set("object_name_uids", counts)
-        _set("global_seed_generator", generator)
         random.setstate(seeds[0])
         np.random.set_state(seeds[1])
 
 
 @contextlib.contextmanager
 def scopes_restored() -> Iterator[None]:
-    """Ctrl-C can land inside a scope's own `__enter__` or `__exit__`, and leave it open."""
+    """Restores Keras's scopes after an error. Ctrl-C inside `__enter__` or `__exit__` leaks one."""
     names = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
     scopes = {name: _get(name) for name in names}
     depth = len(_get("name_scope_stack") or ())

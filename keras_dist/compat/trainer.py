@@ -17,7 +17,7 @@ def trainer_module() -> Any:
 
 
 def why_not_jitted(model: keras.Model) -> str:
-    """Keras also turns `jit_compile` off by itself."""
+    """Returns why a model's step is not compiled, and the remedy. Keras may turn jit off itself."""
     unable = [layer for layer in all_layers(model) if not layer.supports_jit]
     if unable and not model.run_eagerly:
         return (
@@ -28,13 +28,13 @@ def why_not_jitted(model: keras.Model) -> str:
 
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
-    """With those given to `compile`, which Keras lists only after the first step."""
+    """Returns the model's metrics, with those from `compile` that Keras lists only after a step."""
     found = [*model.metrics, *given_metrics(model)]
     return [metric for metric in found if isinstance(metric, keras.metrics.Metric)]
 
 
 def model_of(callback: keras.callbacks.Callback) -> keras.Model:
-    """Reading `callback.model` would write the step's state back to every variable."""
+    """Returns a callback's model, without the sync of every variable that `.model` causes."""
     return getattr(callback, "_model", None)
 
 
@@ -51,7 +51,7 @@ def has_tf_strategy(model: keras.Model) -> bool:
 def stacked_step_loop(
     step: Function, jit: Transform, count: int, concatenate: Transform | None
 ) -> Function:
-    """Keras 3.16's loop over `count` steps on JAX. `jit` wraps its scan."""
+    """Returns Keras 3.16's function that runs `count` steps on JAX. `jit` wraps its scan."""
     build_scan, build_loop = (
         getattr(trainer_module(), name_in(trainer_module(), f"_build_multi_step_{part}"))
         for part in ("scan", "iterator_step")
@@ -68,5 +68,5 @@ class BackupView(View):
 
 
 def predict_in_order(callbacks: keras.callbacks.CallbackList) -> None:
-    """Keeps the callbacks of `predict` out of Keras's threads."""
+    """Makes the callbacks of `predict` run synchronously, not in Keras's thread pool."""
     callbacks._async_predict = False

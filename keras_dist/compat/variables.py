@@ -1,4 +1,4 @@
-"""What Keras keeps inside a variable, an optimizer, a mesh and a layout."""
+"""Private attributes of Keras's variables, optimizers, meshes and layouts."""
 
 import copy
 import functools
@@ -27,7 +27,7 @@ def stored_value(variable: keras.Variable) -> Tensor:
 class VariableView(View):
     storage, shape, dtype = private("_value"), private("_shape"), private("_dtype")
     layout = private("_layout")
-    """Keras lays out whatever is assigned to the variable by this."""
+    """The layout that Keras gives to any value assigned to the variable."""
 
 
 @functools.cache
@@ -36,9 +36,9 @@ def without_storage(
     placeholder: Callable[[keras.Variable], Tensor | None],
     is_real: Callable[[], bool] = bool,
 ) -> type:
-    """A class of variables that read as `placeholder` says or as zeros, and drop assignments.
+    """Returns a variable class that reads as `placeholder` or zeros, and ignores assignments.
 
-    While `is_real` says so, they act as any other.
+    While `is_real()` is true, its variables behave normally.
     """
 
     class StandIn(base):
@@ -69,9 +69,9 @@ def with_padding(
     padded: Callable[[keras.Variable, Tensor], Tensor],
     is_as_stored: Callable[[], bool],
 ) -> type:
-    """A class of variables whose storage may be larger than their shape.
+    """Returns a variable class whose storage may be padded beyond the variable's shape.
 
-    While `is_as_stored` says so, it is the storage that is read and assigned.
+    While `is_as_stored()` is true, reads and assignments use the padded storage.
     """
 
     class Padded(base):
@@ -113,7 +113,7 @@ class OptimizerView(View):
 def layouts_in(
     layout_map: keras.distribution.LayoutMap,
 ) -> dict[str, keras.distribution.TensorLayout]:
-    """The map's own dict, by pattern."""
+    """Returns the layout map's internal dict from pattern to layout, not a copy."""
     return layout_map._layout_map
 
 
@@ -122,7 +122,7 @@ def set_layout_map(distribution: Distribution, layout_map: keras.distribution.La
 
 
 class CheckedTensorLayout(keras.distribution.TensorLayout):
-    """Leaves the check of its axes to `check_axes`, and lets its mesh be set again."""
+    """A layout whose mesh can be set again, and whose subclass validates axes in `check_axes`."""
 
     @property
     def device_mesh(self) -> keras.distribution.DeviceMesh:
@@ -147,5 +147,5 @@ def optimized_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def optimizer_registries(optimizer: keras.Optimizer) -> list[Any]:
-    """The sets in which an optimizer notes the variables that it has seen."""
+    """Returns the sets of ids with which an optimizer tracks its variables."""
     return list(optimizer._tracker.stored_ids.values())

@@ -1,4 +1,4 @@
-"""What each axis of a mesh is for."""
+"""Which mesh axes shard the batch, the weights, the features, the sequence and the experts."""
 
 import math
 from collections.abc import Sequence
@@ -11,19 +11,19 @@ from keras_dist.core.types import Size
 
 @dataclass(frozen=True)
 class AxisRoles:
-    """Whatever needs the layout of a batch or an activation asks this. Axes are major first."""
+    """The mesh axes of each kind of parallelism, major first, and the layouts they imply."""
 
     mesh: Mesh
     batch: Axes
-    """Data parallelism: they split the rows of a batch."""
+    """Data-parallel axes, which shard a batch's rows."""
     weights: Axes = ()
-    """FSDP: they split the stored weights, which are all-gathered for each use."""
+    """FSDP axes, which shard the stored weights. Those are all-gathered for each use."""
     features: Axes = ()
-    """Tensor parallelism: they split heads, widths and vocabularies."""
+    """Tensor-parallel axes, which shard heads, widths and vocabularies."""
     sequence: Axes = ()
-    """Context parallelism: they split the second dimension of a batch's tensors."""
+    """Context-parallel axes, which shard a batch's second dimension."""
     experts: Axes = ()
-    """Expert parallelism: they split the experts, and are among `batch` and `weights` too."""
+    """Expert-parallel axes. They are also in `batch` and `weights`."""
 
     @property
     def batch_shards(self) -> int:
@@ -31,22 +31,22 @@ class AxisRoles:
 
     @property
     def tokens(self) -> Axes:
-        """The axes along which devices have other tokens."""
+        """The axes along which devices hold different tokens."""
         return self.batch + self.sequence
 
     @property
     def outside_batch(self) -> Axes:
-        """The axes along which devices have the same tokens."""
+        """The axes along which devices hold the same tokens."""
         return tuple(name for name in self.mesh.axis_names if name not in self.tokens)
 
     def batch_spec(self, shape: Sequence[Size]) -> Spec:
-        """The layout of one of a batch's tensors. Its shards may be uneven."""
+        """Returns the layout of a batch's tensor. Its shards may be uneven."""
         is_short = len(shape) > 1 and isinstance(shape[1], int)
         is_short = is_short and (shape[1] or 0) < self.mesh.count(self.sequence)
         return pad((self.batch, () if is_short else self.sequence), len(shape) + 2)[: len(shape)]
 
     def activation_spec(self, shape: Sequence[Size]) -> Spec:
-        """As `batch_spec`, but the last dimension holds features and is never a sequence.
+        """Returns the layout of an activation: a batch's, but with the features replicated.
 
         A matrix may have a row for each token, so its rows take the sequence's axes too.
         """
@@ -55,12 +55,12 @@ class AxisRoles:
         return (*self.batch_spec(shape[:-1]), ()) if len(shape) > 1 else self.batch_spec(shape)
 
     def batch_placement(self, shape: Sequence[int], stacked: int = 0) -> Placement:
-        """Where such a tensor is stored, behind `stacked` dimensions that count batches."""
+        """Returns the even placement of a batch's tensor, after `stacked` dimensions of steps."""
         spec = replicated(stacked) + self.batch_spec(shape[stacked:])
         return Placement(self.mesh, self.mesh.fit(shape, spec))
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
-        """The axes that split attention's batch, and those that split its heads."""
+        """Returns the axes that shard attention's batch, and those that shard its heads."""
         for_heads = self.mesh.dividing_axes(heads, self.outside_batch)
         rest = tuple(name for name in self.outside_batch if name not in for_heads)
         each = -(-examples // self.batch_shards)

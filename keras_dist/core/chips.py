@@ -1,4 +1,4 @@
-"""The one table of chips, for the planner, dry runs and `Throughput`."""
+"""The table of known GPUs and TPUs, and the parsers of their names."""
 
 import dataclasses
 import re
@@ -9,7 +9,7 @@ from keras_dist.core.hardware import GIB, Hardware
 
 
 class GpuCores(NamedTuple):
-    """What XLA's GPU compiler needs to know in order to compile without the device."""
+    """What XLA's GPU compiler must know to compile without the device."""
 
     device_name: str
     capability: tuple[int, int]
@@ -24,7 +24,7 @@ class GpuCores(NamedTuple):
 class Chip(NamedTuple):
     hardware: Hardware
     names: str
-    """Matches what users and drivers call it, in lower case, without maker, spaces and dashes."""
+    """A regex for its names, in lower case and without maker, spaces and dashes."""
     source: str
     cores: GpuCores | None = None
 
@@ -110,13 +110,13 @@ def is_tpu(hardware: Hardware) -> bool:
 
 
 def chip_named(name: str) -> Hardware | None:
-    """Also knows the names that devices give themselves, such as "TPU v5 lite"."""
+    """Returns the chip of a name such as "h100" or "TPU v5 lite", or None."""
     text = re.sub(r"tpu|nvidia|tesla|[\s_-]", "", name.lower())
     return next((chip.hardware for chip in _TABLE if re.fullmatch(chip.names, text)), None)
 
 
 def rough_figures(name: str, memory: int) -> Hardware:
-    """For a device that is not in the table: a CPU core's proportions, or else an A100's."""
+    """Returns guessed figures for an unknown device: a CPU core's, or else an A100's."""
     if name.lower() == "cpu":
         return Hardware(memory, 1e10, 5e10, 2.5e9, 1e9, name)
     return dataclasses.replace(CHIPS["a100"].hardware, memory=memory, name=name)
@@ -126,7 +126,7 @@ _MOST_GPUS_IN_A_BOX = 16
 
 
 def parse_gpu_topology(name: object) -> tuple[Chip, int]:
-    """Reads "h100-8"."""
+    """Returns the chip and the GPUs per node of a name such as "h100-8"."""
     kind, _, count = name.strip().lower().rpartition("-") if isinstance(name, str) else ("",) * 3
     hardware = chip_named(kind)
     if not hardware or hardware.name not in GPUS or not re.fullmatch("[1-9][0-9]{0,3}", count):
@@ -159,8 +159,7 @@ def parse_hardware(hardware: object) -> Hardware:
         raise TypeError(
             f"hardware must be a chip's name, a keras_dist.Hardware or a dict, but is {hardware!r}."
         )
-    chip = chip_named(hardware)
-    if chip is None:
+    if (chip := chip_named(hardware)) is None:
         raise ValueError(
             f"The chip {hardware!r} is not one of {list(CHIPS)}. For another, give its figures as "
             "a keras_dist.Hardware."

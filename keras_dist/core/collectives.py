@@ -1,4 +1,4 @@
-"""A collective as the user writes it, and as a compiled step uses it."""
+"""Descriptions of collectives: one that a user calls, and those of a compiled step."""
 
 import operator
 from collections.abc import Sequence
@@ -17,15 +17,15 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 class Exchange:
     kind: str
     axes: Axes
-    """A device's index in its group counts along these, major first."""
+    """The mesh axes that it runs over, major first."""
     reduction: str = "sum"
     split_dim: int | None = None
     concat_dim: int | None = None
     pairs: tuple[tuple[int, int], ...] = ()
-    """Each sender's index, and its receiver's."""
+    """A permute's (sender, receiver) indices."""
 
     def checked(self, mesh: Mesh, shape: Sequence[Size]) -> "Exchange":
-        """For this shard, with dimensions counted from the start."""
+        """Validates the collective for a shard's shape, and returns it with dimensions >= 0."""
         mesh.check_axes(self.axes, self.kind)
         count = mesh.count(self.axes)
         split, concat = (self._dim(dim, shape) for dim in (self.split_dim, self.concat_dim))
@@ -59,14 +59,14 @@ class Exchange:
         return () if self.kind == "axis_index" else tuple(sizes)
 
     def result_varies(self, before: frozenset[str]) -> frozenset[str]:
-        """The axes along which the result can differ between devices."""
+        """Returns the axes along which the result can differ between devices."""
         if self.kind == "axis_index":
             return frozenset(self.axes)
         agrees = self.kind in ("all_reduce", "all_gather")
         return before - set(self.axes) if agrees else before | set(self.axes)
 
     def transposed(self) -> "Exchange":
-        """What carries gradients back, if each device's result counts as its own."""
+        """Returns the backward pass's collective, treating each device's result as distinct."""
         kinds = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
         pairs = tuple((to, source) for source, to in self.pairs)
         kind = kinds.get(self.kind, self.kind)
@@ -89,7 +89,7 @@ def parse_pairs(pairs: Any) -> tuple[tuple[int, int], ...]:
 
 
 def exchange_from(fields: dict[str, Any]) -> Exchange:
-    """The reverse of `dataclasses.asdict`, after JSON has made lists of its tuples."""
+    """Rebuilds an `Exchange` from `dataclasses.asdict`, also after a trip through JSON."""
     tuples: dict[str, Any] = {"axes": tuple(fields["axes"]), "pairs": parse_pairs(fields["pairs"])}
     return Exchange(**(fields | tuples))
 
@@ -103,10 +103,10 @@ class CollectiveUse:
     crosses_slices: bool
     count: int
     bytes: int
-    """The sum of their sizes on one device, each at its larger end."""
+    """Their total size on one device, each counted as the larger of its input and output."""
 
     def seconds(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> float:
-        """At the links' full speed. `slices` has the slice of each of the mesh's devices."""
+        """Returns their time at full link speed. `slices` has each device's slice."""
         group = (mesh.holder(0, self.axes, index) for index in range(mesh.count(self.axes)))
         across = len({slices[device] for device in group}) if self.crosses_slices else 1
         once = chip.gather_seconds(self.bytes / self.count, mesh.count(self.axes) // across, across)

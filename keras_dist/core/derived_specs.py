@@ -7,7 +7,7 @@ from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec, replace, used_axes
 
 DimMap: TypeAlias = tuple[int | None, ...]
-"""For each dimension of a tensor, the dimension of another one that it corresponds to."""
+"""For each dimension of a tensor, the matching dimension of another tensor."""
 
 
 def follow(spec: Spec, dims: DimMap) -> Spec:

@@ -5,7 +5,7 @@ from keras_dist.core.export import export
 
 @export
 class LayoutWarning(UserWarning):
-    """The numbers are right, but something is less sharded than was asked for.
+    """Warns that something is less sharded than was asked for. The results are still right.
 
     A distribution made with `strict=True` raises `ValueError` instead.
 
@@ -26,7 +26,7 @@ class NoRoomError(ValueError):
 
 
 class ProcessError(RuntimeError):
-    """Another process has failed, has left, or does something else."""
+    """Another process has failed, has left, or is in a different call."""
 
 
 class DisagreementError(ProcessError, ValueError):

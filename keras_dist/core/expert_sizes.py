@@ -1,4 +1,4 @@
-"""The sizes by which experts' work is cut, and the axes along which tokens should travel."""
+"""Tile sizes for mixture-of-experts matmuls, and the choice of expert-parallel axes."""
 
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.spec import Axes
@@ -8,9 +8,9 @@ _KERNEL_ROWS = 512
 
 
 def tile_rows(tokens: int, top_k: int, experts: int) -> int:
-    """An eighth above the mean load, which few experts exceed under even routing.
+    """Returns the rows of an expert's tile: 9/8 of the mean load, which few experts exceed.
 
-    `tokens` may also be a tensor or a symbol.
+    That assumes even routing. `tokens` may be a tensor or a symbol.
     """
     rows = (9 * tokens * top_k + 8 * experts - 1) // (8 * experts)
     if not isinstance(rows, int):
@@ -19,28 +19,28 @@ def tile_rows(tokens: int, top_k: int, experts: int) -> int:
 
 
 def kernel_rows(tokens: int, top_k: int, own_experts: int, shards: int) -> int:
-    """The rows of one grouped matmul: a quarter above a device's mean load, if it can get more.
+    """Returns a grouped matmul's rows: 5/4 of a device's mean load, capped at the most it can get.
 
-    The kernel multiplies only those in use. Routing varies far less by device than by expert.
+    The kernel multiplies only the rows in use. Routing varies far less by device than by expert.
     """
     rows = min(-(-5 * tokens * top_k // (4 * shards)), tokens * min(top_k, own_experts))
     return -(-rows // _KERNEL_ROWS) * _KERNEL_ROWS
 
 
 def tiles_per_round(experts: int) -> int:
-    """For the tokens that a first tile for each expert has left over."""
+    """Returns how many tiles each extra round runs, for tokens that overflow the first tiles."""
     return max(experts // 8, 1)
 
 
 def cheapest_axes(roles: AxisRoles, experts: int, activations: int, weights: int) -> Axes:
-    """Those to split the experts by. The sizes are the elements of a layer's input and experts."""
+    """Returns the expert axes with the least traffic, given a layer's sizes in elements."""
     mesh = roles.mesh
 
     def traffic(axes: Axes) -> float:
         gathered = mesh.count(name for name in axes if name in roles.tokens)
         copies = len(mesh.devices) // mesh.count(axes)
-        # Tokens go there and back in both passes. Weights are gathered twice and reduced once.
-        of_tokens = 4 * activations / roles.mesh.count(roles.tokens) * (gathered - 1)
+        # Tokens go there and back in both passes. Weights are all-gathered twice and reduced once.
+        of_tokens = 4 * activations / mesh.count(roles.tokens) * (gathered - 1)
         return of_tokens + 3 * weights / mesh.count(axes) * (1 - 1 / copies)
 
     order = roles.outside_batch + roles.tokens[::-1]

@@ -1,4 +1,4 @@
-"""The marks from which `api_gen.py` writes the public namespace."""
+"""The decorators that mark public names, for `api_gen.py`."""
 
 import functools
 from collections.abc import Callable
@@ -8,11 +8,11 @@ Exported = TypeVar("Exported")
 
 
 def export(obj: Exported, module: str = "keras_dist") -> Exported:
-    """Makes a class or function `keras_dist.<its name>`, which is also the name in its pickles."""
+    """Publishes a class or function as `keras_dist.<name>`, which its pickles use too."""
     obj.__module__ = module
     return obj
 
 
 def export_in(namespace: str) -> Callable[[Exported], Exported]:
-    """Makes it `keras_dist.<namespace>.<its name>`."""
+    """Returns a decorator that publishes as `keras_dist.<namespace>.<name>`."""
     return functools.partial(export, module=f"keras_dist.{namespace}")

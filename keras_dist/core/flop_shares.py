@@ -1,4 +1,4 @@
-"""Scope names which say how much of their ops' FLOPs the model needs. The rest is padding."""
+"""Scope names that record which share of their ops' FLOPs is useful work, and not padding."""
 
 import math
 import re

@@ -19,7 +19,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that a user's names cannot steer a terminal."""
+    """Returns text with control characters escaped, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 

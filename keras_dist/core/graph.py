@@ -1,4 +1,4 @@
-"""A step as a tracer hands it to the planner: ops with rules, over tensors of known sizes."""
+"""The planner's graph of a traced step: ops with sharding rules, over tensors of known sizes."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from keras_dist.core.op_rules import Rule, same_dims
 from keras_dist.core.spec import OpenSpec, Spec, replicated
 
 Site: TypeAlias = tuple[int, ...]
-"""The path to an op in the backend's program, through the ops that hold it."""
+"""The position of an op in the backend's program, as a path through the enclosing ops."""
 
 Kind: TypeAlias = Literal["source", "product", "reduction", "fused", "view", "opaque"]
-"""A compiler merges a fused op into its neighbours, and a view costs nothing at all."""
+"""An op's cost class.
+
+A "product" is a matmul, a convolution, or a lookup or its gradient. The compiler merges a "fused"
+op into its neighbours, and a "view" is free.
+"""
 
 
 @dataclass(eq=False, slots=True)
@@ -39,22 +43,21 @@ class Op:
     outputs: list[Value]
     flops: float = 0
     runs: int = 1
-    """How often in one step."""
+    """How often it runs in one step."""
     fixed: tuple[Spec, ...] | None = None
-    """The only layouts that it takes, for its inputs and then its outputs."""
+    """The only layouts that it accepts: its inputs', then its outputs'."""
     pin: OpenSpec | None = None
-    """What its first output's layout must agree with."""
+    """A layout that its first output must agree with."""
     site: Site | None = None
-    """Where it is in the backend's program."""
     result_site: Site | None = None
-    """Where its result is complete, if that is not at `site`."""
+    """The site at which its result is complete, if not `site`."""
     label: str | None = None
-    """The layer that it belongs to, if the trace says."""
+    """The path of its layer, if the trace has one."""
 
 
 @dataclass(eq=False)
 class State:
-    """Variables that share one decision: a weight, or its slots of one shape."""
+    """Variables that share one layout: a weight, or its optimizer slots of one shape."""
 
     keys: list[str]
     op: Op
@@ -66,14 +69,14 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     batch: list[Op] = field(default_factory=list)
-    """For each of the batch's tensors, the op that first lays it out after it has arrived."""
+    """For each batch tensor, the op that picks its layout after it has arrived."""
     returns: list[tuple[Value, Value, int]] = field(default_factory=list)
-    """A value, the variable or loop state whose place it takes, and how often."""
+    """Updates: a value, the variable or loop state that it replaces, and how often."""
     outputs: list[tuple[str, Value]] = field(default_factory=list)
-    """Layers' outputs, by the keys of their rules."""
+    """Layers' outputs, with the keys that layout rules match."""
     without_rule: dict[str, int] = field(default_factory=dict)
     tiled: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
-    """For the shapes of convolutions' operands, the two dimensions that are not spatial."""
+    """The two non-spatial dimensions of each convolution operand, by its shape."""
 
     def add(self, op: Op) -> list[Value]:
         if op.rule is None and op.fixed is None:
@@ -85,7 +88,7 @@ class Graph:
 
     @cached_property
     def paddable(self) -> frozenset[int]:
-        """The sizes that may be split unevenly: those of the matrices among the variables."""
+        """The sizes that may be sharded unevenly: those of variables of rank 2 or more."""
         shapes = (state.op.outputs[0].shape for state in self.states)
         return frozenset(size for shape in shapes if len(shape) > 1 for size in shape)
 
@@ -93,19 +96,19 @@ class Graph:
         return mesh.fit(shape, spec, self.paddable)
 
     def label_from(self, first: int, label: str | None) -> None:
-        """Gives a label to the latest ops, unless they have one from further inside."""
+        """Labels the ops from index `first` on, except those that an inner layer has labelled."""
         for op in self.ops[first:] if label else ():
             op.label = op.label or label
 
     def add_source(self, name: str, values: list[Value], spec: Spec | None = None) -> Op:
-        """Tensors of one shape that can come in any one layout, or else in `spec`."""
+        """Adds an op that yields same-shaped tensors in `spec`, or else in any one layout."""
         dims = tuple(range(len(values[0].shape)))
         fixed = None if spec is None else (spec,) * len(values)
         self.add(op := Op(name, "source", Rule((), (dims,) * len(values)), [], values, fixed=fixed))
         return op
 
     def add_choice(self, name: str, value: Value, runs: int = 1) -> Op:
-        """A point at which a tensor may take any layout."""
+        """Adds an identity op, at which the planner may give a tensor any layout."""
         copy = Value(value.shape, value.itemsize)
         self.add(op := Op(name, "source", same_dims(len(value.shape)), [value], [copy], runs=runs))
         return op
@@ -116,7 +119,7 @@ class Graph:
         return self.batch[-1].outputs[0]
 
     def sum_shared_products_once(self) -> None:
-        """Otherwise each op that uses a product's partial results would pay for summing them."""
+        """Adds one sum after each matmul with several users, so that not each pays to reduce it."""
         users = Counter(value for op in self.ops for value in set(op.inputs))
         ops, self.ops, summed = self.ops, [], dict[Value, Value]()
         for op in ops:
@@ -134,9 +137,9 @@ class Variable(NamedTuple):
     itemsize: int
     pinned: Spec | None
     weight: str | None = None
-    """For a slot, its weight's key."""
+    """The key of an optimizer slot's weight."""
     source: object = None
-    """Keras's variable."""
+    """The Keras variable."""
 
 
 def add_variables(graph: Graph, variables: Sequence[Variable]) -> dict[str, Value]:
@@ -153,7 +156,7 @@ def add_variables(graph: Graph, variables: Sequence[Variable]) -> dict[str, Valu
 
 
 class Constraints(NamedTuple):
-    """The layouts that an op's operands are held to, one after another, with their positions."""
+    """An op's sharding constraints, as (operand index, layout) pairs to apply in order."""
 
     inputs: list[tuple[int, Spec]]
     outputs: list[tuple[int, Spec]]

@@ -1,4 +1,4 @@
-"""Figures of accelerators, and what a collective costs on them."""
+"""An accelerator's memory, speed and bandwidths, and the time of a collective."""
 
 import math
 import re
@@ -12,7 +12,7 @@ GIB = 2**30
 HOP_SECONDS = 1e-6
 DCN_LATENCY_SECONDS = 2e-5
 SUBLANES, LANES = 8, 128
-"""A TPU stores a tensor in tiles of this shape."""
+"""The shape of the tiles in which a TPU stores a tensor."""
 
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
@@ -20,7 +20,7 @@ for _power, _prefix in enumerate("kmgt", 1):
 
 
 def parse_bytes(size: Any, subject: str) -> int:
-    """Reads a number of bytes, or a string such as "14GiB"."""
+    """Parses a number of bytes, or a string such as "14GiB"."""
     expected = f"{subject} must be a positive number of bytes or a size such as '14GiB'"
     count = size
     if isinstance(size, str):
@@ -43,12 +43,12 @@ def check_rate(rate: Any, subject: str) -> None:
 @export
 @dataclass(frozen=True)
 class Hardware:
-    """One chip's figures, as for a chip that keras-dist does not know by name.
+    """One chip's memory, speed and bandwidths. Use it for a chip that keras-dist does not know.
 
     Args:
         memory: Bytes, or a size such as `"80GiB"`.
         memory_bandwidth: Bytes per second.
-        flops: The peak FLOPs per second of matrix products.
+        flops: The peak FLOPs per second of matmuls.
         link_bandwidth: Bytes per second, one way, to a neighbour in the same slice (ICI).
         dcn_bandwidth: Bytes per second to another slice.
         name: For reports.
@@ -71,7 +71,7 @@ class Hardware:
             check_rate(getattr(self, name), f"The hardware's {name}")
 
     def gather_seconds(self, nbytes: Any, inside: int, across: int = 1) -> Any:
-        """An all-gather or reduce-scatter of `nbytes` in all, on rings that run both ways.
+        """Returns the time to all-gather or reduce-scatter `nbytes` in all, on two-way rings.
 
         `inside` devices of each of `across` slices take part. An all-reduce takes twice as long.
         """

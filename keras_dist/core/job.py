@@ -1,4 +1,4 @@
-"""The processes that make up a job."""
+"""The settings of a multi-process job, and the environment variables that hold them."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ VIRTUAL_DEVICES = "KERAS_DIST_VIRTUAL_DEVICES"
 TIMEOUT = "KERAS_DIST_TIMEOUT"
 DEFAULT_TIMEOUT = 60.0
 START_FACTOR = 10
-"""Processes may be this many timeouts apart where they start, build a model or begin a call."""
+"""How many timeouts processes may be apart when they start, build a model or begin a call."""
 
 
 class Job(NamedTuple):
-    """What is None or empty is left for the backend to detect."""
+    """A multi-process job's settings. The backend detects those that are None or empty."""
 
     addresses: tuple[str, ...]
-    """Every process's, or only the first one's."""
+    """The address of every process, or only of the first."""
     processes: int | None
     process: int | None
     timeout: float

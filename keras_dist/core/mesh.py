@@ -18,7 +18,7 @@ Box: TypeAlias = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Mesh:
-    """Named axes over devices. A device's index is its place in row-major order."""
+    """Devices on named axes. A device's index is its place in row-major order."""
 
     shape: tuple[int, ...]
     axis_names: Axes
@@ -26,6 +26,10 @@ class Mesh:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Another process hashes strings differently, so a pickled hash must go."""
+        vars(self).update({name: x for name, x in state.items() if name != "_hash"})
 
     @cached_property
     def _hash(self) -> int:
@@ -45,7 +49,7 @@ class Mesh:
         return "(" + ", ".join(f"{name}={size}" for name, size in self.sizes.items()) + ")"
 
     def count(self, axes: Iterable[str]) -> int:
-        """How many shards these axes make."""
+        """Returns how many shards these axes make."""
         return math.prod(self.sizes[name] for name in axes)
 
     def check_axes(self, axes: Iterable[str], subject: str) -> None:
@@ -57,14 +61,14 @@ class Mesh:
                 )
 
     def shard_index(self, device: int, axes: Axes) -> int:
-        """Which shard of a dimension split over `axes` the device holds."""
+        """Returns which shard the device holds of a dimension that is sharded over `axes`."""
         index = 0
         for name in axes:
             index = index * self.sizes[name] + self.positions[device][name]
         return index
 
     def holder(self, device: int, axes: Axes, index: int) -> int:
-        """The device that differs from `device` only along `axes`, and holds shard `index`."""
+        """Returns the device with shard `index` that differs from `device` only along `axes`."""
         position = dict(self.positions[device])
         for name in reversed(axes):
             index, position[name] = divmod(index, self.sizes[name])
@@ -74,11 +78,11 @@ class Mesh:
         return flat
 
     def shard_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
-        """With the padding of a dimension that does not divide."""
+        """Returns the shape of one shard, padding included."""
         return tuple(-(-size // self.count(axes)) for size, axes in zip(shape, spec, strict=True))
 
     def padded_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
-        """All shards side by side. The padding comes at the end of a dimension."""
+        """Returns the shape with each dimension rounded up to a multiple of its shard count."""
         pairs = zip(shape, spec, strict=True)
         return tuple(size + -size % self.count(axes) for size, axes in pairs)
 
@@ -86,17 +90,16 @@ class Mesh:
         return any((size or 0) % self.count(axes) for size, axes in zip(shape, spec, strict=False))
 
     def box(self, device: int, shape: Sequence[int], spec: Spec) -> Box:
-        """The part of a tensor that the device holds, without padding."""
+        """Returns the slices of a tensor that the device holds, without padding."""
         indices = (self.shard_index(device, axes) for axes in spec)
+        dims = zip(indices, self.shard_shape(shape, spec), shape, strict=True)
         return tuple(
             slice(min(index * size, whole), min((index + 1) * size, whole))
-            for index, size, whole in zip(
-                indices, self.shard_shape(shape, spec), shape, strict=True
-            )
+            for index, size, whole in dims
         )
 
     def dividing_axes(self, size: int | None, axes: Axes) -> Axes:
-        """The axes, in order, that still divide `size` evenly. None divides an unknown size."""
+        """Returns the axes, picked in order, that together divide `size`. None counts as 1."""
         kept: Axes = ()
         for name in axes:
             if self.sizes[name] == 1 or (size and size % self.count((*kept, name)) == 0):
@@ -104,7 +107,7 @@ class Mesh:
         return kept
 
     def fit(self, shape: Sequence[int | None], spec: Spec, paddable: Container[Size] = ()) -> Spec:
-        """Drops the axes that would make uneven shards, unless the size may be padded."""
+        """Returns `spec` without the axes that make uneven shards, except on `paddable` sizes."""
         return tuple(
             axes
             if size in paddable and self.count(axes) <= 2 * (size or 0)
@@ -121,14 +124,14 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a tensor lies: a mesh, and a spec with one entry per dimension."""
+    """A tensor's mesh, and its spec with one entry per dimension."""
 
     mesh: Mesh
     spec: Spec
 
 
 def parse_sizes(shape: Any, subject: str) -> tuple[int, ...]:
-    """Reads axis sizes: positive integers, of which one may be -1."""
+    """Parses axis sizes: positive integers, of which one may be -1."""
     try:
         if any(isinstance(size, bool) for size in shape):
             raise TypeError
@@ -143,7 +146,7 @@ def parse_sizes(shape: Any, subject: str) -> tuple[int, ...]:
 
 
 def fill_sizes(sizes: tuple[int, ...], total: int) -> tuple[int, ...] | None:
-    """Replaces -1 so that the sizes multiply to `total`. None if they cannot."""
+    """Returns `sizes` with -1 filled in so that they multiply to `total`, or None if none do."""
     known = math.prod(size for size in sizes if size != -1)
     filled = tuple(total // known if size == -1 else size for size in sizes)
     return filled if total and math.prod(filled) == total else None
@@ -163,6 +166,6 @@ def parse_axis_names(axis_names: Any, rank: int) -> Axes:
 
 
 def stack_slices(ici: Shape, dcn: Shape, slices: list[list[Device]]) -> np.ndarray:
-    """Devices in the order given, with the slices major along each axis."""
+    """Arranges each slice's devices, in order, in one grid with slices major along each axis."""
     order = [side * len(ici) + axis for axis in range(len(ici)) for side in (0, 1)]
     return np.reshape(slices, (*dcn, *ici)).transpose(order).reshape(np.multiply(dcn, ici))

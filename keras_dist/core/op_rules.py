@@ -14,7 +14,7 @@ Factor: TypeAlias = Hashable
 Dims: TypeAlias = Sequence[Factor | None]
 """A factor for each dimension. None keeps the dimension replicated."""
 Split: TypeAlias = Mapping[Factor, Axes]
-"""The mesh axes that are put on each factor."""
+"""The mesh axes that shard each factor."""
 
 
 @dataclass
@@ -24,11 +24,11 @@ class Rule:
     reducer: str | None = None
     """The op that combines partial results. Without one, only the outputs' factors may split."""
     linear: bool = field(default=False, kw_only=True)
-    """Whether partial sums may pass through the op."""
+    """Whether the op is linear, so that partial sums may pass through it."""
 
     @property
     def key(self) -> Hashable:
-        """Equal for rules that allow the same splits."""
+        """A value that is equal for rules that allow the same splits."""
         dims = (tuple(map(tuple, side)) for side in (self.inputs, self.outputs))
         return (*dims, bool(self.reducer), self.linear)
 
@@ -39,7 +39,7 @@ def same_dims(rank: int, inputs: int = 1) -> Rule:
 
 
 def reshape_rule(before: Sequence[int], after: Sequence[int]) -> Rule:
-    """A dimension shares a factor with the one that starts at the same place in the other shape.
+    """Returns a reshape's rule, in which dimensions that start at the same offset share a factor.
 
     Of dimensions that are merged or split, only the major one has contiguous shards.
     """
@@ -54,7 +54,7 @@ def reshape_rule(before: Sequence[int], after: Sequence[int]) -> Rule:
 
 
 def all_but(rank: int, *unsharded: int) -> list[Factor | None]:
-    """Each dimension is its own factor, except those given, which may count from the end."""
+    """Returns a factor for each dimension but the `unsharded`, which may count from the end."""
     excluded = {int(dim) % rank for dim in unsharded} if rank else set()
     return [None if dim in excluded else dim for dim in range(rank)]
 
@@ -72,5 +72,5 @@ def partial_axes(split: Split, dims: Dims) -> Axes:
 
 
 def broadcast(own_rank: int, rank: int) -> list[Factor | None]:
-    """The factors of an input that is broadcast to `rank` dimensions."""
+    """Returns the factors of an input that is broadcast to `rank` dimensions."""
     return list(range(rank - own_rank, rank))

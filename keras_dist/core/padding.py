@@ -1,4 +1,4 @@
-"""When a variable that its axes do not divide is stored padded, and what that wastes."""
+"""Padding for variables that their mesh axes do not divide evenly."""
 
 import math
 from collections.abc import Sequence
@@ -11,23 +11,23 @@ from keras_dist.core.spec import Axes, Spec, replace, used_axes
 
 MOST_PADDING = 0.25
 LITTLE_PADDING = 0.02
-"""Below this share, padding is worth any communication that it saves."""
+"""The share below which padding is worth any communication that it saves."""
 
 
 def padding_share(mesh: Mesh, shape: Sequence[int], spec: Spec) -> float:
-    """Of what is stored."""
+    """Returns the share of the stored array that is padding."""
     stored = math.prod(mesh.padded_shape(shape, spec))
     return (stored - math.prod(shape)) / stored if stored else 0
 
 
 def fit_padded(mesh: Mesh, shape: Sequence[int], spec: Spec) -> Spec:
-    """`spec`, unless too much would be padding. Then it loses the axes that do not divide."""
+    """Returns `spec`, without its uneven axes if they would need too much padding."""
     is_worth_it = math.prod(shape) and padding_share(mesh, shape, spec) <= MOST_PADDING
     return spec if is_worth_it else mesh.fit(shape, spec)
 
 
 def spread_padded(mesh: Mesh, shape: Sequence[int], spec: Spec, axes: Axes) -> Spec:
-    """As `spread`. The axes that divide no dimension then go where they need least padding."""
+    """Adds `axes` to `spec`: where they divide evenly, or else where they need least padding."""
     spec = spread(mesh, shape, spec, axes)
     missing = tuple(name for name in axes if name not in used_axes(spec) and mesh.sizes[name] > 1)
     options = [replace(spec, dim, own + missing) for dim, own in enumerate(spec)]
@@ -36,7 +36,7 @@ def spread_padded(mesh: Mesh, shape: Sequence[int], spec: Spec, axes: Axes) -> S
 
 
 def corner(shape: Sequence[int]) -> Box:
-    """Where the values lie in a padded array."""
+    """Returns the slices of a padded array that hold the real values."""
     return tuple(map(slice, shape))
 
 

@@ -1,8 +1,8 @@
 """The collectives that take a tensor from one layout to another.
 
 `route` finds them. The TensorFlow partitioner runs a route, and the planner prices the routes of
-single axes, which `STEPS` tabulates. To a tensor, an axis is in one of three states: it shards the
-dimension of that number, it holds replicas, or its devices hold partial sums.
+single axes, which `STEPS` tabulates. A mesh axis's "state" for a tensor is the number of the
+dimension that it shards, `REPLICATED_AXIS`, or `PARTIAL` if its devices hold partial sums.
 """
 
 import enum
@@ -44,7 +44,7 @@ class Move(NamedTuple):
 def route(
     mesh: Mesh, shape: Sequence[Size], have: Spec, want: Spec, partial: Axes = ()
 ) -> list[Move]:
-    """What shrinks the shards comes first, and what grows them last."""
+    """Returns the moves from `have` to `want`, with those that shrink the shards first."""
     moves: list[Move] = []
     have, want = mesh.without_unit_axes(have), mesh.without_unit_axes(want)
     (partial,) = mesh.without_unit_axes((partial,))
@@ -94,7 +94,7 @@ def _useful_moves(
 
 
 def permutation(mesh: Mesh, before: Axes, after: Axes) -> tuple[tuple[int, int], ...]:
-    """Senders and receivers, counted along `before`, when a dimension's axes change their order."""
+    """Returns the (sender, receiver) pairs, indexed along `before`, that reorder the axes."""
     members = range(mesh.count(before))
     return tuple((mesh.shard_index(mesh.holder(0, before, to), after), to) for to in members)
 
@@ -109,7 +109,7 @@ def common_prefix(options: Sequence[Axes]) -> Axes:
 
 @functools.cache
 def _step(have: int, want: int) -> Reshard:
-    """Routes a matrix over a mesh of one axis. A partial sum is made from a whole copy."""
+    """Returns the move for a matrix on a one-axis mesh. Making partial sums needs an all-gather."""
     old, new = (tuple(("x",) * (state == dim) for dim in range(2)) for state in (have, want))
     if want == PARTIAL:
         return Reshard.ALL_GATHER
@@ -124,7 +124,7 @@ def step_between(have: int, want: int) -> Reshard:
 
 _STATES = [*range(64), PARTIAL, REPLICATED_AXIS]
 STEPS = np.array([[step_between(have, want) for want in _STATES] for have in _STATES], np.int8)
-"""`step_between` for arrays of states: `STEPS[have, want]`."""
+"""A table of `step_between`, for arrays of states: `STEPS[have, want]`."""
 
 
 def state_of(axis: str, spec: Spec) -> int:
@@ -132,7 +132,7 @@ def state_of(axis: str, spec: Spec) -> int:
 
 
 def gathered_dims(have: Spec, want: Spec) -> list[int]:
-    """The dimensions along which a tensor is all-gathered on its way to `want`."""
+    """Returns the dimensions that are all-gathered to get from `have` to `want`."""
     return [
         dim
         for dim, axes in enumerate(have)
@@ -141,6 +141,6 @@ def gathered_dims(have: Spec, want: Spec) -> list[int]:
 
 
 def share_received(mesh: Mesh, have: Spec, want: Spec) -> float:
-    """How much of its new shard a device lacks."""
+    """Returns the share of its new shard that a device must receive from others."""
     pairs = zip(have, want, strict=True)
     return 1 - math.prod(1 / mesh.count(a[len(common_prefix([a, b])) :]) for a, b in pairs)

@@ -1,4 +1,4 @@
-"""How attention's scores are cut, between devices and into tiles."""
+"""How attention's score matrix is sharded over devices and cut into tiles."""
 
 import math
 from dataclasses import dataclass
@@ -8,17 +8,17 @@ from keras_dist.core.spec import Axes
 from keras_dist.core.types import Size
 
 LONG_SCORES: float = 1024 * 1024
-"""From this many scores for each head, attention is computed without keeping them."""
+"""The scores per head from which attention runs without storing its score matrix."""
 
 _FEWEST_TILES = 8
-"""Along each side. A causal mask then leaves 9/16 of them."""
+"""The fewest tiles along each side. A causal mask then leaves 9/16 of them to compute."""
 _SHORTEST_SIDE = 64
-# An accelerator needs large products to be busy, and a CPU gains from what stays in its cache.
+# An accelerator needs large matmuls to be busy, and a CPU gains from what stays in its cache.
 _TILE_SCORES, _TILE_SCORES_ON_CPUS = 2**25, 2**20
 _MOST_PADDED_HEADS = 2
-"""A kernel that skips what is masked makes up for this many times the heads."""
+"""The most that padding may multiply the heads by. Skipping masked tiles makes up for that."""
 KERNEL_SCORES: float = 128 * 128
-"""From this many scores for each head, a layer's own are replaced by a GPU kernel's."""
+"""The scores per head from which a GPU kernel replaces a layer's own attention."""
 
 
 def is_long(rows: Size, columns: Size) -> bool:
@@ -29,15 +29,15 @@ def is_long(rows: Size, columns: Size) -> bool:
 class Tiling:
     mesh: Mesh
     axes: tuple[Axes, Axes, Axes]
-    """They split the batch, the heads and the rows. Rows are dealt to the devices in turn."""
+    """The axes that shard the batch, the heads and the rows. Rows are dealt out round-robin."""
     shape: tuple[int, ...]
-    """Of the scores: (batch, heads, rows, columns)."""
+    """The scores' shape: (batch, heads, rows, columns)."""
     padded: tuple[int, ...]
     row_tiles: int
-    """On each device."""
+    """The tiles along one device's rows."""
     column_tiles: int
     context: Axes = ()
-    """Those of the heads' axes that split the tokens outside attention."""
+    """The head axes that shard the sequence outside attention."""
 
     @property
     def local(self) -> tuple[int, ...]:
@@ -57,17 +57,16 @@ def tiling_for(
     units = [for_rows * math.lcm(counts[0], for_rows), math.lcm(counts[1], for_rows)]
     if rows == columns:  # The diagonal then runs through the tiles' corners.
         units = [math.lcm(*units)] * 2
-    return Tiling(
-        mesh, axes, shape, _rounded_up(shape, (for_batch, 1, *units)), counts[0], counts[1]
-    )
+    padded = _rounded_up(shape, (for_batch, 1, *units))
+    return Tiling(mesh, axes, shape, padded, counts[0], counts[1])
 
 
 def tiling_for_kernel(
     mesh: Mesh, axes: tuple[Axes, Axes, Axes], shape: tuple[int, ...], keeps_rows_split: bool
 ) -> Tiling:
-    """A kernel knows a causal mask only over whole sequences, so the context axis takes heads.
+    """Returns a kernel's tiling, in which the context axes shard the heads (DeepSpeed's Ulysses).
 
-    That is DeepSpeed's Ulysses. Where the heads are too few, devices get some of the rows instead.
+    A kernel's causal mask needs whole sequences. With too few heads, the rows are sharded instead.
     """
     for_batch, for_heads, context = mesh.without_unit_axes(axes)
     count = mesh.count(for_heads + context)

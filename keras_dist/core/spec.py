@@ -1,10 +1,10 @@
-"""A spec says which mesh axes split each dimension of a tensor."""
+"""Specs, which say which mesh axes shard each dimension of a tensor."""
 
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeAlias
 
 Axes: TypeAlias = tuple[str, ...]
-"""The mesh axes on one dimension, major first. Empty means that the dimension is replicated."""
+"""The mesh axes that shard one dimension, major first. Empty if it is replicated."""
 
 Spec: TypeAlias = tuple[Axes, ...]
 
@@ -15,20 +15,18 @@ PublicSpec: TypeAlias = tuple[str | tuple[str, ...] | None, ...]
 
 
 def parse_axes(entry: Any) -> Axes:
-    """Reads None, an axis name, or a sequence of names."""
+    """Parses None, an axis name, or a sequence of names."""
     if entry is None:
         return ()
     if isinstance(entry, str):
         return (str(entry),)
     if isinstance(entry, tuple | list) and all(isinstance(name, str) for name in entry):
         return tuple(str(name) for name in entry)
-    raise TypeError(
-        f"Expected None, a mesh axis name or a tuple of names, but got {entry!r}.",
-    )
+    raise TypeError(f"Expected None, a mesh axis name or a tuple of names, but got {entry!r}.")
 
 
 def parse_spec(entries: Any) -> Spec:
-    """Reads a tuple, list or `PartitionSpec` with one entry per dimension."""
+    """Parses a tuple, list or `PartitionSpec` with one entry per dimension."""
     if isinstance(entries, str | bytes | Mapping | Set) or not isinstance(entries, Iterable):
         raise TypeError(
             f"A layout is a tuple with one entry per dimension, such as (None, 'model'), "
@@ -59,7 +57,7 @@ def replicated(rank: int) -> Spec:
 
 
 def pad(spec: Spec, rank: int) -> Spec:
-    """Replicates the dimensions that `spec` does not mention."""
+    """Extends `spec` to `rank` with replicated dimensions."""
     return spec + replicated(rank - len(spec))
 
 
@@ -69,7 +67,7 @@ def replace(spec: Spec, dim: int, axes: Axes) -> Spec:
 
 
 def close(spec: OpenSpec, current: Spec) -> Spec:
-    """Fills the open dimensions of `spec` with what they have in `current`."""
+    """Returns `spec` with each None replaced by the axes in `current` that are still free."""
     taken = used_axes(spec)
     return tuple(
         tuple(name for name in now if name not in taken) if axes is None else axes

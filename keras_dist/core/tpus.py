@@ -21,7 +21,7 @@ class Topology:
 
 
 def parse_topology(name: object) -> Topology:
-    """Reads "v5e-8", or a grid of chips such as "v4:2x2x4"."""
+    """Parses a slice's name such as "v5e-8", or a grid of chips such as "v4:2x2x4"."""
     text = name.lower().replace("v5litepod", "v5e") if isinstance(name, str) else ""
     match = re.fullmatch(r"(v4|v5p|v5e|v6e)(?:-(\d{1,5})|:(\d{1,3}(?:x\d{1,3}){1,2}))", text)
     if match is None:
@@ -29,8 +29,7 @@ def parse_topology(name: object) -> Topology:
             f"{name!r} is not a TPU topology. Name a slice, as in 'v4-8', 'v5e-256', 'v5p-128' or "
             "'v6e-16', or a grid of chips, as in 'v4:2x2x4'."
         )
-    chip = match[1]
-    grids = _grids(chip)
+    chip, grids = match[1], _grids(match[1])
     if match[3]:
         sizes = tuple(map(int, match[3].split("x")))
         if len(sizes) != len(grids[0]) or 0 in sizes:
@@ -46,7 +45,7 @@ def parse_topology(name: object) -> Topology:
 
 
 def _grids(chip: str) -> list[tuple[int, ...]]:
-    """Each size of slice doubles the last of the shortest sides of the one before."""
+    """Returns the grids of a chip's slices. Each doubles the previous one's last shortest side."""
     flat = _CORES_PER_CHIP[chip] == 1
     grids: list[tuple[int, ...]] = [(1, 1), (2, 2)] if flat else [(2, 2, 1)]
     while math.prod(grids[-1]) < _LARGEST[chip]:

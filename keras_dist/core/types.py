@@ -1,4 +1,4 @@
-"""Names for values whose class depends on the backend in use."""
+"""Type aliases, mostly for values whose class depends on the backend."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
@@ -14,7 +14,7 @@ Nested: TypeAlias = Any
 
 Json: TypeAlias = Any
 Size: TypeAlias = Any
-"""While a function is traced, a size may be None or symbolic."""
+"""A dimension's size, which may be None or symbolic while tracing."""
 Shape: TypeAlias = tuple[Size, ...]
 
 AxisNames: TypeAlias = str | Sequence[str]
@@ -23,7 +23,7 @@ LayoutLike: TypeAlias = Any
 
 Function: TypeAlias = Callable[..., Any]
 Transform: TypeAlias = Callable[[Function], Function]
-"""Wraps a step function, whose last argument is the batch."""
+"""A wrapper of a step function, whose last argument is the batch."""
 
 StepKind: TypeAlias = Literal["train", "test", "predict"]
 

@@ -1,1 +1,1 @@
-"""The policies. Each answers: which layout does this variable, batch or output get?"""
+"""The distributions, each of which decides the layouts of variables, batches and outputs."""

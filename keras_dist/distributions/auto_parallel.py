@@ -1,4 +1,4 @@
-"""A solver picks the layouts."""
+"""A distribution whose layouts a solver picks."""
 
 import dataclasses
 import re
@@ -25,13 +25,7 @@ from keras_dist.core.hardware import check_rate
 from keras_dist.core.padding import spread_padded
 from keras_dist.core.spec import Axes, replicated, to_public
 from keras_dist.core.types import Nested, StepKind, Transform
-from keras_dist.distributions.base import (
-    REPLICATED,
-    BaseDistribution,
-    batch_axes,
-    check_one_role_each,
-    named_axes,
-)
+from keras_dist.distributions.base import REPLICATED, BaseDistribution, role_axes
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, info_of, inventory
@@ -101,11 +95,8 @@ class AutoParallel(BaseDistribution):
         fused_loss: FusedLossChoice = "auto",
     ):
         mesh = as_mesh(device_mesh)
-        axes = batch_axes(mesh, batch_dim_name)
-        given = {"context_axis": context_axis, "expert_axis": expert_axis}
-        named = {argument: named_axes(mesh, name, argument) for argument, name in given.items()}
-        check_one_role_each({"batch_dim_name": axes, **named})
-        sequence, experts = mesh.abstract_mesh.without_unit_axes(tuple(named.values()))
+        named = role_axes(mesh, batch_dim_name, context_axis=context_axis, expert_axis=expert_axis)
+        axes, (sequence, experts) = named[0], mesh.abstract_mesh.without_unit_axes(named[1:])
         self.context_axis, self.expert_axis = context_axis, expert_axis
         check_rate(time_limit, "time_limit")
         if hardware is None:
@@ -117,7 +108,7 @@ class AutoParallel(BaseDistribution):
         limit = self.hardware.memory if memory_limit is None else memory_limit
         self.time_limit = time_limit
         self.plan: Plan | None = None
-        """The latest."""
+        """The most recent plan, for any model."""
         self._slices = {name: slices_along(mesh.abstract_mesh, (name,)) for name in mesh.axis_names}
         roles = AxisRoles(mesh.abstract_mesh, axes + experts, sequence=sequence, experts=experts)
         self._order = roles.tokens + roles.outside_batch
@@ -152,7 +143,7 @@ class AutoParallel(BaseDistribution):
         if planned and planned.policy is self:
             return LayoutDecision(planned.spec, _PLANNED)
         leader = link and info_of(link.weight).record.decision
-        if leader and leader.reason == _PLANNED:  # By a plan that left no room for this slot.
+        if leader and leader.reason == _PLANNED:  # The plan did not include this slot.
             return self._spread(info)
         return inherited
 
@@ -166,20 +157,20 @@ class AutoParallel(BaseDistribution):
         return super().arguments() | ({} if self._has_own_limit else {"memory_limit": None})
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
-        """The batch takes all the axes that it can, as it does in most plans' other layers."""
+        """Returns attention's batch and head axes. As in most plans, the batch takes all it can."""
         free = self.roles.batch + self.roles.outside_batch
         for_batch = self.abstract_mesh.dividing_axes(examples, free)
         rest = tuple(name for name in free if name not in for_batch)
         return for_batch, self.abstract_mesh.dividing_axes(heads, rest)
 
     def expert_axes(self, experts: int, stored: Axes, activations: int, weights: int) -> Axes:
-        """The plan then stores the experts as they are used, unless memory is short."""
+        """Returns the axes to run experts over. The plan stores them so, if memory allows."""
         if self.roles.experts and experts % self.abstract_mesh.count(self.roles.experts) == 0:
             return self.roles.experts
         return cheapest_axes(self.roles, experts, activations, weights)
 
     def head_roles(self) -> AxisRoles:
-        """A plan is free to shard the projection over the batch's axes."""
+        """Returns roles that let the plan shard the output projection over the batch's axes."""
         return dataclasses.replace(self.roles, weights=self.roles.tokens)
 
     def default_outputs(
@@ -217,7 +208,7 @@ class AutoParallel(BaseDistribution):
             return False
         growth = elements_of(batch) / max(plan.batch_elements, 1)
         may_not_fit = growth > 1 and growth**2 * plan.predicted.peak_bytes > plan.memory_limit
-        return growth >= _GROWTH_WORTH_A_PLAN or may_not_fit  # Attention grows with the square.
+        return growth >= _GROWTH_WORTH_A_PLAN or may_not_fit  # Attention is quadratic.
 
     def _read_step(
         self,
@@ -227,14 +218,13 @@ class AutoParallel(BaseDistribution):
         infos: list[VariableInfo],
         transform: Transform,
     ) -> Nested:
-        """The graph and its outline. None if a step that runs op by op cannot be traced."""
+        """Traces the step into a graph and its outline. None if an uncompiled step cannot trace."""
         variables = [self._variable(s, model) for s in infos]
-        is_compiled = not backend().tracer.runs_op_by_op(model)
+        tracer = backend().tracer
+        is_compiled = not tracer.runs_op_by_op(model)
         try:
             with tracing(marks_outputs=True):
-                step = backend().tracer.read_step(
-                    model, kind, batch, variables, self.roles, transform
-                )
+                step = tracer.read_step(model, kind, batch, variables, self.roles, transform)
         except Exception:
             if is_compiled:
                 raise
@@ -270,27 +260,24 @@ class AutoParallel(BaseDistribution):
                 info.record.planned = Planned(self, plan.variables[info.key], trainer)
         outdated = None, self.plan_for(model)
         for layer in compat.all_layers(model):
-            record = layer_record(layer)
-            is_trained_alone = layer is not model and getattr(layer, "train_function", None)
-            if not is_trained_alone and (
-                kind == "train" or any(self.plan_for(layer) is each for each in outdated)
-            ):
+            if layer is not model and getattr(layer, "train_function", None):
+                continue  # It is also trained by itself, under its own plan.
+            if kind == "train" or any(self.plan_for(layer) is each for each in outdated):
+                record = layer_record(layer)
                 record.plan, record.planner = plan, self
         self.plan = plan
         preparation.lay_out_again(model, self, keeping=f"{kind}_function")
 
     def _setting(self, limit: int) -> Setting:
-        return Setting(
-            self.abstract_mesh, self._order, self._slices, self.hardware, limit, self.time_limit
-        )
+        mesh = self.abstract_mesh
+        return Setting(mesh, self._order, self._slices, self.hardware, limit, self.time_limit)
 
     def _agreed(self, solve: Callable[[], Any]) -> Any:
-        return (
-            meetings.from_first("a plan", solve) if spans_processes(self.abstract_mesh) else solve()
-        )
+        is_shared = spans_processes(self.abstract_mesh)
+        return meetings.from_first("a plan", solve) if is_shared else solve()
 
     def _is_anothers(self, info: VariableInfo, model: keras.Model) -> bool:
-        """Whether a model that shares the variable trains under a plan for it."""
+        """Whether another model that shares this variable trains under a plan for it."""
         planned = info.record.planned
         trainer = planned.trainer() if planned and planned.policy is self else None
         return trainer is not None and trainer is not model
@@ -307,12 +294,11 @@ class AutoParallel(BaseDistribution):
         is_fixed = self._is_pinned(info) or self._is_anothers(info, model)
         pinned = info.decision.spec if info.decision and is_fixed else None
         weight = info.weight.key if info.weight else None
-        return Variable(
-            info.key, info.shape, item_bytes(info.variable), pinned, weight, info.variable
-        )
+        size = item_bytes(info.variable)
+        return Variable(info.key, info.shape, size, pinned, weight, info.variable)
 
     def _as_rules(self, plan: Plan, infos: list[VariableInfo]) -> LayoutMap:
-        """A slot needs a rule only where it differs from its weight."""
+        """Returns the plan as a `LayoutMap`. A slot gets a rule only if its weight's differs."""
         specs = dict(plan.outputs)
         for info in infos:
             spec, link = plan.variables[info.key], info.record.link
@@ -349,17 +335,16 @@ class AutoParallel(BaseDistribution):
     def _plan_other_trace(
         self, model: keras.Model, batch: Nested, outline: Any, limit: int, transform: Transform
     ) -> Nested:
-        """The constraints for a batch that takes another path. No variable moves."""
+        """Plans constraints for a batch that traces to other ops. Variables keep their layouts."""
         infos = inventory(model)
         placing.decide(infos, self)
         variables = [
             self._variable(s, model)._replace(pinned=s.decision.spec if s.decision else None)
             for s in infos
         ]
+        tracer = backend().tracer
         with tracing(marks_outputs=True):
-            graph, again = backend().tracer.read_step(
-                model, "train", batch, variables, self.roles, transform
-            )
+            graph, again = tracer.read_step(model, "train", batch, variables, self.roles, transform)
         cause = "its ops change from one trace to the next. Keep Python state out of its layers."
         if again == outline:
             try:
@@ -380,5 +365,5 @@ class AutoParallel(BaseDistribution):
 
 
 def _is_seed(info: VariableInfo) -> bool:
-    """Seeds are always replicated, and their automatic names differ between two builds."""
+    """Whether it is a seed. Seeds get no rule: they are replicated, and their names vary."""
     return info.variable.name == "seed_generator_state"

@@ -1,4 +1,4 @@
-"""What all distributions share: the batch's axes, the user's rules, and slots that follow."""
+"""The base class of all distributions: batch axes, the user's rules, and optimizer slots."""
 
 import functools
 import inspect
@@ -33,12 +33,7 @@ from keras_dist.distributions import derived_variables
 from keras_dist.distributions.review import Reviewer
 from keras_dist.model.inventory import info_of
 from keras_dist.model.placing import decide
-from keras_dist.model.policy import (
-    FusedLossChoice,
-    Policy,
-    RematChoice,
-    VariableInfo,
-)
+from keras_dist.model.policy import FusedLossChoice, Policy, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.runtime.activation import patches
 from keras_dist.runtime.reporting import report
@@ -50,8 +45,7 @@ from keras_dist.sharding.tensor_layout import TensorLayout, constrain, layout_on
 REPLICATED = "replicated"
 
 
-def named_axes(mesh: DeviceMesh, names: AxisNames | None, argument: str) -> Axes:
-    """Reads an argument that is an axis name or a tuple of them."""
+def _named_axes(mesh: DeviceMesh, names: AxisNames | None, argument: str) -> Axes:
     try:
         axes = parse_axes(names)
     except TypeError as error:
@@ -62,7 +56,12 @@ def named_axes(mesh: DeviceMesh, names: AxisNames | None, argument: str) -> Axes
     return axes
 
 
-def check_one_role_each(by_argument: dict[str, Axes]) -> None:
+def role_axes(
+    mesh: DeviceMesh, batch: AxisNames | None, **others: AxisNames | None
+) -> tuple[Axes, ...]:
+    """Returns the axes that each argument names, in order. No axis may be named by two."""
+    by_argument = {"batch_dim_name": batch_axes(mesh, batch)}
+    by_argument |= {role: _named_axes(mesh, names, role) for role, names in others.items()}
     seen: dict[str, str] = {}
     for role, axes in by_argument.items():
         for name in axes:
@@ -71,14 +70,15 @@ def check_one_role_each(by_argument: dict[str, Axes]) -> None:
                     f"The axis {name!r} is both {seen[name]} and {role}. An axis can have only "
                     "one role; give the mesh another axis, or leave one of the two out."
                 )
+    return tuple(by_argument.values())
 
 
 class NoBatchAxisError(TypeError, ValueError):
-    """Left out, the argument is missing; given as None, it has a bad value."""
+    """Raised when `batch_dim_name` is left out (a `TypeError`) or None (a `ValueError`)."""
 
 
 def batch_axes(mesh: DeviceMesh, batch_dim_name: AxisNames | None) -> Axes:
-    axes = named_axes(mesh, batch_dim_name, "batch_dim_name")
+    axes = _named_axes(mesh, batch_dim_name, "batch_dim_name")
     if not axes:
         raise NoBatchAxisError(
             "batch_dim_name is missing. It is the mesh axis that splits the batch: give one of "
@@ -177,23 +177,20 @@ class BaseDistribution(Policy):
         pattern = rules.choose(specs, rules.matching(specs, path), path)
         return None if pattern is None else layout_on(self.device_mesh, specs[pattern])
 
-    def gradient_spec(self, weight: keras.Variable) -> Spec | None:
-        return None
-
     def weight_decision(
         self, info: VariableInfo, inherited: LayoutDecision | None
     ) -> LayoutDecision:
-        """For a weight that no rule matches. It may inherit a layout from its kernel."""
+        """Returns the layout of a weight that no rule matches. It may inherit its kernel's."""
         return inherited or LayoutDecision(replicated(len(info.shape)), REPLICATED)
 
     def slot_decision(self, info: VariableInfo, inherited: LayoutDecision) -> LayoutDecision:
-        """For a slot that no rule of its own matches."""
+        """Returns the layout of a slot that no rule of its own matches."""
         return inherited
 
     def default_outputs(
         self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
     ) -> Nested:
-        """For outputs that no rule matches."""
+        """Lays out a layer's outputs when no rule matches them."""
         return outputs
 
     def choose(
@@ -217,6 +214,7 @@ class BaseDistribution(Policy):
         if record.role == "state" or unowned_scalar:
             return LayoutDecision(replicated(len(shape)), REPLICATED)
 
+        # A slot follows its weight's layout, and a LoRA factor or a scale follows its kernel's.
         leader: VariableInfo | None = None
         dims: DimMap = ()
         if record.link:
@@ -257,29 +255,25 @@ class BaseDistribution(Policy):
                 "keras_dist.get_variable_map(model) lists every key."
             )
         asked = pad(spec, len(shape))
-        return self._checked(
-            info, LayoutDecision(fit_padded(self.abstract_mesh, shape, asked), reason, asked)
-        )
+        fitted = fit_padded(self.abstract_mesh, shape, asked)
+        return self._checked(info, LayoutDecision(fitted, reason, asked))
 
     def split_by_experts(self, info: VariableInfo) -> Spec | None:
-        """For an expert's weight, if there is an expert axis and it divides the experts."""
-        count, axes = self.roles.experts and expert_count(info), self.roles.experts
-        if not count or count % self.abstract_mesh.count(axes):
+        """Returns an expert weight's layout, or None unless an expert axis divides the experts."""
+        mesh, axes = self.abstract_mesh, self.roles.experts
+        count = axes and expert_count(info)
+        if not count or count % mesh.count(axes):
             return None
-        axes += self.abstract_mesh.dividing_axes(
-            count // self.abstract_mesh.count(axes), self.roles.features
-        )
+        axes += mesh.dividing_axes(count // mesh.count(axes), self.roles.features)
         return pad((axes,), len(info.shape))
 
     def spread_decision(
         self, info: VariableInfo, spec: Spec, axes: Axes, reason: str
     ) -> LayoutDecision:
-        """Adds `axes` where they fit best. A matrix that would be much padding is reported."""
-        shape = info.shape
-        spec = spread_padded(self.abstract_mesh, shape, spec, axes)
-        missing = tuple(
-            n for n in axes if n not in used_axes(spec) and self.abstract_mesh.sizes[n] > 1
-        )
+        """Adds `axes` to `spec` where they fit best, and flags a matrix that cannot take them."""
+        mesh, shape = self.abstract_mesh, info.shape
+        spec = spread_padded(mesh, shape, spec, axes)
+        missing = tuple(n for n in axes if n not in used_axes(spec) and mesh.sizes[n] > 1)
         if not missing or sum(size > 1 for size in shape) < 2:
             return LayoutDecision(spec, reason if any(spec) else REPLICATED)
         largest = shape.index(max(shape))
@@ -287,10 +281,8 @@ class BaseDistribution(Policy):
         return self._checked(info, LayoutDecision(spec, reason, asked))
 
     def warn_of_idle_axes(self, used: Axes) -> None:
-        idle = [
-            name for name, size in self.abstract_mesh.sizes.items() if size > 1 and name not in used
-        ]
-        if idle:
+        sizes = self.abstract_mesh.sizes
+        if idle := [name for name in sizes if sizes[name] > 1 and name not in used]:
             report(
                 f"Nothing is split over the axes {idle} of the mesh {self.abstract_mesh}, so the "
                 f"devices along them repeat each other's work. Give each a role in "
@@ -299,7 +291,7 @@ class BaseDistribution(Policy):
             )
 
     def _checked(self, info: VariableInfo, decision: LayoutDecision) -> LayoutDecision:
-        """Under `strict`, refuses a variable that falls short before it is allocated."""
+        """Returns the decision. Under `strict`, raises if it shards less than was asked for."""
         if decision.asked == decision.spec or not math.prod(info.shape):
             return LayoutDecision(decision.spec, decision.reason)
         if self.strict:
@@ -309,7 +301,7 @@ class BaseDistribution(Policy):
     def lay_out_outputs(
         self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
     ) -> Nested:
-        key, specs = f"{path}/output", self.rules
+        key, specs, mesh = f"{path}/output", self.rules, self.abstract_mesh
         patterns = rules.matching(specs, key)
         self._reviewer.matched.update(patterns)
         pattern = rules.choose(specs, patterns, key)
@@ -319,7 +311,7 @@ class BaseDistribution(Policy):
         if pattern is None:
             return self.default_outputs(layer, path, inputs, outputs)
         spec, ranks = specs[pattern], {len(x.shape) for x in tensors}
-        # Among tensors of several ranks, a rule is for those of its own.
+        # A rule applies to the outputs of its own rank, or else to those of higher rank.
         fitting = {len(spec)} & ranks or {rank for rank in ranks if rank > len(spec)}
         if not fitting:
             self._reviewer.report_misfit(pattern, spec, key, [tuple(x.shape) for x in tensors])
@@ -330,14 +322,12 @@ class BaseDistribution(Policy):
             shape, asked = tuple(x.shape), pad(spec, len(x.shape))
             # A short batch is no fault of the rule, and an unknown size may still divide.
             fitted = tuple(
-                self.abstract_mesh.dividing_axes(size, axes)
-                if dim and isinstance(size, int)
-                else axes
+                mesh.dividing_axes(size, axes) if dim and isinstance(size, int) else axes
                 for dim, (size, axes) in enumerate(zip(shape, asked, strict=True))
             )
             if fitted != asked:
                 self._reviewer.report_misfit(pattern, spec, key, [shape])
-            return constrain(x, self.abstract_mesh, fitted)
+            return constrain(x, mesh, fitted)
 
         return keras.tree.map_structure(lay_out, outputs)
 
@@ -352,7 +342,7 @@ class BaseDistribution(Policy):
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Ours pickle as their arguments, so that a file names only public classes."""
+        """Pickles a built-in distribution as its arguments, to name only public classes."""
         if type(self).__module__ != "keras_dist":
             return object.__new__, (type(self),), vars(self)
         return functools.partial(type(self), **self.arguments()), ()

@@ -1,4 +1,4 @@
-"""Every device holds the whole model and a part of the batch."""
+"""Data parallelism: every device holds the whole model and a shard of the batch."""
 
 from collections.abc import Iterable
 

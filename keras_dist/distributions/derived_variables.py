@@ -14,7 +14,7 @@ _COMPANION = re.compile(r"lora_(?P<factored>.+)_[ab]|(?P<scaled>.+)_(?:scale|zer
 
 
 def kernel_of(info: VariableInfo) -> keras.Variable:
-    """The variable of the same layer whose layout this one follows, if any."""
+    """Returns the kernel whose layout this LoRA factor, scale or zero point follows, or None."""
     match = _COMPANION.fullmatch(info.variable.name)
     if match is None or info.layer is None:
         return None
@@ -32,13 +32,13 @@ def shared_dims(name: str, shape: Sequence[int], kernel: keras.Variable) -> DimM
     if name.startswith("lora_") and rank == len(kernel_shape):
         return (*range(rank - 1), None)
     if rank == len(kernel_shape) == 2 and 1 not in shape:
-        return (0, 1)  # Groups of one dimension, beside another that may be packed.
+        return (0, 1)  # Group-wise scales: one dimension is grouped, the other may be packed.
     # An embedding has a scale for each row, and a projection one for each column.
     return align_by_size(shape, kernel_shape, from_end=kernel.name != "embeddings")
 
 
 def as_stored(info: VariableInfo, spec: Spec) -> Spec:
-    """A rule for a kernel, restated for the matrix into which 4-bit quantization packs it."""
+    """Translates a kernel's layout to the matrix into which 4-bit quantization packs it."""
     variable, layer = info.variable, info.layer
     if variable.name != "kernel" or variable.dtype not in ("int8", "uint8") or len(info.shape) != 2:
         return spec

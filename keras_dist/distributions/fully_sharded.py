@@ -1,4 +1,4 @@
-"""Sharding any model without rules."""
+"""FSDP, which shards any model without layout rules."""
 
 import math
 from collections.abc import Callable
@@ -16,13 +16,7 @@ from keras_dist.core.padding import LITTLE_PADDING, padding_share
 from keras_dist.core.spec import Axes, OpenSpec, Spec, replace, replicated, used_axes
 from keras_dist.core.types import Nested, Shape, Tensor
 from keras_dist.distributions import tensor_parallel
-from keras_dist.distributions.base import (
-    REPLICATED,
-    BaseDistribution,
-    batch_axes,
-    check_one_role_each,
-    named_axes,
-)
+from keras_dist.distributions.base import BaseDistribution, role_axes
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
@@ -34,7 +28,10 @@ from keras_dist.sharding.tensor_layout import constrain
 
 
 def owns_a_matrix(layer: keras.Layer) -> bool:
-    """The default `auto_wrap_policy`: a sharded weight could draw these outputs off the batch."""
+    """Whether a layer has a weight of rank 2 or more. It is the default `auto_wrap_policy`.
+
+    The compiler could otherwise shard such a layer's output like its weight, and not by batch.
+    """
     return any(len(variable.shape) > 1 for variable in compat.own_variables(layer))
 
 
@@ -42,7 +39,7 @@ def owns_a_matrix(layer: keras.Layer) -> bool:
 class FullyShardedDataParallel(BaseDistribution):
     """Shards every matrix, and its gradient and slots, over the axes that split the batch.
 
-    A weight is gathered only where it is used.
+    A weight is all-gathered only where it is used.
 
     Args:
         device_mesh: The mesh.
@@ -56,8 +53,8 @@ class FullyShardedDataParallel(BaseDistribution):
         expert_axis: An axis that splits the experts, so that tokens travel and experts stay.
             Outside layers of experts it is one more axis of FSDP, and it splits the batch too.
         layout_map: Rules that override single variables and outputs.
-        shard_output: `shard_output(output, mesh) -> output` replaces holding the selected layers'
-            outputs to the batch layout.
+        shard_output: `shard_output(output, mesh) -> output` lays out the selected layers' outputs.
+            By default they are constrained to the batch's layout.
         auto_wrap_policy: `auto_wrap_policy(layer) -> bool` selects those layers. By default they
             are the layers that own a weight of rank 2 or more.
         auto_shard_dataset: As in Keras.
@@ -95,32 +92,28 @@ class FullyShardedDataParallel(BaseDistribution):
         fused_loss: FusedLossChoice = "auto",
     ):
         mesh = as_mesh(device_mesh)
-        by_argument = {
-            "batch_dim_name": batch_axes(mesh, batch_dim_name),
-            "extra_data_axis": named_axes(mesh, extra_data_axis, "extra_data_axis"),
-            "tensor_axis": named_axes(mesh, tensor_axis, "tensor_axis"),
-            "context_axis": named_axes(mesh, context_axis, "context_axis"),
-            "expert_axis": named_axes(mesh, expert_axis, "expert_axis"),
-        }
-        check_one_role_each(by_argument)
+        named = role_axes(
+            mesh,
+            batch_dim_name,
+            extra_data_axis=extra_data_axis,
+            tensor_axis=tensor_axis,
+            context_axis=context_axis,
+            expert_axis=expert_axis,
+        )
         for name, given in (("shard_output", shard_output), ("auto_wrap_policy", auto_wrap_policy)):
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, but is {given!r}.")
         self.extra_data_axis, self.tensor_axis = extra_data_axis, tensor_axis
-        self.context_axis, self.shard_output = context_axis, shard_output
-        self.expert_axis = expert_axis
-        self.auto_wrap_policy = auto_wrap_policy
-        weights, data = by_argument["batch_dim_name"], by_argument["extra_data_axis"]
-        features, sequence, experts = mesh.abstract_mesh.without_unit_axes(
-            tuple(by_argument[f"{role}_axis"] for role in ("tensor", "context", "expert"))
-        )
+        self.context_axis, self.expert_axis = context_axis, expert_axis
+        self.shard_output, self.auto_wrap_policy = shard_output, auto_wrap_policy
+        weights, data = named[:2]
+        features, sequence, experts = mesh.abstract_mesh.without_unit_axes(named[2:])
         weights += experts
+        batch, stored = data + weights, weights + sequence
         super().__init__(
             mesh,
             batch_dim_name,
-            roles=AxisRoles(
-                mesh.abstract_mesh, data + weights, weights + sequence, features, sequence, experts
-            ),
+            roles=AxisRoles(mesh.abstract_mesh, batch, stored, features, sequence, experts),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
@@ -129,7 +122,7 @@ class FullyShardedDataParallel(BaseDistribution):
             fused_loss=fused_loss,
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
-        self.warn_of_idle_axes((*used_axes(tuple(by_argument.values())), *in_rules))
+        self.warn_of_idle_axes((*used_axes(named), *in_rules))
         shards_nothing = self.abstract_mesh.count(self.roles.weights + self.roles.features) == 1
         if shards_nothing and len(self.abstract_mesh.devices) > 1:
             report(
@@ -148,7 +141,7 @@ class FullyShardedDataParallel(BaseDistribution):
     ) -> LayoutDecision:
         shape = info.shape
         if len(shape) < 2:
-            return inherited or LayoutDecision(replicated(len(shape)), REPLICATED)
+            return super().weight_decision(info, inherited)
         spec, reason = replicated(len(shape)), "FSDP"
         if inherited:
             spec, reason = inherited.spec, inherited.reason
@@ -158,14 +151,14 @@ class FullyShardedDataParallel(BaseDistribution):
             role = tensor_parallel.role_of(info)
             if split := self._with_little_padding(shape, role.dims, self.roles.features):
                 spec, reason = split, f"FSDP + {role.name}"
-        elif embeddings.is_large_table(info):  # By rows, only the rows that are asked for travel.
+        elif embeddings.is_large_table(info):  # Sharded by rows, only looked-up rows move.
             spec = self._with_little_padding(shape, (0,), self.roles.weights) or spec
-        # With no dimension of its own, the tensor axis still takes its share of the memory.
+        # A tensor axis that got no dimension above still shards the storage, to save memory.
         spec = spread(self.abstract_mesh, shape, spec, self.roles.weights)
         return self.spread_decision(info, spec, self.roles.weights + self.roles.features, reason)
 
     def _with_little_padding(self, shape: Shape, dims: tuple[int, ...], axes: Axes) -> Spec | None:
-        """The axes on the first of `dims` that they divide, or else nearly divide."""
+        """Shards the first of `dims` that `axes` divide, or else nearly divide. None if none do."""
         mesh = self.abstract_mesh
         options = (replace(replicated(len(shape)), dim, axes) for dim in dims)
         cheap = [spec for spec in options if padding_share(mesh, shape, spec) < LITTLE_PADDING]
@@ -191,7 +184,7 @@ class FullyShardedDataParallel(BaseDistribution):
         rows = [x.shape[0] for x in tensors if len(x.shape)]
 
         def hold(x: Tensor) -> Tensor:
-            # What has other rows than any input, such as a table of positions, is no batch.
+            # An output whose first size matches no input's, such as positions, is not a batch.
             if not backend().arrays.is_tensor(x) or not len(x.shape) or x.shape[0] not in rows:
                 return x
             return constrain(x, self.abstract_mesh, self._output_spec(layer, x))
@@ -199,11 +192,13 @@ class FullyShardedDataParallel(BaseDistribution):
         return keras.tree.map_structure(hold, outputs)
 
     def _logits_spec(self, layer: keras.Layer, output: Tensor) -> Spec | None:
-        """With fewer tokens than words, the tokens are gathered and the table stays where it is."""
+        """Returns a vocabulary-sharded layout for tied logits, if tokens are fewer than words.
+
+        It is then cheaper to all-gather the tokens than the embedding table.
+        """
         *tokens, words = output.shape
-        if self.roles.sequence:
-            return None
-        if not isinstance(layer, keras.layers.Embedding) or not backend().arrays.is_traced(output):
+        is_table = isinstance(layer, keras.layers.Embedding)
+        if self.roles.sequence or not is_table or not backend().arrays.is_traced(output):
             return None
         if not all(isinstance(size, int) for size in output.shape) or words != layer.input_dim:
             return None
@@ -231,6 +226,6 @@ class FullyShardedDataParallel(BaseDistribution):
         decision = info_of(weight).decision
         if output_dim is None or not decision or output_dim % len(spec) == 0:
             return spec
-        # Only an axis that is major on the weight cuts it as it would cut the output.
+        # The weight's shards line up with the output's only if the tensor axis is major on it.
         is_split = decision.spec[weight_dim][: len(self.roles.features)] == self.roles.features
         return replace(spec, output_dim, self.roles.features) if is_split else spec

@@ -1,4 +1,4 @@
-"""The user's rules say how each variable and activation is split."""
+"""A distribution that shards variables and activations by the user's rules."""
 
 import keras
 
@@ -15,7 +15,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
 
     Args:
         device_mesh: By default, the layout map's.
-        layout_map: Ours or Keras's.
+        layout_map: A `keras_dist.LayoutMap` or a `keras.distribution.LayoutMap`.
         batch_dim_name: The mesh axis, or tuple of axes, that splits the batch.
         auto_shard_dataset: As in Keras.
         strict: Whether a `LayoutWarning` is a `ValueError` instead.

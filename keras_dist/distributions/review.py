@@ -1,4 +1,4 @@
-"""Saying, once each, what a distribution could not do as asked."""
+"""Warnings, each given once, about layouts that a distribution could not apply as asked."""
 
 import math
 import re
@@ -34,10 +34,8 @@ class Reviewer:
     def review(
         self, model: keras.Model, infos: Sequence[VariableInfo], specs: Mapping[str, Spec]
     ) -> None:
-        short = [
-            (s, s.record.decision) for s in infos if s.record.decision and s.record.decision.asked
-        ]
-        unsaid = [(s, decision) for s, decision in short if not s.record.reported]
+        decisions = ((s, s.record.decision) for s in infos if not s.record.reported)
+        unsaid = [(s, decision) for s, decision in decisions if decision and decision.asked]
         if unsaid:
             self.report_uneven(unsaid)
         for info, _ in unsaid:
@@ -69,9 +67,7 @@ class Reviewer:
 
     def report_uneven(self, shortfalls: Sequence[tuple[VariableInfo, LayoutDecision]]) -> None:
         lines, extra = [], 0.0
-        for info, decision in sorted(
-            shortfalls, key=lambda pair: -variable_bytes(pair[0].variable)
-        ):
+        for info, decision in sorted(shortfalls, key=lambda x: -variable_bytes(x[0].variable)):
             size, asked = variable_bytes(info.variable), decision.asked or decision.spec
             held, ideal = (size / self._mesh.count(used_axes(s)) for s in (decision.spec, asked))
             extra += held - ideal
@@ -100,7 +96,7 @@ class Reviewer:
             patterns = [pattern for pattern in patterns if not _ABOUT_SLOTS.search(pattern)]
         if not patterns:
             return
-        # A search for each of many rules would take the square of their number.
+        # Only the first rules get hints, since searching for all would take quadratic time.
         lines = [
             f"{pattern!r}; the nearest keys are {rules.nearest_keys(pattern, keys)}"
             for pattern in patterns[:_MOST_RULES_WITH_HINTS]

@@ -25,13 +25,13 @@ _PROJECTIONS = (_layers.Dense, _layers.EinsumDense, *_CONVOLUTIONS, *_TRANSPOSED
 class Role:
     name: str
     dims: tuple[int, ...]
-    """The weight's dimensions that may take the axis, best first."""
+    """The weight's dimensions that the tensor axis may shard, best first."""
     output_dim: int | None = None
-    """The dimension of the layer's output that is split if the first of those is."""
+    """The dimension of the layer's output that is sharded when `dims[0]` is."""
 
 
 def main_weight(layer: keras.Layer) -> keras.Variable:
-    """The kernel or table of a layer whose arithmetic is known. None for any other layer."""
+    """Returns the kernel or table of a dense, convolution or embedding layer, or else None."""
     if not isinstance(layer, (*_PROJECTIONS, *_DEPTHWISE, _layers.Embedding)):
         return None
     named = [v for v in compat.own_variables(layer) if v.name in ("kernel", "embeddings")]
@@ -98,15 +98,14 @@ def _einsum_role(layer: keras.Layer, kernel: keras.Variable) -> Role:
 
 
 def _is_row_parallel(layer: keras.Layer, width_in: int, width_out: int) -> bool:
-    """Whether a projection completes a pair. Its place in a graph is surer than its shape."""
+    """Whether a projection is the second of a pair, judged by the graph or else by its shape."""
     record = layer_record(layer)
     if record.completes_pair is None:
         feeder = _feeding_layer(layer)
         if feeder is not None:
-            kernel = main_weight(feeder) if not isinstance(feeder, _layers.Embedding) else None
-            record.completes_pair = (
-                kernel is not None and kernel_role(feeder, kernel).output_dim is not None
-            )
+            kernel = None if isinstance(feeder, _layers.Embedding) else main_weight(feeder)
+            role = None if kernel is None else kernel_role(feeder, kernel)
+            record.completes_pair = role is not None and role.output_dim is not None
         elif width_in != width_out and not _graph_inputs(layer):
             record.completes_pair = width_out < width_in and not _is_early_in_attention(layer)
         else:
@@ -144,10 +143,8 @@ def _sibling_projections(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def _is_early_in_attention(layer: keras.Layer) -> bool:
-    """Grouped keys and values narrow, but are not second: a twin of theirs stands beside them."""
+    """Whether it looks like a grouped key or value projection, which narrows but comes first."""
     width = getattr(layer, "units", None)
     siblings = _sibling_projections(layer)
     twins = [other for other in siblings if width and getattr(other, "units", None) == width]
-    return (
-        len(siblings) >= 3 and len(twins) == 2 and all(twin is not siblings[-1] for twin in twins)
-    )
+    return len(siblings) >= 3 and len(twins) == 2 and all(x is not siblings[-1] for x in twins)

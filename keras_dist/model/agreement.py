@@ -27,9 +27,8 @@ _SAME_VALUES = (
 
 
 def check_same_call(model: keras.Model, method: str, options: dict[str, object]) -> None:
-    infos = [s for s in inventory(model) if not s.key.startswith("metrics/")]
     described = [f"the call {method}({options})", f"the layers {_kinds(model)}"]
-    for info in infos:
+    for info in _compared_variables(model):
         variable, placement = info.variable, placement_of(info.variable)
         layout = placement and to_public(placement.spec)
         kind = "trainable" if variable.trainable else "frozen"
@@ -37,24 +36,27 @@ def check_same_call(model: keras.Model, method: str, options: dict[str, object])
     patience = meetings.long_timeout()
     if len(set(meetings.exchange(f"{method}()", checksum(described), patience))) > 1:
         everyone = meetings.exchange("a comparison of the models", described)
-        index = next(
-            i for i, row in enumerate(itertools.zip_longest(*everyone)) if len(set(row)) > 1
-        )
+        rows = itertools.zip_longest(*everyone)
+        index = next(i for i, row in enumerate(rows) if len(set(row)) > 1)
         meetings.agree("the model", (described[index:] or ["no more variables"])[0], _SAME_SCRIPT)
     check_new_weights(model)
 
 
 def check_new_weights(model: keras.Model) -> None:
-    """Also for the middle of a call, which may have built the model."""
+    """Checks that the processes' weights agree, if their number changed since the last check."""
     record = layer_record(model)
     if record.policy and spans_processes(record.policy.abstract_mesh):
         if record.compared != len(model.weights):
-            _check_same_values([s for s in inventory(model) if not s.key.startswith("metrics/")])
+            _check_same_values(_compared_variables(model))
         record.compared = len(model.weights)
 
 
+def _compared_variables(model: keras.Model) -> list[VariableInfo]:
+    return [info for info in inventory(model) if not info.key.startswith("metrics/")]
+
+
 def _kinds(model: keras.Model) -> str:
-    """A digest of the settings that shapes do not show, such as activations and the loss."""
+    """Returns a digest of the settings that shapes do not show, such as activations."""
 
     def settings(part: Nested) -> list[object]:
         named = (item for item in vars(part).items() if not item[0].startswith(("_", "name")))
@@ -91,6 +93,6 @@ def _check_same_values(infos: list[VariableInfo]) -> None:
 
 
 def before_first_step(model: keras.Model) -> None:
-    """By now Keras has built a model that came without weights."""
+    """Compares the weights of a model that Keras has only now built."""
     if meetings.state.joint_calls:
         check_new_weights(model)

@@ -31,7 +31,11 @@ from keras_dist.runtime.scoped import Scoped
 from keras_dist.sharding.tensor_layout import as_layout
 
 next_slot: Scoped[tuple[keras.Optimizer, SlotLink] | None] = Scoped(None)
-"""The optimizer and the link of the slot that is being made."""
+"""While an optimizer creates a slot: that optimizer, and the slot's link to its weight."""
+
+
+def _is_concrete(value: Tensor) -> bool:
+    return backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)
 
 
 def to_host(
@@ -41,13 +45,13 @@ def to_host(
     if record and record.policy and placing.holds_padding(variable):
         return np.asarray(backend().arrays.unpadded_on_host(variable), dtype)
     value = variable.value if record and record.policy else None
-    if backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value):
+    if _is_concrete(value):
         return np.asarray(backend().arrays.to_host(value), dtype)
     return original(variable, *[dtype] * (dtype is not None), **kwargs)
 
 
 def off_the_mesh(original: Function, *args: object) -> Nested:
-    """For what belongs to no distribution, although one of ours is set."""
+    """Calls `original` with our distribution unset, for state that must not be distributed."""
     if active_policy() is None:
         return original(*args)
     with using(None):
@@ -62,7 +66,7 @@ def init_variable(
         attach(variable, record)
     original(variable, *args, **kwargs)
     if record and record.policy and record.decision is None and record.role != "foreign":
-        _choose(variable, record, record.policy)  # It is allocated later, but fails now.
+        _choose(variable, record, record.policy)  # Raises now, though allocation is deferred.
 
 
 def _new_record() -> VariableRecord | None:
@@ -114,14 +118,12 @@ def _allocate(
         record.role = "foreign"  # It has one of the backend's own layouts.
     if record and record.policy and record.role != "foreign":
         decision, mesh = _choose(variable, record, record.policy), record.policy.abstract_mesh
-        # The processes make it together, unless it has no values.
+        # The processes create a sharded variable together, except in a dry run.
         if is_spread(Placement(mesh, decision.spec)) and not is_dry_run():
-            own = (
-                f"{variable.name!r} of shape {tuple(variable.shape)} as {to_public(decision.spec)}"
-            )
-            meetings.agree(
-                "the model", own, "Every process must build the same model.", "a new variable"
-            )
+            shape, axes = tuple(variable.shape), to_public(decision.spec)
+            own = f"{variable.name!r} of shape {shape} as {axes}"
+            remedy = "Every process must build the same model."
+            meetings.agree("the model", own, remedy, "a new variable")
         placing.install(variable, record.policy, decision, make)
     else:
         off_the_mesh(original, variable, given)
@@ -131,8 +133,7 @@ def run_initializer(original: Function, variable: keras.Variable, initializer: F
     shape, dtype = compat.VariableView(variable).shape, compat.VariableView(variable).dtype
 
     def compute() -> Any:
-        value = initializer(shape, dtype=dtype)
-        value = keras.ops.convert_to_tensor(value, dtype)
+        value = keras.ops.convert_to_tensor(initializer(shape, dtype=dtype), dtype)
         if tuple(value.shape) != tuple(shape):
             raise ValueError(
                 f"The initializer of {variable.path!r} returned shape {tuple(value.shape)}, but "
@@ -146,9 +147,7 @@ def run_initializer(original: Function, variable: keras.Variable, initializer: F
 def set_first_value(original: Function, variable: keras.Variable, value: Tensor) -> None:
     record = variable_record(variable)
     if record and record.role != "foreign":
-        if isinstance(value, np.ndarray) or (
-            backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)
-        ):
+        if isinstance(value, np.ndarray) or _is_concrete(value):
             compat.VariableView(variable).shape = tuple(value.shape)
         elif isinstance(value, keras.Variable):
             value = backend().arrays.read(value.value)
@@ -161,37 +160,27 @@ def set_first_value(original: Function, variable: keras.Variable, value: Tensor)
 def convert_for_variable(
     original: Function, variable: keras.Variable, value: Tensor, dtype: str | None = None
 ) -> Nested:
-    """Keeps host data off the devices until each can be sent its own shard."""
+    """Converts a value for assignment. Host data stays on the host until it is sent in shards."""
     record = variable_record(variable)
     if not record or not record.policy or record.role == "foreign":
         return original(variable, value, dtype)
-    decision, is_shared = record.decision, spans_processes(record.policy.abstract_mesh)
+    arrays, mesh, decision = backend().arrays, record.policy.abstract_mesh, record.decision
+    is_shared = spans_processes(mesh)
     shape = compat.VariableView(variable).shape  # None while the first value is converted.
-    if decision and shape and record.policy.abstract_mesh.pads(shape, decision.spec):
+    if decision and shape and mesh.pads(shape, decision.spec):
         is_host_data = _is_host_data(value) and not compat.in_stateless_scope()  # Assigning pads.
-        return (
-            backend().arrays.host_array(value, dtype)
-            if is_host_data
-            else original(variable, value, dtype)
-        )
+        return arrays.host_array(value, dtype) if is_host_data else original(variable, value, dtype)
     if not _is_host_data(value):
         value = original(variable, value, dtype)
-        is_concrete = backend().arrays.is_tensor(value) and not backend().arrays.is_traced(value)
-        if is_shared and is_concrete and decision and tuple(value.shape) == shape:
-            return backend().arrays.place(
-                value, Placement(record.policy.abstract_mesh, decision.spec)
-            )
+        if is_shared and _is_concrete(value) and decision and tuple(value.shape) == shape:
+            return arrays.place(value, Placement(mesh, decision.spec))
         return value
     if shape is None or is_dry_run():
-        return backend().arrays.host_array(value, dtype and keras.backend.standardize_dtype(dtype))
+        return arrays.host_array(value, dtype and keras.backend.standardize_dtype(dtype))
     if decision and (any(decision.spec) or is_shared) and not compat.in_stateless_scope():
-        array = backend().arrays.host_array(value, dtype)
+        array = arrays.host_array(value, dtype)
         fits = array.shape == shape
-        return (
-            backend().arrays.place(array, Placement(record.policy.abstract_mesh, decision.spec))
-            if fits
-            else array
-        )
+        return arrays.place(array, Placement(mesh, decision.spec)) if fits else array
     return original(variable, value, dtype)
 
 

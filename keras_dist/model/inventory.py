@@ -1,4 +1,4 @@
-"""Every variable of a model, under the key that rules match."""
+"""Listing a model's variables, each with the key that layout rules are matched against."""
 
 import contextlib
 import weakref
@@ -9,14 +9,7 @@ import keras
 from keras_dist import compat
 from keras_dist.model import optimizers
 from keras_dist.model.policy import VariableInfo
-from keras_dist.model.records import (
-    Role,
-    SlotLink,
-    VariableRecord,
-    attach,
-    layer_record,
-    variable_record,
-)
+from keras_dist.model.records import Role, SlotLink, ensure_record, layer_record, variable_record
 
 
 def check_is_layer(model: keras.Model) -> None:
@@ -25,19 +18,19 @@ def check_is_layer(model: keras.Model) -> None:
 
 
 def every_variable(model: keras.Model) -> list[keras.Variable]:
-    """The variables of `inventory`, found quickly."""
+    """Returns the variables that `inventory` lists, but faster."""
     holders = (model, *optimizers.optimizers_of(model).values(), *compat.metrics_of(model))
     return [variable for holder in holders for variable in holder.variables]
 
 
 def inventory(model: keras.Model, *, include_optimizer: bool = True) -> list[VariableInfo]:
-    """Layer state, then each optimizer's, then the metrics'."""
+    """Returns every variable with its key: the layers', then the optimizers', then the metrics'."""
     infos = _Inventory()
     owners = _owners(model)
     for variable in model.variables:
         layer = owners.get(id(variable))
-        # That layer's variables are shared with a loaded SavedModel.
-        info = infos.add(variable, "foreign" if _is_saved_model(layer) else "weight", variable.path)
+        is_foreign = isinstance(layer, keras.layers.TFSMLayer)  # A SavedModel owns the storage.
+        info = infos.add(variable, "foreign" if is_foreign else "weight", variable.path)
         if layer is not None and info.layer is None:
             info.record.layer = weakref.ref(layer)
     for name, optimizer in optimizers.optimizers_of(model).items() if include_optimizer else ():
@@ -52,16 +45,17 @@ def inventory(model: keras.Model, *, include_optimizer: bool = True) -> list[Var
 def with_future_slots(
     model: keras.Model, *, every_optimizer: bool = False
 ) -> Iterator[list[VariableInfo]]:
-    """The inventory as it will be after the first step, without allocating the slots.
+    """Yields the inventory as it will be after the first step, without allocating the slots.
 
-    Only the user knows which weights a further optimizer will get. `every_optimizer` assumes all.
+    Only the compiled optimizer is built, as only the user knows which weights another will get.
+    With `every_optimizer`, each is built for all trainable weights.
     """
     with contextlib.ExitStack() as stack:
         for name, optimizer in optimizers.optimizers_of(model).items():
             if is_built(model) and (every_optimizer or name == "optimizer"):
-                optimizers.name_optimizer(optimizer, name)
-                optimizers.unbuild(optimizer, unless_for=model.trainable_variables)
                 weights = model.trainable_variables
+                optimizers.name_optimizer(optimizer, name)
+                optimizers.unbuild(optimizer, unless_for=weights)
                 stack.enter_context(optimizers.built_without_memory(optimizer, weights))
         yield inventory(model)
 
@@ -71,7 +65,7 @@ def is_built(model: keras.Model) -> bool:
 
 
 def output_keys(layer: keras.Layer, parent: str = "") -> list[str]:
-    """The keys of the rules for activations, also of layers that have not been called yet."""
+    """Returns the `<path>/output` key of a layer and its sublayers, even if not yet called."""
     path = compat.scope_path(layer) or f"{parent}/{layer.name}".lstrip("/")
     inner = (key for sublayer in compat.sublayers(layer) for key in output_keys(sublayer, path))
     return [f"{path}/output", *inner]
@@ -89,13 +83,9 @@ class _Inventory:
                 count += 1
                 key = f"{name}#{count}"
             self.keys.add(key)
-            record = variable_record(variable) or attach(variable, VariableRecord(role))
+            record = ensure_record(variable, role)
             self.by_id[id(variable)] = VariableInfo(variable, record, key, (name,) * (key != name))
         return self.by_id[id(variable)]
-
-
-def _is_saved_model(layer: keras.Layer) -> bool:
-    return isinstance(layer, keras.layers.TFSMLayer)
 
 
 def _owners(model: keras.Model) -> dict[int, keras.Layer]:
@@ -133,22 +123,22 @@ def _add_optimizer(infos: _Inventory, name: str, optimizer: keras.Optimizer) -> 
 def slot_names(
     optimizer: keras.Optimizer, slot: keras.Variable, name: str, weight: VariableInfo
 ) -> list[str]:
-    """Our key for a slot, then its other names: by the weight's plain path, and Keras's."""
+    """Returns a slot's key and then its aliases: by its weight's aliases, and Keras's own names."""
     prefix = optimizers.optimizer_key(optimizer)
     ours = [f"{prefix}/{key}/{name}" for key in (weight.key, *weight.aliases)]
     return list(dict.fromkeys([*ours, slot.path, f"{optimizer.name}/{slot.name}"]))
 
 
 def name_as_slot(info: VariableInfo, optimizer: keras.Optimizer, link: SlotLink) -> None:
-    """For a slot that is seen without its model."""
+    """Sets a slot's key, aliases and weight in `info`, for when its model is not known."""
     info.weight = info_of(link.weight)
     info.key, *aliases = slot_names(optimizer, info.variable, link.name, info.weight)
     info.aliases = tuple(aliases)
 
 
 def info_of(variable: keras.Variable) -> VariableInfo:
-    """A variable seen without its model, with the layout that it was last given."""
-    record = variable_record(variable) or attach(variable, VariableRecord("weight"))
+    """Returns a variable's info without its model, with the layout that it was last given."""
+    record = ensure_record(variable, "weight")
     key = record.key or variable.path
     aliases = (variable.path,) * (key != variable.path)
     return VariableInfo(variable, record, key, aliases, decision=record.decision)

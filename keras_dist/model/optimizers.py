@@ -9,7 +9,7 @@ import keras
 from keras_dist import compat
 from keras_dist.core.derived_specs import DimMap, align_by_size
 from keras_dist.core.types import Function
-from keras_dist.model.records import SlotLink, VariableRecord, attach, variable_record
+from keras_dist.model.records import SlotLink, ensure_record
 
 _UNDO = "_keras_dist_undo_build"
 _KEY = "_keras_dist_key"
@@ -26,7 +26,7 @@ def _optimizers_among(owner: object) -> Iterator[tuple[str, keras.Optimizer]]:
 
 
 def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
-    """By attribute name, with the compiled one first."""
+    """Returns a model's optimizers by attribute name, with the compiled one first."""
     found = sorted(_optimizers_among(model), key=lambda pair: (pair[0] != "optimizer", pair[0]))
     distinct: dict[int, tuple[str, keras.Optimizer]] = {}
     for name, optimizer in found:
@@ -35,7 +35,6 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
 
 
 def with_inner(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """An optimizer, and those that it wraps."""
     found = [optimizer]
     for known in found:
         for _, inner in _optimizers_among(known):
@@ -54,7 +53,7 @@ def optimizer_key(optimizer: keras.Optimizer) -> str:
 
 
 def state_name(optimizer: keras.Optimizer, variable: keras.Variable) -> str:
-    """A variable's name or, as automatic names depend on what was made before, its attribute's."""
+    """Returns a state variable's name, or its attribute's if Keras numbered it automatically."""
     if not _AUTOMATIC_NAME.fullmatch(variable.name):
         return variable.name
     attributes = (name for name, value in vars(optimizer).items() if value is variable)
@@ -80,11 +79,9 @@ def link_slots(optimizer: keras.Optimizer) -> None:
             continue
         for weight, entry in zip(weights, entries, strict=True):
             for slot in keras.tree.flatten(entry):
-                if id(slot) in own:
-                    record = variable_record(slot) or attach(slot, VariableRecord("slot"))
-                    if record.link is None:
-                        record.role = "slot"
-                        record.link = _link(optimizer, attribute, slot, weight)
+                record = ensure_record(slot, "slot") if id(slot) in own else None
+                if record and record.link is None:
+                    record.role, record.link = "slot", _link(optimizer, attribute, slot, weight)
 
 
 def _link(
@@ -104,7 +101,7 @@ def _link(
 
 
 def _build_reversibly(optimizer: keras.Optimizer, build: Callable[[], None]) -> Callable[[], None]:
-    """Builds, and returns what takes back exactly the changes that building made."""
+    """Calls `build`, and returns a function that undoes exactly its changes to the optimizer."""
     members = with_inner(optimizer)
     before = [dict(vars(member)) for member in members]
     containers = [
@@ -127,18 +124,15 @@ def _build_reversibly(optimizer: keras.Optimizer, build: Callable[[], None]) -> 
                 held.clear()
                 (held.extend if isinstance(held, list) else held.update)(contents)
 
-    def note_changes() -> None:
-        for member, state in zip(members, before, strict=True):
-            now = vars(member).items()
-            changed.append([name for name, value in now if state.get(name, undo) is not value])
-
-    try:
-        build()
-    except BaseException:
-        note_changes()
-        undo()
-        raise
-    note_changes()
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(undo)
+        try:
+            build()
+        finally:
+            for member, state in zip(members, before, strict=True):
+                now = vars(member).items()
+                changed.append([name for name, value in now if state.get(name, undo) is not value])
+        on_error.pop_all()
     return undo
 
 
@@ -152,16 +146,14 @@ def is_provisional(optimizer: keras.Optimizer) -> bool:
 
 
 def unbuild(optimizer: keras.Optimizer, unless_for: Sequence[keras.Variable] | None = None) -> bool:
-    """Takes back a provisional build, unless it has stepped or is for these weights."""
+    """Undoes a provisional build, unless it has stepped or is for `unless_for`. True if undone."""
     if not is_provisional(optimizer):
         return False
     built_for = compat.optimized_weights(optimizer)
     if unless_for is not None and list(map(id, unless_for)) == list(map(id, built_for)):
         return False
     undo = vars(optimizer).pop(_UNDO)
-    if any(
-        int(compat.OptimizerView(member).iterations.numpy()) for member in with_inner(optimizer)
-    ):
+    if any(int(compat.OptimizerView(x).iterations.numpy()) for x in with_inner(optimizer)):
         return False
     undo()
     return True
@@ -171,7 +163,7 @@ def unbuild(optimizer: keras.Optimizer, unless_for: Sequence[keras.Variable] | N
 def built_without_memory(
     optimizer: keras.Optimizer, weights: Sequence[keras.Variable]
 ) -> Iterator[None]:
-    """For its duration, an unbuilt optimizer has slots that hold no values."""
+    """Temporarily builds an unbuilt optimizer, with slots that are never allocated."""
 
     def deferred(add_variable: Function) -> Function:
         def add(*args: object, **kwargs: object) -> keras.Variable:
@@ -187,9 +179,7 @@ def built_without_memory(
             vars(member)["assign"] = lambda variable, value: None
         optimizer.build(list(weights))
 
-    undo = None if optimizer.built else _build_reversibly(optimizer, build)
-    try:
+    with contextlib.ExitStack() as stack:
+        if not optimizer.built:
+            stack.callback(_build_reversibly(optimizer, build))
         yield
-    finally:
-        if undo:
-            undo()

@@ -1,4 +1,4 @@
-"""Putting a model's variables where its distribution says."""
+"""Deciding the layouts of a model's variables, and resharding the variables to them."""
 
 import functools
 import itertools
@@ -12,19 +12,17 @@ from keras_dist.backends.scopes import is_dry_run, is_stand_in
 from keras_dist.core.mesh import Placement
 from keras_dist.core.spec import to_public
 from keras_dist.core.types import Tensor
-from keras_dist.model.inventory import (
-    info_of,
-)
+from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding.tensor_layout import TensorLayout, placement_of
 
 clock = itertools.count(1)
-"""Orders variables' moves and models' passes."""
+"""A logical clock, to tell whether a variable has moved since its model was last laid out."""
 
 
 class _PlacedLayout(TensorLayout):
-    """Where a variable lies in this process. Its pickle is an ordinary variable's."""
+    """The layout of a placed variable. It pickles as None, so pickled variables have no layout."""
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
@@ -36,7 +34,7 @@ class _PlacedLayout(TensorLayout):
 def decide(
     infos: Sequence[VariableInfo], policy: Policy, *, override: bool = False
 ) -> list[Policy]:
-    """Decides every variable's layout and moves nothing. Returns whose decision each one is."""
+    """Sets each info's layout decision, moving nothing. Returns the policy that owns each."""
     by_id = {id(info.variable): info for info in infos}
 
     def owner(info: VariableInfo) -> Policy:
@@ -63,9 +61,8 @@ def install(
     to = Placement(policy.abstract_mesh, decision.spec)
     is_new_and_dry = is_dry_run() and compat.stored_value(variable) is None
     stands_in = is_new_and_dry or is_stand_in(variable)
-    backend().arrays.store(
-        variable, backend().arrays.stand_in(variable, to) if stands_in else make(to)
-    )
+    arrays = backend().arrays
+    arrays.store(variable, arrays.stand_in(variable, to) if stands_in else make(to))
     _note(variable, policy, decision)
 
 
@@ -73,13 +70,12 @@ def _note(variable: keras.Variable, policy: Policy, decision: LayoutDecision) ->
     record = info_of(variable).record
     record.reported &= record.policy is policy
     record.policy, record.decision = policy, decision
-    compat.VariableView(variable).layout = _PlacedLayout(
-        to_public(decision.spec), policy.device_mesh
-    )
+    layout = _PlacedLayout(to_public(decision.spec), policy.device_mesh)
+    compat.VariableView(variable).layout = layout
 
 
 def holds_padding(variable: keras.Variable) -> bool:
-    """Whether its value is now that of its storage, and that storage is padded."""
+    """Whether reading the variable would now read real storage that is padded."""
     placement = placement_of(variable)
     if placement is None or not placement.mesh.pads(variable.shape, placement.spec):
         return False

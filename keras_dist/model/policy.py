@@ -1,4 +1,4 @@
-"""What the rest of the package asks of a distribution. Policies decide; patches apply."""
+"""`Policy`, the interface through which the package asks a distribution for layouts."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ FusedLossChoice: TypeAlias = Literal["auto"] | bool
 
 @dataclass(eq=False)
 class VariableInfo:
-    """A variable as a policy sees it."""
+    """A variable, with what a policy needs to decide its layout."""
 
     variable: keras.Variable
     record: VariableRecord
     key: str
     aliases: tuple[str, ...] = ()
-    """Other names by which rules reach it."""
+    """Other names that a rule may match instead of the key."""
     weight: VariableInfo | None = None
     """The weight that a slot belongs to."""
     decision: LayoutDecision | None = None
@@ -50,7 +50,7 @@ class Policy(compat.Distribution):
     memory_limit: int | None = None
     fused_loss: FusedLossChoice = "auto"
     plans = False
-    """Whether it chooses layouts from the steps."""
+    """Whether it picks layouts by planning the traced step, as `AutoParallel` does."""
 
     @property
     def abstract_mesh(self) -> Mesh:
@@ -59,7 +59,7 @@ class Policy(compat.Distribution):
     def choose(
         self, info: VariableInfo, sibling: Callable[[keras.Variable], VariableInfo]
     ) -> LayoutDecision:
-        """Where a variable is stored. `sibling` gives another variable, with its decision made."""
+        """Returns a variable's layout. `sibling` returns another variable's decided info."""
         raise NotImplementedError
 
     def attention_axes(self, examples: int, heads: int) -> tuple[Axes, Axes]:
@@ -67,9 +67,10 @@ class Policy(compat.Distribution):
         return self.roles.attention_axes(examples, heads)
 
     def expert_axes(self, experts: int, stored: Axes, activations: int, weights: int) -> Axes:
-        """The axes along which each device computes other experts.
+        """Returns the mesh axes over which the experts are sharded during the computation.
 
-        `stored` split them in storage. The sizes are the elements of the input and the experts.
+        `stored` are the axes that shard them in storage. `activations` and `weights` count the
+        elements of the input and of the experts.
         """
         return stored
 
@@ -78,8 +79,8 @@ class Policy(compat.Distribution):
         return self.roles
 
     def gradient_spec(self, weight: keras.Variable) -> Spec | None:
-        """The layout in which the optimizer gets a gradient. None leaves it as it comes."""
-        raise NotImplementedError
+        """Returns the layout of a weight's gradient, or None to leave it unconstrained."""
+        return None
 
     def lay_out_outputs(
         self, layer: keras.Layer, path: str, inputs: Nested, outputs: Nested
@@ -97,15 +98,15 @@ class Policy(compat.Distribution):
     def plan_step(
         self, model: keras.Model, kind: StepKind, batch: Nested, share: float, transform: Transform
     ) -> None:
-        """Chooses layouts within that share of the memory limit, and moves the variables.
+        """Plans layouts that fit `share` of the memory limit, and reshards the variables.
 
-        `transform` is what the step is wrapped in, inside the plan.
+        `transform` wraps the step before it is traced for planning.
         """
 
     def plan_transform(
         self, model: keras.Model, kind: StepKind, inner: Transform
     ) -> Transform | None:
-        """What holds the single ops of a step to their planned layouts, if it has a plan."""
+        """Returns the transform that constrains a step's ops to their planned layouts, if any."""
         return None
 
     def compiler_memory_limit(self) -> int | None:

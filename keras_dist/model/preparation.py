@@ -16,7 +16,7 @@ _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function", "g
 
 
 def prepare(model: keras.Model) -> Policy | None:
-    """Readies a model for a step, and returns its distribution. A ready one costs little."""
+    """Lays out a model for a step and returns its distribution. Cheap if nothing has changed."""
     record = layer_record(model)
     with record.lock:
         # 1. Slots that were made ahead of time must be for the weights that are trainable now.
@@ -36,7 +36,7 @@ def prepare(model: keras.Model) -> Policy | None:
             forget_compiled_functions([model], ("test_function", "predict_function"))
         record.state = state
 
-        # 4. The user hears, once, what could not be done as asked.
+        # 4. Warn, once, of layouts that could not be applied as asked.
         review(model, policy)
         return policy
 
@@ -56,7 +56,7 @@ def _is_finalized(model: keras.Model) -> bool:
 
 
 def remembered_policy(model: keras.Model) -> Policy | None:
-    """The distribution that a model's weights have or, with none placed, that it was made in."""
+    """Returns the distribution of the model's weights, or else the one that it was created in."""
     holders: dict[Policy, keras.Variable] = {}
     for weight in model.weights:
         if policy := policy_of(weight):
@@ -94,7 +94,7 @@ def finalize_layouts(
 
 
 def review(model: keras.Model, policy: Policy) -> None:
-    """Reports once what the distribution could not do as asked."""
+    """Warns, once per model, of layouts that the distribution could not apply as asked."""
     record = layer_record(model)
     if not record.reported and is_built(model):
         policy.review(model, inventory(model))
@@ -108,7 +108,7 @@ def place_late_variables(model: keras.Model, policy: Policy) -> None:
 
 
 def lay_out_again(model: keras.Model, policy: Policy, keeping: str) -> None:
-    """Follows new decisions of the policy, from inside the step function that `keeping` names."""
+    """Reshards to the policy's new layouts and drops compiled functions except `keeping`."""
     place_late_variables(model, policy)
     # A train function that exists by now has not been called, and will plan for itself.
     stale = [name for name in _COMPILED_FUNCTIONS if name not in (keeping, "train_function")]
@@ -125,7 +125,7 @@ def forget_compiled_functions(
 
 
 def sync(model: keras.Model) -> None:
-    """A trainer may hold the newest values apart from the variables, even after an error."""
+    """Writes the trainer's latest values back to the variables, which lag even after an error."""
     if policy_of(model) and isinstance(model, keras.Model):
         backend().trainer.sync(model)
 

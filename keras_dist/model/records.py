@@ -16,7 +16,7 @@ from keras_dist.core.derived_specs import DimMap
 from keras_dist.core.spec import Spec
 
 Role = Literal["weight", "slot", "state", "foreign"]
-"""State is an optimizer's or metric's own. A foreign variable is stored by other code."""
+"""A variable's kind. "state" is an optimizer's or metric's own; other code stores "foreign"."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,11 @@ class LayoutDecision:
     spec: Spec
     reason: str
     asked: Spec | None = None
-    """What was asked for, if the shape allows only less."""
+    """The requested layout, if the variable's shape allows only part of it."""
 
 
 @dataclass(frozen=True)
 class SlotLink:
-    """Links an optimizer's slot to its weight."""
-
     weight: keras.Variable
     name: str
     dims: DimMap
@@ -43,7 +41,7 @@ class Planned:
     policy: compat.Distribution
     spec: Spec
     trainer: Callable[[], keras.Model | None]
-    """Gives the model whose train step it was planned for, if there is one."""
+    """Returns the model whose train step the layout was planned for, or None."""
 
 
 @dataclass
@@ -53,21 +51,21 @@ class VariableRecord:
     layer: weakref.ref[keras.Layer] | None = None
     link: SlotLink | None = None
     key: str | None = None
-    """Its final key, once it has been seen as part of a model."""
+    """The key that rules match, set once the variable has been seen as part of a model."""
     pinned: Spec | None = None
-    """The layout given to its constructor."""
+    """The layout that was passed to the variable's constructor."""
     planned: Planned | None = None
     decision: LayoutDecision | None = None
     moved_at: int = 0
     reported: bool = False
     is_checked_adapter: bool = False
-    """Whether it is a LoRA factor whose values have been looked at since the last load."""
+    """Whether this LoRA factor has been checked for zeros since the last load."""
 
     def __deepcopy__(self, memo: object) -> VariableRecord:
         return replace(self)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A pickle may be opened anywhere, so it holds no word of this process's devices."""
+        """Pickles as None, since the pickle may be loaded on other devices."""
         return type(None), ()
 
 
@@ -76,31 +74,30 @@ class LayerRecord:
     policy: compat.Distribution | None = None
     parent: weakref.ref[keras.Layer] | None = None
     first_input: keras.KerasTensor | None = None
-    """The symbolic input of the call that is building it."""
+    """The symbolic input of the call that is building the layer."""
     completes_pair: bool | None = None
     """Under tensor parallelism, whether it is the second projection of a pair."""
     state: tuple[list[int], ...] = ()
-    """Which variables were trainable, and which not, at its last step."""
+    """The ids of the trainable and of the non-trainable variables at the model's last step."""
     finalized_at: int = -1
     is_dry: bool = False
     """Whether it was made in a dry run."""
     attention: str = ""
     """How its latest trace computed attention, and why."""
     plain_paths: dict[str, str] = field(default_factory=dict)
-    """What it computes as Keras does, although we have a leaner way, and why."""
+    """Each optimization that the layer could not use: what ran instead, and why."""
     lets_tensors_escape: bool = False
-    """Whether it must not get a trace of its own."""
+    """Whether tensors leak out of the layer's call, so that it cannot be traced separately."""
     warned_of: set[str] = field(default_factory=set)
-    """The topics on which the user has been warned about it."""
     context_reviews: set[str] = field(default_factory=set)
-    """What has been looked into, for a model under a context axis."""
+    """The context-parallelism checks that have already run on this model."""
     was_config_checked: bool = False
     remat_choice: str = ""
     """What its train step rematerializes, and why."""
     loss_paths: dict[str, str] = field(default_factory=dict)
     """For each kind of step, whether its latest trace fused the loss, and why."""
     loss_bytes: int = 0
-    """What the loss took in its latest train step, by estimate. 0 if no path takes less."""
+    """The loss's estimated memory in the latest train step, or 0 if it cannot be reduced."""
     compared: int = -1
     """How many weights it had when the processes last compared their values."""
     plan: Any = None
@@ -126,6 +123,10 @@ def variable_record(variable: keras.Variable) -> VariableRecord | None:
 def attach(variable: keras.Variable, record: VariableRecord) -> VariableRecord:
     vars(variable)[NOTE] = record
     return record
+
+
+def ensure_record(variable: keras.Variable, role: Role) -> VariableRecord:
+    return variable_record(variable) or attach(variable, VariableRecord(role))
 
 
 def layer_record(layer: keras.Layer) -> LayerRecord:

@@ -32,12 +32,10 @@ def shard_bytes(variable: keras.Variable, placement: Placement) -> int:
 
 
 def padded_axes(layer: keras.Layer, size: int) -> Axes:
-    """Those of a dimension of that size, if the layer stores one padded."""
-    found = (
-        axes
-        for variable in compat.own_variables(layer)[::-1]
-        if (placement := placement_of(variable))
-        for own, axes in zip(variable.shape, placement.spec, strict=True)
-        if own == size and size % placement.mesh.count(axes)
-    )
-    return next(found, ())
+    """Returns the axes that shard a weight's dimension of this size with padding, if any do."""
+    for variable in reversed(compat.own_variables(layer)):
+        if placement := placement_of(variable):
+            for own, axes in zip(variable.shape, placement.spec, strict=True):
+                if own == size and size % placement.mesh.count(axes):
+                    return axes
+    return ()

@@ -1,4 +1,4 @@
-"""Looks rows up in a sharded table, so that neither the table nor its gradient is ever whole."""
+"""Embedding lookup in a sharded table, without all-gathering the table or its gradient."""
 
 from dataclasses import dataclass
 
@@ -25,10 +25,9 @@ def lookup(table: Tensor, ids: Tensor, dtype: str, mesh: Mesh, by_rows: Axes, sp
         return ops.cast(constrain_gradient(rows, mesh, (*gathered, ())), dtype)
     function = _OnShards(mesh, by_rows, travel, table.shape[0], dtype)
     table, specs = ops.convert_to_tensor(table), [(by_rows, ()), spec]
-    if extra := -table.shape[0] % mesh.count(by_rows):  # It is stored so, and nothing moves.
-        table = ops.pad(
-            constrain(table, mesh, specs[0]), ((0, extra), (0, 0)), constant_values=-0.0
-        )
+    if extra := -table.shape[0] % mesh.count(by_rows):  # Stored padded, so no data moves.
+        table = constrain(table, mesh, specs[0])
+        table = ops.pad(table, ((0, extra), (0, 0)), constant_values=-0.0)
     with backend().tracer.labelled(SCOPE):
         return backend().manual.map_shards(function, mesh, (table, ids), specs, (*spec, ()))
 
@@ -38,7 +37,7 @@ class _OnShards:
     mesh: Mesh
     by_rows: Axes
     travel: Axes
-    """Those of the table's axes along which the ids differ too."""
+    """The mesh axes that shard both the table and the ids."""
     size: int
     dtype: str
 
@@ -56,4 +55,4 @@ class _OnShards:
         rows = exchange(rows, Exchange("reduce_scatter", self.travel, split_dim=0))
         others = tuple(name for name in self.by_rows if name not in self.travel)
         rows = ops.reshape(exchange(rows, Exchange("all_reduce", others)), (*ids.shape[:-1], -1))
-        return ops.where((ids >= 0) & (ids < self.size), rows, float("nan"))  # As JAX's own gives.
+        return ops.where((ids >= 0) & (ids < self.size), rows, float("nan"))  # Matches `jnp.take`.

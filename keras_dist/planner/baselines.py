@@ -1,4 +1,4 @@
-"""Data parallelism and FSDP, as choices in the planner's own problem."""
+"""Data parallelism and FSDP, expressed as planner choices to compare with and to start from."""
 
 from collections import defaultdict
 
@@ -13,7 +13,7 @@ from keras_dist.planner.problem import Problem
 
 
 def by_batch(problem: Problem, mesh: Mesh, shards_variables: bool) -> list[int]:
-    """Over all axes. Each op splits as its activations arrive."""
+    """Returns the choices that shard the batch over all axes, and the variables too if asked."""
     axes, graph, targets = problem.enumerator.axes, problem.graph, {}
     arrivals = {op.outputs[0]: op.fixed[0] for op in graph.ops if op.name == "batch" and op.fixed}
     for op in graph.batch:
@@ -42,7 +42,10 @@ def by_batch(problem: Problem, mesh: Mesh, shards_variables: bool) -> list[int]:
 
 
 def _guides(problem: Problem) -> dict[int, list[tuple[int, np.ndarray]]]:
-    """A decision follows its activations, a lookup its table too, and a gradient its variable."""
+    """Returns the decisions that each decision follows, with their resharding costs.
+
+    An op follows its activations, a lookup its table too, and a gradient its variable.
+    """
     leaders = [group.leader for group in problem.grouping.decisions]
     guides = defaultdict(list)
     for edge, table in problem.transfers:
@@ -57,7 +60,7 @@ def _guides(problem: Problem) -> dict[int, list[tuple[int, np.ndarray]]]:
 def _seconds_to_table(
     problem: Problem, op: Op, tables: dict[tuple[int, ...], Spec]
 ) -> np.ndarray | int:
-    """A lookup's gradient is as large as its table, so it is made where the table lies."""
+    """Returns the time to reshard a lookup's table-sized gradient to its table's layout."""
     if op.kind != "product" or op.flops or op.outputs[0].shape not in tables:
         return 0
     have, result = problem.grouping.placed[op][1].layouts[-1], op.outputs[0]

@@ -1,4 +1,4 @@
-"""The layouts to which single ops are held, so that a compiler follows the plan."""
+"""The sharding constraints that make a compiler follow a plan."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from keras_dist.planner.problem import Problem
 
 
 def constraints_of(problem: Problem, choices: Sequence[int]) -> dict[Site, Constraints]:
-    """Around each op that decides, and wherever a layout changes. The compiler does the rest."""
+    """Returns constraints around each group's leader, and wherever a layout changes."""
     flows, decode = problem.grouping.flows, problem.enumerator.decode
     held: set[Value] = set()
     gathered_later: set[Group] = set()
@@ -32,14 +32,14 @@ def constraints_of(problem: Problem, choices: Sequence[int]) -> dict[Site, Const
             if PARTIAL in wanted or not (is_real(value) or op.kind == "product"):
                 continue
             if moves and flow.from_variables and op.flops:
-                # A compiler would merge two gathers that look alike, and keep the whole weight
+                # A compiler would merge two identical all-gathers, and keep the whole weight
                 # from the forward pass to the backward one.
                 if flow.group in gathered_later:
                     by_site[op.site].inputs.append((index, problem.spec_of(value, choices)))
                 gathered_later.add(flow.group)
             by_site[op.site].inputs.append((index, decode(wanted, len(value.shape))))
         for index, value in enumerate(op.outputs):
-            # Partial sums are held whole. Left open, the compiler would split the product anew.
+            # Partial sums are constrained to be replicated, or the compiler reshards the matmul.
             if value in flows and (group.leader is op or value in held) and is_real(value):
                 spec = problem.spec_of(value, choices)
                 by_site[op.result_site or op.site].outputs.insert(0, (index, spec))

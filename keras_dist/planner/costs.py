@@ -1,4 +1,4 @@
-"""What work and communication cost on a mesh."""
+"""The time and bytes of resharding. A layout has a `core.resharding` state for each mesh axis."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from keras_dist.core.hardware import LANES, Hardware
 from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS, STEPS, Reshard
 
 LAUNCH_SECONDS = 2e-6
-"""For starting a collective, whatever its size."""
+"""The time to start a collective, whatever its size."""
 # Passes over a tensor's bytes, read from the TPU compiler's cycles. An all-to-all between the two
 # dimensions of a convolution's tiles must take every tile apart.
 _PACKING_PASSES, _RETILING_PASSES = 4, 16
@@ -18,17 +18,17 @@ NEVER_HIDDEN = 0.2
 
 class Network:
     def __init__(self, hardware: Hardware, sizes: Sequence[int], across: Sequence[int]) -> None:
-        """`across` has, for each axis, the number of slices that it joins."""
+        """`across` has, for each axis, the number of slices that it spans."""
         self.hardware = hardware
         self._sizes, self._across = np.array(sizes, int), across
 
     def _moves(
         self, nbytes: float, have: np.ndarray, want: np.ndarray, axis: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """By pair of layouts: the bytes that the axis's collective spans, and its passes.
+        """Returns the bytes and ring passes of one axis's collective, for each pair of layouts.
 
-        Gathers go from the first axis to the last and sums from the last to the first, so that the
-        slow first axis carries the least.
+        All-gathers go from the first axis to the last and reductions from the last to the first, so
+        that the slow first axis carries the least.
         """
         sizes = self._sizes
 
@@ -44,13 +44,11 @@ class Network:
         # In an all-to-all each device sends only its own shard.
         span = np.where(steps == Reshard.ALL_TO_ALL, span / min(sizes[axis], 4), span)
         # Between slices the compiler has no reduce-scatter, and uses an all-reduce.
-        is_twice = steps >= (
-            Reshard.REDUCE_SCATTER if self._across[axis] > 1 else Reshard.ALL_REDUCE
-        )
-        return span, np.where(steps <= Reshard.SLICE, 0, np.where(is_twice, 2, 1))
+        twice_from = Reshard.REDUCE_SCATTER if self._across[axis] > 1 else Reshard.ALL_REDUCE
+        return span, np.where(steps <= Reshard.SLICE, 0, np.where(steps >= twice_from, 2, 1))
 
     def seconds(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> np.ndarray:
-        """The time to turn each layout of `have` into each of `want`."""
+        """Returns the time to reshard each layout of `have` to each of `want`."""
         costs = np.zeros((len(have), len(want)))
         now, then = have[:, None], want[None]
         stays = (now == then) & (now >= 0)
@@ -59,7 +57,7 @@ class Network:
             once = self.hardware.gather_seconds(span, size // across, across)
             costs += passes * once + (passes > 0) * LAUNCH_SECONDS
             # An axis that joins or leaves a dimension ahead of another one reorders its shards,
-            # which compilers do by way of a gather.
+            # which compilers do with an all-gather.
             own, later = slice(axis, axis + 1), slice(axis + 1, None)
             meets = (now[..., later] == now[..., own]) | (now[..., later] == then[..., own])
             reorders = (stays[..., later] & meets).any(-1) & (now != then)[..., axis]
@@ -70,7 +68,7 @@ class Network:
     def packing_seconds(
         self, nbytes: float, have: np.ndarray, want: np.ndarray, is_tiled: bool
     ) -> np.ndarray:
-        """The copies around a collective, which also keep a compiler from fusing across it."""
+        """Returns the time of the copies around a collective, which also prevent fusion."""
         now, then = have[:, None], want[None]
         sends = ((now != then) & (now != REPLICATED_AXIS)).any(-1)
         swaps = (STEPS[now, then] == Reshard.ALL_TO_ALL).any(-1)
@@ -79,7 +77,7 @@ class Network:
         return passes * nbytes / shards / self.hardware.memory_bandwidth
 
     def is_one_piece(self, shape: Sequence[int], have: np.ndarray, want: np.ndarray) -> np.ndarray:
-        """Whether each shard that moves is a plain run of the whole, and so needs no packing."""
+        """Whether each shard that moves is contiguous, and so needs no packing."""
         now, then = have[:, None], want[None]
         dims = np.where(now != then, np.maximum(now, then), REPLICATED_AXIS)
         last = dims.max(-1, initial=REPLICATED_AXIS)
@@ -91,7 +89,7 @@ class Network:
     def exposed_seconds(
         self, nbytes: float, have: np.ndarray, want: np.ndarray, working: float
     ) -> np.ndarray:
-        """Inside a slice, weights and their gradients travel while the device is `working`."""
+        """Returns the resharding time left after overlapping, within a slice, with `working`."""
         seconds = self.seconds(nbytes, have, want)
         if is_cpu(self.hardware):  # The same cores move the data.
             return seconds
@@ -99,6 +97,6 @@ class Network:
         return np.maximum(seconds - is_inside * working, NEVER_HIDDEN * seconds)
 
     def bytes_moved(self, nbytes: float, have: np.ndarray, want: np.ndarray) -> float:
-        """The sizes of the collectives from one layout to another, as a dry run counts them."""
+        """Returns the largest collective's bytes between two layouts, as a dry run counts them."""
         moves = [self._moves(nbytes, have[None], want[None], a) for a in range(len(self._sizes))]
         return max((float(span[0, 0]) for span, passes in moves if passes[0, 0]), default=0.0)

@@ -1,7 +1,7 @@
-"""What a train step needs in all, from its graph for one device, sorted by what divides it.
+"""A train step's total FLOPs, memory and traffic, read from its single-device graph.
 
-One trace then serves every mesh. Tensor parallelism is followed in the way of Megatron: a product
-with a weight splits the features of a whole input, and makes partial sums of a split one.
+One trace serves every mesh. Tensor parallelism is modelled as in Megatron: a matmul with a weight
+shards the features of a replicated input, and makes partial sums of a sharded one.
 """
 
 import enum
@@ -18,11 +18,10 @@ from keras_dist.planner.strategies import Enumerator
 
 
 class Share(enum.IntEnum):
-    """Which axes divide a tensor."""
+    """Which mesh axes shard a tensor: the tokens', those and the tensor axis, or the weights'."""
 
     TOKENS = 0
     FEATURES = 1
-    """Those of the tokens, and the tensor axis."""
     WEIGHTS = 2
 
 
@@ -30,26 +29,26 @@ class Share(enum.IntEnum):
 class Demands:
     flops: float = 0
     repeated_flops: float = 0
-    """Of the blocks' forward pass, which rematerialization does again."""
+    """The FLOPs of the repeated blocks' forward pass, which rematerialization runs again."""
     touched: np.ndarray = field(default_factory=lambda: np.zeros(len(Share)))
-    """The bytes that are read and written, by share."""
+    """The bytes read and written, by `Share`."""
     held: np.ndarray = field(default_factory=lambda: np.zeros((len(Share), 1)))
-    """The bytes of temporaries, by share and moment."""
+    """The bytes of live temporaries, by `Share` and position in the step."""
     held_with_remat: np.ndarray = field(default_factory=lambda: np.zeros((len(Share), 1)))
     summed: float = 0
     """The bytes of the partial sums that tensor parallelism all-reduces."""
     attended: float = 0
-    """The bytes of the keys and values, which a context axis gathers."""
+    """The bytes of the keys and values, which a context axis all-gathers."""
     routed: float = 0
-    """The bytes of the inputs of the layers of experts."""
+    """The bytes of the inputs to mixture-of-experts layers."""
     copies: dict[str, int] = field(default_factory=dict)
-    """By a weight's key, the bytes of an element in the form in which products take it."""
+    """Each weight's bytes per element as matmuls read it, by its key."""
 
 
 def demands_of(
     graph: Graph, block_of: Mapping[str, int | None], experts: Collection[str]
 ) -> Demands:
-    """`block_of` has the repeated block of each layer's path. `experts` are the keys of theirs."""
+    """Sums up a graph. `block_of` maps layer paths to blocks; `experts` has expert weight keys."""
     enumerator, demands = Enumerator({}), Demands()
     grouping = Grouping(graph, enumerator)
     fusion = Fusion(graph, grouping, Storage(enumerator, {}))
@@ -76,7 +75,7 @@ def demands_of(
     forward = [op for op in blocks if moments[op] <= turn]
     demands.repeated_flops = sum(op.flops * op.runs for op in forward)
 
-    # What a block has made for itself then lives only during its own backward pass.
+    # With remat, a block's internal activations live only during its own backward pass.
     readers = defaultdict(list)
     for op in grouping.placed:
         for root in fusion.reads[op]:
@@ -92,7 +91,7 @@ def demands_of(
 
 
 def _blocks_of(ops: Collection[Op], block_of: Mapping[str, int | None]) -> dict[Op, int]:
-    """An op that belongs to no layer goes with its neighbours, if they are of one block."""
+    """Returns each op's repeated block. An op of no layer joins the block that surrounds it."""
     blocks: dict[Op, int] = {}
     latest, between = None, list[Op]()
     for op in ops:
@@ -113,13 +112,13 @@ def _profile(lifetimes: dict[Value, tuple[int, int]], shares: dict[Value, Share]
 
 
 class _Flow:
-    """Gives each tensor its share, op after op, and counts what would have to travel."""
+    """Assigns each tensor its `Share`, op by op, and adds up the traffic."""
 
     def __init__(self, graph: Graph, experts: Collection[str], demands: Demands) -> None:
         self.shares = {op.inputs[0]: Share.TOKENS for op in graph.batch}
         self._experts, self._demands = experts, demands
         self._keys = {s.op.outputs[0]: s.keys[0] for s in graph.states if not s.is_slot}
-        """The weight of which a value is a copy."""
+        """The key of the weight that each value is a copy of."""
         self._shapes = {_sizes(value) for value in self._keys}
         self._partial: set[Value] = set()
         self._visits: Counter[str] = Counter()

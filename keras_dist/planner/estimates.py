@@ -1,4 +1,4 @@
-"""The peak and the time of a step under FSDP and its other axes, with no compiler."""
+"""The cost model of `search`: a step's peak memory and time on a mesh, without compiling."""
 
 import math
 from collections import Counter
@@ -15,19 +15,19 @@ from keras_dist.planner.workload import Arrangement, Weight, Workload
 _STORING = ("fsdp", "expert", "context")
 _WITH_OTHER_TOKENS = ("data", *_STORING)
 _PASSES_OVER_A_COPY = 5
-"""A gathered weight is written and read twice, and its gradient written and read."""
+"""Memory passes per all-gathered weight: a write, two reads, and its gradient's write and read."""
 
 # These were fitted to what XLA's GPU compiler makes of the models of `benchmarks.search`.
 _ACTIVATIONS = np.array([1.5, 0.8, 0])
-"""By share, what is held over what the graph says."""
+"""The ratio of compiled to graph activation bytes, by `Share`."""
 _HEAD_GRADIENTS, _EXPERT_GRADIENTS, _KEY_GRADIENTS = 2.1, 1.4, 1.6
-"""How many tensors of that size one layer's backward pass holds."""
+"""How many copies of each of these gradients one layer's backward pass holds."""
 _WHOLE_SEQUENCE = 0.7
 """Under a context axis, the part of one block's activations that is held for all tokens."""
 
 
 class Estimate(NamedTuple):
-    """For one device."""
+    """A step's predicted cost on one device."""
 
     peak_bytes: int
     seconds: float
@@ -63,9 +63,8 @@ class Estimator:
         hidden = 0 if is_cpu(chip) else min(working, (1 - NEVER_HIDDEN) * of_weights)
         parts = {"compute": computing, "memory": reading, "network": of_weights + of_activations}
         seconds = working + parts["network"] - hidden
-        return Estimate(
-            self.peak_bytes(job.rows), float(seconds), max(parts, key=parts.__getitem__)
-        )
+        limited_by = max(parts, key=parts.__getitem__)
+        return Estimate(self.peak_bytes(job.rows), float(seconds), limited_by)
 
     def peak_bytes(self, rows: int) -> int:
         job, sizes, shares = self._job, self._sizes, self._shares(rows)
@@ -84,7 +83,7 @@ class Estimator:
             if weight.experts:  # One layer's are held at a time.
                 copy = (copy + _EXPERT_GRADIENTS * gradient) / (blocks if weight.block else 1)
             elif weight.block and self._remat:
-                copy *= 2 / blocks  # The next block's are on their way.
+                copy *= 2 / blocks  # The next block's weights are prefetched.
             copies += count * copy
             gradients = max(gradients, gradient * (_HEAD_GRADIENTS if weight.classes else 1))
         keys = job.demands.attended * shares[Share.FEATURES] * sizes.context * (sizes.context > 1)
@@ -95,20 +94,20 @@ class Estimator:
         return math.ceil(state + copies + gradients + of_others + activations)
 
     def logit_bytes(self) -> int:
-        """What the plain loss adds to `peak_bytes`, which is that of the fused one."""
+        """Returns the bytes that an unfused loss adds to `peak_bytes`."""
         job = self._job
         heads = (x for x in self._weights if x.classes and len(x.shape) > 1)
         each = sum(x.classes * x.copy_bytes / math.prod(x.shape) for x in heads)
         return math.ceil(each * job.rows * job.length * self._shares(job.rows)[Share.FEATURES])
 
     def _shares(self, rows: int) -> np.ndarray:
-        """A device's part of each kind of tensor, for a batch of so many rows."""
+        """Returns a device's fraction of each `Share` of tensor, for a batch of `rows`."""
         sizes = self._sizes
         tokens = math.ceil(rows / self.batch_shards) / self._job.rows / sizes.context
         return np.array([tokens, tokens / sizes.tensor, 1 / (self._storing * sizes.tensor)])
 
     def _kept_axes(self, weight: Weight, rows: int) -> tuple[str, ...]:
-        """Those along which a weight stays split while it is used."""
+        """Returns the axes along which a weight stays sharded while it is used."""
         if len(weight.shape) < 2:
             return ()
         if weight.experts:

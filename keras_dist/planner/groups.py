@@ -1,7 +1,7 @@
-"""Reducing a graph to few decisions.
+"""Groups a graph's ops, so that the solver has few decisions to make.
 
-A cheap op splits as its largest input does, so it joins that input's group. Groups that look alike
-and have like neighbours, as those of repeated layers do, share one decision.
+A decision picks one sharding strategy for a group. A cheap op joins its largest input's group.
+Equal groups with equal neighbours, as in repeated layers, share one decision.
 """
 
 from __future__ import annotations
@@ -19,18 +19,18 @@ from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS
 from keras_dist.planner.strategies import Enumerator, Strategies
 
 FEW_GROUPS = 120
-"""Up to this many, each group decides for itself."""
+"""The most groups for which each gets its own decision."""
 _NEIGHBOURHOOD = 2
 
 
 @dataclass(eq=False)
 class Options:
-    """An op's strategies, in the order of its group's. Like ops share one such object."""
+    """An op's layouts under each of its group's strategies. Equal ops share one instance."""
 
     layouts: list[np.ndarray]
     shares: np.ndarray
     summed: list[np.ndarray]
-    """For each output, its layouts before the op itself completes partial results."""
+    """Each output's layouts before the op reduces its partial results."""
 
 
 @dataclass(eq=False, slots=True)
@@ -43,12 +43,12 @@ class Group:
 
 @dataclass(eq=False, slots=True)
 class Flow:
-    """What is known of a value that the plan lays out."""
+    """A planned tensor: the group that makes it, and its layout under each strategy."""
 
     group: Group
     layouts: np.ndarray
     elements: int
-    """Fewer than its shape says, if it only repeats smaller tensors."""
+    """Its distinct elements: fewer than its shape has, if it broadcasts smaller tensors."""
     order: int
     may_be_partial: bool
     from_slot: bool
@@ -60,7 +60,7 @@ class Grouping:
         self.groups: list[Group] = []
         self.placed: dict[Op, tuple[Group, Options]] = {}
         self.flows: dict[Value, Flow] = {}
-        """Scalars, and what is made of them and of constants, exist everywhere and have none."""
+        """The planned tensors. Scalars, and what is made of them and constants, are left out."""
         self.considered = 0
         self.pruned: Counter[str] = Counter()
         self._enumerator = enumerator
@@ -95,7 +95,8 @@ class Grouping:
         else:
             group = flows[followed].group
         source = None if followed is None else flows[followed].layouts
-        options = self._options_for(strategies, len(op.inputs), op.kind, followed, source, passes)
+        defers = passes or op.kind == "product"
+        options = self._options_for(strategies, len(op.inputs), followed, source, defers)
         group.members.append(options)
         self.placed[op] = group, options
         state = self._states.get(op)
@@ -107,7 +108,7 @@ class Grouping:
                     layouts,
                     elements if followed is None else _distinct_elements(op, flows, elements),
                     len(self.placed),
-                    passes or op.kind == "product",
+                    defers,
                     state.is_slot if state else followed is not None and flows[followed].from_slot,
                     bool(state or (flows and all(f.from_variables for f in flows.values()))),
                 )
@@ -117,12 +118,10 @@ class Grouping:
         self,
         strategies: Strategies,
         inputs: int,
-        kind: str,
         followed: int | None,
         source: np.ndarray | None,
-        passes: bool,
+        defers: bool,
     ) -> Options:
-        defers = passes or kind == "product"
         arriving = None if source is None else (source.shape, source.tobytes())
         key = (strategies, inputs, defers, followed, arriving)
         if key not in self._options:
@@ -130,11 +129,9 @@ class Grouping:
             if source is not None and followed is not None:
                 chosen = _nearest(strategies, followed, source)
             layouts = [table[chosen] for table in strategies.layouts]
-            summed = layouts[inputs:]
+            summed, whole = layouts[inputs:], np.int8(REPLICATED_AXIS)
             if not defers:
-                layouts[inputs:] = [
-                    np.where(x == PARTIAL, np.int8(REPLICATED_AXIS), x) for x in summed
-                ]
+                layouts[inputs:] = [np.where(x == PARTIAL, whole, x) for x in summed]
             self._options[key] = Options(layouts, strategies.shares[chosen], summed)
         return self._options[key]
 
@@ -157,12 +154,8 @@ class Grouping:
                 links[source].append((target, (options, position, "out")))
                 links[target].append((source, (options, position, "in")))
         for _ in range(_NEIGHBOURHOOD):
-            colours = _numbered(
-                [
-                    (own, frozenset((colours[other], how) for other, how in links[i]))
-                    for i, own in enumerate(colours)
-                ]
-            )
+            around = [frozenset((colours[n], how) for n, how in links[i]) for i in index.values()]
+            colours = _numbered(list(zip(colours, around, strict=True)))
         firsts: dict[int, Group] = {}
         for group, colour in zip(self.groups, colours, strict=True):
             group.decision = colour
@@ -177,7 +170,7 @@ def _distinct_elements(op: Op, flows: dict[int, Flow], elements: int) -> int:
 
 
 def _nearest(strategies: Strategies, operand: int, arriving: np.ndarray) -> np.ndarray:
-    """For each layout that may arrive, the strategy that keeps most of it and adds least."""
+    """Returns, for each arriving layout, the strategy that changes it least."""
     taken = strategies.layouts[operand][None]
     differs = taken != arriving[:, None]
     changes = (differs * np.where(taken == REPLICATED_AXIS, 2, 3)).sum(-1)

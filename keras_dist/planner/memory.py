@@ -1,4 +1,4 @@
-"""Which tensors a compiled step holds, and when."""
+"""Which tensors a compiled step holds, and when. A "moment" is an op's index in the step."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from keras_dist.planner.groups import Grouping
 from keras_dist.planner.strategies import Enumerator
 
 LOOKUPS = ("gather", "GatherV2")
-"""They read only some rows of their first input."""
+"""The ops that read only some rows of their first input."""
 _OVERLAP = 3
 
 
@@ -23,7 +23,7 @@ class Buffer(NamedTuple):
     """The last moment at which it is held."""
     decision: int
     nbytes: np.ndarray
-    """On one device, by strategy."""
+    """Its bytes on one device, under each of the decision's strategies."""
 
 
 class Memory:
@@ -40,19 +40,15 @@ class Memory:
         self._stops = np.array([buffer.stop for buffer in buffers], int)
 
     def peak(self, choices: Sequence[int]) -> tuple[int, int]:
-        """The bytes at the fullest moment, and that moment."""
-        sizes = np.array([nbytes[choices[decision]] for decision, nbytes in self._kinds])[
-            self._kind
-        ]
-        length = self._stops.max(initial=0) + 2
-        changes = np.bincount(self._starts, sizes, length) - np.bincount(
-            self._stops + 1, sizes, length
-        )
-        held = np.cumsum(changes)
+        """Returns the peak bytes under these choices, and the moment of the peak."""
+        by_kind = np.array([nbytes[choices[decision]] for decision, nbytes in self._kinds])
+        sizes, length = by_kind[self._kind], self._stops.max(initial=0) + 2
+        made, freed = (np.bincount(at, sizes, length) for at in (self._starts, self._stops + 1))
+        held = np.cumsum(made - freed)
         return math.ceil(held.max()) + self._constant, int(held.argmax())
 
     def at(self, moment: int) -> tuple[dict[int, np.ndarray], int]:
-        """What each decision adds to the bytes at a moment, and what none of them changes."""
+        """Returns the bytes live at a moment: each decision's by strategy, and the fixed rest."""
         live = self._kind[(self._starts <= moment) & (moment <= self._stops)]
         added: dict[int, np.ndarray] = {}
         for kind, count in Counter(live.tolist()).items():
@@ -62,13 +58,13 @@ class Memory:
 
 
 class Storage:
-    """The bytes that a tensor takes on one device."""
+    """Computes the bytes that a tensor takes on one device, padding included."""
 
     def __init__(self, enumerator: Enumerator, tiled: Mapping[tuple[int, ...], tuple[int, int]]):
         self._enumerator, self.tiled = enumerator, tiled
 
     def share(self, value: Value, layouts: np.ndarray, is_tiled: bool = True) -> np.ndarray:
-        """By layout, as a share of the whole tensor's bytes."""
+        """Returns a device's fraction of the tensor's bytes, for each layout."""
         share = self._enumerator.growth(layouts, value.shape) / self._enumerator.shards(layouts)
         if not (is_tiled and value.nbytes and value.shape in self.tiled):
             return share
@@ -121,16 +117,14 @@ class Fusion:
             return False
         if leads and any(x in flows and flows[x].may_be_partial for x in op.inputs):
             return True
-        is_convolved = value.shape in self._storage.tiled and any(
-            u.kind == "product" for u in users
-        )
-        if is_convolved and roots <= self._inputs:  # It is copied into tiles.
-            return True
+        is_tiled = value.shape in self._storage.tiled
+        if is_tiled and any(u.kind == "product" for u in users) and roots <= self._inputs:
+            return True  # A convolution's input is copied into tiles.
         large = sum(4 * flows[root].elements > flows[value].elements for root in roots)
         return large > 1 and (len(users) > 1 or any(u.kind not in ("fused", "view") for u in users))
 
     def awaited(self) -> set[Op]:
-        """The products, and the ops that some product needs."""
+        """Returns the matmuls and opaque ops, and all ops that they depend on."""
         ops: set[Op] = set()
         needed: set[Value] = set()
         for op in reversed(self._grouping.placed):
@@ -140,7 +134,7 @@ class Fusion:
         return ops
 
     def bytes_touched(self, op: Op) -> tuple[float, ...]:
-        """For each input and output, what the op reads or writes of it on all devices."""
+        """Returns the bytes that the op reads or writes of each operand, on all devices."""
         flows = self._grouping.flows
         inputs = [flows[x].elements * x.itemsize if x in flows else 0 for x in op.inputs]
         outputs = [value.nbytes * (value in self.stored) for value in op.outputs]
@@ -154,7 +148,7 @@ class Fusion:
         return (*inputs, *outputs)
 
     def lifetimes(self) -> tuple[dict[Op, int], dict[Value, tuple[int, int]]]:
-        """The moment of each op, and the first and last of each stored tensor."""
+        """Returns each op's moment, and each stored tensor's first and last moment."""
         moments: dict[Op, int] = {}
         starts: dict[Value, int] = {}
         stops: dict[Value, int] = {}
@@ -178,9 +172,9 @@ class Fusion:
                 continue
             for value, layouts in zip(op.inputs, options.layouts, strict=False):
                 if value in flows and flows[value].from_variables:
-                    # The copy for this use, which is gathered while earlier products run.
+                    # The copy for this use, which is all-gathered while earlier matmuls run.
                     nbytes = value.nbytes * share(value, layouts)
-                    if op.name in LOOKUPS:  # A table that stays as it lies is not copied.
+                    if op.name in LOOKUPS:  # A table that keeps its layout is not copied.
                         nbytes -= nbytes.min()
                     buffers.append(Buffer(products[-_OVERLAP], moment, group.decision, nbytes))
             products.append(moment)

@@ -1,4 +1,4 @@
-"""The planner's answer."""
+"""The planner's result."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from keras_dist.core.spec import Spec, to_public
 
 
 class Prediction(NamedTuple):
-    """For one step on one device."""
+    """The predicted cost of one step on one device."""
 
     seconds: float
     peak_bytes: int
@@ -20,7 +20,7 @@ class Prediction(NamedTuple):
 
 @dataclass(repr=False)
 class Plan:
-    """Printing it shows the layouts and the predictions."""
+    """The layouts chosen for a step, and their predicted cost. Printing it shows both."""
 
     mesh: Mesh
     hardware: Hardware
@@ -31,9 +31,9 @@ class Plan:
     outputs: dict[str, Spec]
     predicted: Prediction
     baselines: dict[str, Prediction]
-    """The same predictions for data parallelism and FSDP over all axes."""
+    """The predictions for data parallelism and FSDP over all axes."""
     gap: float
-    """By the planner's costs, no plan is faster by more than this share."""
+    """The optimality gap: by the planner's costs, no plan is faster by more than this share."""
     considered: int
     pruned: dict[str, int]
     """How many strategies were removed before solving, by the reason."""
@@ -43,7 +43,7 @@ class Plan:
     constraints: dict[Site, Constraints] = field(default_factory=dict)
     outline: Any = None
     batch_elements: int = 0
-    """How many numbers the batch had for which it was made."""
+    """The number of elements in the batch that was planned for."""
     layout_map: Any = None
     """The variables' and outputs' layouts, as rules for `ModelParallel`."""
 

@@ -1,4 +1,4 @@
-"""From a graph to a plan."""
+"""The planner's entry point, which turns a step's graph into a `Plan`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Setting:
     order: Axes
     """The mesh's axes, in the order in which they share a dimension."""
     slices: dict[str, int]
-    """How many slices each axis joins."""
+    """How many slices each axis spans."""
     hardware: Hardware
     memory_limit: int
     time_limit: float
@@ -49,7 +49,7 @@ def make_plan(
     kind: str = "train",
     agree: Callable[[Callable[[], Any]], Any] = lambda compute: compute(),
 ) -> Plan:
-    """`agree` computes a value in one process, and gives it to all."""
+    """Returns the best plan found that fits. `agree` runs a function in one process for all."""
     graph.sum_shared_products_once()
     problem, limit = problem_of(graph, setting), setting.memory_limit
     costs = problem.costs
@@ -106,16 +106,16 @@ def make_plan(
 
 
 def _is_slight(gain: float, seconds: float, graph: Graph, setting: Setting) -> bool:
-    """Whether a share of data parallelism's time is too little to leave it for."""
+    """Whether `gain`, a share of data parallelism's `seconds`, is too small to switch for."""
     rows = max((op.outputs[0].shape[0] for op in graph.batch if op.outputs[0].shape), default=0)
-    # Such a gain is the latency of small sums, which a compiler combines anyway.
+    # Such a gain is the latency of small all-reduces, which a compiler combines anyway.
     if rows >= _MANY_ROWS * len(setting.mesh.devices) and gain * seconds < _DISPATCH_SECONDS:
         return True
     return gain < (_LEAST_GAIN_BY_ROUGH_FIGURES if is_cpu(setting.hardware) else _LEAST_GAIN)
 
 
 def _output_specs(problem: Problem, choices: Sequence[int]) -> dict[str, Spec]:
-    """A layer that is called several times keeps a rule only if the calls agree."""
+    """Returns the layouts of layers' outputs, except where a layer's calls disagree."""
     found: dict[str, set[Spec]] = {}
     for key, value in problem.graph.outputs:
         if value in problem.grouping.flows:

@@ -1,4 +1,4 @@
-"""A graph's decisions and their costs."""
+"""The planner's optimization problem: each strategy's cost, and the resharding between them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from keras_dist.planner.solver import Costs
 from keras_dist.planner.strategies import Enumerator
 
 SHARDING_SECONDS = 5e-6
-"""What sharding a variable must gain, so that a tie leaves it whole."""
+"""A penalty for sharding a variable, so that a tie leaves it replicated."""
 
 
 class Edge(NamedTuple):
@@ -29,7 +29,7 @@ class Edge(NamedTuple):
     from_variables: bool
     shape: tuple[int, ...]
     flops: float
-    """Of the product that the transfer can overlap: it needs this weight, or made this gradient."""
+    """The FLOPs that the transfer overlaps: of the matmul with this weight or gradient."""
 
 
 class Problem:
@@ -47,7 +47,7 @@ class Problem:
             work[key] += op.runs
             examples[key] = op
         self._sums: list[tuple[int, int, int, np.ndarray, np.ndarray]] = []
-        """Of partial results, by the op that has made them."""
+        """The reductions of partial results that ops do on their own outputs."""
         for key, runs in work.items():
             own[key[0]] += runs * self._seconds(op := examples[key], key[3])
             results = key[1].layouts[len(op.inputs) :]
@@ -68,8 +68,7 @@ class Problem:
             ends = min(edge.source, edge.target), max(edge.source, edge.target)
             links[ends] = links[ends] + (table if edge.source < edge.target else table.T)
             self.transfers.append((edge, table))
-        parts = [Link(*ends, table) for ends, table in links.items()]
-        self.costs = Costs(own, parts, fusion.memory())
+        self.costs = Costs(own, [Link(*ends, x) for ends, x in links.items()], fusion.memory())
 
     def _seconds(self, op: Op, touched: Sequence[float]) -> np.ndarray:
         options, chip = self.grouping.placed[op][1], self.network.hardware
@@ -79,7 +78,7 @@ class Problem:
         return seconds + (op.name == "variable") * (options.shares > 1) * SHARDING_SECONDS
 
     def _seconds_per_flop(self, own: list[np.ndarray]) -> float:
-        """Of the whole step at its fastest, since a gather also overlaps the cheap ops."""
+        """Returns the fastest step's time per FLOP, with the cheap ops, which transfers overlap."""
         flops = sum(op.flops * op.runs for op in self.grouping.placed)
         return sum(costs.min() for costs in own) / flops if flops else 0
 
@@ -108,24 +107,17 @@ class Problem:
         edges, seen = {}, set()
         for value, group, want, runs, flops in self._uses(awaited):
             flow = self.grouping.flows.get(value)
-            # What one group wants twice of a tensor is sent once.
+            # A tensor that one group needs twice in the same layout is sent once.
             if flow is None or (use := (value, group, want.tobytes())) in seen:
                 continue
             seen.add(use)
             have, nbytes = flow.layouts.tobytes(), flow.elements * value.itemsize
-            if flow.group.decision != group.decision or have != use[2]:
-                key = (flow.group.decision, have, group.decision, use[2], nbytes, flops)
+            source, target = flow.group.decision, group.decision
+            if source != target or have != use[2]:
+                key = (source, have, target, use[2], nbytes, flops)
                 counts[key] += runs
-                edges[key] = Edge(
-                    key[0],
-                    flow.layouts,
-                    key[2],
-                    want,
-                    nbytes,
-                    flow.from_variables,
-                    value.shape,
-                    flops,
-                )
+                ends = source, flow.layouts, target, want
+                edges[key] = Edge(*ends, nbytes, flow.from_variables, value.shape, flops)
         return [(edges[key], runs) for key, runs in counts.items()]
 
     def spec_of(self, value: Value, choices: Sequence[int]) -> Spec:

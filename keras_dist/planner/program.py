@@ -1,4 +1,4 @@
-"""The integer program, in HiGHS: a variable for each strategy, and one for each linked pair."""
+"""The planner's integer program in HiGHS: a variable per strategy, and per linked pair of them."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,15 @@ from keras_dist.planner.relaxation import Link
 
 class Program:
     def __init__(self, own: Sequence[np.ndarray], allowed: Sequence[np.ndarray]) -> None:
-        """`allowed` has, for each decision, the sorted numbers of the strategies it may take."""
+        """`own` has each decision's costs, and `allowed` its permitted strategies, sorted."""
         self._highs = highspy.Highs()
         self._highs.setOptionValue("output_flag", False)
         self._allowed, self._count = allowed, 0
         self._pairs: list[tuple[Link, np.ndarray, np.ndarray, np.ndarray]] = []
         self._strategies = [self.add_columns(x[some]) for x, some in zip(own, allowed, strict=True)]
         kinds = np.full(self._count, highspy.HighsVarType.kInteger.value, np.uint8)
-        self._highs.changeColsIntegrality(
-            self._count, np.arange(self._count, dtype=np.int32), kinds
-        )
+        indices = np.arange(self._count, dtype=np.int32)
+        self._highs.changeColsIntegrality(self._count, indices, kinds)
         for columns in self._strategies:
             self.add_row(columns, np.ones(len(columns)), 1, 1)
 
@@ -38,7 +37,7 @@ class Program:
         self._highs.addRow(low, high, len(indices), indices, np.asarray(factors, float))
 
     def add_link(self, link: Link, unit: float) -> None:
-        """The pairs' sums along both sides are the two decisions. Equal rows or columns merge."""
+        """Adds a link's cost, with a variable per strategy pair. Equal rows or columns merge."""
         table = link.table[np.ix_(self._allowed[link.source], self._allowed[link.target])]
         if not table.any():
             return
@@ -47,10 +46,8 @@ class Program:
         rows, columns = rows.ravel(), columns.ravel()
         pairs = self.add_columns(table.ravel() / unit).reshape(table.shape)
         self._pairs.append((link, rows, columns, pairs))
-        for decision, labels, lines in (
-            (link.source, rows, pairs),
-            (link.target, columns, pairs.T),
-        ):
+        sides = (link.source, rows, pairs), (link.target, columns, pairs.T)
+        for decision, labels, lines in sides:
             for label, line in enumerate(lines):
                 members = self._strategies[decision][labels == label]
                 self.add_row([*line, *members], [1] * len(line) + [-1] * len(members), 0, 0)
@@ -72,13 +69,13 @@ class Program:
         return [own[at] for own, at in zip(self._strategies, self._places(choices), strict=True)]
 
     def exclude(self, choices: Sequence[int]) -> None:
-        """So that rounding cannot bring back a candidate that is a few bytes too large."""
+        """Forbids these choices, which rounding could let through a few bytes over the limit."""
         self.add_row(self._columns(choices), np.ones(len(choices)), -math.inf, len(choices) - 1)
 
     def run(
         self, start: Sequence[int] | None, seconds: float, gap: float = 0
     ) -> tuple[list[int] | None, float]:
-        """The best choices found, and a lower bound on the cost of any that are allowed."""
+        """Returns the best choices found, if any, and a lower bound on the cost."""
         highs = self._highs
         highs.setOptionValue("time_limit", float(seconds))
         highs.setOptionValue("mip_rel_gap", float(gap))

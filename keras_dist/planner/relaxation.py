@@ -24,14 +24,14 @@ class Estimate(NamedTuple):
     bound: float
     choices: list[int]
     beliefs: list[np.ndarray]
-    """For each decision, lower for the strategies that good plans are likelier to use."""
+    """A score for each decision's strategies, lower for those that good plans tend to use."""
 
 
 class Relaxation:
     def __init__(self, sizes: Sequence[int], links: Sequence[Link]) -> None:
         """No two links may join the same decisions."""
         self.tables: list[dict[int, np.ndarray]] = [{} for _ in sizes]
-        """For each decision and neighbour, the table with a row for each of its own strategies."""
+        """The cost tables by decision and neighbour, with a row per strategy of the decision."""
         for source, target, table in links:
             self.tables[source][target], self.tables[target][source] = table, table.T.copy()
         self._received = [
@@ -40,21 +40,19 @@ class Relaxation:
         ]
 
     def estimate(self, own: Sequence[np.ndarray]) -> Estimate:
-        """It goes on from the messages of the last call, so similar costs are quick."""
+        """Returns a bound and choices for these costs, warm-started from the last call."""
         bound = -np.inf
         for _ in range(_ROUNDS):
             self._sweep(own, 1)
             before, bound = bound, self._sweep(own, -1)
             if bound - before <= _SETTLED * abs(bound):
                 break
-        choices: list[int] = []
+        choices, beliefs = list[int](), []
         for decision, (costs, tables) in enumerate(zip(own, self.tables, strict=True)):
             received = self._received[decision]
             terms = (t[:, choices[n]] if n < decision else received[n] for n, t in tables.items())
             choices.append(int(np.argmin(costs + sum(terms))))
-        beliefs = [
-            costs + sum(got.values()) for costs, got in zip(own, self._received, strict=True)
-        ]
+            beliefs.append(costs + sum(received.values()))
         return Estimate(bound, choices, beliefs)
 
     def _sweep(self, own: Sequence[np.ndarray], direction: int) -> float:

@@ -1,7 +1,7 @@
-"""One strategy for each decision, at least cost, within a memory limit.
+"""Picks one strategy for each decision, at the least cost within a memory limit.
 
-A small problem goes to HiGHS whole. Of a large one it gets the strategies that the relaxation ranks
-first, and more of them while that helps. The gap is then measured against the relaxation's bound.
+HiGHS solves a small problem whole. For a large one it gets the strategies that the relaxation ranks
+first, and more while that helps. The gap is then measured against the relaxation's bound.
 """
 
 import math
@@ -37,9 +37,9 @@ class Costs:
 class Solution(NamedTuple):
     choices: list[int]
     gap: float
-    """No plan is faster than this one by more than this share."""
+    """The optimality gap: no plan is faster by more than this share."""
     fits: bool = True
-    """If not, these choices need the least memory."""
+    """Whether the choices fit the limit. If not, they are those that need the least memory."""
 
 
 def solve(costs: Costs, limit: int, starts: Sequence[list[int]], seconds: float) -> Solution:
@@ -70,7 +70,7 @@ class _Search:
         self.best: Any = None
         self._bound = 0.0
         self.moments: set[int] = set()
-        """The limit is imposed only where some candidate has shown the memory to be fullest."""
+        """The moments at which the limit is imposed: those where some candidate peaked."""
 
     @property
     def seconds_left(self) -> float:
@@ -82,7 +82,7 @@ class _Search:
         return min(max(1 - self._bound / total, 0), 1) if total else 0
 
     def consider(self, candidates: Iterable[list[int]]) -> bool:
-        """Returns whether all of them fit."""
+        """Keeps the best candidate that fits, and returns whether all of them fit."""
         fit = True
         for choices in candidates:
             peak, moment = self._costs.memory.peak(choices)
@@ -94,7 +94,7 @@ class _Search:
         return fit
 
     def _polished(self, start: Sequence[int]) -> list[int]:
-        """Changes one decision at a time while that helps."""
+        """Returns the choices, improved one decision at a time while that helps."""
         choices, improved = list(start), True
         while improved:
             improved = False
@@ -110,7 +110,7 @@ class _Search:
         return choices
 
     def relax(self) -> list[Estimate]:
-        """Puts a price on memory, and returns the estimates just below and above the right one."""
+        """Bisects a price on memory, and returns the last estimates that do and do not fit."""
         costs, price, low, high = self._costs, 0.0, 0.0, math.inf
         nearest: dict[bool, Estimate] = {}
         moment = costs.memory.peak(self.best)[1]
@@ -151,8 +151,8 @@ class _Search:
 
 
 def _smallest(costs: Costs, moments: set[int], fallback: list[int], seconds: float) -> list[int]:
-    """Adds the moments that decide it. There is no plan without it, so it gets a least time."""
-    deadline = time.monotonic() + max(seconds, _LEAST_SECONDS)
+    """Returns the choices with the lowest peak, and adds the peaks that it meets to `moments`."""
+    deadline = time.monotonic() + max(seconds, _LEAST_SECONDS)  # There is no plan without this.
     nothing = [np.zeros(len(own)) for own in costs.own]
     while True:
         program = Program(nothing, [np.arange(len(own)) for own in nothing])

@@ -1,4 +1,4 @@
-"""The ways to split one op: each mesh axis goes to one of its factors, or to none."""
+"""An op's sharding strategies: each mesh axis shards one factor of the op's rule, or none."""
 
 import itertools
 import math
@@ -16,21 +16,21 @@ from keras_dist.core.spec import Axes, OpenSpec, Spec
 from keras_dist.core.types import LayoutLike
 
 _TERMS = object()
-"""The factor of an axis along which partial sums pass through."""
+"""The pseudo-factor of an axis along which partial sums pass through the op."""
 
 
 @dataclass(eq=False)
 class Strategies:
     layouts: list[np.ndarray]
-    """For each input and then each output: by strategy and axis, the dimension that is split."""
+    """For each input, then each output: the sharded dimension, by strategy and mesh axis."""
     shares: np.ndarray
-    """By strategy, into how many parts the work is divided."""
+    """Into how many parts each strategy divides the work."""
     pruned: Counter[str]
 
 
 class Enumerator:
     def __init__(self, sizes: dict[str, int], paddable: Container[int] = ()) -> None:
-        """Axes that share a dimension do so in the order of `sizes`."""
+        """Axes that shard the same dimension do so in the order of `sizes`."""
         self._paddable = paddable
         self.axes: Axes = tuple(name for name, size in sizes.items() if size > 1)
         self.sizes = np.array([sizes[name] for name in self.axes], int)
@@ -38,7 +38,7 @@ class Enumerator:
         self._growths: dict[Hashable, np.ndarray] = {}
 
     def of(self, op: Op, takes_terms: bool = False) -> Strategies:
-        """`takes_terms` says that all its inputs may arrive as partial sums."""
+        """Returns an op's strategies. With `takes_terms`, its inputs may be partial sums."""
         shapes = tuple(value.shape for value in op.inputs + op.outputs)
         key = (op.rule and op.rule.key, shapes, op.fixed, op.pin, takes_terms)
         if key not in self._known:
@@ -54,9 +54,7 @@ class Enumerator:
         self, rule: Rule, shapes: Sequence[Sequence[int]], pin: OpenSpec | None, takes_terms: bool
     ) -> Strategies:
         operands, first_output = (*rule.inputs, *rule.outputs), len(rule.inputs)
-        sized = (
-            zip(dims, shape, strict=True) for dims, shape in zip(operands, shapes, strict=True)
-        )
+        sized = (zip(*operand, strict=True) for operand in zip(operands, shapes, strict=True))
         factors = dict.fromkeys(f for pairs in sized for f, size in pairs if size > 1)
         factors.pop(None, None)
         options: list[Hashable] = [None, *factors, *[_TERMS] * (takes_terms and rule.linear)]
@@ -84,13 +82,12 @@ class Enumerator:
         shapes: Sequence[Sequence[int]],
         pin: OpenSpec | None,
     ) -> str | None:
-        """Every input and every output counts, so views need no care of their own."""
+        """Returns why a strategy is invalid, or None. It checks outputs too, which covers views."""
         for index, (layout, shape) in enumerate(zip(layouts, shapes, strict=True)):
             side = "input" if index < len(rule.inputs) else "output"
             sizes = ((shape[dim], count) for dim, count in self._counts(layout).items())
-            if any(not size or (size % n and size not in self._paddable) for size, n in sizes):
-                return f"uneven {side}"
-            if self._filled(layout, shape) < 1 - MOST_PADDING:
+            uneven = any(not size or (size % n and size not in self._paddable) for size, n in sizes)
+            if uneven or self._filled(layout, shape) < 1 - MOST_PADDING:
                 return f"uneven {side}"
             summed = (d == PARTIAL and f is not _TERMS for d, f in zip(layout, split, strict=True))
             if not rule.reducer and any(summed):
@@ -103,19 +100,19 @@ class Enumerator:
         return None
 
     def _counts(self, layout: Sequence[int]) -> dict[int, int]:
-        counts = {dim: 1 for dim in layout if dim >= 0}
+        counts: dict[int, int] = {}
         for dim, size in zip(layout, self.sizes.tolist(), strict=True):
             if dim >= 0:
-                counts[dim] *= size
+                counts[dim] = counts.get(dim, 1) * size
         return counts
 
     def _filled(self, layout: Sequence[int], shape: Sequence[int]) -> float:
-        """The share of the shards that is not padding."""
+        """Returns the share of the shards that is not padding."""
         sizes = ((shape[dim], count) for dim, count in self._counts(layout).items())
         return math.prod(size / (size + -size % count) for size, count in sizes if size)
 
     def growth(self, layouts: np.ndarray, shape: Sequence[int]) -> np.ndarray | int:
-        """By layout, how many times as large padding makes a tensor."""
+        """Returns the factor by which padding enlarges a tensor, for each layout."""
         if all(size % self.sizes.prod() == 0 for size in shape):
             return 1
         if (key := (layouts.tobytes(), tuple(shape))) not in self._growths:

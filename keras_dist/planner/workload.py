@@ -1,4 +1,4 @@
-"""A job as `search` sees it, and the ways to give devices their roles in it."""
+"""A training job as `search` sees it, and the mesh shapes to try for it."""
 
 import itertools
 import math
@@ -15,15 +15,15 @@ _MOST_WEIGHTS = 0.8
 class Weight(NamedTuple):
     shape: tuple[int, ...]
     state_bytes: int
-    """With its slots."""
+    """The bytes of the weight and its optimizer slots."""
     copy_bytes: int
-    """As products take it. Zero for a table that is only looked up."""
+    """The bytes of the copy that matmuls read. 0 for a table that is only looked up."""
     gradient_bytes: int
     features: int
     """The size of the dimension that a tensor axis would split."""
     experts: int
     classes: int
-    """If it is the projection of a fused loss."""
+    """The number of classes if it is a fused loss's output projection, and otherwise 0."""
     block: int | None
 
 
@@ -32,14 +32,14 @@ class Workload:
     model: str
     rows: int
     length: int
-    """Of the sequence. 1 if the model has none that a context axis could split."""
+    """The sequence length, or 1 if there is no sequence that a context axis could shard."""
     weights: list[Weight]
     blocks: int
     demands: Demands
 
 
 class Sizes(NamedTuple):
-    """Of a mesh's axes, in its order."""
+    """The sizes of a mesh's axes, in mesh order."""
 
     data: int = 1
     fsdp: int = 1
@@ -50,7 +50,7 @@ class Sizes(NamedTuple):
 
 class Arrangement(NamedTuple):
     inside: Sizes
-    """A node or slice."""
+    """The sizes within a node or slice."""
     across: Sizes
 
     @property
@@ -59,7 +59,7 @@ class Arrangement(NamedTuple):
 
 
 def arrangements(job: Workload, per_node: int, nodes: int) -> Iterator[Arrangement]:
-    """Those in which the tensor, context and expert axes have something that they divide."""
+    """Yields the mesh shapes whose tensor, context and expert axes divide what they shard."""
     matrices = [weight for weight in job.weights if len(weight.shape) > 1]
     total = sum(weight.state_bytes for weight in matrices)
     counts = [weight.experts for weight in matrices if weight.experts]
@@ -69,9 +69,8 @@ def arrangements(job: Workload, per_node: int, nodes: int) -> Iterator[Arrangeme
         return sum(weight.state_bytes for weight in nearly) >= _MOST_WEIGHTS * total > 0
 
     tensor_sizes = {1, *filter(splits_most, _divisors(per_node * nodes))}
-    for each in itertools.starmap(
-        Arrangement, itertools.product(*map(_factors, (per_node, nodes)))
-    ):
+    for inside, across in itertools.product(_factors(per_node), _factors(nodes)):
+        each = Arrangement(inside, across)
         sizes = each.sizes
         divides = job.length % sizes.context == 0 and math.gcd(*counts or [1]) % sizes.expert == 0
         if divides and sizes.tensor in tensor_sizes:

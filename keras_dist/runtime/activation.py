@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 class _Patches:
     install: Callable[[], None]
-    """Installs the rows of the table that are due. The package's `__init__` provides it."""
+    """Installs the patches whose conditions hold by now. The package's `__init__` sets this."""
     are_installed = False
 
     def ensure(self) -> None:
-        """Installs them unless that has happened. It is cheap enough to call for every tensor."""
+        """Installs the patches unless they are installed. Cheap enough to call for every tensor."""
         if not self.are_installed:
             self.install()
 

@@ -16,7 +16,7 @@ STAGING_PREFIX = ".keras-dist-writing-"
 
 @contextlib.contextmanager
 def staging(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives a path of the same name in a new folder beside `path`, which is removed afterwards."""
+    """Yields a path of the same name in a temporary folder beside `path`."""
     parent = Path(os.path.realpath(path)).parent
     if not parent.is_dir():
         raise FileNotFoundError(f"Cannot write {os.fspath(path)!r}: its folder does not exist.")
@@ -31,7 +31,7 @@ def staging(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives a path to write one file to, which then takes the place of `path`."""
+    """Yields a temporary path to write one file to. On success, that file replaces `path`."""
     with staging(path) as staged:
         yield staged
         flush(staged)
@@ -51,7 +51,7 @@ def move_into_place(file: Path, final: Path) -> None:
 
 
 def _remove_leftovers(parent: Path, prefix: str) -> None:
-    """Of writers that were killed."""
+    """Removes the staging folders of killed processes."""
     for folder in parent.glob(f"{prefix}*"):
         process = folder.name.removeprefix(prefix).partition("-")[0]
         if process.isdecimal() and not psutil.pid_exists(int(process)):

@@ -15,7 +15,7 @@ _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"(\s*:)?', re.DOTALL)
 
 class Document:
     def __init__(self, data: bytes, name: str, max_bytes: int = MAX_BYTES) -> None:
-        """`data` may be cut off after more than `max_bytes`."""
+        """Parses `data`. The caller need not read more than `max_bytes + 1` bytes of the file."""
         self._name = name
         self._places: dict[tuple[str, ...], int] = {}
         self._text = ""
@@ -39,7 +39,7 @@ class Document:
             raise self._error_at(0, "the file must hold one JSON object, in { and }.")
 
     def _checked(self, value: Json, path: tuple[str, ...]) -> Json:
-        """Turns pairs into dicts. It meets the keys in the text's order, and notes their places."""
+        """Turns parsed key-value pairs into dicts, and records each key's position in the text."""
         if not isinstance(value, tuple | list):
             return value
         if len(path) >= MAX_DEPTH:
@@ -69,9 +69,8 @@ class Document:
     ) -> None:
         version = self.root.get("version")
         if type(version) is not int or version < 1:
-            raise self.error(
-                f'"version" must be a positive integer, but is {version!r}.', "version"
-            )
+            cause = f'"version" must be a positive integer, but is {version!r}.'
+            raise self.error(cause, "version")
         if version > newest:
             raise self.error(
                 f"version {version} is newer than {newest}, the last that this keras-dist reads. "

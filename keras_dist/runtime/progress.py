@@ -1,4 +1,4 @@
-"""Showing that a long step is still at work."""
+"""A progress indicator for slow work, such as planning or compiling."""
 
 import contextlib
 import sys
@@ -19,7 +19,7 @@ shows_progress = Scoped(True)
 
 @contextlib.contextmanager
 def progress(task: str, shown: bool = True) -> Iterator[None]:
-    """A spinner on a terminal. In a log, a line now and then."""
+    """Shows that `task` is running: a spinner on a terminal, or an occasional line in a log."""
     console = Console(stderr=True)
     if not (shown and shows_progress.get()):
         yield

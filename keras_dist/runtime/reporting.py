@@ -1,4 +1,4 @@
-"""Warning the user, from their own line of code, of something that could not be done as asked."""
+"""Warnings that point to the user's own line of code."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ _LIBRARY_FOLDERS = tuple(
 
 
 def report(message: str, *, strict: bool = False) -> None:
-    """Warns from the user's own line, or raises if `strict`."""
+    """Issues a `LayoutWarning` at the user's own line, or raises `ValueError` if `strict`."""
     if strict:
         raise ValueError(f"{message} (This is an error because strict=True.)")
     warnings.warn(message, LayoutWarning, stacklevel=users_stacklevel())

@@ -1,4 +1,4 @@
-"""Putting off Python's signal handlers while the weights are between two whole states."""
+"""Deferring Python's signal handlers while the weights are only partly updated."""
 
 import contextlib
 import signal
@@ -39,7 +39,7 @@ _current = _Current()
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """A signal that arrives meanwhile, such as Ctrl-C, is handled at the end."""
+    """Defers signals, such as Ctrl-C, to the end of the `with` block."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or (_current.hold and _current.hold.is_holding):
         yield
@@ -61,7 +61,7 @@ def held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """Inside `held`, for long work that has changed nothing yet."""
+    """Lets signals through again inside `held`, for slow work that has changed nothing yet."""
     hold = _current.hold
     if hold is None or not hold.is_holding:
         yield

@@ -13,26 +13,26 @@ from keras_dist.runtime.scoped import Scoped
 
 
 class Trace(NamedTuple):
-    """A field of type `Any` holds a class of the module that its docstring names."""
+    """The options and state of the current trace. An `Any` field names its type's module."""
 
     is_export: bool = False
     """Whether layers ignore their distribution, because the result must run without a mesh."""
     marks_outputs: bool = False
-    """Whether layers' outputs are named for the planner, in place of being laid out."""
+    """Whether layers' outputs are marked for the planner instead of given a layout."""
     labels_ops: bool = False
     """Whether each op gets its layer's path, so that a message can name that layer."""
     allows_uneven_shards: bool = False
-    """Whether JAX may shard unevenly. It refuses that in results, so they must be laid out anew."""
+    """Whether JAX may shard unevenly. Results must then be resharded, as JAX refuses it there."""
     batch: Nested = None
-    """The batch, if the trace leaves its sizes open but serves no other shapes."""
+    """The concrete batch, if the trace has dynamic sizes but is only used for these shapes."""
     may_be_long: bool | None = None
-    """Whether open sizes may stand for a long sequence. None if no other trace can be made."""
+    """Whether a dynamic size may be a long sequence. None if the step cannot be traced again."""
     size_errors: list[Exception] | None = None
     """Collects each `UnknownSizeError`, since Keras wraps errors and so hides their type."""
     jit_options: Json = None
     """The compiler's options for a function that KerasHub is about to give to `jax.jit`."""
     gpu: Any = None
-    """The GPU that JAX's checks before a cuDNN call are about (`backends.jax.gpus`)."""
+    """The GPU that JAX should check for cuDNN support (`backends.jax.gpus`)."""
     shard: Any = None
     """Set while code runs on one device's shards in a manual region (`ops.manual`)."""
     exchanged_axes: set[str] | None = None
@@ -46,11 +46,11 @@ class Trace(NamedTuple):
     remat: Any = None
     """The blocks that the step rematerializes (`training.remat`)."""
     side_results: list[Tensor] | None = None
-    """Collects tensors for the step's metrics. A rematerialized block hands its own on."""
+    """Collects tensors for the step's metrics, also from inside rematerialized blocks."""
     inner_traces: dict[str, Any] | None = None
     """Collects the layers that get a trace of their own, by the name of that trace."""
     receive_gradients: Function | None = None
-    """Gets what the model's `train_step` gives to an optimizer (`training.stages`)."""
+    """Receives the gradients that `train_step` gives to an optimizer (`training.stages`)."""
 
 
 _current = Scoped(Trace())
@@ -65,7 +65,7 @@ def tracing(**changes: Any) -> Iterator[None]:
 
 
 class UnknownSizeError(ValueError):
-    """A manual region, the fused loss or long attention is traced with a size left open."""
+    """Raised when a manual region, the fused loss or long attention meets a dynamic size."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)

@@ -1,4 +1,4 @@
-"""Laying out a batch."""
+"""Sharding a batch over the mesh."""
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ from keras_dist.sharding.tensor_layout import constrain
 
 
 def lay_out_batch(batch: Nested, roles: AxisRoles) -> Nested:
-    """Splits each array and tensor by rows and tokens, unless the user has put it on the mesh."""
+    """Shards each tensor by batch and sequence, unless it is already sharded on the mesh."""
 
     def lay_out(x: Tensor) -> Tensor:
         if isinstance(x, np.ndarray) and x.ndim and not is_dry_run() and x.dtype.kind not in "OSU":

@@ -1,4 +1,4 @@
-"""The public mesh."""
+"""`DeviceMesh`, and resolving the devices that it is given."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.cluster.startup import join_if_launched, join_runtimes_processes
+from keras_dist.cluster.topology import platform_of_device
 from keras_dist.core.export import export
 from keras_dist.core.mesh import Mesh, fill_sizes, parse_axis_names, parse_sizes
 from keras_dist.core.types import Device, Size
@@ -59,10 +60,8 @@ class DeviceMesh(keras.distribution.DeviceMesh):
         return backend().arrays.native_mesh(self.abstract_mesh)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, keras.distribution.DeviceMesh)
-            and as_mesh(other).abstract_mesh == self.abstract_mesh
-        )
+        is_mesh = isinstance(other, keras.distribution.DeviceMesh)
+        return is_mesh and as_mesh(other).abstract_mesh == self.abstract_mesh
 
     def __hash__(self) -> int:
         return hash(self.abstract_mesh)
@@ -71,13 +70,9 @@ class DeviceMesh(keras.distribution.DeviceMesh):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Devices are pickled by name."""
         names = list(map(backend().devices.name_of, self.abstract_mesh.devices))
-        return {
-            **vars(self),
-            "abstract_mesh": None,
-            compat.MESH_DEVICES: np.reshape(names, self.shape),
-        }
+        devices = np.reshape(names, self.shape)
+        return {**vars(self), "abstract_mesh": None, compat.MESH_DEVICES: devices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -108,7 +103,7 @@ def resolve_devices(devices: Sequence[Device]) -> tuple[Size, ...]:
         )
     if len(set(resolved)) < len(resolved):
         raise ValueError(f"A mesh can hold each device only once, but got {list(devices)}.")
-    if len({backend().devices.name_of(device).partition(":")[0] for device in resolved}) > 1:
+    if len(set(map(platform_of_device, resolved))) > 1:
         raise ValueError(f"A mesh's devices must be of one type, but are {list(devices)}.")
     if resolved:
         join_runtimes_processes(resolved)
@@ -116,7 +111,6 @@ def resolve_devices(devices: Sequence[Device]) -> tuple[Size, ...]:
 
 
 def as_mesh(mesh: keras.distribution.DeviceMesh) -> DeviceMesh:
-    """Accepts Keras's own meshes too."""
     if isinstance(mesh, DeviceMesh):
         return mesh
     if isinstance(mesh, keras.distribution.DeviceMesh):
@@ -125,7 +119,7 @@ def as_mesh(mesh: keras.distribution.DeviceMesh) -> DeviceMesh:
 
 
 def public_mesh(mesh: Mesh) -> DeviceMesh:
-    """The user's own object for this mesh, if there is one."""
+    """Returns the user's own `DeviceMesh` for this mesh, or else a new one."""
     known = _public_meshes.get(mesh)
     return DeviceMesh(mesh.shape, mesh.axis_names, mesh.devices) if known is None else known
 
@@ -133,6 +127,6 @@ def public_mesh(mesh: Mesh) -> DeviceMesh:
 def check_same_mesh(first: DeviceMesh, second: DeviceMesh, subject: str) -> None:
     if first.abstract_mesh != second.abstract_mesh:
         described = (
-            f"{mesh.abstract_mesh} over {mesh.devices.ravel().tolist()}" for mesh in (first, second)
+            f"{m.abstract_mesh} over {m.devices.ravel().tolist()}" for m in (first, second)
         )
         raise ValueError(f"{subject} differ: {' and '.join(described)}. Use one mesh for both.")

@@ -1,4 +1,4 @@
-"""Finding and making devices."""
+"""Listing devices, and creating virtual or compile-only ones."""
 
 import operator
 
@@ -19,7 +19,7 @@ def use_virtual_devices(n: int) -> None:
     Call it before anything is computed and before devices are listed.
 
     Args:
-        n: How many.
+        n: The number of devices.
 
     ```python
     keras_dist.use_virtual_devices(8)
@@ -38,7 +38,7 @@ def use_virtual_devices(n: int) -> None:
 
 
 class TooLateError(RuntimeError, ValueError):
-    """The backend has fixed its devices."""
+    """Raised when the backend has already fixed its devices."""
 
 
 @export
@@ -65,7 +65,7 @@ def list_devices(device_type: str | None = None) -> list[str]:
 
 @export
 def tpu_devices(topology: str, num_slices: int = 1) -> list[Device]:
-    """Real TPU devices for a mesh, on a machine with no TPU. They compile, but cannot run.
+    """Returns compile-only TPU devices for a mesh. They need no TPU, and cannot run anything.
 
     It needs the JAX backend and the `tpu` extra.
 
@@ -85,7 +85,7 @@ def tpu_devices(topology: str, num_slices: int = 1) -> list[Device]:
 
 @export
 def gpu_devices(topology: str, num_nodes: int = 1) -> list[Device]:
-    """NVIDIA GPUs for a mesh, on a machine that needs none. They compile, but cannot run.
+    """Returns compile-only NVIDIA GPUs for a mesh. They need no GPU, and cannot run anything.
 
     It needs the JAX backend and the `cuda` extra.
 

@@ -1,4 +1,4 @@
-"""A mesh that is ordered for the physical network."""
+"""A mesh whose devices are ordered to match the physical network."""
 
 from __future__ import annotations
 
@@ -50,7 +50,11 @@ class HybridMesh(DeviceMesh):
         given = flat_devices(devices)
         as_given = dict(zip(resolve_devices(given), given, strict=True))
         resolved = list(as_given)
-        slices = _slices(resolved, slices_of(resolved))
+        slices = _groups(resolved, slices_of(resolved))
+        if len(set(sizes := list(map(len, slices)))) != 1:
+            raise ValueError(
+                f"Every slice must bring equally many devices, but they bring {sizes}."
+            )
         if not _fits(ici, dcn, slices):  # The sizes may count each process of a node as a slice.
             by_process = _groups(resolved, list(map(backend().processes.owner_of, resolved)))
             is_finer = len(by_process) > len(slices) and platform_of_device(resolved[0]) != "tpu"
@@ -96,9 +100,7 @@ class HybridMesh(DeviceMesh):
         }
         devices = flat_devices(devices)
         while True:  # A size of -1 may turn out to be 1.
-            sizes = {
-                name: pair for name, pair in sizes.items() if name in _ALWAYS or pair != (1, 1)
-            }
+            sizes = {name: x for name, x in sizes.items() if name in _ALWAYS or x != (1, 1)}
             ici, dcn = zip(*sizes.values(), strict=True)
             mesh = cls(ici, dcn, tuple(sizes), devices)
             filled = zip(mesh.ici_mesh_shape, mesh.dcn_mesh_shape, strict=True)
@@ -120,13 +122,6 @@ def _groups(devices: Sequence[Device], labels: Sequence[int]) -> list[list[Devic
     for device, label in zip(devices, labels, strict=True):
         members[label].append(device)
     return [members[label] for label in sorted(members)]
-
-
-def _slices(devices: Sequence[Device], labels: Sequence[int]) -> list[list[Device]]:
-    slices = _groups(devices, labels)
-    if len(set(sizes := list(map(len, slices)))) != 1:
-        raise ValueError(f"Every slice must bring equally many devices, but they bring {sizes}.")
-    return slices
 
 
 def _fits(ici: tuple[int, ...], dcn: tuple[int, ...], slices: list[list[Device]]) -> bool:

@@ -1,4 +1,4 @@
-"""The file that a layout map is saved in."""
+"""The JSON format in which a `LayoutMap` is saved."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,6 @@ VERSION = 1
 
 
 def write_rules(rules: Mapping[str, Spec], mesh: Mesh | None) -> bytes:
-    """One rule on each line."""
     lines = (f"\n    {json.dumps(key)}: {json.dumps(to_public(rules[key]))}" for key in rules)
     sizes = json.dumps(mesh.sizes if mesh else {})
     head = f'{{\n  "version": {VERSION},\n  "mesh": {sizes},\n  "rules": {{'

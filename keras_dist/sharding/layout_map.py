@@ -1,4 +1,4 @@
-"""The public rules."""
+"""`LayoutMap`, which holds the user's layout rules."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ from keras_dist.sharding.tensor_layout import TensorLayout, as_layout
 
 @export
 class LayoutMap(keras.distribution.LayoutMap):
-    """Rules: regular expressions, matched against the whole of a key, that give layouts.
+    """A map of rules. Each gives a layout to the keys that its regular expression fully matches.
 
     The keys are those of `get_variable_map(model)`, and `<layer path>/output` for activations.
     Looking up a key that no rule matches gives None, as in Keras.
@@ -94,7 +94,5 @@ class LayoutMap(keras.distribution.LayoutMap):
 
 
 def specs_of(layout_map: keras.distribution.LayoutMap) -> dict[str, Spec]:
-    """The rules of one of our maps or of Keras's, as they are now."""
-    return {
-        pattern: as_layout(layout).spec for pattern, layout in compat.layouts_in(layout_map).items()
-    }
+    layouts = compat.layouts_in(layout_map)
+    return {pattern: as_layout(layout).spec for pattern, layout in layouts.items()}

@@ -34,7 +34,7 @@ def check_pattern(pattern: object) -> None:
 
 
 def matching(patterns: Iterable[str], *keys: str) -> list[str]:
-    """The patterns that are one of the keys, or match the whole of one."""
+    """Returns the patterns that equal one of the keys or fully match one."""
     return [p for p in patterns if p in keys or _matches(p, keys)]
 
 
@@ -55,7 +55,7 @@ def _matches(pattern: str, keys: Sequence[str]) -> bool:
 
 @functools.lru_cache(maxsize=2**16)
 def _matcher(pattern: str) -> Callable[[str], object]:
-    """A plan has more rules than Python's own cache holds."""
+    """Returns a pattern's `fullmatch`. It is cached here, as a plan overflows `re`'s cache."""
     if set(pattern).isdisjoint("*+?{|"):  # It cannot backtrack, and a timeout costs ten matches.
         return re.compile(pattern).fullmatch
     match = regex.compile(pattern).fullmatch
@@ -63,7 +63,7 @@ def _matcher(pattern: str) -> Callable[[str], object]:
 
 
 def choose(rules: Mapping[str, Spec], patterns: Sequence[str], key: str) -> str | None:
-    """Which of the matching patterns decides `key`. As in Keras, the key itself comes first."""
+    """Returns the matching pattern that decides `key`. As in Keras, an exact match wins."""
     if key in patterns:
         return key
     for first, other in itertools.pairwise(patterns):
@@ -77,8 +77,7 @@ def choose(rules: Mapping[str, Spec], patterns: Sequence[str], key: str) -> str 
     return patterns[0] if patterns else None
 
 
-def nearest_keys(pattern: str, keys: Iterable[str], count: int = 3) -> list[str]:
-    """The keys that the author of a rule that matches nothing most likely meant."""
+def nearest_keys(pattern: str, keys: Iterable[str]) -> list[str]:
     text = re.sub(r"\.[*+]|[\\^$()]", "", pattern)
 
     def likeness(key: str) -> float:
@@ -86,4 +85,4 @@ def nearest_keys(pattern: str, keys: Iterable[str], count: int = 3) -> list[str]
         parts = (key, key[-len(text) :])
         return sum(difflib.SequenceMatcher(None, text, part).ratio() for part in parts)
 
-    return sorted(dict.fromkeys(keys), key=likeness, reverse=True)[:count]
+    return sorted(dict.fromkeys(keys), key=likeness, reverse=True)[:3]

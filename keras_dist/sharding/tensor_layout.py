@@ -1,4 +1,4 @@
-"""The public layout, and reading and setting a tensor's."""
+"""`TensorLayout`, and getting and setting a tensor's layout."""
 
 from __future__ import annotations
 
@@ -56,7 +56,6 @@ class TensorLayout(compat.CheckedTensorLayout):
 
 
 def as_layout(layout: LayoutLike) -> TensorLayout:
-    """Accepts Keras's own layouts, and bare axes, too."""
     if isinstance(layout, TensorLayout):
         return layout
     if isinstance(layout, keras.distribution.TensorLayout):
@@ -80,9 +79,8 @@ def _mesh_of(layout: TensorLayout) -> Mesh:
 
 
 def placement_of(x: Tensor) -> Placement | None:
-    return backend().arrays.placement_of(
-        compat.stored_value(x) if isinstance(x, keras.Variable) else x
-    )
+    value = compat.stored_value(x) if isinstance(x, keras.Variable) else x
+    return backend().arrays.placement_of(value)
 
 
 @export
@@ -165,7 +163,7 @@ def constrain(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
 
 
 def constrain_gradient(x: Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
-    """On TensorFlow, `constrain` leaves the backward pass to the partitioner."""
+    """Constrains the gradient of `x` to `spec`, which `constrain` does not do on TensorFlow."""
 
     @keras.ops.custom_gradient
     def same(x: Tensor) -> tuple[Tensor, Function]:

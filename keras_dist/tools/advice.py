@@ -13,13 +13,13 @@ from keras_dist.tools.report import Report
 
 _SHARE_WORTH_ADVICE = 0.2
 _MOST_OF_A_GPU = 0.93
-"""NCCL, cuDNN and the code need the rest."""
+"""The largest share of a GPU's memory for JAX. NCCL, cuDNN and the code need the rest."""
 
 
 def advice_for(
     report: Report, infos: list[VariableInfo], layers: list[keras.Layer], policy: Policy
 ) -> list[str]:
-    # A sharded weight and its gradient are whole for a moment, whatever the batch is.
+    # A sharded weight and its gradient are briefly unsharded, whatever the batch size.
     sharded = [s for s in infos if s.record.role == "weight" and _is_sharded(s)]
     largest = max(sharded, key=lambda s: variable_bytes(s.variable), default=None)
     gathered = min(2 * variable_bytes(largest.variable), report.temporary_bytes) if largest else 0
@@ -32,11 +32,11 @@ def advice_for(
     parts.sort(key=lambda part: -part[0])
     least = _SHARE_WORTH_ADVICE * report.peak_bytes
     advice = [line for size, lines in parts if size >= least for line in lines]
-    if is_cpu(report.hardware) and report.memory_bytes == report.hardware.memory:
+    is_chip_limit = report.memory_bytes == report.hardware.memory
+    if is_cpu(report.hardware) and is_chip_limit:
         return advice  # More virtual devices would share the same memory.
-    gpu = GPUS.get(report.hardware.name)
-    is_capped = gpu and report.memory_bytes == report.hardware.memory
-    if gpu and is_capped and (share := report.peak_bytes / gpu.hardware.memory) <= _MOST_OF_A_GPU:
+    gpu = GPUS.get(report.hardware.name) if is_chip_limit else None
+    if gpu and (share := report.peak_bytes / gpu.hardware.memory) <= _MOST_OF_A_GPU:
         fraction = math.ceil(100 * share) / 100
         advice.insert(0, f"Let JAX take more of a GPU: XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}.")
     more = len(report.mesh.devices) * -(-report.peak_bytes // report.memory_bytes)
@@ -64,11 +64,8 @@ def _on_state(report: Report, infos: list[VariableInfo]) -> list[str]:
 def _on_temporaries(report: Report, layers: list[keras.Layer], policy: Policy) -> list[str]:
     advice = ["Make the batch smaller, and keep its effect with gradient_accumulation_steps."]
     if report.remat.startswith("nothing") and not any(map(compat.was_made_under_remat, layers)):
-        how = (
-            "remat='auto'"
-            if policy.remat is None
-            else "remat=lambda layer: ..., or keras.RematScope"
-        )
+        by_hand = "remat=lambda layer: ..., or keras.RematScope"
+        how = "remat='auto'" if policy.remat is None else by_hand
         advice.append(f"Recompute activations: {how}.")
     if not any(layer.compute_dtype in ("bfloat16", "float16") for layer in layers):
         advice.append("Compute in bfloat16: keras.config.set_dtype_policy('mixed_bfloat16').")

@@ -1,4 +1,4 @@
-"""Types of command-line arguments."""
+"""Parsers of command-line arguments."""
 
 import argparse
 import re
@@ -15,7 +15,7 @@ def axis_size(text: str) -> int:
 
 
 def shape(text: str) -> tuple[int, ...]:
-    """Reads "8x1024" or "8,1024"."""
+    """Parses "8x1024" or "8,1024"."""
     bare = text.strip("()[], ")
     sizes = re.split("[xX\N{MULTIPLICATION SIGN}]", bare)
     if len(sizes) > 1 and "," in bare:

@@ -1,4 +1,4 @@
-"""Compiling the step that `fit` would run, with no weights allocated."""
+"""Dry runs, which compile the step that `fit` would run without allocating weights."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -30,7 +30,7 @@ from keras_dist.training.fused_loss import fusion
 
 
 class _Compiled(BaseException):
-    """Ends `fit` at its first step. No `except Exception` on the way may stop it."""
+    """Ends `fit` at its first step. A `BaseException`, so that `except Exception` lets it by."""
 
 
 @export
@@ -102,9 +102,8 @@ def run_dry(
             raise ValueError("build_model must only build: in a dry run, steps cannot be run.")
         found["lowered"], mesh = lowered, distribution.abstract_mesh
         with progress(f"Compiling for {len(mesh.devices)} devices"):
-            found["compiled"] = lowered.compile(
-                mesh, slices_of(mesh.devices), _chip_of(distribution)
-            )
+            chip = _chip_of(distribution)
+            found["compiled"] = lowered.compile(mesh, slices_of(mesh.devices), chip)
         raise _Compiled
 
     # The real model, built next, must get the names and seeds that it would have had.
@@ -152,17 +151,14 @@ def _as_arrays(data: Nested) -> Any:
     return keras.tree.map_structure(filled, data)
 
 
-def _steps_compiled(model: keras.Model) -> int:
-    return model.steps_per_execution if backend().trainer.stacks_batches(model) else 1
-
-
 def _first_step(
     model: keras.Model, x: Tensor, y: Tensor, sample_weight: Nested
 ) -> NoRoomError | None:
     first = keras.tree.flatten(x)[0]
     rows = len(x) if isinstance(first, str) and isinstance(x, list | tuple) else None
     rows = first.shape[0] if len(getattr(first, "shape", ())) else rows
-    if (steps := _steps_compiled(model)) > 1 and rows:
+    steps = model.steps_per_execution if backend().trainer.stacks_batches(model) else 1
+    if steps > 1 and rows:
         x, y, sample_weight = keras.tree.map_structure(
             lambda a: np.concatenate([a] * steps), (x, y, sample_weight), none_is_leaf=False
         )
@@ -246,9 +242,8 @@ def _add_costs(report: Report, compiled: CompiledStep) -> None:
     report.flops, report.collectives = max(compiled.flops, report.flops), compiled.collectives
     if chip.name not in CHIPS and chip.name == report.compiled_for:
         if not is_cpu(chip):
-            report.notes.append(
-                f"There are no figures for the chip {chip.name!r}, so no estimates."
-            )
+            note = f"There are no figures for the chip {chip.name!r}, so no estimates."
+            report.notes.append(note)
     elif compiled.timing:
         report.step_seconds, report.exposed_seconds = compiled.timing
     else:

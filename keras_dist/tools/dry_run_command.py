@@ -1,7 +1,6 @@
 """`keras-dist dry-run`."""
 
 import argparse
-import functools
 from typing import Any
 
 import keras_dist
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return run_on_job(arguments, functools.partial(_dry_run, arguments))
+    return run_on_job(arguments, lambda job: _dry_run(arguments, job))
 
 
 def _dry_run(arguments: argparse.Namespace, job: Job) -> Verdict:

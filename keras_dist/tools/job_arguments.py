@@ -1,4 +1,4 @@
-"""What `keras-dist dry-run` and `search` share: naming a model, a batch and chips."""
+"""The arguments that `keras-dist dry-run` and `search` share: a model, a batch and chips."""
 
 import argparse
 import json
@@ -52,7 +52,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_on_job(arguments: argparse.Namespace, judge: Callable[[Job], Verdict]) -> int:
-    """Prints the verdict, and returns the exit status."""
+    """Runs `judge` on the job in the arguments, prints its verdict, and returns the exit status."""
     os.environ["KERAS_BACKEND"] = "jax"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     failure = f"{arguments.parser.prog}: error:"
@@ -88,15 +88,11 @@ def _job(arguments: argparse.Namespace) -> Job:
         return sample_batch(model, *shapes, arguments.input_dtype, dict(arguments.input_shape))
 
     build = _builder(arguments.model)
-
-    def build_as_asked() -> Any:
-        return _changed(build(), arguments.optimizer, arguments.lora)
-
-    return Job(build_as_asked, batch_for, devices)
+    return Job(lambda: _changed(build(), arguments.optimizer, arguments.lora), batch_for, devices)
 
 
 def _changed(model: Any, optimizer: str | None, rank: int | None) -> Any:
-    """The model with another optimizer or with adapters, and its own loss and metrics."""
+    """Applies `--optimizer` and `--lora` to a model, and keeps its loss and metrics."""
     import keras  # noqa: PLC0415
 
     if not isinstance(model, keras.Model) or not model.compiled:
@@ -153,7 +149,7 @@ def _builder(name: str) -> Callable[[], Any]:
 
 
 def _from_preset(preset: str) -> Any:
-    """The preset's language model or, for another kind of backbone, a classifier on it."""
+    """Builds a KerasHub preset's language model, or else a classifier on its backbone."""
     try:
         from keras_hub import models  # noqa: PLC0415
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""`keras-dist launch`."""
+"""`keras-dist launch`, which runs a script in several local processes."""
 
 import argparse
 import contextlib
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _gpu_settings(count: int, may_use_cpus: bool) -> list[dict[str, str]]:
-    """For each process, the variables that give it GPUs of its own."""
+    """Returns the environment variables that give each process its own GPUs."""
     gpus = visible_gpus()
     if not gpus:
         return [{}] * count
@@ -101,7 +101,7 @@ def _free_addresses(count: int) -> list[str]:
 
 
 def _relay(source: Any, target: IO[bytes], label: bytes, lock: threading.Lock) -> None:
-    """A progress bar's passing states, which end in a carriage return, go only to a terminal."""
+    """Copies a process's lines to `target`, labelled. Progress updates go only to a terminal."""
     rest = b""
     while chunk := source.read1() or b"\n" * bool(rest):
         *pieces, rest = _LINE_END.split(rest + chunk)
@@ -137,7 +137,7 @@ def _supervise(
 def _wait(
     processes: list[subprocess.Popen[bytes]], seconds: float, received: list[int] | None = None
 ) -> None:
-    """A second signal ends the wait."""
+    """Waits until the processes end, `seconds` pass or a second signal arrives."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and len(received or ()) < 2:
         if all(process.poll() is not None for process in processes):
@@ -148,5 +148,5 @@ def _wait(
 def _signal(processes: list[subprocess.Popen[bytes]], number: int) -> None:
     for process in processes:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            # Workers that load data should outlive a step that their parent still has to finish.
+            # SIGTERM spares a process's data loaders, which it needs to finish its step.
             (os.kill if number == signal.SIGTERM else os.killpg)(process.pid, number)

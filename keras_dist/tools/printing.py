@@ -14,7 +14,7 @@ _WIDE_ENOUGH = 10_000
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Users' names stay text: brackets are not markup, and control characters are spelled out."""
+    """Returns text that rich prints literally: no markup, and control characters escaped."""
     return Text(printable(text), style=style)
 
 
@@ -28,7 +28,7 @@ def show(*parts: RenderableType) -> None:
 
 @contextlib.contextmanager
 def printing_to_stderr() -> Iterator[None]:
-    """The user's code may print, and so may its native libraries and child processes."""
+    """Redirects stdout to stderr, also for native libraries and child processes."""
     output = os.dup(1)
     os.dup2(2, 1)
     try:

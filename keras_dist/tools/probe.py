@@ -1,4 +1,4 @@
-"""Reading, from one trace with no weights, what `search` must know of a job."""
+"""Reads the `Workload` that `search` needs from one trace of the train step, with no weights."""
 
 import functools
 import math
@@ -31,14 +31,14 @@ from keras_dist.training.remat.blocks import repeated_blocks
 
 
 class _Read(BaseException):
-    """Ends `fit` before its first step."""
+    """Ends `fit` before its first step, and carries the workload out."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
 
 
 class _Probe(FullyShardedDataParallel):
-    """Asks to plan the step, which is how it gets to see it before anything is compiled."""
+    """A distribution that uses the planning hook to read the step before it is compiled."""
 
     plans = True
 
@@ -49,22 +49,15 @@ class _Probe(FullyShardedDataParallel):
         self, model: keras.Model, kind: StepKind, batch: Nested, share: float, transform: Transform
     ) -> None:
         infos = inventory(model)
-        variables = [
-            Variable(
-                s.key,
-                s.shape,
-                item_bytes(s.variable),
-                None,
-                s.weight.key if s.weight else None,
-                s.variable,
-            )
-            for s in infos
-        ]
+        variables, tracer = list(map(_variable, infos)), backend().tracer
         with tracing(labels_ops=True):
-            graph, _ = backend().tracer.read_step(
-                model, kind, batch, variables, self.roles, transform
-            )
+            graph, _ = tracer.read_step(model, kind, batch, variables, self.roles, transform)
         raise _Read(_workload(model, infos, graph))
+
+
+def _variable(info: VariableInfo) -> Variable:
+    weight = info.weight.key if info.weight else None
+    return Variable(info.key, info.shape, item_bytes(info.variable), None, weight, info.variable)
 
 
 def read_workload(
@@ -106,13 +99,12 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
         dims = tensor_parallel.role_of(info).dims if len(info.shape) > 1 else ()
         is_head = info.layer and loss_path.startswith(f"fused with {info.layer.name!r}")
         classes = heads.classes_of(info.layer) if is_head else 0
-        size = math.prod(info.shape)
+        is_trained = bool(info.variable.trainable and info.record.role == "weight")
         return Weight(
             info.shape,
             state[info.key],
-            size * demands.copies.get(info.key, 0),
-            variable_bytes(info.variable)
-            * bool(info.variable.trainable and info.record.role == "weight"),
+            math.prod(info.shape) * demands.copies.get(info.key, 0),
+            variable_bytes(info.variable) * is_trained,
             info.shape[dims[0]] if dims else 0,
             expert_count(info) or 0,
             classes * (classes in info.shape and info.key in demands.copies),
@@ -121,9 +113,8 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
 
     shape = max((op.outputs[0].shape for op in graph.batch), key=len)[:2] if graph.batch else ()
     rows, length = (*shape, 1, 1)[:2]
-    has_sequence = any(
-        len(x.shape) == 3 and x.shape[:2] == shape for op in graph.ops for x in op.outputs
-    )
+    shapes = (x.shape for op in graph.ops for x in op.outputs)
+    has_sequence = any(len(each) == 3 and each[:2] == shape for each in shapes)
     is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in compat.all_layers(model))
     length = length if has_sequence and not is_recurrent else 1
     return Workload(model.name, rows, length, list(map(described, weights)), len(blocks), demands)

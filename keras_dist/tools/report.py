@@ -1,4 +1,4 @@
-"""What a dry run found."""
+"""The result of a dry run."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _ON_CPUS = (
 
 
 def path_lines(attention: dict[str, str], plain_paths: dict[str, str]) -> list[str]:
-    """One for each path in use, with the first layer that takes it."""
+    """Returns a line for each attention kernel or fallback in use, naming its first layer."""
     layers: dict[tuple[str, str], list[str]] = {}
     for label, paths in (("Attention", attention), ("A plain path", plain_paths)):
         for name, path in paths.items():
@@ -30,7 +30,7 @@ def path_lines(attention: dict[str, str], plain_paths: dict[str, str]) -> list[s
 
 @dataclass(repr=False)
 class Report:
-    """Bytes and `flops` are for one device. Printing it gives the whole report."""
+    """A dry run's findings. Bytes and `flops` are per device. Printing it shows them all."""
 
     model: str
     distribution: str
@@ -38,28 +38,28 @@ class Report:
     hardware: Hardware
     fits: bool
     peak_bytes: int
-    """Arguments, results and temporaries, less what results reuse."""
+    """The bytes of arguments, results and temporaries, less the buffers that results reuse."""
     memory_bytes: int
-    """What the device has."""
+    """The memory available on one device."""
     weight_bytes: int
     optimizer_bytes: int
     flops: float = 0
-    """By the compiler's count. If it refused the step, a device's share of `model_flops`."""
+    """The compiler's count of FLOPs, and at least a device's share of `model_flops`."""
     model_flops: float = 0
-    """The model's products and convolutions, forward and backward, on all devices together."""
+    """The FLOPs of the model's matmuls and convolutions, forward and backward, on all devices."""
     collectives: list[CollectiveUse] = field(default_factory=list)
     step_seconds: float | None = None
-    """An estimate: by XLA's schedule on GPUs, by a roofline on TPUs, and None for CPUs."""
+    """The estimated step time: by XLA's schedule on GPUs, a roofline on TPUs, and None on CPUs."""
     exposed_seconds: float | None = None
-    """The part of it that is spent waiting for collectives. None without a schedule."""
+    """The time per step spent waiting for collectives. None without XLA's schedule."""
     lowered: Any = None
-    """JAX's lowered step as the chip would get it, also where stand-ins had to be compiled."""
+    """JAX's lowered step as the chip would get it, even if stand-ins were compiled."""
     attention: dict[str, str] = field(default_factory=dict)
-    """For each attention layer's path, its kernel and why."""
+    """Each attention layer's kernel and the reason for it, by the layer's path."""
     plain_paths: dict[str, str] = field(default_factory=dict)
-    """For each layer whose own code keeps it from a leaner path, which that is and why."""
+    """The layers that run their own code instead of our leaner version, with what and why."""
     compiled: Any = None
-    """JAX's object. None if the compiler refused the step for lack of memory."""
+    """JAX's compiled step. None if the compiler refused it for lack of memory."""
     plan: Any = None
     advice: list[str] = field(default_factory=list)
     compiled_for: str = ""
@@ -84,12 +84,12 @@ class Report:
 
     @property
     def mfu(self) -> float | None:
-        """An estimate, from `step_seconds`."""
+        """The model FLOPs utilization, estimated from `step_seconds`."""
         peak = self.hardware.flops * len(self.mesh.devices)
         return self.model_flops / self.step_seconds / peak if self.step_seconds else None
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures, ready for JSON."""
+        """Returns the figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
             memory_source notes loss remat attention plain_paths""".split()
@@ -144,14 +144,8 @@ class Report:
 
     def _collective_lines(self) -> list[str]:
         crossing = "crosses nodes" if self.platform == "gpu" else "crosses slices"
-        rows = [
-            (
-                each.kind,
-                ", ".join(each.axes),
-                f"{each.count} x",
-                format_bytes(each.bytes),
-                crossing if each.crosses_slices else "",
-            )
-            for each in self.collectives
-        ]
+        rows = []
+        for x in self.collectives:
+            note = crossing if x.crosses_slices else ""
+            rows.append((x.kind, ", ".join(x.axes), f"{x.count} x", format_bytes(x.bytes), note))
         return ["Collectives per step and chip:", text_table(rows) if rows else "  none"]

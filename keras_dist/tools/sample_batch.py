@@ -1,4 +1,4 @@
-"""A batch that a compiled model can train on, from a shape alone."""
+"""Makes a dummy batch for a compiled model from a shape alone."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Finding the best way to run a job: a cost model ranks the meshes, and dry runs check some."""
+"""`search`: a cost model ranks a job's configurations, and dry runs check the best."""
 
 import bisect
 import math
@@ -17,17 +17,17 @@ from keras_dist.planner.workload import arrangements
 from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.sharding.device_mesh import flat_devices, resolve_devices
 from keras_dist.sharding.hybrid_mesh import HybridMesh
+from keras_dist.tools.configurations import Configuration, Configurations
 from keras_dist.tools.dry_run import check_builder, run_dry
 from keras_dist.tools.probe import read_workload
 from keras_dist.tools.report import Report
-from keras_dist.tools.ways import Way, Ways
 
 _MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
 _REMATS: tuple[Literal["full"] | None, ...] = None, "full"
 _ROOM_WORTH_A_NOTE = 1.15
 _TIE = 1.02
 _MOST_FINALISTS, _CLOSE_ENOUGH = 3, 1.25
-"""On GPUs, so many are compiled, if their predicted steps are within that factor of the best."""
+"""On GPUs: how many configurations are compiled, and within what factor of the best prediction."""
 
 
 @export
@@ -40,7 +40,7 @@ def search(
     devices: Iterable[Device],
     memory_limit: int | str | None = None,
     verbose: bool = True,
-) -> Ways:
+) -> Configurations:
     """Ranks the meshes and settings with which a job could run, and checks the best by a dry run.
 
     No weights are allocated. If the best does not fit after all, the next is checked. On GPUs up
@@ -54,8 +54,8 @@ def search(
         verbose: Whether to show progress and print the table.
 
     Returns:
-        A list, best first. Each way has `.distribution`, `.fits`, `.peak_bytes`, `.step_seconds`,
-        `.largest_batch` and `.code`, the lines to paste. The first also has `.report`.
+        A list of configurations, best first. Each has `.distribution`, `.fits`, `.peak_bytes`,
+        `.step_seconds`, `.largest_batch` and `.code`, the lines to paste. The first has `.report`.
 
     ```python
     def build_model():
@@ -70,10 +70,10 @@ def search(
     ```
     """
     check_builder(build_model)
-    ways = run_search(build_model, lambda _: (x, y, sample_weight), devices, memory_limit, verbose)
+    found = run_search(build_model, lambda _: (x, y, sample_weight), devices, memory_limit, verbose)
     if verbose:
-        print(ways)
-    return ways
+        print(found)
+    return found
 
 
 def run_search(
@@ -82,11 +82,11 @@ def run_search(
     devices: Iterable[Device],
     memory_limit: int | str | None,
     verbose: bool,
-) -> Ways:
+) -> Configurations:
     with shows_progress.set(verbose), progress("Ranking the meshes"):
         ranking = Ranking(build_model, batch_for, devices, memory_limit)
-    while way := ranking.next_to_check():
-        ranking.confirm(way, run_dry(build_model, batch_for, way.distribution, verbose))
+    while each := ranking.next_to_check():
+        ranking.confirm(each, run_dry(build_model, batch_for, each.distribution, verbose))
     return ranking.finished()
 
 
@@ -107,75 +107,72 @@ class Ranking:
         report_if_unknown(self._chip, strict=False)
         self._limit = min(asked or self._chip.memory, self._chip.memory)
         self._job = read_workload(build_model, batch_for, resolved, verbose=False)
-        title = f"Ways to train {self._job.model!r} on {len(resolved)} x {self._chip.name}"
-        self.ways = Ways(title, self._limit)
-        self.ways += self._candidates()
+        title = f"Configurations for {self._job.model!r} on {len(resolved)} x {self._chip.name}"
+        self.configurations = Configurations(title, self._limit)
+        self.configurations += self._candidates()
         self._sort()
 
-    def next_to_check(self) -> Way | None:
-        if not self.ways[0].report:
-            return self.ways[0]
+    def next_to_check(self) -> Configuration | None:
+        if not self.configurations[0].report:
+            return self.configurations[0]
         finalists = self._finalists()
         if not 0 < len(finalists) < _MOST_FINALISTS:
             return None
-        bound = _CLOSE_ENOUGH * min(way.predicted_step_seconds for way in finalists)
-        # Where a mesh fits without rematerialization, that can only add time.
-        meshes = [way.arrangement for way in finalists]
-        rivals = (x for x in self.ways if x.fits and not x.report and x.arrangement not in meshes)
-        close = [way for way in rivals if way.predicted_step_seconds <= bound]
+        bound = _CLOSE_ENOUGH * min(x.predicted_step_seconds for x in finalists)
+        # Where a mesh fits without rematerialization, adding it only costs time.
+        meshes = [x.arrangement for x in finalists]
+        others = (x for x in self.configurations if x.arrangement not in meshes)
+        close = [x for x in others if x.fits and not x.report and x.predicted_step_seconds <= bound]
         # Of those that the cost model cannot tell apart, the most sharded has the shortest update.
         tied = (x for x in close if x.step_seconds <= _TIE * close[0].step_seconds)
-        return min(tied, key=lambda way: way.predicted_peak_bytes, default=None)
+        return min(tied, key=lambda x: x.predicted_peak_bytes, default=None)
 
-    def finished(self) -> Ways:
-        best = self.ways[0]
+    def finished(self) -> Configurations:
+        best = self.configurations[0]
         if not best.fits:
-            self.ways.devices_needed = self._devices_needed(best)
+            self.configurations.devices_needed = self._devices_needed(best)
         elif best.remat and best.peak_bytes * _ROOM_WORTH_A_NOTE < self._limit:
-            self.ways.notes.append(
+            self.configurations.notes.append(
                 'remat="auto" would compute less again, and take several compiles to find how much.'
             )
-        return self.ways
+        return self.configurations
 
-    def _finalists(self) -> list[Way]:
-        """The ways that fit, and whose steps XLA's schedule has timed."""
-        return [
-            x for x in self.ways if x.fits and x.report and x.report.exposed_seconds is not None
-        ]
+    def _finalists(self) -> list[Configuration]:
+        """Returns the configurations that fit and that XLA's schedule has timed."""
+        fitting = (x for x in self.configurations if x.fits)
+        return [x for x in fitting if x.report and x.report.exposed_seconds is not None]
 
-    def confirm(self, way: Way, report: Report) -> None:
-        """Takes a dry run's verdict, and puts first what is to be checked next."""
-        way.report, way.fits, way.peak_bytes = report, report.fits, report.peak_bytes
-        rows, factor = self._job.rows, report.peak_bytes / way.predicted_peak_bytes
-        way.largest_batch = self._largest_batch(self._estimator(way), factor)
-        way.largest_batch = (
-            max(way.largest_batch, rows) if way.fits else min(way.largest_batch, rows - 1)
-        )
-        for other in self.ways if not way.fits else ():
-            if not other.report and other.remat == way.remat:  # Likely to be as far off.
+    def confirm(self, checked: Configuration, report: Report) -> None:
+        """Records a dry run's result, corrects the other predictions by it, and sorts again."""
+        checked.report, checked.fits, checked.peak_bytes = report, report.fits, report.peak_bytes
+        rows, factor = self._job.rows, report.peak_bytes / checked.predicted_peak_bytes
+        largest = self._largest_batch(self._estimator(checked), factor)
+        checked.largest_batch = max(largest, rows) if checked.fits else min(largest, rows - 1)
+        for other in self.configurations if not checked.fits else ():
+            if not other.report and other.remat == checked.remat:  # Likely as far off.
                 other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
                 other.fits = other.peak_bytes <= self._limit
                 other.largest_batch = self._largest_batch(self._estimator(other), factor)
         if report.exposed_seconds is not None and report.step_seconds:
-            way.step_seconds = report.step_seconds
+            checked.step_seconds = report.step_seconds
         if finalists := self._finalists():  # The others' predictions are as optimistic.
             slowdown = max(x.step_seconds / x.predicted_step_seconds for x in finalists)
-            for other in (x for x in self.ways if not x.report):
+            for other in (x for x in self.configurations if not x.report):
                 other.step_seconds = other.predicted_step_seconds * slowdown
         self._sort()
 
     def _sort(self) -> None:
-        def rank(way: Way) -> tuple[bool, float, bool]:
-            figure = way.step_seconds if way.fits else way.peak_bytes
-            return not way.fits, figure, way.fits != bool(way.report)
+        def rank(x: Configuration) -> tuple[bool, float, bool]:
+            figure = x.step_seconds if x.fits else x.peak_bytes
+            return not x.fits, figure, x.fits != bool(x.report)
 
-        self.ways.sort(key=rank)
+        self.configurations.sort(key=rank)
 
-    def _estimator(self, way: Way) -> Estimator:
-        return Estimator(self._job, way.arrangement, self._chip, bool(way.remat))
+    def _estimator(self, x: Configuration) -> Estimator:
+        return Estimator(self._job, x.arrangement, self._chip, bool(x.remat))
 
-    def _candidates(self) -> list[Way]:
-        job, ways = self._job, []
+    def _candidates(self) -> list[Configuration]:
+        job, found = self._job, []
         for arrangement in arrangements(job, self._per_node, self._nodes):
             for remat in _REMATS if job.blocks else (None,):
                 estimator = Estimator(job, arrangement, self._chip, bool(remat))
@@ -183,13 +180,11 @@ class Ranking:
                 plain = peak + estimator.logit_bytes()
                 peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
                 figures = peak <= self._limit, peak, peak, seconds, seconds, limited_by
-                largest = self._largest_batch(estimator)
-                ways.append(
-                    Way(arrangement, remat, *figures, largest, self._devices, self._memory_limit)
-                )
-        # Devices with no row of their own are a last resort.
-        even = [way for way in ways if job.rows % self._estimator(way).batch_shards == 0]
-        return even if any(way.fits for way in even) else ways
+                rest = self._largest_batch(estimator), self._devices, self._memory_limit
+                found.append(Configuration(arrangement, remat, *figures, *rest))
+        # Meshes that do not divide the batch evenly are a last resort.
+        even = [x for x in found if job.rows % self._estimator(x).batch_shards == 0]
+        return even if any(x.fits for x in even) else found
 
     def _largest_batch(self, estimator: Estimator, factor: float = 1) -> int:
         def peak(each: int) -> int:
@@ -198,14 +193,14 @@ class Ranking:
         each = bisect.bisect(range(1, _MOST_ROWS_EACH), self._limit, key=peak)
         return each * estimator.batch_shards
 
-    def _devices_needed(self, smallest: Way) -> int | None:
-        """First a larger node, up to eight devices, and then more nodes."""
+    def _devices_needed(self, smallest: Configuration) -> int | None:
+        """Returns how many devices would fit the job: doubling a node up to 8, then the nodes."""
         job, per_node, nodes = self._job, self._per_node, self._nodes
-        # What was not predicted need not shrink with more devices.
+        # Memory that the prediction missed may not shrink with more devices.
         unforeseen = max(smallest.peak_bytes - smallest.predicted_peak_bytes, 0)
         while per_node * nodes < _MOST_DEVICES:
             per_node, nodes = (2 * per_node, nodes) if per_node <= 4 else (per_node, 2 * nodes)
-            # The data axis saves no memory, and where the axes lie changes none.
+            # The data axis saves no memory, and the split into nodes does not affect it.
             options = (x for x in arrangements(job, per_node * nodes, 1) if x.sizes.data == 1)
             estimators = (Estimator(job, x, self._chip, bool(job.blocks)) for x in options)
             if any(each.peak_bytes(job.rows) + unforeseen <= self._limit for each in estimators):

@@ -1,4 +1,4 @@
-"""A table of where a model's variables lie."""
+"""`summary`, a table of the layouts of a model's variables."""
 
 import math
 import re
@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import keras
 from rich import box
 from rich.table import Table
-from rich.text import Text
 
 from keras_dist.adapters.attention import paths_in
 from keras_dist.adapters.experts.weights import idle_parameters
@@ -32,7 +31,7 @@ from keras_dist.training.fused_loss import fusion
 _LARGEST_SHOWN = 5
 _SMALL_SHARE = 0.01
 _NUMBER = re.compile(r"([_#]?\d+|(?<=[^\d/])(?=/))")
-"""Also the place at a name's end where Keras gives its first layer of a kind no number."""
+"""Matches a number in a key, or the empty spot where Keras's first layer of a kind has none."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class _Row:
     weight: str | None = None
     """The key of a slot's weight."""
     count: int = 1
-    """How many like weights it stands for."""
+    """How many similar weights the row stands for."""
     slots: tuple["_Row", ...] = ()
 
 
@@ -82,22 +81,11 @@ def summary(model: keras.Model, *, expand: bool = False) -> None:
         if policy is not None:
             placing.decide(infos, policy)
         rows = [_row(info, policy, is_planned=own is None) for info in infos]
-    where = (
-        "not distributed"
-        if policy is None
-        else f"{type(policy).__name__} on {policy.abstract_mesh}"
-    )
+    where = f"{type(policy).__name__} on {policy.abstract_mesh}" if policy else "not distributed"
     when = ", from its first step" if policy and not own else ""
     shown = rows if expand else _folded(rows)
-    title = plain(f"{model.name}: {where}{when}", "bold")
-    show(
-        title,
-        _table(shown),
-        *_totals(rows),
-        *_active_parameters(model),
-        *_step_lines(model, policy),
-        *_largest_replicated(shown),
-    )
+    lines = _totals(rows, model) + _step_lines(model, policy) + _largest_replicated(shown)
+    show(plain(f"{model.name}: {where}{when}", "bold"), _table(shown), *map(plain, lines))
 
 
 def _row(info: VariableInfo, policy: Policy | None, *, is_planned: bool) -> _Row:
@@ -109,8 +97,7 @@ def _row(info: VariableInfo, policy: Policy | None, *, is_planned: bool) -> _Row
     if decision and decision.asked:
         reason += f" (uneven: asked {to_public(decision.asked)})"
     if placement and placement.mesh.pads(info.shape, spec):
-        stored = placement.mesh.padded_shape(info.shape, spec)
-        reason += f" (padded to {stored})"
+        reason += f" (padded to {placement.mesh.padded_shape(info.shape, spec)})"
     group = "Weights" if info.record.role in ("weight", "foreign") else "Optimizer"
     total = variable_bytes(info.variable)
     return _Row(
@@ -141,7 +128,7 @@ def _folded(rows: list[_Row]) -> list[_Row]:
 
 
 def _with_small_rows_merged(rows: list[_Row]) -> list[_Row]:
-    """Biases and norms that nothing asked to shard."""
+    """Merges the small replicated vectors, such as biases and norms, into one row."""
     limit = _SMALL_SHARE * sum(row.per_device for row in rows)
     small = [r for r in rows if r.reason == REPLICATED and len(r.shape) < 2 and r.total < limit]
     if len(small) < 2:
@@ -164,7 +151,7 @@ def _merged(rows: list[_Row]) -> _Row:
 
 
 def _common_text(texts: list[str]) -> str:
-    """With a star for each number that differs."""
+    """Returns the texts as one, with a star for each number that differs."""
     pieces = zip(*map(_NUMBER.split, texts), strict=False)
     return "".join(same[0] if len(set(same)) == 1 else _starred(same) for same in pieces)
 
@@ -174,7 +161,7 @@ def _starred(numbers: tuple[str, ...]) -> str:
 
 
 def _slots_text(row: _Row) -> str:
-    """Their bytes per device, and any layout that is not their weight's."""
+    """Returns the bytes per device of a row's slots, and any layout unlike their weight's."""
     if not row.slots:
         return ""
     others = {slot.layout: None for slot in row.slots if row.layout not in ("", slot.layout)}
@@ -192,47 +179,36 @@ def _table(rows: list[_Row]) -> Table:
         table.add_column("Slots", justify="right")
     for row in rows:
         shape = f"{row.count} x {row.shape}" if row.count > 1 else row.shape
-        cells = [
-            row.key,
-            shape if row.layout else "",
-            row.layout,
-            row.reason,
-            format_bytes(row.per_device),
-        ]
-        cells += [_slots_text(row)] * has_slots
+        cells = [row.key, shape if row.layout else "", row.layout, row.reason]
+        cells += [format_bytes(row.per_device), *[_slots_text(row)] * has_slots]
         table.add_row(*map(plain, cells), style="" if row.per_device < row.total else "dim")
     return table
 
 
-def _totals(rows: list[_Row]) -> list[Text]:
+def _totals(rows: list[_Row], model: keras.Model) -> list[str]:
     lines = []
     for group in ("Weights", "Optimizer"):
         total = sum(row.total for row in rows if row.group == group)
         held = sum(row.per_device for row in rows if row.group == group)
         share = f" ({held / total:.0%})" if total else ""
         lines.append(f"{group}: {format_bytes(held)} per device, of {format_bytes(total)}{share}")
-    return list(map(plain, lines))
+    if idle := idle_parameters(model):
+        total = sum(math.prod(weight.shape) for weight in model.weights)
+        lines.append(f"Parameters: {total:,} in total, {total - idle:,} active for each token")
+    return lines
 
 
-def _active_parameters(model: keras.Model) -> list[Text]:
-    if not (idle := idle_parameters(model)):
-        return []
-    total = sum(math.prod(weight.shape) for weight in model.weights)
-    return [plain(f"Parameters: {total:,} in total, {total - idle:,} active for each token")]
-
-
-def _step_lines(model: keras.Model, policy: Policy | None) -> list[Text]:
+def _step_lines(model: keras.Model, policy: Policy | None) -> list[str]:
     if policy is None or not getattr(model, "compiled", False):
         return []
     remat = model.train_function and layer_record(model).remat_choice
     lines = [f"Loss: {fusion.describe(model, policy)}", *[f"Rematerialized: {remat}"] * bool(remat)]
-    return list(map(plain, lines + path_lines(paths_in(model), plain_paths_in(model))))
+    return lines + path_lines(paths_in(model), plain_paths_in(model))
 
 
-def _largest_replicated(rows: list[_Row]) -> list[Text]:
+def _largest_replicated(rows: list[_Row]) -> list[str]:
     largest = [r for r in rows if r.per_device == r.total and r.group != "Metrics" and r.shape]
     least = _SMALL_SHARE * sum(row.per_device for row in rows)
-    largest = [row for row in largest if row.total >= least]
-    largest.sort(key=lambda row: -row.total)
+    largest = sorted((row for row in largest if row.total >= least), key=lambda row: -row.total)
     lines = [f"  {row.key}  {format_bytes(row.total)}" for row in largest[:_LARGEST_SHOWN]]
-    return list(map(plain, ["Largest replicated variables:", *lines] if lines else []))
+    return ["Largest replicated variables:", *lines] if lines else []

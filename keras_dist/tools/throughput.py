@@ -41,18 +41,16 @@ def _devices_without_policy(model: keras.Model) -> Any:
             "keras_dist's distributions."
         )
     mesh = getattr(keras.distribution.distribution(), "device_mesh", None)
-    return (
-        resolve_devices(flat_devices(None)[:1])
-        if mesh is None
-        else as_mesh(mesh).abstract_mesh.devices
-    )
+    if mesh is None:
+        return resolve_devices(flat_devices(None)[:1])
+    return as_mesh(mesh).abstract_mesh.devices
 
 
 @export_in("callbacks")
 class Throughput(keras.callbacks.Callback):
     """Adds `examples_per_second` and `mfu` to the logs of each step and epoch.
 
-    MFU is the share of the devices' peak that the model's own products and convolutions reach,
+    MFU is the share of the devices' peak that the model's own matmuls and convolutions reach,
     forward and backward. Both figures are for the epoch so far, and leave out validation and the
     steps that compile. List this callback before those that should see them.
 
@@ -90,7 +88,7 @@ class Throughput(keras.callbacks.Callback):
             )
         self._peak = peak * len(devices)
         self._counted: dict[str, tuple[int, float]] = {}
-        """By a batch's shapes: its elements, and its step's FLOPs."""
+        """A batch's elements and its step's FLOPs, by the batch's shapes."""
         self._programs: set[tuple[int, str]] = set()
         self._pending: deque[tuple[_Work, bool]] = deque()
         # After a `fit` that failed, an earlier wrapper is still there.

@@ -1,4 +1,4 @@
-"""The keys to write rules against."""
+"""`get_variable_map`, which lists the keys that layout rules match."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from keras_dist.runtime.activation import patches
 
 @export
 def get_variable_map(model: keras.Model, *, include_optimizer: bool = True) -> dict[str, Any]:
-    """Every variable of a model, by the key that rules match.
+    """Returns every variable of a model, by the key that layout rules match.
 
     The keys are unique, in a stable order, and the same on both backends. For a compiled model
     the optimizer is built if need be; until it steps, it is rebuilt if the trainable weights
@@ -34,10 +34,8 @@ def get_variable_map(model: keras.Model, *, include_optimizer: bool = True) -> d
     preparation.drop_stale_slots(model)
     optimizer = getattr(model, "optimizer", None)
     if include_optimizer and optimizer is not None and not optimizer.built and is_built(model):
-        if policy is not None:
-            preparation.finalize_layouts(
-                model, policy
-            )  # Slots are made in their weights' final layouts.
+        if policy is not None:  # Slots are made in their weights' final layouts.
+            preparation.finalize_layouts(model, policy)
         with using(policy):
             optimizers.build_provisionally(optimizer, model.trainable_variables)
     if policy is not None:

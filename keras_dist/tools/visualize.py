@@ -1,4 +1,4 @@
-"""A drawing of which device holds which tile."""
+"""`visualize`, which draws which device holds which shard."""
 
 import itertools
 from collections import defaultdict
@@ -52,8 +52,7 @@ def visualize(x: Tensor) -> None:
         cells = []
         for tile in tiles:
             ranges = ", ".join(f"{start}:{stop}" for start, stop in tile)
-            cells.append(
-                plain(f"[{ranges}]\n{' '.join(holders[tile])}", f"white on {next(colours)}")
-            )
+            names = " ".join(holders[tile])
+            cells.append(plain(f"[{ranges}]\n{names}", f"white on {next(colours)}"))
         table.add_row(*cells)
     show(plain(f"{title} as {layout.axes} on {mesh}", "bold"), table)

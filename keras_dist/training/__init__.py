@@ -1,1 +1,1 @@
-"""The train, test and predict steps, the ways into them, and fitting them to the memory."""
+"""The train, test and predict steps, their entry points, and fitting them into device memory."""

@@ -1,4 +1,4 @@
-"""A model's public methods run under its own distribution, wherever they are called."""
+"""Runs `fit`, `evaluate`, `predict` and the like under the model's own distribution."""
 
 import contextlib
 import inspect
@@ -23,16 +23,6 @@ from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import tracing
-
-STEPPING_METHODS = (
-    "fit",
-    "evaluate",
-    "predict",
-    "train_on_batch",
-    "test_on_batch",
-    "predict_on_batch",
-)
-
 
 _MUST_AGREE = "epochs initial_epoch steps steps_per_epoch validation_freq max_length".split()
 
@@ -59,7 +49,7 @@ def under_own_distribution(
 def uninterrupted_build(
     original: Function, model: keras.Model, /, *args: object, **kw: object
 ) -> Nested:
-    """A half-built optimizer would make its slots a second time."""
+    """Defers Ctrl-C while slots are built, since a half-built optimizer would build them twice."""
     optimizer = getattr(model, "optimizer", None)
     makes_slots = policy_of(model) and optimizer is not None and not optimizer.built
     with signals.held() if makes_slots else contextlib.nullcontext():
@@ -67,18 +57,10 @@ def uninterrupted_build(
 
 
 def _with_global_batch(
-    method: Any,
-    model: keras.Model,
-    policy: Any,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
+    method: Any, model: keras.Model, policy: Any, args: Sequence[object], kw: Mapping[str, object]
 ) -> Any:
-    bound = inspect.signature(method).bind(model, *args, **kwargs)
-    parts = {
-        name: bound.arguments[name]
-        for name in ("x", "y", "sample_weight")
-        if name in bound.arguments
-    }
+    bound = inspect.signature(method).bind(model, *args, **kw)
+    parts = {name: x for name, x in bound.arguments.items() if name in ("x", "y", "sample_weight")}
     if policy.auto_shard_dataset:
         check_same_batch([x for x in keras.tree.flatten(parts) if not _is_on_mesh(x)])
     else:
@@ -99,10 +81,8 @@ def with_current_slots(
 
 
 def for_export(original: Function, /, *args: object, **kwargs: object) -> Nested:
-    with (
-        tracing(is_export=True),
-        using(None if active_policy() else keras.distribution.distribution()),
-    ):
+    distribution = None if active_policy() else keras.distribution.distribution()
+    with tracing(is_export=True), using(distribution):
         return original(*args, **kwargs)
 
 
@@ -138,9 +118,8 @@ def _calling(
         yield
         return
     given = inspect.signature(method).bind_partial(model, *args, **kwargs).arguments
-    callbacks = keras.tree.flatten(
-        getattr(given.get("callbacks"), "callbacks", given.get("callbacks"))
-    )
+    callbacks = given.get("callbacks")
+    callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
     is_resumable = any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks)
     for callback in callbacks:
         check_destination(callback)

@@ -1,4 +1,4 @@
-"""Optimizers: linking slots to their weights, and laying out gradients."""
+"""Optimizer patches that link slots to their weights and shard gradients."""
 
 import contextlib
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def add_slot(
 def build_factored(
     original: Function, optimizer: keras.Optimizer, var_list: Sequence[keras.Variable]
 ) -> None:
-    """Adafactor makes its row and column slots with no word of their weight."""
+    """Builds Adafactor, then links its row and column slots to their weights and shards them."""
     policy = next(filter(None, map(policy_of, var_list)), None)
     if policy is None:
         return original(optimizer, var_list)
@@ -85,11 +85,9 @@ def finalize_values(
 
 
 def _laid_out(gradient: Tensor, weight: keras.Variable) -> Any:
-    """Sparse gradients stay sparse: densifying them would change what Adam computes."""
+    """Shards a dense gradient. Sparse ones stay sparse, or Adam would compute other updates."""
     policy = policy_of(weight)
-    spec = policy.gradient_spec(weight) if policy and backend().arrays.is_tensor(gradient) else None
-    return (
-        gradient
-        if policy is None or spec is None
-        else constrain(gradient, policy.abstract_mesh, spec)
-    )
+    if not policy or not backend().arrays.is_tensor(gradient):
+        return gradient
+    spec = policy.gradient_spec(weight)
+    return gradient if spec is None else constrain(gradient, policy.abstract_mesh, spec)

@@ -1,4 +1,4 @@
-"""Layers remember their distribution, and have their inputs and outputs laid out."""
+"""Runs each layer under the distribution that it was made in, and shards inputs and outputs."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -62,7 +62,7 @@ def _is_symbolic(x: Tensor) -> bool:
 
 
 def _dry_call(original: Function, layer: keras.Layer, /, *args: object, **kwargs: object) -> Nested:
-    """Calling a model on a batch is a way to build it. In a dry run that computes nothing."""
+    """Builds a layer that a dry run calls on a batch, and returns zeros without computing."""
     leaves = keras.tree.flatten((args, kwargs))
     if any(map(_is_symbolic, leaves)) or any(map(backend().arrays.is_traced, leaves)):
         return original(layer, *args, **kwargs)
@@ -83,18 +83,11 @@ def _outermost_call(
 ) -> Nested:
     leaves = keras.tree.flatten(batch)
     is_step = not compat.in_stateless_scope() and not any(map(_is_symbolic, leaves))
-    if (
-        is_step
-        and not layer_record(model).reported
-        and not any(map(backend().arrays.is_traced, leaves))
-    ):
-        policy = preparation.prepare(model) or policy
-    if (
-        is_step
-        and spans_processes(policy.abstract_mesh)
-        and not any(map(backend().arrays.is_traced, leaves))
-    ):
-        meetings.exchange("a call of the model")
+    if is_step and not any(map(backend().arrays.is_traced, leaves)):
+        if not layer_record(model).reported:
+            policy = preparation.prepare(model) or policy
+        if spans_processes(policy.abstract_mesh):
+            meetings.exchange("a call of the model")
     with using(policy):
         outputs = original(model, lay_out_batch(batch, policy.roles), *args, **kwargs)
     if is_step:
@@ -105,7 +98,7 @@ def _outermost_call(
 def lay_out_outputs(
     original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> Nested:
-    """This runs inside the layer's name scope, and before Keras sets the outputs' masks."""
+    """Shards a layer's outputs, inside its name scope and before Keras sets their masks."""
     policy = policy_of(layer)
     if policy is None or current_trace().is_export or on_shard():
         return original(layer, *args, **kwargs)
@@ -117,7 +110,7 @@ def lay_out_outputs(
 def stateless_call(
     original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> Nested:
-    """JAX's trainer calls the model this way, which bypasses `__call__`."""
+    """Applies the distribution in `stateless_call`, by which JAX's trainer bypasses `__call__`."""
     policy = policy_of(layer)
     if policy is None or current_trace().is_export:
         return original(layer, *args, **kwargs)

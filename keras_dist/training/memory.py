@@ -1,9 +1,10 @@
-"""Choosing a train step's loss path and how much it rematerializes, so that it fits the memory."""
+"""Fits a train step into device memory, by sizing its fused loss and its checkpointing level."""
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import keras
 
@@ -25,24 +26,24 @@ from keras_dist.model.sizes import bytes_per_device
 from keras_dist.runtime.progress import progress
 from keras_dist.runtime.reporting import report
 from keras_dist.training.fused_loss import fusion
-from keras_dist.training.ladder import lowest_that_fits
 from keras_dist.training.remat.blocks import Block, repeated_blocks, selected_blocks
 from keras_dist.training.remat.transform import Remat
 
 _logger = logging.getLogger("keras_dist")
 _BYTES_PER_UNIT = 64
-"""More than any layer keeps, for each element of the batch and each unit of a weight's width."""
+"""An upper bound on a layer's activation bytes, per batch element and unit of weight width."""
 _UNMEASURED_SHARE = 0.25
+_REFINEMENTS = 3
 
 
 def limit_of(policy: Policy) -> int | None:
-    """The bytes that a step may take on a device. None on a chip whose memory is not known."""
+    """Returns the bytes that a step may use on a device, or None if its memory is unknown."""
     limits = policy.memory_limit, known_memory(policy.abstract_mesh.devices)
     return _agreed(policy, min(filter(None, limits), default=None))
 
 
 def unmeasured_loss_room(model: keras.Model, policy: Policy) -> float:
-    """What the loss may take in a step whose peak no compiler is asked for."""
+    """Returns the bytes that the loss may use in a step whose peak memory is not measured."""
     limit = limit_of(policy)
     return 0 if limit is None else _UNMEASURED_SHARE * (limit - _state_bytes(model))
 
@@ -52,13 +53,13 @@ def _state_bytes(model: keras.Model) -> int:
 
 
 def _agreed(policy: Policy, value: Json) -> Json:
-    """Processes must choose alike, though their devices may report other figures."""
+    """Returns the first process's `value`, so that all processes make the same choice."""
     is_shared = spans_processes(policy.abstract_mesh)
     return meetings.from_first("a step's memory", lambda: value) if is_shared else value
 
 
 class MemoryBudget:
-    """The blocks of one model, and the level of their ladder on which its train step stands."""
+    """Chooses the checkpointing level and the loss's memory for one model's train step."""
 
     def __init__(self, model: keras.Model, policy: Policy) -> None:
         self._model, self._policy = model, policy
@@ -70,11 +71,8 @@ class MemoryBudget:
         self._knots = list(every) if self.is_automatic else [top]
         self.level = self._knots[0]
         self._checked_elements = self._loss_changes = 0
-        self._note(
-            f"remat={policy.remat!r}"
-            if isinstance(policy.remat, str | None)
-            else "remat selects them"
-        )
+        is_named = isinstance(policy.remat, str | None)
+        self._note(f"remat={policy.remat!r}" if is_named else "remat selects them")
 
     def _find_blocks(self) -> list[Block]:
         model, asked = self._model, self._policy.remat
@@ -88,9 +86,8 @@ class MemoryBudget:
             blocks = repeated_blocks(model)
             cause = "it has no repeated blocks. Select layers with remat=lambda layer: ..."
         if not blocks and asked != "auto":
-            report(
-                f"Nothing in {model.name!r} is rematerialized: {cause}", strict=self._policy.strict
-            )
+            message = f"Nothing in {model.name!r} is rematerialized: {cause}"
+            report(message, strict=self._policy.strict)
         return blocks
 
     def transform(self) -> Remat | None:
@@ -109,9 +106,8 @@ class MemoryBudget:
         has_choices = len(self._knots) > 1 or fusion.applies(model, "train", policy)
         if not has_choices or self.limit is None:
             return False
-        longest = max(
-            size or 1 for x in keras.tree.flatten(batch) for size in (1, *getattr(x, "shape", ()))
-        )
+        shapes = (getattr(x, "shape", ()) for x in keras.tree.flatten(batch))
+        longest = max(size or 1 for shape in shapes for size in (1, *shape))
         units = sum(max(w.shape, default=0) + longest for w in model.weights)
         bound = 4 * _state_bytes(self._model) + _BYTES_PER_UNIT * elements * units
         if bound <= self.limit:
@@ -124,18 +120,18 @@ class MemoryBudget:
 
     @functools.cached_property
     def loss_room(self) -> float:
-        """What the loss may take. At first that is all but the state, and `fit` may lower it."""
+        """The bytes that the loss may use: at first all but the state, until `fit` lowers it."""
         if self._policy.plans or self.limit is None:
             return unmeasured_loss_room(self._model, self._policy)
         return self.limit - _state_bytes(self._model)
 
     @property
     def choice(self) -> tuple[int, int]:
-        """Steps that are made under equal choices are equal."""
+        """A key for the current settings. Steps made under equal keys are the same."""
         return self.level, self._loss_changes
 
     def fit(self, measure: Callable[[], int]) -> None:
-        """`measure` gives the peak of the step under the present choice."""
+        """Picks a low level that fits. `measure` returns the peak bytes of the current choice."""
         limit, peaks, numbers = self.limit or 0, dict[int, int](), itertools.count(1)
 
         def peak_at(level: int) -> int:
@@ -158,7 +154,7 @@ class MemoryBudget:
             self.loss_room, self._loss_changes = record.loss_bytes - excess, self._loss_changes + 1
             peaks.clear()
         knots = knots[needs_loop:]
-        found = lowest_that_fits(knots, peak_at, limit)
+        found = _lowest_that_fits(knots, peak_at, limit)
         self.level = min(peaks, key=peaks.__getitem__) if found is None else found
         figures = f"{format_bytes(peaks[self.level])} of {format_bytes(limit)} a device"
         if found is None:
@@ -168,7 +164,7 @@ class MemoryBudget:
             self._note(f"the step {'then needs' if self.level else 'fits, in'} {figures}")
 
     def fit_plan(self, plan: Callable[[], None]) -> None:
-        """`plan` raises `NoRoomError` if no layouts fit on the present level."""
+        """Picks a low level at which `plan` does not raise `NoRoomError`."""
         refusals: dict[int, NoRoomError] = {}
 
         @functools.cache
@@ -180,7 +176,7 @@ class MemoryBudget:
                 refusals[level] = error
             return level in refusals
 
-        found = lowest_that_fits(self._knots, fails_at, 0, is_linear=False)
+        found = _lowest_that_fits(self._knots, fails_at, 0, is_linear=False)
         self.level = min(refusals, key=lambda r: refusals[r].needed) if found is None else found
         if self.is_automatic:
             self._note("no plan fits otherwise" if self.level else "a plan fits")
@@ -194,7 +190,7 @@ class MemoryBudget:
         layer_record(self._model).remat_choice = choice
 
     def log(self) -> None:
-        # Work that the user did not ask for shows without any setting up of logging.
+        # Automatic checkpointing is a warning, so that it shows without configuring logging.
         loudness = logging.WARNING if self.level and self.is_automatic else logging.INFO
         if is_first_process() and not is_dry_run():
             choice = layer_record(self._model).remat_choice
@@ -204,9 +200,8 @@ class MemoryBudget:
         policy, is_exact = self._policy, backend().traits.knows_peak
         remedies = ["a smaller batch with gradient_accumulation_steps", "mixed_bfloat16", "LoRA"]
         if not self.level:
-            remedies.insert(
-                0, "remat='auto'" if policy.remat is None else "remat=lambda layer: ..."
-            )
+            remat = "remat='auto'" if policy.remat is None else "remat=lambda layer: ..."
+            remedies.insert(0, remat)
         if not policy.roles.weights:
             remedies.append("FullyShardedDataParallel")
         if not policy.roles.sequence:
@@ -219,8 +214,29 @@ class MemoryBudget:
             f"devices{', or a higher memory_limit' if policy.memory_limit else ''}."
         )
         if is_dry_run():
-            return  # Its report says more.
+            return  # The dry run's own report covers this.
         # A CPU's share of the host and an estimate are too rough to refuse a job by.
         if policy.memory_limit or (is_exact and platform_of(policy.abstract_mesh) != "cpu"):
             raise NoRoomError(message, needed, limit)
         report(message, strict=policy.strict)
+
+
+def _lowest_that_fits(
+    knots: Sequence[int], peak_at: Callable[[int], int], limit: int, *, is_linear: bool = True
+) -> int | None:
+    """Returns a low checkpointing level that fits `limit`, or None if none of `knots` does.
+
+    Each try costs a compile, so it scans `knots` and then refines a few times between two of them,
+    by interpolation if `is_linear`. The result was tried, but may be slightly above the lowest.
+    """
+    position = next((i for i, knot in enumerate(knots) if peak_at(knot) <= limit), None)
+    if not position:
+        return None if position is None else knots[0]
+    low, high = knots[position - 1], knots[position]
+    for _ in range(_REFINEMENTS):
+        share = (peak_at(low) - limit) / (peak_at(low) - peak_at(high)) if is_linear else 0.5
+        guess = low + math.ceil(share * (high - low))
+        if guess >= high:
+            break
+        low, high = (low, guess) if peak_at(guess) <= limit else (guess, high)
+    return high

@@ -1,4 +1,4 @@
-"""Runs a step under `AutoParallel`, and plans again for as long as the compiler finds no room."""
+"""Plans and runs a step under `AutoParallel`, replanning if the compiler runs out of memory."""
 
 from collections.abc import Callable
 

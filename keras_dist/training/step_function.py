@@ -1,7 +1,6 @@
-"""The object that Keras holds as `model.train_function` and its like. It picks a `Step` to run."""
+"""Our `model.train_function`, and its test and predict twins, which choose and run a `Step`."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -18,10 +17,10 @@ from keras_dist.model.agreement import before_first_step
 from keras_dist.model.inventory import is_built
 from keras_dist.model.policy import Policy, policy_of
 from keras_dist.model.records import layer_record
+from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.training import context_review, memory, planning
 from keras_dist.training.fused_loss import fusion
-from keras_dist.training.remat import escapes
 from keras_dist.training.step import Step
 
 
@@ -36,7 +35,7 @@ class StepFunction:
     def __call__(self, *arguments: Nested) -> Nested:
         inputs = backend().trainer.take_inputs(self.model, self.kind, arguments)
         with using(self.policy), _reviewing_new_variables(self.model, self.policy, inputs):
-            return escapes.retrying(self.model, functools.partial(self._run, inputs), self._forget)
+            return self._run_with_retries(inputs)
 
     def flops(self, batch: Nested) -> float:
         """Counts the FLOPs of a train step's matmuls and convolutions, on all devices together."""
@@ -52,6 +51,24 @@ class StepFunction:
         if fusion.applies(model, kind, policy):
             room = budget.loss_room if budget else memory.unmeasured_loss_room(model, policy)
         return Step(model, kind, policy, self._stock, budget.transform() if budget else None, room)
+
+    def _run_with_retries(self, inputs: StepInputs) -> Nested:
+        """Runs the step, and retraces it if a layer leaks a traced tensor to a global or closure.
+
+        Layers of that class then get no inner trace. JAX reports a leak before the step runs.
+        """
+        while True:
+            traced: dict[str, keras.Layer] = {}
+            try:
+                with tracing(inner_traces=traced):
+                    return self._run(inputs)
+            except Exception as error:
+                layer = traced.get(backend().autodiff.escaped_from(error) or "")
+                if layer is None or layer_record(layer).lets_tensors_escape:
+                    raise
+            for other in [layer, *compat.all_layers(self.model)]:
+                layer_record(other).lets_tensors_escape |= type(other) is type(layer)
+            self._forget()
 
     def _run(self, inputs: StepInputs) -> Nested:
         model, kind, policy = self.model, self.kind, self.policy
@@ -72,7 +89,7 @@ class StepFunction:
             if self._budget and not policy.plans:
                 self._fit_memory(self._budget, inputs, batch)
             step = self.step = self.step or self._make_step()
-            step.runner  # noqa: B018  Only one thread may make it.
+            step.runner  # noqa: B018  Creates the cached runner while the lock is held.
             self._follow_other_threads(inputs)
         return step(inputs)
 
@@ -133,7 +150,7 @@ def make_step_function(
 def _reviewing_new_variables(
     model: keras.Model, policy: Policy, inputs: StepInputs
 ) -> Iterator[None]:
-    """A trainer may leave it to the first step to build the model and its optimizer."""
+    """Checks the layouts of variables that are built only in the model's first step."""
     record = layer_record(model)
     optimizer = getattr(model, "optimizer", None)
     lacked_slots, was_reported = optimizer is not None and not optimizer.built, record.reported
@@ -172,6 +189,6 @@ def _build_slots(model: keras.Model, kind: StepKind, batch: Nested) -> None:
     if all(optimizer.built for optimizer in optimizers.optimizers_of(model).values()):
         return
     if type(model).train_step is not keras.Model.train_step:
-        backend().tracer.trace_step(model, "train", batch)  # Only it knows who trains what.
+        backend().tracer.trace_step(model, "train", batch)  # Tracing builds its optimizers.
     elif is_built(model) and not model.optimizer.built:
         optimizers.build_provisionally(model.optimizer, model.trainable_variables)

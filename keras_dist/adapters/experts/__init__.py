@@ -1,1 +1,1 @@
-"""Layers of experts: ours, and those of KerasHub."""
+"""Our mixture-of-experts layer, and adapters for KerasHub's."""

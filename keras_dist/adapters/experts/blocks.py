@@ -1,4 +1,7 @@
-"""Runs one of KerasHub's blocks of experts: its own code routes, and we compute the chosen ones."""
+"""Runs KerasHub's mixture-of-experts blocks sparsely.
+
+A block's own code routes the tokens. We replace its "bank", the sublayer that runs all experts.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +25,7 @@ _DENSE = "every expert on every token"
 
 @dataclass
 class _AllExperts:
-    """Stands for a bank's result. The block multiplies it by the routing, and sums over experts."""
+    """A lazy bank output, computed sparsely once the block multiplies it by the routing."""
 
     mixed: Callable[[Tensor], Tensor]
 
@@ -44,9 +47,8 @@ def call_block(
     if entry is None and _looks_like_a_bank(layer):
         plain_paths.note(layer, _DENSE, "its class is not one that keras-dist knows")
     is_real = entry and any(map(backend().arrays.is_tensor, keras.tree.flatten((args, kwargs))))
+    is_real = is_real and not compat.in_symbolic_scope()
     if not (policy and entry and is_real) or policy is not active_policy():
-        return original(layer, *args, **kwargs)
-    if compat.in_symbolic_scope():
         return original(layer, *args, **kwargs)
     cause = trial.obstacle(layer)
     plain_paths.note(layer, _DENSE, cause)
@@ -77,7 +79,7 @@ def is_running_bank(layer: keras.Layer) -> bool:
 
 
 def call_bank(original: Function, bank: keras.Layer, /, *args: Tensor, **kwargs: object) -> Nested:
-    """Some banks take the routing as a second argument, and return the weighted sum."""
+    """Replaces a bank's call. It returns the weighted sum if given the routing, else a proxy."""
     block, entry = current_trace().experts
     variables = [getattr(bank, name) for name in entry.weights]
     x, top_k = ops.cast(args[0], bank.compute_dtype), attrgetter(entry.top_k)(block)

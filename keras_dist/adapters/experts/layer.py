@@ -15,7 +15,7 @@ from keras_dist.ops.experts.formulas import Gated, Plain
 @export_in("layers")
 @keras.saving.register_keras_serializable("keras_dist")
 class MixtureOfExperts(keras.layers.Layer):
-    """A feed-forward layer in which each token meets only the `top_k` experts that it chooses.
+    """A feed-forward layer that routes each token to `top_k` of its experts.
 
     The router's softmax is scaled to sum to 1 over the chosen experts. With `top_k=1` it is left
     as it is, or the router would get no gradient. No token is dropped. The output has the input's
@@ -23,13 +23,13 @@ class MixtureOfExperts(keras.layers.Layer):
 
     Args:
         num_experts: How many experts there are.
-        top_k: How many of them each token meets.
+        top_k: How many experts each token is routed to.
         intermediate_dim: An expert's inner width.
-        activation: Its activation.
+        activation: An expert's activation.
         gated: Whether the activation multiplies a second projection, as in SwiGLU.
         balance_loss: The factor of a loss, added in training, that is 1 under even routing and
             grows as the load tilts. Masked tokens do not count.
-        kwargs: Those of any layer, such as `name` and `dtype`.
+        kwargs: Base layer arguments, such as `name` and `dtype`.
 
     ```python
     layer = keras_dist.layers.MixtureOfExperts(8, 2, 64, balance_loss=0.01)
@@ -61,12 +61,10 @@ class MixtureOfExperts(keras.layers.Layer):
         self.balance_loss: float = float(balance_loss)
         self.supports_masking = True
         # In half precision, rounding would decide between experts that are nearly tied.
+        dtype = keras.backend.result_type(self.variable_dtype, "float32")
         self.router: keras.Layer = keras.layers.Dense(
-            self.num_experts, use_bias=False, dtype=self._router_dtype(), name="router"
+            self.num_experts, use_bias=False, dtype=dtype, name="router"
         )
-
-    def _router_dtype(self) -> str:
-        return keras.backend.result_type(self.variable_dtype, "float32")
 
     def build(self, input_shape: Shape) -> None:
         if len(input_shape) < 2 or input_shape[-1] is None:
@@ -79,7 +77,7 @@ class MixtureOfExperts(keras.layers.Layer):
         self.router.build(input_shape)
 
         def kernel(name: str, *shape: int | None) -> keras.Variable:
-            # Glorot's for each expert. Keras counts the first dimension among both fans.
+            # Glorot uniform per expert. The scale undoes Keras's counting of experts in both fans.
             initializer = keras.initializers.VarianceScaling(self.num_experts, "fan_avg", "uniform")
             return self.add_weight((self.num_experts, *shape), initializer, name=name)
 
@@ -102,7 +100,7 @@ class MixtureOfExperts(keras.layers.Layer):
         return mix_variables(formula, inputs, routing, self.top_k, kernels)
 
     def _imbalance(self, shares: Tensor, is_chosen: Tensor, mask: Tensor) -> Tensor:
-        """The Switch Transformer's loss, over the whole batch."""
+        """Returns the Switch Transformer's load-balancing loss over the whole batch."""
         counts, tokens = ops.ones_like(shares[..., :1]), list(range(len(shares.shape) - 1))
         if mask is not None:
             missing = len(shares.shape) - len(mask.shape)

@@ -1,4 +1,4 @@
-"""Measuring how evenly the experts are loaded."""
+"""A metric for how evenly tokens are routed to experts."""
 
 import keras
 from keras import ops
@@ -13,14 +13,14 @@ from keras_dist.runtime.trace import current_trace, tracing
 @export_in("metrics")
 @keras.saving.register_keras_serializable("keras_dist")
 class ExpertLoad(keras.metrics.Mean):
-    """The tokens of the busiest expert over those of the mean one, in the most uneven layer.
+    """The ratio of the busiest expert's token count to the mean, in the most uneven layer.
 
     It is 1 under even routing, and `num_experts / top_k` if all tokens choose alike. Each batch
     counts once, padding included. It needs one of keras-dist's distributions.
 
     Args:
         name: Its key in the logs.
-        dtype: That of its result.
+        dtype: The dtype of its result.
 
     ```python
     metrics = [keras_dist.metrics.ExpertLoad()]

@@ -1,4 +1,4 @@
-"""Gives `ops.experts` a layer's variables, with the layouts that its distribution has chosen."""
+"""Calls `ops.experts` on a layer's variables, in the layouts that its distribution chose."""
 
 import math
 from collections.abc import Sequence
@@ -30,10 +30,8 @@ def mix_variables(
         backend().origins.require_sizes(True)
     if not is_known or not math.prod(x.shape):
         return mix(formula, x, routing, top_k, weights)
-    mesh, sizes = (
-        policy.abstract_mesh,
-        (math.prod(x.shape), sum(math.prod(w.shape) for w in weights)),
-    )
+    mesh = policy.abstract_mesh
+    sizes = math.prod(x.shape), sum(math.prod(w.shape) for w in weights)
     stored = [mesh.fit(v.shape, stored_spec(v, policy) or replicated(v.ndim)) for v in variables]
     axes = policy.expert_axes(routing.shape[-1], stored[0][0], *sizes)
     split = Split(policy.roles, axes, stored, trusts_on(mesh, policy.strict), not policy.plans)

@@ -17,7 +17,7 @@ from keras_dist.backends import backend
 from keras_dist.core.types import Nested
 from keras_dist.runtime.trace import tracing
 
-# So few tokens take the path that compiles soonest. Their sizes vary, so that a clamp would show.
+# Few tokens take the path that compiles fastest. Their magnitudes vary, to expose any clamping.
 _EXPERTS, _WIDTH, _TOKEN_SCALES = 64, 8, (0.1, 0.5, 1, 3, 10, 50)
 
 
@@ -28,9 +28,8 @@ def obstacle(block: keras.Layer) -> str | None:
     if (bank_class := registry.bank_class_of(bank)) is None:
         return f"its `{entry.bank}` is not the layer that keras-dist knows"
     parts: list[tuple[Any, type]] = [(block, kind), (bank, bank_class)]
-    parts += (
-        [(router, next(x for x in type(router).__mro__ if "call" in vars(x)))] if router else []
-    )
+    if router:
+        parts.append((router, next(x for x in type(router).__mro__ if "call" in vars(x))))
     for part, base in parts:
         if cause := overrides.obstacle(part, base, "call"):
             return f"in {part.name!r}, {cause}"
@@ -45,16 +44,14 @@ def obstacle(block: keras.Layer) -> str | None:
 
 
 def _settings(layer: Any, kind: type) -> tuple[tuple[str, object], ...]:
-    """Returns the options that `call` reads, which the tiny block takes over. Sizes are ints."""
-    own = {name: vars(layer).get(name) for name in sorted(overrides.relied_on(kind, "call"))}
-    return tuple(
-        (n, x) for n, x in own.items() if isinstance(x, bool | float | str) and n[0] != "_"
-    )
+    """Returns the options that `call` reads, for the tiny block, except ints, which are sizes."""
+    names = (name for name in sorted(overrides.relied_on(kind, "call")) if name[0] != "_")
+    return tuple((n, x) for n in names if isinstance(x := vars(layer).get(n), bool | float | str))
 
 
 @functools.cache
 def _verdict(kind: type, settings: Nested, bank_settings: Nested, code: object) -> str | None:
-    """`code` only keys the cache. A new thread has none of the scopes or traces that are open."""
+    """Runs the trial in a new thread, outside all open scopes. `code` only keys the cache."""
     with compat.names_and_seeds_restored(), ThreadPoolExecutor(1) as thread:
         try:
             dense, sparse = thread.submit(_run_both, kind, settings, bank_settings).result()
@@ -78,6 +75,5 @@ def _run_both(kind: Any, settings: Nested, bank_settings: Nested) -> list[np.nda
         with keras.StatelessScope(values, initialize_variables=False), tracing(experts=experts):
             return keras.tree.flatten(block(keras.ops.array(x, "float32")))[0]
 
-    return list(
-        map(np.asarray, backend().autodiff.evaluate(lambda: [run(None), run((block, entry))]))
-    )
+    results = backend().autodiff.evaluate(lambda: [run(None), run((block, entry))])
+    return list(map(np.asarray, results))

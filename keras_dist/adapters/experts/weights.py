@@ -1,7 +1,6 @@
-"""Which of a model's weights are experts', and how many of them a token meets."""
+"""Identifies a model's expert weights, and counts the parameters that a token does not use."""
 
 import math
-from collections.abc import Iterator
 from operator import attrgetter
 
 import keras
@@ -14,7 +13,7 @@ from keras_dist.model.policy import VariableInfo
 
 
 def expert_count(info: VariableInfo) -> int | None:
-    """The first dimension, of a weight that has an entry there for each expert."""
+    """Returns the number of experts if the weight stacks them in dimension 0, and else None."""
     layer = info.layer
     if not isinstance(layer, MixtureOfExperts) and not registry.bank_class_of(layer):
         return None
@@ -23,17 +22,15 @@ def expert_count(info: VariableInfo) -> int | None:
 
 
 def idle_parameters(model: keras.Layer) -> int:
-    """Those of the experts that one token does not choose."""
-    return sum(
-        math.prod(variable.shape[1:]) * (variable.shape[0] - top_k)
-        for bank, top_k in _banks(model)
-        for variable in compat.own_variables(bank)
-    )
-
-
-def _banks(model: keras.Layer) -> Iterator[tuple[keras.Layer, int]]:
+    """Returns the number of parameters in the experts that one token is not routed to."""
+    total = 0
     for layer in compat.all_layers(model):
         if isinstance(layer, MixtureOfExperts):
-            yield layer, layer.top_k
+            bank, top_k = layer, layer.top_k
         elif (entry := blocks.entry_of(layer)) and not trial.obstacle(layer):
-            yield getattr(layer, entry.bank), attrgetter(entry.top_k)(layer)
+            bank, top_k = getattr(layer, entry.bank), attrgetter(entry.top_k)(layer)
+        else:
+            continue
+        shapes = (variable.shape for variable in compat.own_variables(bank))
+        total += sum(math.prod(shape[1:]) * (shape[0] - top_k) for shape in shapes)
+    return total

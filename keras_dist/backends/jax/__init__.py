@@ -1,13 +1,12 @@
-"""Sharding with `jax.sharding.NamedSharding`."""
+"""The JAX backend, which shards with `jax.sharding.NamedSharding`."""
 
-from keras_dist.backends.jax import arrays, autodiff, devices, origins, tracer, trainer
+from keras_dist.backends.jax import arrays, autodiff, devices, manual, origins, tracer, trainer
 from keras_dist.backends.jax.kernels import catalog
-from keras_dist.backends.jax.manual import JaxManual
 from keras_dist.backends.jax.patches import PATCHES
 from keras_dist.backends.jax.processes import PROCESSES
 from keras_dist.backends.protocol import Backend, Traits
 
-_TRAITS = Traits(
+TRAITS = Traits(
     reads_tf_data=False,
     makes_slots_in_step=False,
     traces_each_shape=True,
@@ -24,15 +23,5 @@ _TRAITS = Traits(
     ),
 )
 BACKEND = Backend(
-    devices,
-    arrays,
-    JaxManual(),
-    PROCESSES,
-    trainer,
-    autodiff,
-    _TRAITS,
-    PATCHES,
-    tracer,
-    origins,
-    catalog,
+    devices, arrays, manual, PROCESSES, trainer, autodiff, TRAITS, PATCHES, tracer, origins, catalog
 )

@@ -106,7 +106,7 @@ def described(shape: Shape, dtype: np.dtype, like: Tensor) -> jax.ShapeDtypeStru
 
 
 def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
-    if not is_stand_in(variable):  # Only it changes its class, so real variables pay nothing.
+    if not is_stand_in(variable):  # Only stand-ins change class, so real variables pay nothing.
         variable.__class__ = compat.without_storage(variable.__class__, _description)
     dtype = jax.dtypes.canonicalize_dtype(variable.dtype)
     shape = placement.mesh.padded_shape(variable.shape, placement.spec)
@@ -145,7 +145,7 @@ def is_staged(tracer: Any) -> bool:
 
 
 as_stored = Scoped(False)
-"""Meanwhile a variable's value is its storage: padded, or a stand-in's `ShapeDtypeStruct`."""
+"""While True, a variable's value is its raw storage: padded, or a `ShapeDtypeStruct`."""
 
 
 def _description(variable: keras.Variable) -> Tensor | None:

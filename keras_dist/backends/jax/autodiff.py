@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist.backends.jax import op_rules
-from keras_dist.backends.jax.flops import REPEATED, Jaxpr, expecting, inner_jaxprs
+from keras_dist.backends.jax.flops import REPEATED, expecting, inner_jaxprs
 from keras_dist.backends.jax.jaxprs import Fingerprints, with_arguments
 from keras_dist.backends.jax.origins import with_recipes
 from keras_dist.backends.step_protocol import Keep
@@ -19,14 +19,13 @@ from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
 
 BLOCK = "rematerialized_block"
-"""The name of the jitted function that holds one."""
+"""The name of the jitted function that wraps a checkpointed block."""
 _KEPT = "kept like a product"
 
 _policies = jax.checkpoint_policies
 _POLICIES: dict[Keep, Function | None] = {
     "products": _policies.save_from_both_policies(
-        _policies.dots_with_no_batch_dims_saveable,
-        _policies.save_only_these_names(_KEPT),
+        _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(_KEPT)
     ),
     "inputs": None,
 }
@@ -68,23 +67,16 @@ def keep(x: Tensor) -> Tensor:
 
 
 def is_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
-    def holds(jaxpr: Jaxpr) -> bool:
-        return all(
-            all(map(holds, inner_jaxprs(equation)))
-            if equation.primitive.name in ("jit", "custom_jvp_call")
-            else equation.primitive.name in op_rules.ELEMENTWISE or _spreads_scalar(equation)
-            for equation in jaxpr.eqns
-        )
-
     closed = jax.make_jaxpr(lambda x: function(x))(jax.ShapeDtypeStruct(like.shape, like.dtype))
-    return not closed.consts and holds(closed.jaxpr)
+    return not closed.consts and all(map(_is_elementwise_op, closed.jaxpr.eqns))
 
 
-def _spreads_scalar(equation: core.JaxprEqn) -> bool:
-    return (
-        equation.primitive.name == "broadcast_in_dim"
-        and not equation.params["broadcast_dimensions"]
-    )
+def _is_elementwise_op(equation: core.JaxprEqn) -> bool:
+    name = equation.primitive.name
+    if name in ("jit", "custom_jvp_call"):
+        return all(_is_elementwise_op(x) for body in inner_jaxprs(equation) for x in body.eqns)
+    spreads_scalar = name == "broadcast_in_dim" and not equation.params["broadcast_dimensions"]
+    return spreads_scalar or name in op_rules.ELEMENTWISE
 
 
 def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -106,7 +98,7 @@ def escaped_from(error: Exception) -> str | None:
 
 
 class SharedBlocks:
-    """Every block's own code is traced. Those that agree are differentiated and lowered once."""
+    """Checkpoints blocks. Identical ones are each traced, but differentiated and lowered once."""
 
     def __init__(self) -> None:
         self._fingerprints = Fingerprints()
@@ -119,7 +111,7 @@ class SharedBlocks:
         keep: Keep,
         refuse: Callable[[str], None],
     ) -> list[Tensor]:
-        # Whatever it reads, be it an argument, a mask or a weight, becomes one of the constants.
+        # All that the block reads (arguments, masks and weights) becomes `closed.consts`.
         closed = jax.make_jaxpr(with_arguments(function, tensors))()
         jaxpr = closed.jaxpr
         key = self._fingerprints.of(jaxpr), keep

@@ -1,4 +1,4 @@
-"""Asking XLA about a step that is not run, and telling it how to compile one."""
+"""Compiling a step without running it, and choosing XLA's options."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ _NO_DURATIONS = (
 
 class JaxLoweredStep:
     def __init__(self, traced: jax.stages.Traced, steps: int, device: Device) -> None:
-        """`steps` is how many the traced function runs."""
+        """`steps` is the number of steps that the traced function runs."""
         # Lowering would take a tracer that has escaped from a block for one more argument.
         jax_core.check_eval_args(getattr(traced, "_consts", ()))
         self._traced, self._steps, self._device = traced, steps, device
@@ -58,7 +58,7 @@ class JaxLoweredStep:
         self.notes += [stand_ins.NOTE] * bool(calls)
         with tempfile.TemporaryDirectory() as folder, stand_ins.in_place_of(calls):
             options = timeline.dump_options(folder) | (stand_ins.OPTIONS if calls else {})
-            # A program that JAX finds in its cache leaves no timeline, so this one is made new.
+            # A hit in JAX's compilation cache would dump no timeline, so make the module unique.
             module.operation.attributes[_UNIQUE] = ir.StringAttr.get(folder, module.context)
             try:
                 executable = self.lowered.compile(options)
@@ -81,9 +81,10 @@ class JaxLoweredStep:
             for each in program.collectives(mesh, slices)
         ]
         # The compiler counts a loop's body once. Each byte is at least written and read.
-        flops = max(costs.get("flops", 0), program.product_flops() / steps)
+        matmul_flops = program.product_flops() / steps
         accessed = costs.get("bytes accessed", 2 * peak)
         if not gpus.is_nvidia(self._device):
+            flops = max(costs.get("flops", 0), matmul_flops)
             return CompiledStep(executable, peak, flops, accessed, collectives)
 
         def link_seconds(collective: hlo.Instruction) -> float:
@@ -99,15 +100,13 @@ class JaxLoweredStep:
             self.notes.append(f"XLA itself rematerializes {repeated} ops, to save memory.")
         timing = timeline.Replay(program, spans, chip, link_seconds).timing()
         timing = Timing(*(seconds / steps for seconds in timing))
-        return CompiledStep(
-            executable, peak, program.product_flops() / steps, accessed, collectives, timing
-        )
+        return CompiledStep(executable, peak, matmul_flops, accessed, collectives, timing)
 
 
 def step_options(
     model: keras.Model, kind: StepKind, roles: AxisRoles, memory_limit: int | None
 ) -> Json:
-    """The compiler's options for a step of any kind, `generate` included."""
+    """Returns the compiler options for a step of any kind, including `generate`."""
     device = own_device(roles.mesh)
     if device.platform == "tpu":
         return tpus.compiler_options(len(model.weights), memory_limit)
@@ -115,12 +114,10 @@ def step_options(
         return None
     policies = (layer.dtype_policy for layer in compat.all_layers(model))
     has_float8 = any(policy.quantization_mode == "float8" for policy in policies)
-    variables = [v for group in state_variables(model, kind) for v in group]
-    stored = map(compat.stored_value, variables)
+    stored = (compat.stored_value(v) for group in state_variables(model, kind) for v in group)
     held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in stored)
-    return gpus.compiler_options(
-        device, roles.mesh.count(roles.tokens), has_float8, held, memory_limit
-    )
+    shards = roles.mesh.count(roles.tokens)
+    return gpus.compiler_options(device, shards, has_float8, held, memory_limit)
 
 
 def jit(original: Function, /, *args: object, **kwargs: object) -> object:
@@ -129,7 +126,7 @@ def jit(original: Function, /, *args: object, **kwargs: object) -> object:
 
 
 def memory_shortage(error: BaseException) -> NoRoomError | None:
-    """The figures in the TPU compiler's refusal of a program that is too large."""
+    """Parses the TPU compiler's out-of-memory error. Returns None for any other."""
     size = r"(\d+(?:\.\d+)?)([BKMGT])"
     wordings = (
         rf"\({size}\) exceeds available HBM \({size}\)",

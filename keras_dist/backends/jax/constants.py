@@ -1,4 +1,4 @@
-"""Evaluating a traced tensor at once, with given values in place of what the batch decides."""
+"""Evaluating a tensor during tracing, with given values in place of the batch's."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,14 +11,14 @@ from keras_dist.backends.origins import Concatenated, Elementwise, Origin, Resha
 from keras_dist.core.types import Tensor
 
 _MOST_STEPS = 200
-"""A mask is a few dozen ops from the batch. Whatever is farther has been through the model."""
+"""How many ops to follow back. A mask is a few dozen from the batch."""
 
 
 class Replay:
-    """Follows tensors back through their elementwise ops and views.
+    """Recomputes traced tensors from their sources, through elementwise ops and views.
 
-    A *source* is where that ends without a constant. An integer or boolean tensor that depends on
-    data is a source itself, since it is a mask or the ids that one is made of.
+    A source is a non-constant tensor that cannot be followed further. A data-dependent integer or
+    boolean tensor is always one, since it is a mask or the ids behind a mask.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Replay:
                 behind = {id(y): y for part in parts for y in self.sources(part, depth + 1)}
                 if not behind or jnp.issubdtype(x.dtype, jnp.floating):
                     found = list(behind.values())
-            self._known[id(x)] = x, origin, found  # Holding it keeps its id.
+            self._known[id(x)] = x, origin, found  # Holding `x` keeps its id from being reused.
         return self._known[id(x)][2]
 
     def value(self, x: Tensor, of_source: Callable[[Tensor], np.ndarray]) -> np.ndarray:
@@ -55,7 +55,7 @@ class Replay:
 
 
 def _constant(x: Tensor) -> Tensor:
-    """The value of a tensor that is neither traced nor a part of a batch, and otherwise None."""
+    """Returns the value of a tensor that is neither traced nor on a mesh, or else None."""
     equation = getattr(x, "parent", None)
     if equation is not None and equation.primitive.name == "iota" and x.ndim == 1:
         return np.arange(x.size)
@@ -85,7 +85,6 @@ def _applied(origin: Origin, parts: list[np.ndarray], shape: tuple[int, ...]) ->
     cuts = zip(starts, origin.dims, strict=True)
     x = x[tuple(int(at) if dim is None else slice(at, at + shape[dim]) for at, dim in cuts)]
     dims = [dim for dim in origin.dims if dim is not None]
-    x = np.expand_dims(
-        np.transpose(x, np.argsort(dims)), [d for d in range(len(shape)) if d not in dims]
-    )
+    added = [dim for dim in range(len(shape)) if dim not in dims]
+    x = np.expand_dims(np.transpose(x, np.argsort(dims)), added)
     return np.broadcast_to(x, shape)

@@ -1,9 +1,9 @@
-"""Keeping XLA's CPU compiler from making a product's operands long before they are used.
+"""Keeping XLA's CPU compiler from computing a matmul's operands long before they are used.
 
 The TPU and GPU compilers schedule within the device's memory. The CPU compiler runs everything as
-early as it can: it gathers all weights at the start of a step, and for a batch of uneven shards it
-makes a masked copy of every activation. It drops optimization barriers too, so here such an
-operand is made to depend on the other one.
+early as it can: it all-gathers every weight at the start of a step, and for an unevenly sharded
+batch it makes a masked copy of every activation. It drops optimization barriers too, so here such
+an operand is made to depend on the other one.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,18 +14,18 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from keras_dist.backends.jax.flops import Equation
-from keras_dist.backends.jax.jaxprs import evaluate, simplified, variables_of
+from keras_dist.backends.jax.jaxprs import evaluate, simplified, value_of, variables_of
 from keras_dist.core.types import Function, Nested, Tensor
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-# That pass merges all gradients into one reduction, for which it holds them whole.
+# This pass merges all gradients into one all-reduce, which keeps them all unsharded at once.
 CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
 SMALL_WEIGHT = 128 * 128
-"""Elements. Holding back so few saves little memory, and slows the compiler down."""
+"""Weights up to this size are not delayed: it would save little and slow compilation."""
 
 
 class BatchSplit(NamedTuple):
-    """Where the batch's axes cut a tensor."""
+    """The dimension of a tensor that the batch axes shard, and into how many shards."""
 
     dim: int
     shards: int
@@ -33,16 +33,13 @@ class BatchSplit(NamedTuple):
 
 Delay = Callable[[Any, BatchSplit], Any]
 _Recipe = Callable[[Delay], Any]
-"""Computes a value again from weights, each passed through the given function first."""
+"""Recomputes a value from weights, passing each through the given `Delay` first."""
 
 
 def just_in_time(
-    step: Function,
-    splits: Sequence[BatchSplit | None],
-    batch_shards: int,
-    has_rules: bool,
+    step: Function, splits: Sequence[BatchSplit | None], batch_shards: int, has_rules: bool
 ) -> Function:
-    """`splits` describes the first leaves of the step's state, which are the weights."""
+    """Delays each weight's all-gather until its use. `splits` describes the state's weights."""
 
     def run(state: Nested, data: Nested) -> Tensor:
         rows = [x.shape[0] for x in jax.tree.leaves(data) if jnp.ndim(x)]
@@ -75,9 +72,8 @@ def _evaluate(
         if not meets_weight and not (len(others) == 2 and _sums_over_rows(equation, uneven)):
             pending.append(equation)
             if operands and not others and not equation.effects and len(equation.outvars) == 1:
-                recipes[equation.outvars[0]] = _derived(
-                    jaxpr, equation, [recipes[x] for x in operands]
-                )
+                sources = [recipes[var] for var in operands]
+                recipes[equation.outvars[0]] = _derived(jaxpr, equation, sources)
             continue
         evaluate(jaxpr, pending, values)
         pending, own = [], {var: values[var] for var in operands}
@@ -90,7 +86,7 @@ def _evaluate(
         evaluate(jaxpr, [equation], own)
         values[equation.outvars[0]] = own[equation.outvars[0]]
     evaluate(jaxpr, pending, values)
-    return [values[var] if isinstance(var, core.Var) else var.val for var in jaxpr.outvars]
+    return [value_of(var, values) for var in jaxpr.outvars]
 
 
 def _sums_over_rows(equation: Equation, rows: set[int]) -> bool:
@@ -123,7 +119,7 @@ def _after(activation: Tensor, has_rules: bool) -> Delay:
         # One number from each device's own rows, so that waiting for it moves little data.
         probes = activation[(slice(None), *[0] * (activation.ndim - 1))]
         if has_rules:
-            # They may put the batch's axes on a product's features, which XLA then fails to slice.
+            # Rules may shard a matmul's features over the batch axes. XLA fails to slice that.
             probes = activation.sum(tuple(range(1, activation.ndim)))
         probes = jnp.pad(probes, (0, -len(probes) % split.shards))
         probes = probes.reshape(split.shards, -1)[:, 0].real.astype(jnp.float32)

@@ -14,12 +14,13 @@ from jax.sharding import NamedSharding
 from keras_dist import compat
 from keras_dist.backends.jax import padding
 from keras_dist.backends.jax.flops import Jaxpr
+from keras_dist.backends.jax.jaxprs import value_of
 from keras_dist.backends.jax.shardings import from_host, sharding
 from keras_dist.core.mesh import Placement
 from keras_dist.core.types import Size, Tensor
 
 _HLO_ARRAY = re.compile(r"\b(?:pred|[a-z]+\d\w*)\[(\d[\d,]*)\]")
-# Keys and bounds are this small, and are no sign that a tiny variable is not sharded.
+# Smaller arrays, such as random keys, never count as a full copy of a variable.
 _SCALAR_LIKE = 16
 
 
@@ -50,7 +51,7 @@ def create_sharded(make: Callable[[], Tensor], target: Placement) -> jax.Array:
 
 
 def _trace(make: Callable[[], Tensor]) -> tuple[Any, list[Any]] | None:
-    # It catches the updates of seed generators, which would otherwise keep a tracer.
+    # Records the updates of seed generators, which would otherwise keep a tracer.
     scope = compat.RecordingScope()
 
     def value_and_states() -> list[Tensor]:
@@ -60,12 +61,12 @@ def _trace(make: Callable[[], Tensor]) -> tuple[Any, list[Any]] | None:
     try:
         return jax.make_jaxpr(value_and_states)(), list(scope.updated.values())
     except Exception:  # noqa: BLE001
-        # It needs concrete values. If it is simply broken, it raises again on the host.
+        # The initializer needs concrete values. A broken one raises again on the host.
         return None
 
 
 def _run_sharded(jaxpr: Jaxpr, constants: list[np.ndarray], target: Placement) -> list[Tensor]:
-    """Runs one equation at a time, as eager JAX does. Fusing them would round differently."""
+    """Runs the jaxpr sharded and op by op, since fusion would round differently from eager JAX."""
     shape = jaxpr.outvars[0].aval.shape
     if any(_is_full_size(constant.size, shape) for constant in constants):
         raise _NotShardableError
@@ -76,12 +77,8 @@ def _run_sharded(jaxpr: Jaxpr, constants: list[np.ndarray], target: Placement) -
         for var in equation.invars
         if not isinstance(var, core.Literal) and var not in jaxpr.outvars
     }
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else values[var]
-
     for index, equation in enumerate(jaxpr.eqns):
-        operands = [read(var) for var in equation.invars]
+        operands = [value_of(var, values) for var in equation.invars]
         step = _compile(
             equation.primitive,
             tuple(equation.params.items()),
@@ -92,7 +89,7 @@ def _run_sharded(jaxpr: Jaxpr, constants: list[np.ndarray], target: Placement) -
         )
         values.update(zip(equation.outvars, step(*operands), strict=True))
         values = {var: value for var, value in values.items() if last_use.get(var) != index}
-    return [read(var) for var in jaxpr.outvars]
+    return [value_of(var, values) for var in jaxpr.outvars]
 
 
 @functools.lru_cache(maxsize=512)

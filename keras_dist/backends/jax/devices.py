@@ -20,7 +20,7 @@ compile_only_tpus = tpus.compile_only_devices
 @functools.cache
 def _devices_by_name(platform: str | None) -> dict[str, Any]:
     try:
-        return {f"{device.platform}:{device.id}": device for device in jax.devices(platform)}
+        return {name_of(device): device for device in jax.devices(platform)}
     except RuntimeError:
         if platform is None:
             raise
@@ -62,7 +62,7 @@ def memory_in_use(device: Device) -> tuple[int, int] | None:
 
 def slice_of(device: Device) -> int | None:
     if device.platform == "gpu" and not shardings.can_run(device):
-        return device.process_index  # Each stands for a node, and all claim the first slice.
+        return device.process_index  # One process per node. `slice_index` is always 0 here.
     # XLA gives GPUs of one node, or of one NVLink domain, the same index.
     return None if device.platform == "cpu" else getattr(device, "slice_index", None)
 
@@ -81,7 +81,7 @@ def arrange(ici: Shape, dcn: Shape, slices: list[list[Device]]) -> np.ndarray:
 
 
 def _as_path(group: np.ndarray) -> np.ndarray:
-    """JAX picks adjacent chips for the last axis, but may list a block of them row by row."""
+    """Orders a block of TPU chips, which JAX may list row by row, so that each adjoins the next."""
     coords = np.array([device.coords for device in group])
     if (np.abs(np.diff(coords, axis=0)).sum(axis=1) <= 1).all():
         return group

@@ -1,4 +1,4 @@
-"""The FLOPs that a model needs: its products and convolutions, without what is recomputed."""
+"""Counting model FLOPs: matmuls and convolutions, without recomputation."""
 
 import math
 import re
@@ -15,10 +15,10 @@ from keras_dist.core.types import Tensor
 
 Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
-"""JAX's own types hide that the values of ordinary ops have shapes."""
+"""Untyped, since JAX's annotations hide that ordinary ops' values have shapes."""
 
 REPEATED = "computed_again"
-"""A named scope, for what a backward pass of our own repeats."""
+"""The named scope for ops that our own backward passes recompute."""
 _NOTED = "model FLOPs: "
 KERNEL_SCOPE = re.compile(r"kernel_of_(\d+)_flops")
 TRIPS_SCOPE = re.compile(r"expecting_(\d+)_trips\)*/while$")
@@ -27,20 +27,20 @@ FIRST_BRANCH = "expecting_the_first_branch"
 
 
 def noting_flops(x: Tensor, flops: float) -> Tensor:
-    """`x`, with a note of the model's FLOPs in a kernel that makes or reads it."""
+    """Returns `x`, tagged with the model FLOPs of a kernel that makes or reads it."""
     return checkpoint_name(x, f"{_NOTED}{flops}")
 
 
 def priced(flops: float, name: str = "") -> AbstractContextManager[object]:
-    """Kernels that are traced meanwhile do that much work together, which XLA cannot know.
+    """Returns a scope that records its kernels' total FLOPs, which XLA cannot know.
 
-    `name` tells apart unlike calls that have one price.
+    `name` tells apart different calls with equal FLOPs.
     """
     return jax.named_scope(f"{name}kernel_of_{round(flops)}_flops")
 
 
 def expecting(trips: int) -> AbstractContextManager[object]:
-    """For a loop whose length depends on data: how long it is for an ordinary batch."""
+    """Returns a scope that records a data-dependent loop's typical trip count."""
     return jax.named_scope(f"expecting_{trips}_trips")
 
 
@@ -52,12 +52,12 @@ def inner_jaxprs(equation: Equation) -> Iterator[Any]:
 
 
 def manual_specs(equation: Equation) -> list[Any]:
-    """The `PartitionSpec`s of a `shard_map`'s operands and then of its results."""
+    """Returns the `PartitionSpec`s of a `shard_map`'s operands and then of its results."""
     return [*equation.params["in_specs"], *equation.params["out_specs"]]
 
 
 def model_flops(jaxpr: Jaxpr) -> float:
-    """On all devices together. A loop whose length depends on data counts once."""
+    """Returns the FLOPs on all devices together. A data-dependent loop counts once."""
     return sum(
         flops_of(equation) * share_in(str(equation.source_info.name_stack))
         for equation in jaxpr.eqns
@@ -78,7 +78,7 @@ def flops_of(equation: Equation) -> float:
     if name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         per_result = kernel.size / max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)
-        # Dilating the input puts zeros between its elements, which need no products.
+        # Dilating the input puts zeros between its elements, which cost no FLOPs.
         result = equation.outvars[0].aval.size
         return 2.0 * result * per_result / math.prod(params["lhs_dilation"])
     if name == "name" and params["name"].startswith(_NOTED):

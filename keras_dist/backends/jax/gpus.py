@@ -27,13 +27,13 @@ _OPTIONS: dict[str, bool | int | str] = {
     "xla_gpu_all_gather_combine_threshold_bytes": 64 * _MIB,
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
-    # We choose what to compute again, and say so. XLA's own pass would do it silently.
+    # We choose and report what is rematerialized. XLA's own pass would do it silently.
     "xla_disable_hlo_passes": "rematerialization",
 }
 _GRADIENTS_TOGETHER = 64 * _MIB
 _FLOAT8_SINCE = (8, 9)
 _SCHEDULERS_SHARE, _SCHEDULERS_PERCENT = 0.8, 95
-"""XLA schedules for 80% of the card, whatever JAX has taken of it, less a margin of 5%."""
+"""XLA schedules for 80% of the card less a 5% margin, however much JAX has allocated."""
 
 
 class Gpu(NamedTuple):
@@ -43,7 +43,7 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def with_cudnn(device: jax.Device) -> Gpu | None:
-    """None for any device but an NVIDIA GPU with cuDNN."""
+    """Describes an NVIDIA GPU that has cuDNN. Returns None for any other device."""
     if not is_nvidia(device):
         return None
     if not can_run(device):
@@ -56,7 +56,7 @@ def capability_of(device: jax.Device) -> tuple[int, ...]:
 
 
 def answer_check(original: Function, *wanted: str) -> object:
-    """Stands for each of those checks."""
+    """Answers JAX's cuDNN version and capability checks for the GPU being traced for."""
     if (gpu := current_trace().gpu) is None:
         return original(*wanted)
     if not wanted:
@@ -66,7 +66,7 @@ def answer_check(original: Function, *wanted: str) -> object:
 
 
 def is_nvidia(device: jax.Device) -> bool:
-    """Others have no compute capability, or one such as "gfx942"."""
+    """Whether it is an NVIDIA GPU. Others have no compute capability, or one like "gfx942"."""
     return getattr(device, "compute_capability", "").replace(".", "").isdecimal()
 
 
@@ -77,7 +77,7 @@ def compiler_options(
     held: int = 0,
     memory_limit: int | None = None,
 ) -> dict[str, bool | int | str]:
-    """Those that the user has not set. `held` is the bytes of the step's state on one device."""
+    """Returns our XLA options, less those in `XLA_FLAGS`. `held` is state bytes per device."""
     # XLA measures a reduce-scatter by its result. Too large a limit merges all of a block's, and
     # then nothing is left to overlap them with.
     options: dict[str, bool | int | str] = {
@@ -95,7 +95,7 @@ def compiler_options(
 
 
 def memory_share() -> float:
-    """How much of a GPU's memory JAX's allocator takes."""
+    """Returns the fraction of a GPU's memory that JAX's allocator takes."""
     if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":
         return 1
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
@@ -117,7 +117,7 @@ def compile_only_devices(chip: Chip, per_node: int, nodes: int) -> list[jax.Devi
 
 
 def _register_plugin() -> None:
-    """On a machine with no GPU, the plugin's own check of the driver would keep it from loading."""
+    """Loads JAX's CUDA plugin, skipping its driver check on a machine with no GPU."""
     plugins = [x for x in metadata.entry_points(group="jax_plugins") if "cuda" in x.name]
     if not plugins:
         raise ImportError(
@@ -132,7 +132,7 @@ def _register_plugin() -> None:
 
 
 def _target_config(chip: Chip) -> str:
-    """A `GpuTargetConfigProto` as text."""
+    """Returns the chip's `GpuTargetConfigProto` as text."""
     cores, hardware = chip.cores, chip.hardware
     if cores is None:
         raise ValueError(f"{hardware.name} is not a GPU.")

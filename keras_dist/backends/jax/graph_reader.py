@@ -15,33 +15,24 @@ from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Rule, same_dims
 from keras_dist.core.spec import OpenSpec, parse_axes
 
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call")
-_CALLS += ("custom_vjp_call", "custom_vjp_call_jaxpr")  # type: ignore[assignment]
+_CALLS = "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call".split()
 OUTPUT_MARK = "keras_dist output "
-_LABEL = "keras_dist label "
+LABEL = "keras_dist label "
 _UNKNOWN_TRIPS = 8
-
-
-def label_scope(label: str) -> str:
-    return _LABEL + label
 
 
 def _label_of(equation: core.JaxprEqn) -> str | None:
     names = (getattr(scope, "name", "") for scope in equation.source_info.name_stack.stack[::-1])
-    return next((name.removeprefix(_LABEL) for name in names if name.startswith(_LABEL)), None)
+    return next((name.removeprefix(LABEL) for name in names if name.startswith(LABEL)), None)
 
 
 def outline(jaxpr: core.Jaxpr) -> Any:
-    return [
-        (
-            equation.primitive.name,
-            [len(_shape(var)) for var in (*equation.invars, *equation.outvars)],
-            []
-            if equation.primitive.name == "shard_map"
-            else list(map(outline, inner_jaxprs(equation))),
-        )
-        for equation in jaxpr.eqns
-    ]
+    ops = []
+    for equation in jaxpr.eqns:
+        name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
+        bodies = [] if name == "shard_map" else list(map(outline, inner_jaxprs(equation)))
+        ops.append((name, [len(_shape(atom)) for atom in atoms], bodies))
+    return ops
 
 
 def _shape(var: Any) -> tuple[int, ...]:
@@ -58,7 +49,7 @@ def _spec(entries: Any, rank: int) -> Any:
 
 
 def _transpose_result(product: Op, equation: core.JaxprEqn, site: Site) -> list[Value]:
-    """XLA does both at once, unless a constraint comes between them."""
+    """Folds a transpose into its matmul, as XLA does unless a constraint separates them."""
     if product.rule is not None:
         dims = tuple(product.rule.outputs[0][dim] for dim in equation.params["permutation"])
         product.rule = dataclasses.replace(product.rule, outputs=(dims,))
@@ -101,10 +92,8 @@ class GraphReader:
         inner = list(inner_jaxprs(equation))
         if name in _CALLS and len(inner[0].invars) == len(inputs):
             return self.read(inner[0], inputs, (*site, 0), runs)
-        if name == "scan" and (len(inner[0].invars), len(inner[0].outvars)) == (
-            len(inputs),
-            len(outputs),
-        ):
+        arity = len(inputs), len(outputs)
+        if name == "scan" and (len(inner[0].invars), len(inner[0].outvars)) == arity:
             return self._scan(inner[0], inputs, outputs, (*site, 0), runs, params["length"])
         if name == "while":
             index = [x is params["body_jaxpr"].jaxpr for x in inner].index(True)
@@ -151,7 +140,7 @@ class GraphReader:
         runs: int,
         trips: int,
     ) -> list[Value]:
-        """What is cut or stacked has one dimension more outside the loop than inside."""
+        """Reads a scan. Its sliced inputs and stacked outputs have an extra leading dimension."""
         carried = sum(x.shape == _shape(v) for x, v in zip(outputs, body.outvars, strict=True))
         first_cut = sum(x.shape == _shape(v) for x, v in zip(inputs, body.invars, strict=True))
         slices = []

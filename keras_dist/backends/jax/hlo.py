@@ -34,7 +34,7 @@ class Instruction(NamedTuple):
 
     @property
     def scheduling_name(self) -> str:
-        """Its name when the program was scheduled."""
+        """The instruction's name when the program was scheduled."""
         return _attribute(self.line, "scheduling_name") or self.name
 
     @property
@@ -43,7 +43,7 @@ class Instruction(NamedTuple):
 
     @property
     def kernel_scope(self) -> str:
-        """For a call of a `priced` kernel, the scopes up to the one with its price."""
+        """A `priced` kernel call's name scopes, up to the one with its FLOPs. Otherwise empty."""
         scopes = _attribute(self.line, "op_name") if self.opcode == "custom-call" else ""
         is_kernel = re.search("cudnn.fmha|mosaic_gpu", _attribute(self.line, "custom_call_target"))
         return scopes[: found.end()] if is_kernel and (found := KERNEL_SCOPE.search(scopes)) else ""
@@ -62,11 +62,11 @@ class Program:
                 self._computations[name][own.name] = own
 
     def instructions_of(self, computation: str | None = None) -> list[Instruction]:
-        """In the order in which they run. By default the entry's."""
+        """Returns a computation's instructions in execution order, by default the entry's."""
         return list(self._computations.get(computation or self._entry, {}).values())
 
     def bodies_of(self, caller: Instruction) -> list[tuple[str, float]]:
-        """The computations that it calls, and how often each runs for an ordinary batch."""
+        """Returns the computations that `caller` calls, each with its typical number of runs."""
         names = [x for _, own in _CALLEE.findall(caller.line) for x in re.findall(r"[\w.-]+", own)]
         scopes = _attribute(caller.line, "op_name")
         if caller.opcode == "conditional":
@@ -75,7 +75,7 @@ class Program:
         return [(name, self._trips(caller) if caller.opcode == "while" else 1) for name in names]
 
     def collective_in(self, each: Instruction) -> Instruction | None:
-        """The collective that it is, or starts."""
+        """Returns the collective that an instruction is or starts, if any."""
         inner = self._inside(each) if each.opcode.endswith("-start") else []
         return next((x for x in (each, *inner) if x.opcode.removesuffix("-start") in _KINDS), None)
 
@@ -83,16 +83,15 @@ class Program:
         return " ".join(x.result for x in self._operands(each))
 
     def flops_of(self, each: Instruction) -> float:
-        """Of its matmuls, those in a fusion included."""
+        """Returns an instruction's matmul FLOPs, including those inside a fusion."""
         return sum(map(self._own_flops, (each, *self._inside(each))))
 
     def bytes_moved(self, each: Instruction) -> int:
-        """Read and written. A slice is read only as far as it is used, and written in place."""
+        """Returns the bytes read and written. Slices are read in part and updated in place."""
         inner = self._inside(each)
         opcodes = {x.opcode for x in (each, *inner)}
-        result = _total_bytes(
-            inner[-1].result if each.opcode.endswith("-start") and inner else each.result
-        )
+        last = inner[-1] if each.opcode.endswith("-start") and inner else each
+        result = _total_bytes(last.result)
         sizes = [_total_bytes(x.result) for x in self._operands(each)]
         if "dynamic-update-slice" in opcodes:
             return 2 * sum(size for size in sizes if size < result)
@@ -100,7 +99,7 @@ class Program:
         return result + sum(min(size, 2 * result) if is_part else size for size in sizes)
 
     def count(self, pattern: str) -> int:
-        """Of the instructions whose names match."""
+        """Counts the instructions whose names match `pattern`."""
         return sum(bool(re.search(pattern, x.name)) for x in self._instructions)
 
     def _operands(self, each: Instruction) -> list[Instruction]:
@@ -121,7 +120,7 @@ class Program:
                 yield from self._walk(name, runs * times)
 
     def _trips(self, loop: Instruction) -> int:
-        """A loop whose length depends on data counts once."""
+        """Returns a loop's known or expected trip count, or else 1."""
         if known := re.search(r'known_trip_count":\{"n":"(\d+)"', loop.line):
             return int(known[1])
         if expected := TRIPS_SCOPE.search(_attribute(loop.line, "op_name")):
@@ -132,7 +131,7 @@ class Program:
         return int(bounds[0]) if len(bounds) == 1 and "direction=LT" in condition else 1
 
     def cycles(self) -> float:
-        """The TPU compiler's estimates, summed. They omit Pallas kernels, and ignore overlap."""
+        """Sums the TPU compiler's cycle estimates, which omit Pallas kernels and overlap."""
         return sum(
             int(cycles) * instruction.runs
             for instruction in self._instructions
@@ -140,17 +139,15 @@ class Program:
         )
 
     def product_flops(self) -> float:
-        """Of one device's matmuls and priced kernels."""
+        """Returns the FLOPs of one device's matmuls and `priced` kernels."""
         return sum((self.kernel_flops(x) + self._own_flops(x)) * x.runs for x in self._instructions)
 
     def kernel_flops(self, each: Instruction) -> float:
-        """Its share of its scope's price. Kernels with like results are that scope, run again."""
+        """Returns a kernel's share of its scope's FLOPs. Equal result types mean a rerun."""
         if not (scope := each.kernel_scope):
             return 0
-        calls = (
-            x for x in self._computations[each.computation].values() if x.opcode == each.opcode
-        )
-        parts = {x.result for x in calls if x.kernel_scope == scope}
+        siblings = self._computations[each.computation].values()
+        parts = {x.result for x in siblings if x.kernel_scope == scope}
         return float(KERNEL_SCOPE.findall(scope)[-1]) / len(parts)
 
     def _own_flops(self, each: Instruction) -> float:
@@ -163,16 +160,14 @@ class Program:
     def use_of(
         self, collective: Instruction, mesh: Mesh, slices: Sequence[int]
     ) -> CollectiveUse | None:
-        """One run of it. None if nothing travels, as over axes of size one."""
+        """Describes one run of a collective. Returns None if no data moves between devices."""
         line = collective.line
         if collective.opcode.startswith(("send", "recv")):
             kind = _megascale(line, "transfer_type").lower().replace("_", "-")
             groups = [_peers_in_other_slices(line, slices)]
         else:
             kind = collective.opcode.removesuffix("-start")
-            numbered = [
-                i for i, own in enumerate(slices) if not self._is_per_slice or own == slices[0]
-            ]
+            numbered = [i for i, x in enumerate(slices) if not self._is_per_slice or x == slices[0]]
             groups = [[numbered[i] for i in own] for own in _groups(line)] or [numbered]
         if all(len(group) == 1 for group in groups):
             return None
@@ -185,11 +180,11 @@ class Program:
 
     @functools.cached_property
     def _is_per_slice(self) -> bool:
-        """A program for several TPU slices numbers the devices of only one."""
+        """Whether device numbers are per slice, as in a program for several TPU slices."""
         return any("_xla_megascale" in instruction.line for instruction in self._instructions)
 
     def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[CollectiveUse]:
-        """`slices` has the slice of each of the mesh's devices."""
+        """Totals the collectives by kind and axes. `slices` has each device's slice index."""
         counts: defaultdict[tuple[str, Axes, bool], float] = defaultdict(float)
         sizes = counts.copy()
         for instruction in _distinct(self._instructions):
@@ -198,10 +193,6 @@ class Program:
                 sizes[use.kind, use.axes, use.crosses_slices] += use.bytes * instruction.runs
         order = sorted(sizes, key=sizes.__getitem__, reverse=True)
         return [CollectiveUse(*key, math.ceil(counts[key]), round(sizes[key])) for key in order]
-
-
-def done_name(start: str) -> str:
-    return start.replace("-start", "-done")
 
 
 def _attribute(line: str, name: str) -> str:
@@ -215,13 +206,12 @@ def _shape(text: str) -> list[int]:
 
 
 def _total_bytes(text: str) -> int:
-    return sum(
-        math.prod(_numbers(dims)) * int(bits or 8) // 8 for _, bits, dims in _ARRAY.findall(text)
-    )
+    arrays = _ARRAY.findall(text)
+    return sum(math.prod(_numbers(dims)) * int(bits or 8) // 8 for _, bits, dims in arrays)
 
 
 def _distinct(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """A collective that overlaps other work is repeated in each fusion that carries it on."""
+    """Yields each collective once, although XLA repeats an overlapped one in several fusions."""
     seen = set()
     for instruction in instructions:
         if instruction.opcode.removesuffix("-start") in _KINDS:
@@ -238,7 +228,7 @@ def _megascale(line: str, field: str) -> str:
 
 
 def _peers_in_other_slices(line: str, slices: Sequence[int]) -> list[int]:
-    """The first device of each slice in the first group. The text numbers slices from one."""
+    """Returns the first device of each slice in the first group. XLA numbers slices from 1."""
     firsts = [slices.index(own) for own in dict.fromkeys(slices)]
     named = re.match(r"\{([\d,]+)\}x", _megascale(line, "target"))
     peers = [firsts[(number - 1) % len(firsts)] for number in _numbers(named[1])] if named else []
@@ -250,7 +240,7 @@ def _numbers(text: str | None) -> list[int]:
 
 
 def _groups(line: str) -> list[list[int]]:
-    """XLA lists groups, or cuts them from a transposed range, or names axes of a mesh."""
+    """Parses a collective's device groups: a list, a transposed range, or axes of a mesh."""
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d,]*\},?)*)\}", line):
         return [_numbers(group) for group in re.findall(r"\{([\d,]+)\}", listed[1])]
     if cut := re.search(r"replica_groups=\[([\d,]+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", line):
@@ -282,7 +272,7 @@ def _bytes_of(instruction: Instruction) -> int:
     opcode = instruction.opcode
     if opcode == "all-reduce-start" or not (opcode.endswith("-start") or opcode == "recv"):
         return _total_bytes(instruction.result)
-    # These give a tuple of their operands, their results and some bookkeeping.
+    # Asynchronous ops return a tuple of their operands, their results and some bookkeeping.
     inside = re.sub(r"\{[^}]*\}", "", instruction.result).removeprefix("(")
     return max(map(_total_bytes, re.findall(r"\([^)]*\)|\w+\[[\d,]*\]", inside)))
 

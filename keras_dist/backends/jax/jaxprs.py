@@ -27,14 +27,14 @@ def without_dead_code(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
 
 def one_result(closed: core.ClosedJaxpr, index: int) -> Tensor:
-    """Traces again what it takes to compute one result of a jaxpr that has no arguments."""
+    """Retraces only the ops that compute one result of a jaxpr with no arguments."""
     jaxpr = closed.jaxpr
     part = jaxpr.replace(outvars=[jaxpr.outvars[index]], debug_info=_open(jaxpr))
     return core.jaxpr_as_fun(without_dead_code(closed.replace(jaxpr=part)))()[0]
 
 
 def without_repeats(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Optimizers repeat their scalar arithmetic for every weight, which is half of their ops."""
+    """Merges duplicate scalar ops, which optimizers repeat per weight: half of their ops."""
     fingerprints, first = Fingerprints(), dict[Hashable, Equation]()
     same: dict[int, core.Var] = {}
     equations = []
@@ -42,9 +42,8 @@ def without_repeats(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
         if any(id(atom) in same for atom in equation.invars):
             equation = equation.replace(invars=[same.get(id(x), x) for x in equation.invars])
         earlier = equation
-        if not equation.effects and all(
-            getattr(x.aval, "shape", None) == () for x in equation.outvars
-        ):
+        shapes = (getattr(x.aval, "shape", None) for x in equation.outvars)
+        if not equation.effects and all(shape == () for shape in shapes):
             earlier = first.setdefault(fingerprints.of_equation(equation), equation)
         if earlier is equation:
             equations.append(equation)
@@ -55,19 +54,23 @@ def without_repeats(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
 
 def simplified(step: Function, arguments: Nested) -> tuple[core.ClosedJaxpr, PyTreeDef]:
-    """The step's jaxpr, with no needless op, and the structure of its results."""
-    # A new function, because JAX would answer from an earlier trace of the same one.
+    """Returns the step's jaxpr, without dead or duplicate ops, and its results' structure."""
+    # The lambda keeps JAX from reusing a cached trace of `step`.
     closed, shapes = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)(*arguments)
     return without_dead_code(without_repeats(closed)), jax.tree.structure(shapes)
 
 
 def _open(jaxpr: Jaxpr) -> Any:
-    """Its debug info, for a jaxpr with other arguments and results."""
+    """Returns debug info that stays valid if the jaxpr's arguments or results change."""
     return jaxpr.debug_info.with_unknown_names()
 
 
 def variables_of(atoms: Sequence[Any]) -> list[core.Var]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def value_of(atom: Any, values: dict[core.Var, Tensor]) -> Tensor:
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
 
 
 def evaluate(parent: Jaxpr, equations: Sequence[Equation], values: dict[core.Var, Tensor]) -> None:
@@ -97,7 +100,7 @@ class Fingerprints:
         return self._known[id(jaxpr)][1]
 
     def of_equation(self, equation: Equation) -> Hashable:
-        """Within one jaxpr."""
+        """Returns a key shared by equal ops on the same operands, within one jaxpr."""
         operands = tuple(
             (self._value(x.val), x.aval) if isinstance(x, core.Literal) else x
             for x in equation.invars
@@ -105,7 +108,7 @@ class Fingerprints:
         return equation.primitive, operands, self._params(equation)
 
     def of_op(self, equation: Equation) -> Hashable:
-        """Whichever variables it is applied to."""
+        """Returns a key shared by equal ops, whichever variables they are applied to."""
         return equation.primitive, self._names({}, equation.invars), self._params(equation)
 
     def _names(self, places: dict[core.Var, int], atoms: Sequence[Any]) -> Hashable:
@@ -125,7 +128,7 @@ class Fingerprints:
     def _params(self, equation: Equation) -> Hashable:
         params = equation.params
         if equation.primitive.name == "custom_jvp_call":
-            # Its rule is a new function in every trace. JAX's own hold no state, as a user's may.
+            # The JVP rule is a new object in every trace. Only JAX's own are surely stateless.
             source = params["call_jaxpr"].jaxpr.debug_info.func_src_info
             if _JAX_SOURCE in source:
                 params = {"source": source, "call": params["call_jaxpr"]}
@@ -133,9 +136,8 @@ class Fingerprints:
 
     def _value(self, value: Any) -> Hashable:
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            return self.of(getattr(value, "jaxpr", value)), tuple(
-                map(id, getattr(value, "consts", ()))
-            )
+            constants = tuple(map(id, getattr(value, "consts", ())))
+            return self.of(getattr(value, "jaxpr", value)), constants
         if isinstance(value, tuple | list):
             return tuple(map(self._value, value))
         if isinstance(value, float | np.generic) or getattr(value, "shape", None) == ():
@@ -152,7 +154,7 @@ def _place(places: dict[core.Var, int], var: core.Var) -> int:
 
 
 def with_arguments(function: Function, tensors: Sequence[Tensor]) -> Function:
-    """A function of the same name and no arguments, so that all it reads becomes a constant."""
+    """Binds `tensors` and keeps the name, so that a trace takes all inputs as constants."""
 
     def run() -> Nested:
         return function(*tensors)

@@ -1,7 +1,7 @@
-"""Turning runs of like blocks into loops, so that XLA compiles one block for the whole run.
+"""Rolling runs of identical blocks into loops, so that XLA compiles one block per run.
 
 This is done after differentiation, where the forward and the backward pass are one run each. No
-gradient goes through these loops, so an iteration can pick its weights and need no stack of them.
+gradient goes through these loops, so an iteration can pick its weights without stacking them.
 """
 
 import functools
@@ -17,12 +17,12 @@ from jax.extend import core
 
 from keras_dist.backends.jax.autodiff import BLOCK
 from keras_dist.backends.jax.flops import Equation, Jaxpr
-from keras_dist.backends.jax.jaxprs import Fingerprints, evaluate, variables_of
+from keras_dist.backends.jax.jaxprs import Fingerprints, evaluate, value_of, variables_of
 from keras_dist.core.types import Tensor
 
 _FEWEST_ITERATIONS = 2
 _LONGEST_PERIOD = 8
-"""Models may alternate kinds of block, as five local attentions and one global."""
+"""The most blocks per iteration. A model may repeat five local attentions and one global."""
 
 Iteration: TypeAlias = Sequence[Equation]
 
@@ -49,7 +49,7 @@ def evaluate_with_loops(closed: core.ClosedJaxpr, arguments: Sequence[Tensor]) -
             later = [*jaxpr.outvars, *(var for equation in pending for var in equation.invars)]
             loop.trace(values, rows, set(variables_of(later)))
     evaluate(jaxpr, pending, values)
-    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in jaxpr.outvars]
+    return [value_of(atom, values) for atom in jaxpr.outvars]
 
 
 def _is_block(equation: Equation) -> bool:
@@ -76,7 +76,7 @@ def _runs(jaxpr: Jaxpr) -> Iterator[list[Iteration]]:
 
 
 def _downstream(equations: list[Equation], sources: set[int]) -> list[Equation]:
-    """The equations whose ids are `sources`, and all that depend on them."""
+    """Returns the equations whose ids are in `sources`, and all that depend on them."""
     found, made = [], set[core.Var]()
     for equation in equations:
         if id(equation) in sources or not made.isdisjoint(variables_of(equation.invars)):
@@ -86,7 +86,7 @@ def _downstream(equations: list[Equation], sources: set[int]) -> list[Equation]:
 
 
 def _with_ops_between(equations: list[Equation], run: list[Iteration]) -> list[Iteration]:
-    """Adds what leads from one block to the next, such as a residual sum, as far as it repeats."""
+    """Adds the ops between blocks, such as residual sums, and keeps the longest uniform run."""
     calls = {id(call) for iteration in run for call in iteration}
     path, needed = [], set[core.Var]()
     for equation in reversed(_downstream(equations, calls)):
@@ -111,7 +111,7 @@ def _with_ops_between(equations: list[Equation], run: list[Iteration]) -> list[I
 def _around(
     equations: list[Equation], run: list[Iteration]
 ) -> tuple[list[Equation], list[Equation]] | None:
-    """The equations to trace before the loop and after it. None if one must come in between."""
+    """Returns the equations before and after the loop, or None if one must run in between."""
     inside = {id(equation): equation for iteration in run for equation in iteration}
     end = 1 + next(index for index, equation in enumerate(equations) if equation is run[-1][-1])
     dependent = {id(equation): equation for equation in _downstream(equations[:end], set(inside))}
@@ -124,7 +124,7 @@ def _around(
 
 
 class _Loop:
-    """A column holds what stands at one place among the operands or results of each iteration."""
+    """A run as one `scan`. A column lists one operand or result across all iterations."""
 
     def __init__(self, parent: Jaxpr, run: list[Iteration]) -> None:
         self._parent, self._count = parent, len(run)
@@ -140,7 +140,7 @@ class _Loop:
         }
         self._inner: dict[int, int] = {}
         self._carried: dict[int, int] = {}
-        """For an operand's place, that of the result from the same or the previous iteration."""
+        """Maps an operand to its source in the previous iteration (`_inner`: in the same one)."""
         self.is_regular = True
         for place, column in enumerate(self._operands):
             sources = [None if isinstance(x, core.Literal) else made.get(x) for x in column]
@@ -156,16 +156,13 @@ class _Loop:
         self, values: dict[core.Var, Tensor], rows: dict[core.Var, _Row], used: set[core.Var]
     ) -> None:
         """Adds the results that are `used` later to `values`, and the stacked ones to `rows`."""
-
-        def read(atom: Any) -> Tensor:
-            return atom.val if isinstance(atom, core.Literal) else values[atom]
-
+        sources = values | rows
         given = {
-            place: [_source(atom, rows, read) for atom in column]
+            place: [value_of(atom, sources) for atom in column]
             for place, column in enumerate(self._operands)
             if place not in self._inner and place not in self._carried
         }
-        # What is carried is stacked as it comes in, which is how the backward pass needs it.
+        # A carry is stacked as it enters an iteration, which is how the backward pass reads it.
         kept = [place for place in self._carried if used.intersection(self._operands[place][1:])]
         stacked = [
             place
@@ -177,14 +174,14 @@ class _Loop:
             carry, positions = state
             results = self._iteration({**_pick(given, index), **carry})
             new = {place: results[result] for place, result in self._carried.items()}
-            # The CPU compiler drops barriers, but cannot see that this changes nothing.
+            # A no-op that hides the positions from the CPU compiler, which drops barriers.
             positions = jax.lax.platform_dependent(
                 positions, cpu=lambda own: [jnp.maximum(x, -index) for x in own], default=list
             )
             own = [carry[place] for place in kept], [results[place] for place in stacked]
             return (new, positions), own
 
-        start = {place: read(self._operands[place][0]) for place in self._carried}
+        start = {place: value_of(self._operands[place][0], values) for place in self._carried}
         indices = np.arange(self._count, dtype=np.int32)
         (last, positions), stacks = jax.lax.scan(body, (start, list(indices)), indices)
         columns = [self._operands[p] for p in kept] + [self._results[p] for p in stacked]
@@ -214,20 +211,16 @@ class _Loop:
 
 
 def _row_of(stack: Tensor, position: Tensor) -> Tensor:
-    """With the position unknown, XLA's kernels that read the rows are alike and compiled once.
+    """Reads a row at a position hidden from XLA, so that all readers compile to one kernel.
 
-    The barrier keeps it from merging them, as readers of one stack, into large ones that differ.
+    The barrier keeps XLA from fusing a stack's readers into large kernels that differ.
     """
     stack, index = jax.lax.optimization_barrier((stack, position))
     return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-def _source(atom: Any, rows: dict[core.Var, _Row], read: Any) -> Tensor | _Row:
-    return read(atom) if isinstance(atom, core.Literal) or atom not in rows else rows[atom]
-
-
 def _pick(columns: dict[int, list[Tensor | _Row]], index: Tensor) -> dict[int, Tensor]:
-    """Each column's entry for one iteration. Columns that change source together share a switch."""
+    """Returns each column's entry for one iteration. Columns that change alike share a switch."""
     groups = defaultdict(list)
     for place, column in columns.items():
         numbers: dict[int, int] = {}

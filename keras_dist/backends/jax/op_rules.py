@@ -1,4 +1,4 @@
-"""How each of JAX's primitives may be split."""
+"""The sharding rule of each JAX primitive."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -38,8 +38,8 @@ def _rule_for(kind: Kind, names: str) -> Callable[[_Maker], _Maker]:
     return register
 
 
-def _like(shape: Sequence[int], full: Sequence[int], unsharded: Sequence[int] = ()) -> Dims:
-    """The dimensions that a tensor has in full share the factors of `full`."""
+def _like(shape: Sequence[int], full: Sequence[int], unsharded: Sequence[int]) -> Dims:
+    """Labels the dimensions whose size matches `full` as shardable, except `unsharded`."""
     if len(shape) != len(full):
         return (None,) * len(shape)
     return tuple(
@@ -48,12 +48,9 @@ def _like(shape: Sequence[int], full: Sequence[int], unsharded: Sequence[int] = 
 
 
 def _along(inputs: Shapes, outputs: Shapes, *unsharded: int) -> Rule:
-    """For an op that works along some dimensions, and for each place in the others by itself."""
-    full = outputs[0]
-    taken, given = (
-        tuple(_like(shape, full, unsharded) for shape in side) for side in (inputs, outputs)
-    )
-    return Rule(taken, given)
+    """Returns the rule of an op that is independent along all dimensions but `unsharded`."""
+    taken = tuple(_like(shape, outputs[0], unsharded) for shape in inputs)
+    return Rule(taken, tuple(_like(shape, outputs[0], unsharded) for shape in outputs))
 
 
 @_rule_for("view", "name copy copy_p stop_gradient sharding_constraint reshard device_put")
@@ -66,9 +63,8 @@ def _elementwise(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
 
 @_rule_for("fused", "add add_any sub")
 def _sum(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
-    return dataclasses.replace(
-        _along(inputs, outputs), linear=all(shape == outputs[0] for shape in inputs)
-    )
+    is_linear = all(shape == outputs[0] for shape in inputs)
+    return dataclasses.replace(_along(inputs, outputs), linear=is_linear)
 
 
 @_rule_for("fused", "slice dynamic_slice dynamic_update_slice pad concatenate split tile")
@@ -93,11 +89,8 @@ def _fft(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     return _along(inputs, outputs, *range(rank - len(params["fft_lengths"]), rank))
 
 
-@_rule_for(
-    "reduction",
-    "reduce_window_sum reduce_window_max reduce_window_min select_and_scatter_add "
-    "select_and_gather_add",
-)
+@_rule_for("reduction", "reduce_window_sum reduce_window_max reduce_window_min")
+@_rule_for("reduction", "select_and_scatter_add select_and_gather_add")
 def _windowed(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     sizes = zip(params["window_dimensions"], params["window_strides"], strict=True)
     return _along(inputs, outputs, *(dim for dim, pair in enumerate(sizes) if pair != (1, 1)))
@@ -114,12 +107,11 @@ def _stacking(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
 
 @_rule_for("view", "reshape squeeze expand_dims")
 def _reshape(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
-    """JAX's reshape may transpose first."""
+    # JAX's reshape may transpose first.
     order = list(("new_sizes" in params and params["dimensions"]) or range(len(inputs[0])))
     rule = reshape_rule([inputs[0][dim] for dim in order], outputs[0])
-    return dataclasses.replace(
-        rule, inputs=(tuple(rule.inputs[0][order.index(d)] for d in sorted(order)),)
-    )
+    dims = tuple(rule.inputs[0][order.index(dim)] for dim in sorted(order))
+    return dataclasses.replace(rule, inputs=(dims,))
 
 
 @_rule_for("view", "transpose")
@@ -134,15 +126,12 @@ def _broadcast(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     return Rule((kept,), (tuple(range(len(outputs[0]))),))
 
 
-@_rule_for(
-    "reduction",
-    "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor argmax argmin",
-)
+@_rule_for("reduction", "reduce_sum reduce_max reduce_min reduce_prod argmax argmin")
+@_rule_for("reduction", "reduce_and reduce_or reduce_xor")
 def _reduce(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
     dims = tuple(range(len(inputs[0])))
-    return Rule(
-        (dims,), (tuple(dim for dim in dims if dim not in params["axes"]),), params["primitive"]
-    )
+    kept = tuple(dim for dim in dims if dim not in params["axes"])
+    return Rule((dims,), (kept,), params["primitive"])
 
 
 @_rule_for("product", "dot_general")
@@ -160,7 +149,7 @@ def _dot(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
 
 @_rule_for("product", "conv_general_dilated")
 def _convolution(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
-    """Spatial dimensions are replicated, and so are channels in groups."""
+    """Shards the batch and the channels. Spatial and grouped dimensions are replicated."""
     by_feature, by_batch = params["feature_group_count"] > 1, params["batch_group_count"] > 1
     rows = None if by_batch else "rows"
     summed = None if by_feature else "summed"
@@ -176,15 +165,11 @@ def _convolution(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
 
 
 def _indexed(
-    table: Sequence[int],
-    indices: Sequence[int],
-    rows: Sequence[int],
-    window_dims: Sequence[int],
-    dropped: Sequence[int],
-    looked_up: Sequence[int],
-    paired: dict[int, int],
+    params: Params, table: Sequence[int], indices: Sequence[int], rows: Sequence[int]
 ) -> tuple[Dims, Dims, Dims]:
-    """The factors of a table, of the indices into it, and of the rows that they pick."""
+    """Labels the dimensions of a gather's or scatter's table, indices and rows."""
+    window_dims, dropped, looked_up, *pairs = params["dimension_numbers"]
+    paired = dict(zip(*pairs, strict=True))
     index_dims = (*(f"index{dim}" for dim in range(len(indices) - 1)), None)
     in_window = [dim for dim in range(len(table)) if dim not in dropped and dim not in paired]
     table_dims: list[Any] = [None] * len(table)
@@ -204,22 +189,14 @@ def _indexed(
 
 @_rule_for("product", "gather")
 def _gather(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
-    window, dropped, looked_up, *pairs = params["dimension_numbers"]
-    paired = dict(zip(*pairs, strict=True))
-    table, indices, rows = _indexed(
-        inputs[0], inputs[1], outputs[0], window, dropped, looked_up, paired
-    )
+    table, indices, rows = _indexed(params, inputs[0], inputs[1], outputs[0])
     return Rule((table, indices), (rows,), "add")
 
 
+@_rule_for("reduction", "scatter scatter-mul scatter-min scatter-max")
 def _scatter(params: Params, inputs: Shapes, outputs: Shapes) -> Rule:
-    window, dropped, looked_up, *pairs = params["dimension_numbers"]
-    paired = dict(zip(*pairs, strict=True))
-    dims = _indexed(inputs[0], inputs[1], inputs[2], window, dropped, looked_up, paired)
+    dims = _indexed(params, inputs[0], inputs[1], inputs[2])
     return Rule(dims, dims[:1])
-
-
-_rule_for("reduction", "scatter scatter-mul scatter-min scatter-max")(_scatter)
 
 
 @_rule_for("product", "scatter-add scatter_add scatter-sub")

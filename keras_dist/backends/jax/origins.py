@@ -1,4 +1,4 @@
-"""The origins of JAX's tracers, from the equations that made them."""
+"""Finding the op that made a JAX tracer, from its equation."""
 
 import functools
 import math
@@ -51,7 +51,7 @@ class _Primitive:
 
 @dataclass(frozen=True)
 class _RandomBits:
-    """Partitionable Threefry hashes each element's place in the whole array, a 64-bit number."""
+    """Recomputes partitionable Threefry's bits, a hash of each element's 64-bit flat index."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -108,10 +108,11 @@ def _rearranged(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Or
 
 
 def _made(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Origin:
-    if name == "iota" and x.ndim > 1:  # One of a single dimension would be its own origin.
+    if name == "iota" and x.ndim > 1:  # A 1-D iota would be its own origin.
         dim = params["dimension"]
         return View(jnp.arange(x.shape[dim], dtype=x.dtype), [dim])
-    if name == "cumsum" and not params["reverse"] and (step := _filling(operands[0])) is not None:
+    is_forward_sum = name == "cumsum" and not params["reverse"]
+    if is_forward_sum and (step := constant_of(operands[0])) is not None:
         counts = jnp.arange(1, x.shape[params["axis"]] + 1, dtype=x.dtype)
         return View(counts * jnp.asarray(step, x.dtype), [params["axis"]])
     if name == "random_bits" and _is_drawn_by_place(operands[0], x):
@@ -140,22 +141,18 @@ def _lookup(params: Any, table: Tensor, indices: Tensor, x: Tensor) -> Lookup | 
     return Lookup(table, [(index | whole)[dim] for dim in range(table.ndim)])
 
 
-def _filling(x: Tensor) -> float | None:
-    """The value of all its elements, if it is a constant that has been broadcast or cast."""
+def constant_of(x: Tensor) -> float | None:
+    """Returns the value that fills `x`, if it is a broadcast or cast scalar constant."""
     outer = x.get_const() if hasattr(x, "parent") else x
     if outer is not None and not isinstance(outer, jax.core.Tracer):
         return np.asarray(outer).astype(x.dtype).item() if not x.ndim else None
     origin = origin_of(x)
     if isinstance(origin, View):
-        return _filling(origin.operand)
+        return constant_of(origin.operand)
     if isinstance(origin, Elementwise) and origin.kind == "cast":
-        value = _filling(origin.operands[0])
+        value = constant_of(origin.operands[0])
         return value if value is None else np.asarray(value).astype(x.dtype).item()
     return None
-
-
-def constant_of(x: Tensor) -> float | None:
-    return _filling(x)
 
 
 def readable(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -164,7 +161,7 @@ def readable(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -
 
 
 def with_recipes(results: list[Tensor], closed: core.ClosedJaxpr) -> list[Tensor]:
-    """A bias that one layer hands to the next is differentiated, which would hide its origin."""
+    """Notes how to retrace 4-D results, such as a shared bias, whose origin autodiff hides."""
     for index, x in enumerate(results):
         is_like_scores = getattr(x, "ndim", 0) == 4 and isinstance(x, jax.core.Tracer)
         if is_like_scores and not any(x is given for given in closed.consts):
@@ -177,4 +174,4 @@ def can_read() -> bool:
 
 
 def require_sizes(is_long: bool) -> None:
-    """Each trace is for one shape."""
+    """Does nothing, since JAX always traces with static shapes."""

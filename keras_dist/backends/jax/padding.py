@@ -1,6 +1,6 @@
-"""Variables that their axes do not divide. JAX stores only even shards, so they are padded.
+"""Padding variables that do not shard evenly, since JAX stores only even shards.
 
-XLA pads an uneven tensor inside a program in just the same way, so there trimming moves no data.
+XLA pads an uneven tensor inside a program in the same way, so there trimming moves no data.
 """
 
 import functools
@@ -20,7 +20,7 @@ from keras_dist.core.types import Function, Shape, Tensor
 
 
 def trim(x: Tensor, shape: Shape, placement: Placement) -> Tensor:
-    """For a traced function that returns the result only padded again."""
+    """Removes the padding inside a traced function, whose results must be padded again."""
     return _held(x[corner(shape)], placement) if x.shape != shape else x
 
 
@@ -45,7 +45,7 @@ def padder(placement: Placement) -> Function:
 
 @functools.cache
 def trimmer(shape: Shape, placement: Placement) -> Function:
-    """Its result is an array, so the axes go to a dimension that they divide, if there is one."""
+    """Returns a jitted `trim`. Its result shards evenly, on another dimension if need be."""
     mesh, spec = placement.mesh, placement.spec
     target = shardings.sharding(mesh, spread(mesh, shape, mesh.fit(shape, spec), used_axes(spec)))
     return jax.jit(lambda x: trim(x, shape, placement), out_shardings=target)
@@ -54,7 +54,7 @@ def trimmer(shape: Shape, placement: Placement) -> Function:
 def on_padded_state(
     step: Function, groups: Sequence[Sequence[keras.Variable]], is_compiled: bool
 ) -> Function:
-    """`step` sees the variables' own shapes, and its caller their storage."""
+    """Wraps `step`, which works on unpadded values, to take and return padded state."""
     padded = {
         (group, index): (tuple(variable.shape), placement)
         for group, variables in enumerate(groups)

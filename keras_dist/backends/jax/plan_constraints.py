@@ -82,7 +82,7 @@ def _constrained(equation: core.JaxprEqn, mesh: Mesh, constraints: Constraints) 
 
 @functools.cache
 def _constraint(mesh: Mesh, spec: Spec) -> Any:
-    """An equation that constrains any tensor of that rank."""
+    """Returns a sharding-constraint equation, reusable for any tensor of the spec's rank."""
     example = jax.ShapeDtypeStruct((len(mesh.devices),) * len(spec), "float32")
     sharding = shardings.sharding(mesh, spec)
     return jax.make_jaxpr(lambda x: jax.lax.with_sharding_constraint(x, sharding))(example).eqns[0]

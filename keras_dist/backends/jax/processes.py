@@ -22,7 +22,7 @@ _PREFIX = "keras_dist/"
 
 
 def _is_in_cluster() -> bool:
-    """One that only JAX detects. Its own test for TPUs would ask a cloud metadata server."""
+    """Whether this is a cluster that only JAX detects, without asking a metadata server."""
     hosts = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES", "")
     has_slices = os.environ.get("MEGASCALE_NUM_SLICES", "") not in ("", "1")
     if cloud_tpu_init.running_in_cloud_tpu_vm and ("," in hosts or has_slices):
@@ -34,7 +34,7 @@ def _is_in_cluster() -> bool:
 
 
 def _is_on_a_pod() -> bool:
-    """No variable tells a TPU VM of a pod from a single one, but its runtime knows."""
+    """Whether this TPU VM is part of a pod, which only its runtime can tell."""
     may_ask = cloud_tpu_init.running_in_cloud_tpu_vm and "TPU_SKIP_MDS_QUERY" not in os.environ
     return may_ask and "TPU_WORKER_HOSTNAMES" not in os.environ and jax.process_count() > 1
 
@@ -93,7 +93,7 @@ class JaxProcesses:
         return distributed.global_state.client is None and can_run(device)
 
     def stop(self) -> None:
-        """JAX's own exit handler does it."""
+        """Does nothing, since JAX's own exit handler disconnects."""
 
     def count(self) -> int:
         return distributed.global_state.num_processes or 1
@@ -136,7 +136,7 @@ def gloo_on_loopback(original: Function, /, *args: object, **kwargs: object) -> 
 
 
 def cache_key(original: Function, /, options: object, *, devices: Any, **kw: object) -> str | None:
-    """None skips the persistent cache. On CPUs only the first process would ever find its entry."""
+    """Skips the persistent cache for multi-process CPU programs: only process 0 would hit it."""
     listed = getattr(devices, "flat", devices)  # An array before JAX 0.12.2, and then a list.
     processes = {device.process_index for device in listed if device.platform == "cpu"}
     return None if len(processes) > 1 else original(options, devices=devices, **kw)

@@ -1,4 +1,4 @@
-"""A step on JAX: jitted with its layouts, and with state that survives an error."""
+"""Jitting and running a step on JAX, so that its state survives an error."""
 
 import functools
 import math
@@ -31,13 +31,11 @@ class JaxRunner:
         self._splits = _batch_splits(model, settings.roles)
         self._jitted: dict[str, Any] = {}
         self._lowered: dict[str, JaxLoweredStep] = {}
-        is_compiled, predicts = (
-            model.jit_compile and not model.run_eagerly,
-            settings.kind == "predict",
-        )
+        is_compiled = model.jit_compile and not model.run_eagerly
+        predicts = settings.kind == "predict"
         step = self._predict_step if predicts else getattr(model, f"{settings.kind}_step")
         device: Device = settings.roles.mesh.devices[0]
-        # Under a plan, a weight on the batch's axes need not be gathered at all.
+        # Under a plan, a weight sharded over the batch axes may need no all-gather.
         if is_compiled and device.platform == "cpu" and not settings.follows_plan:
             shards = settings.roles.batch_shards
             step = cpu_schedule.just_in_time(step, self._splits, shards, settings.has_rules)
@@ -49,7 +47,7 @@ class JaxRunner:
             jit_scan = functools.partial(self._jit, name=_SCAN, is_outermost=True)
             count, concatenate = model.steps_per_execution, jax.jit if predicts else None
             self._loop = compat.stacked_step_loop(step, jit_scan, count, concatenate)
-        elif is_compiled and not compat.IS_KERAS_3_15:  # Its loop would jit the step again.
+        elif is_compiled and not compat.IS_KERAS_3_15:  # Keras's loop would jit the step again.
             self._loop = lambda state, batches: step(state, next(batches))
         else:
             self._loop = compat.ModelView(model).step_loop(step, concatenate_outputs=predicts)
@@ -78,9 +76,8 @@ class JaxRunner:
         state, batches = inputs.arguments()
         first, device = next(batches), self._settings.roles.mesh.devices[0]
         if self._is_stacked and not compat.is_short_stack(first):
-            return JaxLoweredStep(
-                self._jitted[_SCAN].trace(state, first), len(inputs.batches), device
-            )
+            traced = self._jitted[_SCAN].trace(state, first)
+            return JaxLoweredStep(traced, len(inputs.batches), device)
         step = self._jitted[f"{self._settings.kind}_step"]
         return JaxLoweredStep(step.trace(state, inputs.batches[0]), 1, device)
 
@@ -105,7 +102,7 @@ class JaxRunner:
         layouts = tuple([compat.stored_value(v).sharding for v in group] for group in groups)
         # Only the outermost jitted function may have options.
         jit = functools.partial(jax.jit, compiler_options=self._options() if is_outermost else None)
-        if self._settings.kind != "train":  # It neither consumes nor copies the weights.
+        if self._settings.kind != "train":  # The weights are neither donated nor copied.
             self._jitted[name] = jit(changes, out_shardings=(None, jax.tree.leaves(layouts)))
             return functools.partial(self._run_borrowing_state, self._jitted[name])
         self._jitted[name] = jit(step, donate_argnums=0, out_shardings=(None, layouts))
@@ -119,7 +116,7 @@ class JaxRunner:
         return cpu_schedule.CPU_OPTIONS if settings.kind == "train" and any(self._splits) else None
 
     def _run_consuming_state(self, jitted: Function, state: State, data: Nested) -> Nested:
-        """The old state is gone afterwards, so the new must be findable whatever happens next."""
+        """Runs a step that donates its state, and stores the new state before any signal."""
         if any(group and arrays.is_traced(group[0]) for group in state):
             return jitted(state, data)
         with signals.held():
@@ -129,10 +126,9 @@ class JaxRunner:
 
     def _run_borrowing_state(self, jitted: Function, state: State, data: Nested) -> Nested:
         def place(x: Tensor) -> Tensor:  # Keras 3.15's `predict_on_batch` passes NumPy's arrays.
-            is_numbers = isinstance(x, np.ndarray) and x.ndim and x.dtype.kind not in "OSU"
-            return (
-                arrays.place(x, self._settings.roles.batch_placement(x.shape)) if is_numbers else x
-            )
+            if isinstance(x, np.ndarray) and x.ndim and x.dtype.kind not in "OSU":
+                return arrays.place(x, self._settings.roles.batch_placement(x.shape))
+            return x
 
         outputs, changed = jitted(state, jax.tree.map(place, data))
         leaves, structure = jax.tree.flatten(state)
@@ -140,7 +136,7 @@ class JaxRunner:
         return outputs, jax.tree.unflatten(structure, merged)
 
     def _with_even_shards(self, result: Tensor) -> Tensor:
-        """Logs are replicated. Predictions go by rows, and take other axes where they divide."""
+        """Lays out a result: logs replicated, predictions by rows and then any axes that fit."""
         if not arrays.is_traced(result) or not result.ndim:
             return result
         roles, spec = self._settings.roles, replicated(result.ndim)
@@ -151,7 +147,7 @@ class JaxRunner:
 
 
 def _batch_splits(model: keras.Model, roles: AxisRoles) -> list[BatchSplit | None]:
-    """For each large weight of the step's state, where it is all-gathered to meet the batch."""
+    """Returns, per weight, how the batch axes shard it. None if they do not, or it is small."""
 
     def split_of(weight: keras.Variable) -> BatchSplit | None:
         if math.prod(weight.shape) <= cpu_schedule.SMALL_WEIGHT:

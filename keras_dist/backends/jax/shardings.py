@@ -42,7 +42,7 @@ def _placement(found: Any, rank: int) -> Placement:
 
 @functools.cache
 def can_run(device: Device) -> bool:
-    """False for a device that can only be compiled for."""
+    """Whether a device is real, and not compile-only."""
     try:
         return device in jax.devices(device.platform)
     except RuntimeError:
@@ -50,7 +50,7 @@ def can_run(device: Device) -> bool:
 
 
 def own_device(mesh: Mesh) -> Device:
-    """The first of a mesh's devices that this process can use, or else the first of all."""
+    """Returns the mesh's first device that this process can use, or else its first."""
     devices: tuple[Device, ...] = mesh.devices
     own = (x for x in devices if can_run(x) and x.process_index == jax.process_index())
     return next(own, mesh.devices[0])

@@ -1,4 +1,4 @@
-"""Compiling a step that calls cuDNN on a machine that has no GPU for cuDNN to ask."""
+"""Placeholders for cuDNN's kernels, so that a step compiles on a machine with no GPU."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ from typing import Any
 from jax.interpreters.mlir import ir
 
 OPTIONS = {"xla_gpu_mock_custom_calls": True}
-"""XLA then accepts a call of a kernel that it does not know."""
+"""Makes XLA accept custom calls that it does not know."""
 NOTE = (
     "cuDNN cannot compile without a GPU, so a call with the same operands, results and about the "
     "same workspace stands in for each of its kernels."
@@ -30,7 +30,7 @@ def cudnn_calls(module: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def in_place_of(calls: list[Any]) -> Iterator[None]:
-    """Changes the calls in their module, and changes them back afterwards."""
+    """Temporarily replaces cuDNN calls with placeholders in their module."""
     before = [(op, _target(op), op.results[-1].type) for op in calls]
     for op, target, workspace in before:
         with op.context, op.location:
@@ -54,7 +54,7 @@ def _change(op: Any, target: str, workspace: Any) -> None:
 
 
 def _workspace_bytes(op: Any) -> int:
-    """As cuDNN 9.26 asks: the queries' gradient in float32, and the keys' and values' per head."""
+    """Sizes cuDNN 9.26's workspace: float32 query gradients, and key and value ones per head."""
     query, key, value, statistics = (x.type.shape for x in list(op.operands)[:4])
     keys = (math.prod(key) + math.prod(value)) * query[2] // key[2]
     is_general = "Bias" in _target(op) or statistics[0] > query[0]

@@ -15,29 +15,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_dist.backends.jax import hlo
 from keras_dist.backends.jax.hlo import Instruction, Program
 from keras_dist.backends.step_protocol import Timing
 from keras_dist.core.hardware import Hardware
 
 _KERNEL_SHARE = 0.5
-"""Of the peak FLOPs. In the FlashAttention-3 paper, cuDNN gets 400 to 600 TFLOPs from an H100."""
-# What XLA's measured tables give large ops on an H100, as shares of the data sheet's figures.
+"""A kernel's share of peak FLOPs. cuDNN gets 400 to 600 TFLOPs on an H100 (FlashAttention-3)."""
+# Fractions of the data sheet's figures that large ops reach on an H100, by XLA's measured tables.
 _MATMUL_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.75, 0.9, 0.6
 _WORST_TUNED = 2
-"""Without a GPU, XLA cannot tune a matmul's tiles, and prices some at 50 times their roofline."""
+"""Caps a matmul's time over our estimate. Untuned, XLA prices some at 50 times their roofline."""
 _LAUNCH_SECONDS, _HOST_TRIP_SECONDS = 1e-6, 1e-5
 _SMALLEST_GAP = 1.5
-"""In microseconds. A longer one between two ops is spent waiting."""
-_FREE = {
-    "parameter",
-    "constant",
-    "bitcast",
-    "tuple",
-    "get-tuple-element",
-    "after-all",
-    "opt-barrier",
-}
+"""The microseconds between two ops beyond which the gap counts as waiting."""
+_FREE = "parameter constant bitcast tuple get-tuple-element after-all opt-barrier".split()
 _FIELD = re.compile(
     r'^ {4,6}(name|id|start_timestamp_cycles|end_timestamp_cycles): "?([^"\n]*)', re.M
 )
@@ -47,7 +38,7 @@ class Span(NamedTuple):
     start: float
     end: float
     idle: float
-    """How long its computation has stood still by its start."""
+    """The computation's total idle time before this span."""
 
 
 def dump_options(folder: str) -> dict[str, str | bool]:
@@ -55,7 +46,7 @@ def dump_options(folder: str) -> dict[str, str | bool]:
 
 
 def read_spans(folder: str) -> dict[str, Span]:
-    """In seconds, by the instructions' names. Empty if the timeline has no durations."""
+    """Returns each instruction's span in seconds, or {} if the dump has no durations."""
     file = max(Path(folder).glob("*.schedule.txt"), key=lambda x: x.stat().st_size, default=None)
     if file is None:
         return {}
@@ -77,7 +68,7 @@ def read_spans(folder: str) -> dict[str, Span]:
 
 
 class Replay:
-    """One stream computes, and another runs the collectives, one after another."""
+    """Simulates a program on two streams: one computes, and one runs collectives in order."""
 
     def __init__(
         self,
@@ -86,13 +77,9 @@ class Replay:
         chip: Hardware,
         link_seconds: Callable[[Instruction], float],
     ) -> None:
-        """`link_seconds` is what a collective takes at the links' full speed."""
-        self._program, self._spans, self._chip, self._link_seconds = (
-            program,
-            spans,
-            chip,
-            link_seconds,
-        )
+        """`link_seconds` gives a collective's time at full link speed."""
+        self._program, self._spans, self._chip = program, spans, chip
+        self._link_seconds = link_seconds
 
     def timing(self, computation: str | None = None) -> Timing:
         instructions = self._program.instructions_of(computation)
@@ -103,9 +90,8 @@ class Replay:
             if (collective := self._program.collective_in(each)) is not None:
                 seconds = self._collective_seconds(each, collective, finishes.get(each.name))
                 link_free = ends[each.name] = max(now, link_free) + seconds
-            is_waiting = collective is not None and (
-                each.name not in finishes or each.is_synchronous
-            )
+            is_blocking = each.name not in finishes or each.is_synchronous
+            is_waiting = collective is not None and is_blocking
             if is_waiting or each.opcode.endswith("-done"):
                 wait = max(ends.get(each.name if is_waiting else each.operands[0], 0) - now, 0)
                 now, exposed = now + wait, exposed + wait
@@ -124,13 +110,11 @@ class Replay:
             return Timing(0, 0)
         if each.kernel_scope:
             return Timing(self._program.kernel_flops(each) / (_KERNEL_SHARE * self._chip.flops), 0)
-        flops = self._program.flops_of(each) / (
-            2 if "f8e" in self._program.operand_types(each) else 1
-        )
+        is_float8 = "f8e" in self._program.operand_types(each)
+        flops = self._program.flops_of(each) / (2 if is_float8 else 1)
         span = self._spans.get(each.scheduling_name)
-        is_placeholder = each.opcode.endswith("-start") or (
-            each.opcode == "custom-call" and not flops
-        )
+        is_library_call = each.opcode == "custom-call" and not flops
+        is_placeholder = each.opcode.endswith("-start") or is_library_call
         moving = self._program.bytes_moved(each) / (_MEMORY_SHARE * self._chip.memory_bandwidth)
         ours = max(moving, flops / (_MATMUL_SHARE * self._chip.flops)) + _LAUNCH_SECONDS
         if not span or is_placeholder or span.end - span.start < flops / self._chip.flops:
@@ -140,12 +124,11 @@ class Replay:
     def _collective_seconds(
         self, start: Instruction, collective: Instruction, done: Instruction | None
     ) -> float:
-        """XLA's timeline shows a collective's duration only where something waits for it."""
+        """Estimates a collective's duration. XLA's timeline shows it only if an op waits for it."""
         ours = self._link_seconds(collective) / _LINK_SHARE
-        begun = self._spans.get(start.scheduling_name)
-        ended = self._spans.get(
-            done.scheduling_name if done else hlo.done_name(start.scheduling_name)
-        )
+        name = start.scheduling_name
+        begun = self._spans.get(name)
+        ended = self._spans.get(done.scheduling_name if done else name.replace("-start", "-done"))
         if not begun or not ended or ended.start < begun.end:
             return ours
         window = ended.start - begun.end

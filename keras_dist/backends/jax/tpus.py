@@ -32,9 +32,9 @@ def compile_only_devices(topology: Topology, slices: int) -> list[Device]:
 
 
 def _keep_libtpu_local(topology: Topology) -> None:
-    """Otherwise libtpu asks a cloud metadata server which TPU this machine is."""
+    """Keeps libtpu from asking a cloud metadata server which TPU this machine is."""
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    os.environ.setdefault(NO_TPU, "1")  # Or child processes would believe the rest.
+    os.environ.setdefault(NO_TPU, "1")  # Or child processes would take this for a TPU VM.
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "true")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", topology.name)
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
@@ -44,11 +44,11 @@ def _keep_libtpu_local(topology: Topology) -> None:
 
 
 def compiler_options(weight_count: int, memory_limit: int | None) -> dict[str, Any]:
-    # Else a large product may become a loop over a weight's shards. Such loops keep much more
-    # alive, and round their partial sums to bfloat16.
+    # Otherwise a large matmul may become a loop over a weight's shards, which takes much more
+    # memory and rounds its partial sums to bfloat16.
     defaults: dict[str, Any] = {"xla_jf_spmd_threshold_for_windowed_einsum_mib": _NEVER_MIB}
     if weight_count >= _WEIGHTS_OF_A_DEEP_MODEL:
-        # Like layers call one copy of their code, which halves the compiler's time and host memory.
+        # Identical layers then share their code, which halves compile time and host memory.
         defaults["xla_tpu_enable_deduplicated_calls"] = "ENABLED"
     users_own = os.environ.get("LIBTPU_INIT_ARGS", "")
     options = {name: value for name, value in defaults.items() if name not in users_own}

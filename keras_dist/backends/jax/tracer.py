@@ -1,8 +1,7 @@
 """Reading a model's step as a program, without running it."""
 
-import contextlib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import jax
 import keras
@@ -10,15 +9,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist import compat
-from keras_dist.backends.jax import plan_constraints, shardings
+from keras_dist.backends.jax import graph_reader, plan_constraints, shardings
 from keras_dist.backends.jax.flops import model_flops
-from keras_dist.backends.jax.graph_reader import (
-    OUTPUT_MARK,
-    GraphReader,
-    label_scope,
-    outline,
-    value_like,
-)
+from keras_dist.backends.jax.graph_reader import LABEL, GraphReader, outline, value_like
 from keras_dist.backends.jax.jaxprs import simplified
 from keras_dist.backends.jax.loops import evaluate_with_loops
 from keras_dist.backends.jax.trainer_state import state_variables
@@ -31,14 +24,11 @@ from keras_dist.runtime.trace import current_trace
 def trace_step(
     model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
 ) -> core.ClosedJaxpr:
-    """A closed jaxpr, whose inputs are the leaves of the state and then those of the batch."""
-
+    """Returns the step's jaxpr, whose inputs are the state's leaves and then the batch's."""
     variables = state_variables(model, kind)
-    placements = (
-        shardings.placement_of(compat.stored_value(v)) for group in variables for v in group
-    )
-    placement = next(filter(None, placements), None)
-    # A tensor's type names its mesh, and JAX traces further ops where one with none meets it.
+    stored = (compat.stored_value(v) for group in variables for v in group)
+    placement = next(filter(None, map(shardings.placement_of, stored)), None)
+    # A tensor's type includes its mesh. Without one here, JAX would trace extra ops to add it.
     on_mesh = placement and shardings.sharding(placement.mesh, ())
 
     def abstract(x: Tensor) -> Tensor:
@@ -47,7 +37,7 @@ def trace_step(
 
     state = tuple(list(map(abstract, group)) for group in variables)
     step = transform(getattr(model, f"{kind}_step"))
-    # A new function, because JAX would answer from an earlier trace of the same one.
+    # The lambda keeps JAX from reusing a cached trace of `step`.
     return jax.make_jaxpr(lambda *arguments: step(*arguments))(state, jax.tree.map(abstract, batch))
 
 
@@ -77,7 +67,7 @@ def read_step(
 
 
 def mark_output(x: Tensor, key: str) -> Tensor:
-    return checkpoint_name(x, OUTPUT_MARK + key)
+    return checkpoint_name(x, graph_reader.OUTPUT_MARK + key)
 
 
 apply_plan = plan_constraints.apply_plan
@@ -86,12 +76,9 @@ apply_plan = plan_constraints.apply_plan
 def simplify(step: Function, makes_loops: bool) -> Function:
     def run(*arguments: Nested) -> Nested:
         (closed, structure), leaves = simplified(step, arguments), jax.tree.leaves(arguments)
-        results = (
-            evaluate_with_loops(closed, leaves)
-            if makes_loops
-            else core.jaxpr_as_fun(closed)(*leaves)
-        )
-        return jax.tree.unflatten(structure, results)
+        if makes_loops:
+            return jax.tree.unflatten(structure, evaluate_with_loops(closed, leaves))
+        return jax.tree.unflatten(structure, core.jaxpr_as_fun(closed)(*leaves))
 
     return run
 
@@ -101,9 +88,5 @@ def runs_op_by_op(model: keras.Model) -> bool:
 
 
 def labelled(label: str) -> AbstractContextManager[object]:
-    """Only for the graph reader, since a label would keep like layers from sharing their code."""
-    return (
-        jax.named_scope(label_scope(label))
-        if current_trace().labels_ops
-        else contextlib.nullcontext()
-    )
+    """Labels ops only for the graph reader: labels keep identical layers from sharing code."""
+    return jax.named_scope(LABEL + label) if current_trace().labels_ops else nullcontext()

@@ -1,4 +1,4 @@
-"""Where Keras's JAX trainer hands over batches and state."""
+"""The `Trainer` protocol for Keras's JAX trainer, and the placement of its batches."""
 
 import contextlib
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The state that JAX's trainer holds apart from the variables, through signals and threads."""
+"""Keeping the JAX trainer's copy of the variables safe from errors, signals and threads."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,19 +14,14 @@ from keras_dist.core.types import Function, Nested, StepKind, Tensor
 from keras_dist.runtime import signals
 from keras_dist.runtime.scoped import Scoped
 
-_GROUPS = (
-    "trainable_variables",
-    "non_trainable_variables",
-    "optimizer_variables",
-    "metrics_variables",
-)
+_GROUPS = [f"{x}_variables" for x in ("trainable", "non_trainable", "optimizer", "metrics")]
 
 _private: Scoped[tuple[keras.Model, dict[str, object]] | None] = Scoped(None)
 """The model that this thread predicts with, and that call's own state."""
 
 
 class PerCall:
-    """An ordinary attribute, except that each of several threads that predict has its own."""
+    """A model attribute of which each predicting thread has its own value."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -48,7 +43,7 @@ class PerCall:
 
 
 def set_state(model: keras.Model, state: Nested, *, is_synced: bool | None = None) -> None:
-    """Bypasses Keras's tracking of attributes, which would copy the lists."""
+    """Sets the trainer's state, bypassing Keras's attribute tracking, which copies lists."""
     named = state and dict(zip(_GROUPS, state, strict=False))
     object.__setattr__(model, compat.JAX_STATE, named)
     if is_synced is not None:
@@ -58,13 +53,13 @@ def set_state(model: keras.Model, state: Nested, *, is_synced: bool | None = Non
 def with_private_state(
     original: Function, model: keras.Model, /, *args: object, **kw: object
 ) -> Nested:
-    own = {compat.JAX_STATE: None, compat.JAX_STATE_IS_SYNCED: True}
-    with _private.set((model, dict(own))) if is_distributed(model) else contextlib.nullcontext():
+    own: dict[str, object] = {compat.JAX_STATE: None, compat.JAX_STATE_IS_SYNCED: True}
+    with _private.set((model, own)) if is_distributed(model) else contextlib.nullcontext():
         return original(model, *args, **kw)
 
 
 def get_state(original: Function, model: keras.Model, /, *args: object, **kwargs: object) -> Nested:
-    """The variables keep their arrays, so that a first step that fails loses nothing."""
+    """Reads the state without purging the variables, so that a failed first step loses nothing."""
     if is_distributed(model):
         set_state(model, None)
         kwargs["purge_model_variables"] = False
@@ -79,7 +74,7 @@ def sync_uninterrupted(original: Function, model: keras.Model) -> None:
 
 
 def state_variables(model: keras.Model, kind: StepKind) -> tuple[list[keras.Variable], ...]:
-    """The variables behind the state that Keras gives a train, test or predict step."""
+    """Returns the variables behind the state of a train, test or predict step."""
     weights = (model.trainable_variables, model.non_trainable_variables)
     if kind == "predict":
         return weights

@@ -1,4 +1,4 @@
-"""Sharding with DTensor: its meshes, tensors and variables, and a partitioner of our own."""
+"""The TensorFlow backend: DTensor's meshes, tensors and variables, with our own partitioner."""
 
 from keras_dist.backends.protocol import Backend, Traits
 from keras_dist.backends.tensorflow import arrays, autodiff, devices, origins, tracer, trainer

@@ -7,27 +7,20 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
 from keras_dist import compat
 from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.scopes import is_stand_in
-from keras_dist.backends.tensorflow import (
-    devices,
-    execution,
-    meshes,
-    tensors,
-    variables,
-)
+from keras_dist.backends.tensorflow import devices, execution, meshes, tensors, variables
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Shape
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec
 from keras_dist.core.types import Tensor
 from keras_dist.runtime.activation import patches
 
-# Keys and bounds are this small, and are no sign that a tiny variable is not sharded.
+# A replicated tensor below this size, such as a seed or bound, does not count as a whole variable.
 _SCALAR_LIKE_BYTES = 64
 
 
@@ -101,13 +94,18 @@ def place(value: tf.Tensor, placement: Placement) -> Tensor:
         return tensors.relabel(value, placement)
 
 
+def annotated(x: tf.Tensor, note: object) -> Tensor:
+    """Returns a traced tensor's Identity, which carries `note` as JSON for the partitioner."""
+    marked = tf.raw_ops.Identity(input=x)
+    marked.op._set_attr(CONSTRAINT_ATTR, tf.compat.v1.AttrValue(s=json.dumps(note).encode()))
+    return marked
+
+
 def constrain(x: tf.Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
     if x.dtype.as_datatype_enum in OPAQUE:
         return x
     if not tf.executing_eagerly():
-        marked = tf.raw_ops.Identity(input=x)
-        marked.op._set_attr(CONSTRAINT_ATTR, attr_value_pb2.AttrValue(s=json.dumps(spec).encode()))
-        return marked
+        return annotated(x, spec)
     patches.ensure()
     result = execution.relayout(x, mesh, spec)
     if None not in spec:
@@ -127,7 +125,7 @@ def create(make: Callable[[], Tensor], placement: Placement) -> Tensor:
 
 
 def _create_sharded(make: Callable[[], Tensor], placement: Placement) -> Tensor:
-    """None if the initializer would have to hold the whole variable on some device."""
+    """Runs an initializer shard by shard if possible. Returns None if the caller must run it."""
     mesh = placement.mesh
     if not mesh.splits(placement.spec):
         return None
@@ -142,7 +140,7 @@ def _create_sharded(make: Callable[[], Tensor], placement: Placement) -> Tensor:
     try:
         function = tf.function(make_sharded, autograph=False).get_concrete_function()
     except Exception:  # noqa: BLE001
-        # It needs concrete values, or gave one. If it is simply broken, it raises again.
+        # `make` needs concrete values, or returned one. If it is broken, the caller's run raises.
         return computed[-1] if computed and not tf.is_symbolic_tensor(computed[-1]) else None
     call = execution.Call(function.captured_inputs, mesh)
     shape, is_padded = tuple(computed[-1].shape), mesh.pads(computed[-1].shape, placement.spec)
@@ -161,7 +159,7 @@ def described(shape: Shape, dtype: np.dtype, like: Tensor) -> tf.TensorSpec:
 
 
 def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
-    """Its handles have no values. A traced step reads and writes them, and is never run."""
+    """Returns shape-only shards for a dry run, whose step is traced but never run."""
     if not is_stand_in(variable):
         variable.__class__ = compat.without_storage(
             variable.__class__, compat.stored_value, tf.inside_function

@@ -1,4 +1,4 @@
-"""TensorFlow's function transformations."""
+"""Gradients, loops and activation checkpointing on TensorFlow."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -96,10 +96,10 @@ def is_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
 
 
 def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`tf.recompute_grad` takes and gives only what has gradients, so the rest goes around it."""
+    """Calls `function`, and recomputes its activations in the backward pass."""
     if shares_one_graph():
         return recomputation.checkpoint(function, tensors)
-    first: list[Tensor] = []
+    first: list[Tensor] = []  # `tf.recompute_grad` handles only floats, so the rest bypasses it.
 
     def on_floats(*floats: Tensor) -> list[Tensor]:
         results = function(*_with_floats(tensors, floats))
@@ -125,7 +125,7 @@ def shares_one_graph() -> bool:
 
 
 def escaped_from(error: Exception) -> None:
-    return None
+    """Returns None: blocks are traced in the step's own graph, so no tensor can escape."""
 
 
 def rematerializer() -> Rematerializer:

@@ -25,7 +25,7 @@ def _is_multi_client() -> bool:
 
 
 def own_task() -> str:
-    """What the full names of this process's devices start with."""
+    """Returns the prefix of the full names of this process's devices."""
     return f"/job:{dtensor.full_job_name()}/" if _is_multi_client() else _SINGLE_TASK
 
 
@@ -35,15 +35,13 @@ def host() -> str:
 
 def _per_process(kind: str) -> int:
     found = tf.config.list_logical_devices(kind.upper())
-    return (
-        sum(device.name.startswith(own_task()) for device in found)
-        if _is_multi_client()
-        else len(found)
-    )
+    if not _is_multi_client():
+        return len(found)
+    return sum(device.name.startswith(own_task()) for device in found)
 
 
 def locate(device: str) -> tuple[int, int]:
-    """The process that has a device, and its number there."""
+    """Returns the process that owns a device, and the device's index in that process."""
     kind, _, index = device.partition(":")
     return divmod(int(index), _per_process(kind))
 
@@ -56,10 +54,9 @@ def full_name(device: str) -> str:
 
 def use_virtual_devices(count: int) -> bool:
     cpu = tf.config.list_physical_devices("CPU")[0]
+    virtual = [tf.config.LogicalDeviceConfiguration()] * count
     try:
-        tf.config.set_logical_device_configuration(
-            cpu, [tf.config.LogicalDeviceConfiguration()] * count
-        )
+        tf.config.set_logical_device_configuration(cpu, virtual)
     except RuntimeError:
         return _per_process("cpu") == count
     return True
@@ -129,7 +126,7 @@ def kind_of(device: str) -> str:
 
 
 def memory_limit(kind: str) -> int | None:
-    """The bytes that TensorFlow's allocator may take on this process's first such device."""
+    """Returns the allocator's limit in bytes on this process's first device of that kind."""
     context.ensure_initialized()
     listed = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
     try:
@@ -142,12 +139,12 @@ def memory_limit(kind: str) -> int | None:
 
 
 def resolve(device: object) -> str | None:
-    """Reads "gpu:1", TensorFlow's full names, and its device objects."""
-    name = (
-        device.to_string() if isinstance(device, tf.DeviceSpec) else getattr(device, "name", device)
-    )
-    kind, _, index = str(name).lower().split("/")[-1].removeprefix("device:").partition(":")
-    if (task := re.search(r"/task:(\d+)/", str(name))) and index.isdecimal():
+    """Returns the short name, such as "gpu:1", of a device name or object. None if it is absent."""
+    if isinstance(device, tf.DeviceSpec):
+        device = device.to_string()
+    name = str(getattr(device, "name", device))
+    kind, _, index = name.lower().split("/")[-1].removeprefix("device:").partition(":")
+    if (task := re.search(r"/task:(\d+)/", name)) and index.isdecimal():
         index = str(int(task[1]) * _per_process(kind) + int(index))
     short = f"{kind}:{index or 0}"
     return short if short in list_devices(kind) else None
@@ -173,7 +170,7 @@ def gpu_memory_share() -> float:
 
 
 def slice_of(device: str) -> None:
-    """TensorFlow does not say."""
+    """Returns None, since TensorFlow does not report a device's slice."""
 
 
 def _needs_jax(*args: object, **kwargs: object) -> NoReturn:

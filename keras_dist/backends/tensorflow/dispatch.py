@@ -1,4 +1,4 @@
-"""Sending whatever TensorFlow executes on our DTensors to our partitioner, not DTensor's.
+"""Routing ops and functions on our DTensors to our partitioner instead of DTensor's.
 
 DTensor's own crashes or is silently wrong on ordinary ops. Taking over where eager ops and
 function calls enter the runtime covers `fit`, eager calls and users' own `tf.function`s alike.
@@ -40,7 +40,7 @@ def _any_ours(values: Sequence[Tensor]) -> bool:
 
 
 def _is_foreign(value: Tensor) -> bool:
-    """A DTensor on another mesh, or a leaked symbolic tensor, which TensorFlow then reports."""
+    """Whether it is another mesh's DTensor or a leaked symbolic tensor, both left to TensorFlow."""
     if type(value) is not ops.EagerTensor:
         return True
     return tensors.shards_of(value) is None and "CUSTOM" in value.device
@@ -67,9 +67,8 @@ def execute(
     name: Any = None,
 ) -> Any:
     op_type = op_name.decode() if isinstance(op_name, bytes) else op_name
-    if not inputs or not _any_ours(inputs) or opdefs.op_def(op_type) is None:
-        return original(op_name, num_outputs, inputs, attrs, ctx, name)
-    if any(map(_is_foreign, inputs)):
+    is_ours = inputs and _any_ours(inputs) and not any(map(_is_foreign, inputs))
+    if not is_ours or opdefs.op_def(op_type) is None:
         return original(op_name, num_outputs, inputs, attrs, ctx, name)
     uses_variable = any(value._datatype_enum() == RESOURCE for value in inputs)
     has_rule = op_type in RULES or op_type in _PARTITIONED or op_type in ACCESSES
@@ -90,9 +89,8 @@ def call_flat(original: Function, self: Any, *args: object) -> Any:
 
 
 def call_traced(original: Function, self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-    """A function that was traced before its model moved would go on using the old weights."""
-    captured = variables.current_captures(self.graph, captured_inputs)
-    return original(self, tensor_inputs, captured)
+    """Calls a trace with the current weights, which may have been resharded since it was made."""
+    return original(self, tensor_inputs, variables.current_captures(self.graph, captured_inputs))
 
 
 def uninterrupted(original: Function) -> Function:
@@ -109,7 +107,7 @@ def numpy(original: Function, self: Any) -> Any:
 
 
 def device_scope(original: Function, self: Any, name: Any) -> Any:
-    """Gradient functions place their ops beside an input, which would hand them to DTensor."""
+    """Ignores a request for DTensor's device, as when a gradient op is placed beside its input."""
     if isinstance(name, str) and "CUSTOM" in name:
         runtime = dtensor_api._dtensor_device()
         if name == runtime.name and runtime._current_default_mesh is None:

@@ -9,7 +9,6 @@ from typing import Any
 import cachetools
 import numpy as np
 import tensorflow as tf
-from tensorflow.experimental import dtensor
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
@@ -32,7 +31,7 @@ from keras_dist.core.types import Tensor
 from keras_dist.runtime.scoped import Scoped
 
 _IS_CONST = "_keras_dist_is_const"
-# An op's arguments with these names say what to do, so a program is made for their values.
+# Op arguments with these names configure the op, so a program is specialized to their values.
 _SETTINGS = frozenset(
     """
     alg axis begin block_shape crops depth dim dimension dims end fft_length filter_sizes
@@ -43,7 +42,7 @@ _SETTINGS = frozenset(
 
 
 class Programs:
-    """The programs used most recently."""
+    """A thread-safe LRU cache of partitioned programs."""
 
     def __init__(self, limit: int) -> None:
         self._lock = threading.RLock()
@@ -56,14 +55,14 @@ class Programs:
 
 _op_programs = Programs(limit=4096)
 _function_programs: weakref.WeakKeyDictionary[Any, Programs] = weakref.WeakKeyDictionary()
-"""By traced graph, so that they go when their model does."""
+"""The programs of each traced graph. Weak keys free them along with their model."""
 
 observed: Scoped[list[Program] | None] = Scoped(None)
-"""Collects the programs that are partitioned meanwhile, to inspect what they gather."""
+"""A list that collects each newly partitioned program, for tests and benchmarks to inspect."""
 
 
 class Call:
-    """The arguments of one call, taken apart."""
+    """The arguments of one call, unpacked into shards, and the cache key of their program."""
 
     def __init__(
         self, args: Sequence[Tensor], mesh: Mesh | None = None, const: Sequence[bool] = ()
@@ -73,7 +72,7 @@ class Call:
         self.flat: list[Any] = []
         self._arguments: list[Any] = []
         is_shared = len(meshes.own_devices(self.mesh)) < len(self.mesh.devices)
-        # A run that failed may have left parts behind under its collectives' keys.
+        # A failed run may have left data under its collectives' keys, so its program is not reused.
         keys: list[Hashable] = [self.mesh, groups.failures[is_shared]]
         for index, (arg, shards) in enumerate(zip(args, found, strict=True)):
             is_const = (const and const[index]) or _IS_CONST in arg.__dict__
@@ -92,15 +91,10 @@ class Call:
         self.key = tuple(keys)
 
     def partition(
-        self,
-        source: Source,
-        find: Callable[[str], Source],
-        layer: str = "",
-        padded: Sequence[int] = (),
+        self, source: Source, reader: Reader, layer: str = "", padded: Sequence[int] = ()
     ) -> Program:
-        program = Program(
-            source, self._arguments, self.mesh, meshes.device_names(self.mesh), reader(find), padded
-        )
+        block = reader.read(source, [argument.info for argument in self._arguments])
+        program = Program(block, self._arguments, self.mesh, padded)
         reports.report_gathers(program.gathers, layer)
         if (programs := observed.get()) is not None:
             programs.append(program)
@@ -122,7 +116,7 @@ class Call:
 
 
 def _common_mesh(found: Sequence[tensors.Shards | None]) -> Mesh:
-    """The variables' mesh. Tensors from another one come by way of the host."""
+    """Returns the variables' mesh, or else the first tensor's. Other tensors move via the host."""
     placed = [shards for shards in found if shards]
     homes = {s.placement.mesh: None for s in placed if s.operand.info.dtype == RESOURCE}
     if len(homes) > 1:
@@ -133,21 +127,12 @@ def _common_mesh(found: Sequence[tensors.Shards | None]) -> Mesh:
     return next(iter(homes), None) or placed[0].placement.mesh
 
 
-def _spec_of_relayout(layout: bytes) -> bytes | None:
-    found = meshes.placement_of_layout(dtensor.Layout.from_string(layout.decode()))
-    return found and json.dumps(found[0].spec).encode()
-
-
 def _registered(name: str) -> Source:
     return Source(context.get_function_def(name), None)
 
 
-def reader(find: Callable[[str], Source]) -> Reader:
-    return Reader(find, _spec_of_relayout)
-
-
 def sources_of(function: Any) -> Callable[[str], Source]:
-    """Finds, by name, one of TensorFlow's `AtomicFunction`s and whatever it calls."""
+    """Returns a lookup by name of an `AtomicFunction` and of every function that it calls."""
     callees, pending = {}, [function]
     while pending:
         callee = pending.pop()
@@ -166,7 +151,7 @@ def sources_of(function: Any) -> Callable[[str], Source]:
 
 def partition_function(function: Any, call: Call, padded: Sequence[int] = ()) -> Program:
     find = sources_of(function)
-    return call.partition(find(tf.compat.as_str(function.name)), find, padded=padded)
+    return call.partition(find(tf.compat.as_str(function.name)), Reader(find), padded=padded)
 
 
 def run_function(function: Any, args: Sequence[Tensor]) -> list[Tensor]:
@@ -191,16 +176,14 @@ def run_op(
         builder = Builder([])
         params = [builder.param(dtype, "") for _, _, dtype in names]
         _, results = builder.node(op_type, params, attrs, "")
-        node = builder.function.node_def[0]
         if constraint is not None:
-            node.attr[CONSTRAINT_ATTR].s = constraint
+            builder.function.node_def[0].attr[CONSTRAINT_ATTR].s = constraint
         builder.finish(results)
         layer = compat.current_path() or reports.NO_LAYER
-        return call.partition(Source(builder.function, None), _registered, layer)
+        return call.partition(Source(builder.function, None), Reader(_registered), layer)
 
-    return call.run(
-        _op_programs.get((op_type, opdefs.frozen(attrs), constraint, call.key), partition)
-    )
+    key = (op_type, opdefs.frozen(attrs), constraint, call.key)
+    return call.run(_op_programs.get(key, partition))
 
 
 def relayout(x: tf.Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
@@ -209,14 +192,14 @@ def relayout(x: tf.Tensor, mesh: Mesh, spec: OpenSpec) -> Tensor:
 
 
 def report_eager_gathers(op_type: str, args: Sequence[Tensor]) -> None:
-    """For an op without a rule. Outside layers, such ops are how users save and inspect."""
+    """Reports a layer's all-gathers for an op with no rule. Outside layers they are intended."""
     layer = compat.current_path()
     gathers = []
     for arg in args if layer else ():
         shards = tensors.shards_of(arg)
         if shards and any(shards.operand.spec):
             value = Value(shards.operand.info)
-            gathers.append(Gather("", op_type, value.dims, value.nbytes, False, True, True))
+            gathers.append(Gather("", op_type, value.dims, value.nbytes, False, forced=True))
     reports.report_gathers(gathers, layer)
 
 
@@ -241,7 +224,7 @@ def to_host(tensor: tf.Tensor, shards: tensors.Shards) -> Any:
 
 
 def joined(parts: Sequence[Tensor], shape: Sequence[int], placement: Placement) -> np.ndarray:
-    """This process must hold every shard. Their padding is dropped."""
+    """Assembles the whole array, without padding. This process must hold every shard."""
     mesh, result = placement.mesh, np.empty(shape, parts[0].dtype.as_numpy_dtype)
     boxes = (mesh.box(index, shape, placement.spec) for index in meshes.own_devices(mesh))
     pairs = zip(boxes, parts, strict=True)
@@ -251,7 +234,7 @@ def joined(parts: Sequence[Tensor], shape: Sequence[int], placement: Placement) 
 
 
 def to_plain(tensor: tf.Tensor) -> Any:
-    """An ordinary tensor with the same value, cut off from any gradient tape."""
+    """Returns an ordinary tensor with the same value, cut off from any gradient tape."""
     shards = tensors.shards_of(tensor) if isinstance(tensor, ops.EagerTensor) else None
     if shards is None:
         return tensor

@@ -1,4 +1,4 @@
-"""The FLOPs that a model needs: its products and convolutions."""
+"""Counting a model's FLOPs: those of its matmuls and convolutions."""
 
 import math
 from typing import Any
@@ -10,11 +10,11 @@ from keras_dist.core.mesh import Mesh
 
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 REPEATED = "computed_again"
-"""The name of a product that a backward pass of our own repeats."""
+"""The op name of a matmul that our own backward pass recomputes. It adds no model FLOPs."""
 
 
 def model_flops(block: Block, mesh: Mesh | None = None) -> float:
-    """With a mesh, an op in a manual region counts once for each device whose operands differ."""
+    """Sums a block's FLOPs. Given a mesh, a manual region's op counts once per distinct shard."""
     return sum(flops_of(op, mesh) for op in block.ops if not op.name.endswith(REPEATED))
 
 
@@ -40,7 +40,7 @@ def _own_flops(op: Op) -> float:
 
 
 def trips_of(loop: Op) -> int:
-    """A loop fills or empties lists of its own length, or has a limit. Any other counts once."""
+    """Estimates a loop's iterations: its tensor lists' length, or else its limit, or else one."""
     lengths = [value.info.length for value in loop.inputs if value.info.length]
     limit: Any = loop.const(1) if len(loop.inputs) > 1 else None
     is_limited = limit is not None and limit.ndim == 0 and limit > 0

@@ -29,7 +29,7 @@ class GraphReader:
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self._graph, self._mesh = graph, mesh
         self.values: dict[ir.Value, Value] = {}
-        """A variable's handle stands for its contents."""
+        """The planner's value for each IR value. A variable's handle maps to its contents."""
 
     def _find(self, values: Sequence[ir.Value]) -> list[Value]:
         return [self.values.get(value) or value_like(value) for value in values]
@@ -38,9 +38,8 @@ class GraphReader:
         for op in block.ops:
             first = len(self._graph.ops)
             self.values.update(zip(op.outputs, self._op(op, runs), strict=False))
-            self._graph.label_from(
-                first, reports.label_of(op.name) if current_trace().labels_ops else None
-            )
+            label = reports.label_of(op.name) if current_trace().labels_ops else None
+            self._graph.label_from(first, label)
         return self._find(block.results)
 
     def _op(self, op: ir.Op, runs: int) -> list[Value]:
@@ -56,16 +55,16 @@ class GraphReader:
             enters, leaves = (manual_ops.end_spec(op, end) for end in ("enter", "leave"))
             if enters is not None:
                 graph.add(Op("region", "opaque", None, inputs, [], runs=runs, fixed=(enters,)))
-            return (
-                outputs if leaves is None else graph.add_source("region", outputs, leaves).outputs
-            )
+            if leaves is None:
+                return outputs
+            return graph.add_source("region", outputs, leaves).outputs
         if op.is_local or op.type == "Const":
             return outputs
         if op.type == "TensorListFromTensor" and current_trace().labels_ops:
             items = Rule([(None, *range(1, len(inputs[0].shape)))], [])
             graph.add(Op(op.type, "view", items, inputs[:1], [], runs=runs))
         if any(value.info.dtype in ir.OPAQUE for value in op.inputs + op.outputs):
-            # What comes out of a list lies as it went in, which the plan leaves open.
+            # A list's elements keep the layout that they went in with, which the plan leaves open.
             return [graph.add_source("list", [value]).outputs[0] for value in outputs]
         if op.type == ir.CONSTRAINT:
             return self._constraint(json.loads(op.attrs["spec"]), inputs, outputs, runs)
@@ -80,7 +79,7 @@ class GraphReader:
         self, asked: Any, inputs: list[Value], outputs: list[Value], runs: int
     ) -> list[Value]:
         if not isinstance(asked, dict) and any(inputs == op.outputs for op in self._graph.batch):
-            return inputs  # Calling the model lays its input out as it has arrived.
+            return inputs  # The model's constraint on its input repeats the batch's layout.
         shape = outputs[0].shape
         op = Op("constraint", "view", same_dims(len(shape)), inputs, outputs, runs=runs)
         if isinstance(asked, dict):
@@ -88,11 +87,8 @@ class GraphReader:
         elif asked is not None and None in asked:
             op.pin = tuple(None if axes is None else tuple(axes) for axes in asked)
         elif asked is not None:
-            op.fixed = (
-                self._graph.fit(
-                    self._mesh, shape, tuple(map(tuple, asked)) or replicated(len(shape))
-                ),
-            ) * 2
+            spec = tuple(map(tuple, asked)) or replicated(len(shape))
+            op.fixed = (self._graph.fit(self._mesh, shape, spec),) * 2
         return self._graph.add(op)
 
     def _control_flow(self, op: ir.Op, inputs: list[Value], runs: int) -> list[Value]:

@@ -1,4 +1,4 @@
-"""A dry run's figures, from the partitioned step. No compiler sees the whole of it."""
+"""A dry run's estimates. They come from the partitioned step, as no compiler sees all of it."""
 
 import math
 from collections import Counter

@@ -17,6 +17,7 @@ import tensorflow as tf
 from keras_dist.backends.protocol import Shard
 from keras_dist.backends.tensorflow import execution, tensors
 from keras_dist.backends.tensorflow.spmd import manual_ops
+from keras_dist.backends.tensorflow.spmd.ir import Info, shape_tuple
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import Spec, replicated, used_axes
@@ -28,7 +29,7 @@ _NOTE = "_keras_dist_varying"
 
 @functools.cache
 def _anchor(mesh: Mesh) -> Tensor:
-    """An input that brings a `tf.function` to the partitioner, even if no other is on the mesh."""
+    """Returns a scalar on the mesh. Capturing it sends any `tf.function` to our partitioner."""
     patches.ensure()
     with tf.init_scope():
         return tensors.from_host(np.zeros((), np.float32), Placement(mesh, ()))
@@ -37,7 +38,7 @@ def _anchor(mesh: Mesh) -> Tensor:
 def _marked(x: tf.Tensor, mesh: Mesh, *anchors: Any, **order: Any) -> Tensor:
     x = tf.convert_to_tensor(x)
     token = manual_ops.PREFIX + json.dumps({**order, "sizes": mesh.sizes})
-    before = dataclasses.replace(tensors.describe_traced(x), varying=_varying(x))
+    before = Info(x.dtype.as_datatype_enum, shape_tuple(x.shape), varying=_varying(x))
     after = manual_ops.result_info(token, before)
     if tf.executing_eagerly():
         settings = {"token": token, "Tin": [x.dtype], "Tout": [x.dtype]}
@@ -150,10 +151,8 @@ class TensorFlowManual:
             if collective.reduction == "sum":
                 return self.exchange(gradient, mesh, collective.transposed())
             # Devices that tie share the gradient, as the elements of one tensor do.
-            wins, total = (
-                tf.cast(tf.equal(x, result), x.dtype),
-                Exchange("all_reduce", collective.axes),
-            )
+            wins = tf.cast(tf.equal(x, result), x.dtype)
+            total = Exchange("all_reduce", collective.axes)
             return wins * self.exchange(gradient, mesh, total) / self.exchange(wins, mesh, total)
 
         if collective.kind == "axis_index":

@@ -1,4 +1,4 @@
-"""An estimate of a step's peak on one device, from the order in which its tensors live and die."""
+"""Estimating a step's peak memory on one device from the lifetimes of its tensors."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ _VIEWS = {CONSTRAINT, "Reshape", "ExpandDims", "Squeeze", "EnsureShape", "ReadVa
 
 
 def temporary_bytes(block: Block, shards: Callable[[Value], int]) -> int:
-    """`shards` says into how many pieces a tensor is likely to be cut."""
+    """Returns the peak bytes of intermediates. `shards` gives a tensor's likely shard count."""
     storage: dict[Value, Value] = {}
     last_use: dict[Value, int] = {}
     for index, op in enumerate(block.ops):

@@ -16,18 +16,18 @@ from keras_dist.core.types import LayoutLike
 
 _serial_numbers = itertools.count()
 _ours: dict[str, tuple[Mesh, dict[str, Axes]]] = {}
-"""By the name of each DTensor mesh made here: our mesh, and the axes behind its dimensions."""
+"""For each DTensor mesh made here, by name: our mesh, and the axes of each of its dimensions."""
 
 
 @functools.cache
 def device_names(mesh: Mesh) -> tuple[str, ...]:
-    """TensorFlow's full names for the mesh's devices."""
+    """Returns TensorFlow's full names for the mesh's devices."""
     return tuple(devices.full_name(str(device)) for device in mesh.devices)
 
 
 @functools.cache
 def own_devices(mesh: Mesh) -> tuple[int, ...]:
-    """The indices of this process's devices in the mesh."""
+    """Returns the indices of this process's devices in the mesh."""
     names = enumerate(device_names(mesh))
     return tuple(index for index, name in names if name.startswith(devices.own_task()))
 
@@ -38,11 +38,10 @@ def dtensor_mesh(mesh: Mesh) -> Any:
 
 @functools.cache
 def _grouped_mesh(mesh: Mesh, groups: tuple[Axes, ...]) -> tuple[Any, list[str], list[int]]:
-    """A DTensor mesh with one dimension for each group of axes, its names, and its device order.
+    """Returns a DTensor mesh with one dimension per group of axes, its names and its device order.
 
-    That order has only this process's devices, each by its place among them in our mesh.
-
-    A DTensor layout gives a dimension at most one mesh axis, so axes that share one are merged.
+    Axes that shard the same tensor dimension form a group, since DTensor allows only one there.
+    The order lists only this process's devices, each by its position in `own_devices`.
     """
     names = ["+".join(_dimension_name(mesh, name) for name in group) for group in groups]
     shape = [mesh.count(group) for group in groups]
@@ -61,30 +60,25 @@ def _grouped_mesh(mesh: Mesh, groups: tuple[Axes, ...]) -> tuple[Any, list[str],
 
 
 def _dimension_name(mesh: Mesh, axis: str) -> str:
-    usable = re.fullmatch(r"[A-Za-z]\w*", axis, re.ASCII) and axis not in (
-        "unsharded",
-        "any",
-        "match",
-    )
+    is_reserved = axis in ("unsharded", "any", "match")
+    usable = re.fullmatch(r"[A-Za-z]\w*", axis, re.ASCII) and not is_reserved
     return axis if usable else f"axis{mesh.axis_names.index(axis)}_"
 
 
 @functools.cache
 def dtensor_layout(placement: Placement) -> tuple[Any, list[int]]:
-    """The layout, and for each of its components the index of the part in `Shards.parts`."""
+    """Returns DTensor's layout, and the index in `Shards.parts` of each of its components."""
     merged = {axes[0]: axes for axes in placement.spec if len(axes) > 1}
     inside = used_axes(tuple(merged.values()))
     names = (name for name in placement.mesh.axis_names if name in merged or name not in inside)
     groups = tuple(merged.get(name, (name,)) for name in names)
-    native, dimensions, order = _grouped_mesh(placement.mesh, groups)
-    entries = [
-        dimensions[groups.index(axes)] if axes else dtensor.UNSHARDED for axes in placement.spec
-    ]
+    native, dims, order = _grouped_mesh(placement.mesh, groups)
+    entries = [dims[groups.index(axes)] if axes else dtensor.UNSHARDED for axes in placement.spec]
     return dtensor.Layout(entries, native), order
 
 
 def placement_of_layout(layout: LayoutLike) -> tuple[Placement, list[int]] | None:
-    """The reverse of `dtensor_layout`. None for a layout on a mesh that is not ours."""
+    """Returns a DTensor layout's placement and device order, or None if its mesh is not ours."""
     if layout.mesh.name not in _ours:
         return None
     mesh, groups = _ours[layout.mesh.name]

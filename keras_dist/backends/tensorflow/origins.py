@@ -1,4 +1,4 @@
-"""The origins of TensorFlow's symbolic tensors, from the ops that made them."""
+"""Describing the op that made a symbolic tensor, so that any tile of it can be recomputed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,8 @@ from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
 from keras_dist.core.types import Tensor
 from keras_dist.runtime.trace import UnknownSizeError, current_trace
 
-_KINDS: dict[str, Any] = {
-    "Cast": "cast",
-    "Mul": "multiply",
-    "RealDiv": "divide",
-    "SelectV2": "select",
-    "Sub": "subtract",
-}
+_KINDS: dict[str, Any] = {"Cast": "cast", "SelectV2": "select"}
+_KINDS |= {"Mul": "multiply", "RealDiv": "divide", "Sub": "subtract"}
 _ELEMENTWISE = {*UNARY, *BINARY, "SelectV2", "ClipByValue", "StopGradient"}
 _FILLED = {"ZerosLike": 0, "OnesLike": 1}
 _FROM_OUTSIDE = ("Placeholder", "IdentityN", "ReadVariableOp")
@@ -69,9 +64,8 @@ def _rearranged(op: tf.Operation, operands: list[Tensor], x: Tensor) -> Origin |
     if name in ("Identity", "EnsureShape", "BroadcastTo", "Tile"):
         sizes = zip(operands[0].shape[::-1], x.shape[::-1], strict=False)
         is_broadcast = all(own in (1, size) for own, size in sizes)
-        return (
-            View(operands[0], range(rank - len(operands[0].shape), rank)) if is_broadcast else None
-        )
+        dims = range(rank - len(operands[0].shape), rank)
+        return View(operands[0], dims) if is_broadcast else None
     if name in ("Reshape", "ExpandDims", "Squeeze"):
         return Reshaped(operands[0])
     if name == "Slice":
@@ -110,9 +104,8 @@ def _made(op: tf.Operation, operands: list[Tensor], x: Tensor) -> Origin | None:
             return View(counts * source.inputs[1], [int(dim) % len(shape)])
     if op.type == "StatelessRandomUniformV2" and philox.draws(op):
         words = tf.unstack(tf.bitcast(tf.concat(operands[1:3], 0), tf.int64))
-        return Elementwise(
-            philox.Uniform(shape, x.dtype), [*words, *map(places, range(len(shape)))]
-        )
+        indices = map(places, range(len(shape)))
+        return Elementwise(philox.Uniform(shape, x.dtype), [*words, *indices])
     return None
 
 

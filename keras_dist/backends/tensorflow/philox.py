@@ -13,14 +13,14 @@ _MANTISSA_BITS = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}
 
 
 def draws(op: tf.Operation) -> bool:
-    """Whether `Uniform` gives this op's numbers."""
+    """Whether `Uniform` reproduces this random op's numbers."""
     is_philox = tf.get_static_value(op.inputs[3]) in PHILOX_OR_AUTO and op.inputs[2].shape == (2,)
     return is_philox and op.outputs[0].dtype in _MANTISSA_BITS
 
 
 @dataclass(frozen=True)
 class Uniform:
-    """Each step of the counter gives four elements, and each takes its word's low bits."""
+    """Philox's uniform numbers at given indices. Each count yields four, from words' low bits."""
 
     shape: tuple[int, ...]
     dtype: tf.DType

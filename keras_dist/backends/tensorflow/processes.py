@@ -1,4 +1,4 @@
-"""Several processes, with DTensor's multi-client runtime."""
+"""Starting and coordinating several processes with DTensor's multi-client runtime."""
 
 import contextlib
 import json
@@ -45,16 +45,15 @@ class TensorFlowProcesses:
                 "keras_dist.initialize() came too late: TensorFlow has already started. Call it "
                 "first, before any tensor, model or mesh is made and before KerasHub is imported."
             )
-        os.environ.setdefault(
-            "DTENSOR_HEARTBEAT_TIMEOUT_SECS", str(max(math.ceil(job.timeout / 2), 5))
-        )
+        heartbeat = max(math.ceil(job.timeout / 2), 5)
+        os.environ.setdefault("DTENSOR_HEARTBEAT_TIMEOUT_SECS", str(heartbeat))
         dtensor.initialize_accelerator_system(enable_coordination_service=True)
 
     def are_unjoined(self, device: Device) -> bool:
         return False
 
     def stop(self) -> None:
-        """The first process holds the store, so it waits until the others need it no more."""
+        """Signals this process's end. The first one hosts the store, so it waits for the others."""
         if self.index():
             self.put(f"stopped/{self.index()}", "1")
         for process in range(1, self.count()) if not self.index() else ():
@@ -98,7 +97,7 @@ class TensorFlowProcesses:
 
 
 def _introduce(job: Job) -> list[str]:
-    """DTensor needs every process's address. Given only the first's, the others report there."""
+    """Returns every process's address, for DTensor. The others send theirs to the first process."""
     host, _, port = job.addresses[0].rpartition(":")
     patience, count = START_FACTOR * job.timeout, job.processes or 1
     try:
@@ -141,7 +140,7 @@ def _report(host: str, port: int, process: int, deadline: float) -> list[str]:
 
 
 def _to_bind(host: str) -> str:
-    """Debian resolves a machine's own name to 127.0.1.1, where no other machine reaches it."""
+    """Returns the address to listen on: all, if a name resolves to loopback, as on Debian."""
     is_local_by_name = host == "localhost" or host.startswith("127.")
     return "" if not is_local_by_name and socket.gethostbyname(host).startswith("127.") else host
 

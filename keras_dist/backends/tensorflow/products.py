@@ -1,4 +1,4 @@
-"""Products that keep a split sequence split."""
+"""A matmul that keeps a sharded sequence dimension sharded, by not merging it with the batch."""
 
 import string
 

@@ -1,4 +1,4 @@
-"""Rematerialization as a change of the graph, so that a block's Python runs only once.
+"""Activation checkpointing as a graph rewrite, so that a block's Python runs only once.
 
 The block is traced and differentiated as usual. An op of the backward pass that would read one of
 its inner tensors gets a copy instead, which is computed once the block's gradient has arrived.
@@ -43,12 +43,12 @@ def checkpoint(
 
 
 class _Copies:
-    """Stands for one graph's function that creates ops."""
+    """Replaces a graph's op constructor, so that new ops read recomputed copies of activations."""
 
     def __init__(self, graph: tf.Graph) -> None:
         self._graph, self._create = graph, graph._create_op_internal
         self._after: dict[tf.Operation, list[tf.Operation]] = {}
-        """For each op that is to be copied, those that its copy waits for."""
+        """For each op to be recomputed, the ops that its copy must wait for."""
         self._made: dict[tf.Operation, tf.Operation] = {}
         self._kept: set[int] = set()
 
@@ -61,7 +61,7 @@ class _Copies:
     def add(
         self, ops: Sequence[tf.Operation], kept: Sequence[Tensor], after: list[tf.Operation]
     ) -> None:
-        """What has state would differ the second time, so its result is kept."""
+        """Marks ops for recomputation, except stateful ones, which could give another result."""
         self._kept.update(map(id, kept))
         for op in ops:
             self._made.pop(op, None)
@@ -81,7 +81,7 @@ class _Copies:
         return tf.is_symbolic_tensor(x) and x.op in self._after and id(x) not in self._kept
 
     def _lacks_copy(self, x: Tensor) -> bool:
-        """Differentiating a loop adds outputs to it, which an earlier copy does not have."""
+        """Whether `x` has yet to be copied. An early copy of a loop lacks its gradient outputs."""
         made = self._made.get(x.op) if self._is_inner(x) else x
         return made is not x and (made is None or x.value_index >= len(made.outputs))
 

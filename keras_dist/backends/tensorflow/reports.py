@@ -1,4 +1,4 @@
-"""Telling the user when the safe route gathers large tensors."""
+"""Telling the user when an op that cannot run on shards all-gathers large tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _layer_of_scope: dict[str, str] = {}
 
 
 def label_ops(layer_path: str) -> None:
-    """TensorFlow adds suffixes to the names of scopes, so they alone do not name a layer."""
+    """Maps the current name scope to a layer's path, since TensorFlow adds suffixes to scopes."""
     if not tf.executing_eagerly():
         _layer_of_scope[tf.get_current_name_scope()] = layer_path
 
@@ -32,20 +32,17 @@ def label_of(node: str) -> str | None:
     return None
 
 
-def layer_of(node: str) -> str:
-    return label_of(node) or "/".join(_scopes_of(node)) or NO_LAYER
-
-
 def _scopes_of(node: str) -> list[str]:
     return [part for part in node.split("/")[:-1] if part not in ("gradient_tape", "gradients")]
 
 
 def report_gathers(gathers: Iterable[Gather], layer: str = "") -> None:
-    """`layer` is given for an eager op, whose node has no telling name."""
+    """Reports large forced all-gathers. `layer` names an eager op's layer, as its node cannot."""
     totals: defaultdict[tuple[str, str], int] = defaultdict(int)
     for gather in gathers:
         if gather.forced and gather.nbytes >= LARGE_BYTES:
-            totals[layer or layer_of(gather.node), gather.op_type] += gather.nbytes
+            path = layer or label_of(gather.node) or "/".join(_scopes_of(gather.node)) or NO_LAYER
+            totals[path, gather.op_type] += gather.nbytes
     if not totals:
         return
     ranked = sorted(totals.items(), key=lambda item: -item[1])

@@ -1,4 +1,4 @@
-"""DTensors and their shards."""
+"""Packing per-device shards into DTensors, and unpacking them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops import resource_variable_ops
 
 from keras_dist.backends.tensorflow import meshes
-from keras_dist.backends.tensorflow.spmd.ir import (
-    RESOURCE,
-    UNKNOWN,
-    VARIANT,
-    Info,
-    shape_tuple,
-)
+from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, UNKNOWN, VARIANT, Info, shape_tuple
 from keras_dist.backends.tensorflow.spmd.program import Operand
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.padding import padded_copy
@@ -30,11 +24,11 @@ _NOTE = "_keras_dist_shards"
 
 @dataclass(frozen=True)
 class Shards:
-    """A DTensor taken apart. It is kept on the tensor, because unpacking every step is slow."""
+    """The shards of a DTensor. They are cached on it, because unpacking every step is slow."""
 
     placement: Placement
     parts: Sequence[Any]
-    """This process's, in the order of our mesh's devices."""
+    """This process's shards, in the order of our mesh's devices."""
     operand: Operand
 
     @cached_property
@@ -43,7 +37,7 @@ class Shards:
 
 
 def shards_of(tensor: tf.Tensor) -> Shards | None:
-    """None unless the eager tensor is a DTensor on one of our meshes."""
+    """Returns an eager tensor's shards, or None if it is not a DTensor on one of our meshes."""
     shards = tensor.__dict__.get(_NOTE)
     if shards is not None or "CUSTOM" not in tensor.device:
         return shards
@@ -73,18 +67,14 @@ def describe(tensor: tf.Tensor) -> Info:
     return Info(dtype, tensor._shape_tuple(), content=content)
 
 
-def describe_traced(tensor: tf.Tensor) -> Info:
-    return Info(tensor.dtype.as_datatype_enum, shape_tuple(tensor.shape))
-
-
 def is_local(tensor: tf.Tensor) -> bool:
-    """Whether it is inside a manual region."""
+    """Whether the tensor is local to a manual region, and so can differ between devices."""
     shards = shards_of(tensor)
     return shards is not None and bool(shards.operand.info.varying)
 
 
 def pack(parts: Sequence[Tensor], mesh: Mesh, operand: Operand) -> Tensor:
-    """Makes a DTensor of a program's result."""
+    """Packs the shards of a program's result into a DTensor."""
     if operand.info.dtype in (RESOURCE, VARIANT):
         return pack_as(parts, Placement(mesh, operand.info.home or ()), operand)
     if operand.info.varying:
@@ -97,11 +87,9 @@ def pack(parts: Sequence[Tensor], mesh: Mesh, operand: Operand) -> Tensor:
 def pack_as(
     parts: Sequence[Tensor], placement: Placement, operand: Operand | None = None
 ) -> Tensor:
-    """`operand` describes what a handle or container holds. To DTensor those are scalars."""
-    outward = (
-        placement if operand is None else Placement(placement.mesh, replicated(parts[0]._rank()))
-    )
-    layout, order = meshes.dtensor_layout(outward)
+    """Packs shards into a DTensor. If `operand` describes them, DTensor sees them as replicas."""
+    spec = placement.spec if operand is None else replicated(parts[0]._rank())
+    layout, order = meshes.dtensor_layout(Placement(placement.mesh, spec))
     tensor = dtensor.pack([parts[index] for index in order], layout)
     operand = operand or Operand(describe(tensor), placement.mesh.without_unit_axes(placement.spec))
     setattr(tensor, _NOTE, Shards(placement, parts, operand))
@@ -109,13 +97,11 @@ def pack_as(
 
 
 def relabel(tensor: tf.Tensor, placement: Placement) -> Tensor:
-    """The same shards under a layout that differs at most in axes of size one."""
+    """Returns the same shards under a layout that differs at most in axes of size one."""
     shards = shards_of(tensor)
-    return (
-        tensor
-        if shards is None or shards.placement == placement
-        else pack_as(shards.parts, placement)
-    )
+    if shards is None or shards.placement == placement:
+        return tensor
+    return pack_as(shards.parts, placement)
 
 
 def from_host(array: np.ndarray, placement: Placement) -> Tensor | Shards:
@@ -132,6 +118,6 @@ def from_host(array: np.ndarray, placement: Placement) -> Tensor | Shards:
 
 
 def loose_shards(parts: Sequence[Any], shape: Sequence[int], placement: Placement) -> Shards:
-    """What no DTensor can hold: padded parts, or descriptions of parts."""
+    """Returns shards that are kept outside a DTensor, as they are padded or have only a shape."""
     info = Info(parts[0].dtype.as_datatype_enum, tuple(shape))
     return Shards(placement, parts, Operand(info, placement.mesh.without_unit_axes(placement.spec)))

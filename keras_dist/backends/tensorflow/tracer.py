@@ -1,7 +1,6 @@
-"""Reading a model's step as a program, without running it."""
+"""Tracing a model's step into the partitioner's IR or the planner's graph, without running it."""
 
 import contextlib
-import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,10 +10,11 @@ import tensorflow as tf
 
 from keras_dist import compat
 from keras_dist.backends.scopes import active_roles
-from keras_dist.backends.tensorflow import execution, reports, tensors
+from keras_dist.backends.tensorflow import arrays, execution, reports, tensors
 from keras_dist.backends.tensorflow.flops import model_flops
 from keras_dist.backends.tensorflow.graph_reader import GraphReader, value_like
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, Block, Value
+from keras_dist.backends.tensorflow.spmd.ir import Block, Value
+from keras_dist.backends.tensorflow.spmd.reader import Reader
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.graph import Graph, Variable, add_variables
 from keras_dist.core.mesh import Mesh
@@ -24,24 +24,24 @@ from keras_dist.core.types import Function, Nested, StepKind, Tensor, Transform,
 def concrete_step(
     model: keras.Model, kind: StepKind, batch: Nested, transform: Transform
 ) -> tuple[Any, list[Tensor]]:
-    """The traced function and its arguments, of which the batch's tensors are the first."""
+    """Returns the traced step and its arguments: the batch's tensors, then the captured ones."""
     step = transform(getattr(model, f"{kind}_step"))
     leaves = keras.tree.flatten(batch)
-    arrays = [tf.convert_to_tensor(x) for x in leaves if hasattr(x, "__array__")]
+    inputs = [tf.convert_to_tensor(x) for x in leaves if hasattr(x, "__array__")]
 
     def call(*traced: Any) -> Any:
         remaining = iter(traced)
         filled = [next(remaining) if hasattr(x, "__array__") else x for x in leaves]
         return step(keras.tree.pack_sequence_as(batch, filled))
 
-    function = tf.function(call).get_concrete_function(*map(tf.TensorSpec.from_tensor, arrays))
-    return function, [*arrays, *function.captured_inputs]
+    function = tf.function(call).get_concrete_function(*map(tf.TensorSpec.from_tensor, inputs))
+    return function, [*inputs, *function.captured_inputs]
 
 
 def trace_step(
     model: keras.Model, kind: StepKind, batch: Nested, transform: Transform = unchanged
 ) -> tuple[Block, dict[int, Value]]:
-    """The batch's tensors are the first parameters. The map gives others by their handle's id."""
+    """Returns the step's IR, and its parameters by their argument's id. The batch comes first."""
     function, arguments = concrete_step(model, kind, batch, transform)
     find = execution.sources_of(function._inference_function)
     source = find(tf.compat.as_str(function._inference_function.name))
@@ -50,7 +50,7 @@ def trace_step(
         shards.operand.info if shards else tensors.describe(argument)
         for argument, shards in zip(arguments, found, strict=True)
     ]
-    block = execution.reader(find).read(source, infos)
+    block = Reader(find).read(source, infos)
     block.prune()
     return block, dict(zip(map(id, arguments), block.params, strict=True))
 
@@ -81,19 +81,16 @@ def read_step(
 
 
 def mark_output(x: tf.Tensor, key: str) -> Tensor:
-    marked = tf.raw_ops.Identity(input=x)
-    note = json.dumps({"output": key}).encode()
-    marked.op._set_attr(CONSTRAINT_ATTR, tf.compat.v1.AttrValue(s=note))
-    return marked
+    return arrays.annotated(x, {"output": key})
 
 
 def apply_plan(step: Function, mesh: Mesh, plan_for: object) -> Function:
-    """The partitioner follows a plan from the layouts of variables and layers' outputs alone."""
+    """Returns `step`: the layouts of variables and layer outputs suffice to follow a plan."""
     return step
 
 
 def simplify(step: Function, makes_loops: bool) -> Function:
-    """The partitioner drops dead code by itself."""
+    """Returns `step`, since the partitioner drops dead code by itself."""
     return step
 
 
@@ -102,6 +99,6 @@ def runs_op_by_op(model: keras.Model) -> bool:
 
 
 def labelled(label: str) -> AbstractContextManager[object]:
-    """Keras has opened a name scope for it."""
+    """Records the label for the current name scope, which Keras has just opened."""
     reports.label_ops(label)
     return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Keras's TensorFlow trainer, whose steps here get whole batches as arguments and split them."""
+"""Running the steps of Keras's TensorFlow trainer, which take global batches and shard them."""
 
 import contextlib
 import gc
@@ -14,12 +14,11 @@ from tensorflow.python.framework import ops
 
 from keras_dist import compat
 from keras_dist.backends.batches import Replay, elements_of, longest_of, shapes_of, take
-from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
+from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.lowering import Partitioned
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.core import scores
-from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.spec import used_axes
 from keras_dist.core.types import Device, Function, Nested, Shape, StepKind
 from keras_dist.runtime import signals
@@ -27,7 +26,7 @@ from keras_dist.runtime.trace import tracing
 
 _ASKED_FOR_XLA = "_keras_dist_asked_for_xla"
 _REFUSALS_FOR_STATIC_SHAPES = 2
-"""The fused loss only has to be told the sizes. Attention and regions need them on tensors."""
+"""Retraces until shapes are static, as attention and regions need. The fused loss needs one."""
 
 
 def take_inputs(model: keras.Model, kind: StepKind, arguments: Sequence[Nested]) -> StepInputs:
@@ -40,7 +39,7 @@ def take_inputs(model: keras.Model, kind: StepKind, arguments: Sequence[Nested])
 
 
 class TensorFlowRunner:
-    """Keras's function or, once some part of it has needed every size, one for each shape."""
+    """Runs a step in one traced function, or in one per batch shape if it needs static sizes."""
 
     def __init__(
         self, model: keras.Model, settings: StepSettings, stock: Callable[[], Function]
@@ -99,9 +98,9 @@ class TensorFlowRunner:
         return lambda batch: loop(iter([batch]))
 
     def _run(self, batch: Nested, spec: Nested) -> Nested:
-        """Each refusal of a size that is left open makes the traces more specific."""
+        """Runs one batch. If tracing fails on an unknown size, retries with more sizes known."""
         longest = longest_of(batch)
-        is_long = scores.is_long(longest, longest)  # A trace for short ones holds their scores.
+        is_long = scores.is_long(longest, longest)  # Short traces store attention scores.
         while True:
             shapes = shapes_of(batch) if self._refusals else ""
             can_refuse = self._refusals < _REFUSALS_FOR_STATIC_SHAPES
@@ -112,13 +111,11 @@ class TensorFlowRunner:
                     made if signature is None else tf.function(made, [signature], autograph=False)
                 )
             errors: list[Exception] = []
-            known = {
-                "batch": batch if shapes else None,
-                "may_be_long": is_long if can_refuse else None,
-            }
+            known_batch, may_be_long = batch if shapes else None, is_long if can_refuse else None
+            trace = tracing(size_errors=errors, batch=known_batch, may_be_long=may_be_long)
             try:
                 # Ctrl-C would corrupt TensorFlow's cache of traces. It is allowed within a trace.
-                with tracing(size_errors=errors, **known), signals.held():
+                with trace, signals.held():
                     return self._functions[key](batch)
             except Exception:
                 if not errors or not can_refuse:
@@ -130,12 +127,12 @@ runner = TensorFlowRunner
 
 
 def sync(model: keras.Model) -> None:
-    """The steps assign to the variables themselves."""
+    """Does nothing, since the steps assign to the variables directly."""
 
 
 @contextlib.contextmanager
 def contexts_restored() -> Iterator[None]:
-    """Ctrl-C can land between the steps by which TensorFlow enters or leaves a graph."""
+    """Restores TensorFlow's graph stacks and eager mode if Ctrl-C leaves them half changed."""
     state = context.context()._thread_local_data
     stacks = ops._default_graph_stack.stack, context.context().context_switches.stack
     is_eager, depths = state.is_eager, list(map(len, stacks))
@@ -159,16 +156,11 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-def moving_variables(
-    model: keras.Model, kind: StepKind, state: State
-) -> AbstractContextManager[None]:
+def _no_context(*args: object, **kwargs: object) -> AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def optimizer_state(
-    model: keras.Model, arguments: Sequence[Nested]
-) -> AbstractContextManager[None]:
-    return contextlib.nullcontext()
+moving_variables = optimizer_state = compiling_for = _no_context
 
 
 def stacks_batches(model: keras.Model) -> bool:
@@ -180,7 +172,7 @@ def reads_ahead(platform: str) -> bool:
 
 
 def memory_shortage(error: BaseException) -> None:
-    """No compiler sees the whole step."""
+    """Returns None: no compiler sees the whole step, so none refuses it as too large."""
 
 
 def note_jit_compile(
@@ -189,12 +181,6 @@ def note_jit_compile(
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments
     original(model, *args, **kwargs)
     vars(model)[_ASKED_FOR_XLA] = given.get("jit_compile") is True
-
-
-def compiling_for(
-    model: keras.Model, roles: AxisRoles, memory_limit: int | None
-) -> AbstractContextManager[object]:
-    return contextlib.nullcontext()
 
 
 def stock_data_parallel(devices: Sequence[Device]) -> AbstractContextManager[object]:

@@ -21,7 +21,7 @@ from keras_dist.core.types import Function, Tensor
 
 _ANNOUNCEMENT = "_keras_dist_announcement"
 _OWNER = "_keras_dist_moved"
-"""On a handle that its Keras variable has left behind, a weak reference to that variable."""
+"""An attribute of a replaced handle: a weak reference to the Keras variable that had it."""
 
 
 class MeshVariable(dtensor.DVariable):
@@ -55,12 +55,12 @@ class MeshVariable(dtensor.DVariable):
 
     @property
     def device(self) -> str:
-        """Savers put their work beside the variable, and that work belongs on the host."""
+        """The host. Savers place their work on the variable's device, and it belongs there."""
         return devices.host()
 
 
 class _EmptyVariable(MeshVariable):
-    """That of a dry run. Outside a traced function it reads as zeros."""
+    """A dry run's variable, which has no values. Outside a traced function it reads as zeros."""
 
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
         if tf.executing_eagerly():
@@ -79,7 +79,7 @@ def _variable_holding(shard: tf.Tensor, device: str) -> Any:
 
 
 def parts_of(variable: MeshVariable) -> list[tf.Tensor]:
-    """This process's shards, with their padding."""
+    """Returns this process's shards of the variable, with their padding."""
     shards: Any = tensors.shards_of(variable.handle)
     with tf.init_scope(), record.stop_recording():
         return [tf.raw_ops.ReadVariableOp(resource=x, dtype=variable.dtype) for x in shards.parts]
@@ -114,7 +114,7 @@ def store(variable: keras.Variable, value: tf.Tensor | tensors.Shards) -> None:
 
 
 def current_captures(graph: Any, captured: Sequence[Tensor]) -> Sequence[Any]:
-    """A traced function's captures, with the present handle of each variable that has moved."""
+    """Returns a traced function's captures, with the current handle of each resharded variable."""
     owners = [getattr(handle, _OWNER, type(None))() for handle in captured]
     if all(owner is None for owner in owners):
         return captured
@@ -129,7 +129,7 @@ def current_captures(graph: Any, captured: Sequence[Tensor]) -> Sequence[Any]:
 
 
 def check_pipeline(original: Function, iterator: Any, /, dataset: tf.data.Dataset) -> Any:
-    """A pipeline is bound to the storage that its variables had when it was made."""
+    """Refuses a tf.data pipeline that captured a variable's storage before it was resharded."""
     pending = [dataset]
     while pending:
         own = pending.pop()

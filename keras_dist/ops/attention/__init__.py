@@ -1,1 +1,1 @@
-"""Attention on a mesh, with no tensor of tokens x tokens: neither scores nor masks."""
+"""Sharded attention that never materializes a tokens x tokens matrix of scores or masks."""

@@ -1,7 +1,7 @@
-"""Masks, biases and dropout as formulas of position, read from the ops that the layer has traced.
+"""Turns a layer's traced masks, biases and dropout into formulas that compute any one tile.
 
-The layer still forms its tensors of tokens x tokens. A formula computes any tile of one from small
-tensors, its leaves, so the whole is dead code.
+A formula reads only small tensors, its "leaves". The layer still traces its tokens x tokens
+tensors, but nothing uses them any more, so the compiler removes them.
 """
 
 import math
@@ -13,26 +13,16 @@ from typing import NamedTuple, TypeAlias
 import keras
 from keras import ops
 
-from keras_dist.backends import backend
-from keras_dist.backends.origins import (
-    Concatenated,
-    Elementwise,
-    Lookup,
-    Opaque,
-    Origin,
-    Reshaped,
-    View,
-    along,
-)
+from keras_dist.backends import backend, origins
 from keras_dist.core.types import Function, Tensor
 
 BATCH, HEADS, ROWS, COLUMNS = range(4)
-"""The dimensions of scores. A leaf has these, each in full or of size 1, and a fifth."""
+"""The dimensions of attention scores. A leaf has each in full or with size 1, plus a fifth."""
 
 Slot: TypeAlias = int
-"""The place of a step in a formula, which stands for its value."""
+"""The number of a step in a formula, used to refer to that step's value."""
 Index: TypeAlias = tuple[Slot | None, ...]
-"""For each of a tensor's dimensions, the step that gives the position along it. None is 0."""
+"""For each dimension of a tensor, the step that computes the position along it. None means 0."""
 
 
 class Leaf(NamedTuple):
@@ -60,7 +50,7 @@ class Cast:
 
 class Step(NamedTuple):
     function: Function | Leaf | None
-    """None reads the formula's argument."""
+    """What the step computes. None marks the step that reads the formula's argument."""
     arguments: tuple[Slot, ...] = ()
 
 
@@ -70,7 +60,7 @@ class Formula:
     result: Slot
 
     def __call__(self, argument: Tensor, leaves: Sequence[Tensor]) -> Tensor:
-        """For one tile, whose parts of the leaves are given. The result broadcasts to it."""
+        """Evaluates one tile from its slices of the leaves. The result broadcasts to the tile."""
         values: dict[Slot, Tensor] = {}
 
         def value_of(slot: Slot) -> Tensor:
@@ -104,13 +94,13 @@ def _look_up(leaf: Tensor, index: Tensor = None) -> Tensor:
 
 
 class Builder:
-    """Writes formulas, over one list of leaves, for scores of one shape."""
+    """Builds formulas that share one list of leaves, for attention scores of one shape."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = tuple(shape)
         self.leaves: list[Tensor] = []
         self.dense_ops: list[str] = []
-        """The ops that made a tensor of tokens x tokens for which there is no formula."""
+        """The ops whose tokens x tokens result has no formula, and so is materialized."""
         self._steps: dict[Step, Slot] = {}
         self._varies: list[frozenset[int]] = []
         self._kinds: dict[Slot, str | None] = {}
@@ -137,16 +127,19 @@ class Builder:
         index: Index | None = None,
         anchors: Callable[[Tensor, Index], Slot | None] = lambda *_: None,
     ) -> Slot:
-        """By default `x` broadcasts to the scores. `anchors` may give the step for a tensor."""
+        """Returns the step that computes `x` at `index`, by default broadcast to the scores.
+
+        `anchors` ends the walk through the trace at any tensor for which it returns a step.
+        """
         self._anchors = anchors
         return self._read(x, self.axes if index is None else index)
 
     def varies(self, slot: Slot | None) -> frozenset[int]:
-        """The dimensions along which a step's value does."""
+        """Returns the dimensions of the scores along which a step's value varies."""
         return frozenset() if slot is None else self._varies[slot]
 
     def unravel(self, whole: Slot | None, sizes: Sequence[int]) -> Index:
-        """The positions along dimensions that, merged, have the position `whole`."""
+        """Splits a flat position into one for each of `sizes`, like `np.unravel_index`."""
         parts: list[Slot | None] = []
         for dim, size in enumerate(sizes):
             part = None if size == 1 else whole
@@ -171,39 +164,34 @@ class Builder:
     def kind_of(self, slot: Slot) -> str | None:
         return self._kinds.get(slot)
 
-    def function_of(self, slot: Slot) -> Function | Leaf | None:
-        return list(self._steps)[slot].function
-
-    def arguments_of(self, slot: Slot) -> tuple[Slot, ...]:
-        return list(self._steps)[slot].arguments
+    def step(self, slot: Slot) -> Step:
+        return list(self._steps)[slot]
 
     def uses_argument(self, slot: Slot) -> bool:
-        return slot == self.argument or any(map(self.uses_argument, self.arguments_of(slot)))
+        return slot == self.argument or any(map(self.uses_argument, self.step(slot).arguments))
 
     def has_pattern(self, slot: Slot) -> bool:
-        """Whether the step depends on the column in some other way than by its argument."""
-        function, arguments = list(self._steps)[slot]
+        """Whether the step reads a leaf that varies by column, as a mask does."""
+        function, arguments = self.step(slot)
         is_own = isinstance(function, Leaf) and COLUMNS in self.varies(slot)
         return is_own or any(map(self.has_pattern, arguments))
 
     def is_linear(self, slot: Slot) -> bool:
         """Whether the step is the formula's argument, times a factor that does not depend on it."""
-        steps, uses = list(self._steps), self.uses_argument
-
-        def is_zero(slot: Slot) -> bool:
-            function, arguments = steps[slot]
-            if self._kinds.get(slot) == "cast":
-                return is_zero(arguments[0])
-            return isinstance(function, _Constant) and not function.value
-
-        kind, arguments = self._kinds.get(slot), steps[slot].arguments
+        kind, arguments, uses = self.kind_of(slot), self.step(slot).arguments, self.uses_argument
         users = list(filter(uses, arguments))
         if kind == "select":
-            branches = all(is_zero(x) or self.is_linear(x) for x in arguments[1:])
+            branches = all(self._is_zero(x) or self.is_linear(x) for x in arguments[1:])
             return bool(users) and branches and not uses(arguments[0])
         if kind in ("cast", "multiply") or (kind == "divide" and not uses(arguments[1])):
             return len(users) == 1 and self.is_linear(users[0])
         return slot == self.argument
+
+    def _is_zero(self, slot: Slot) -> bool:
+        function, arguments = self.step(slot)
+        if self.kind_of(slot) == "cast":
+            return self._is_zero(arguments[0])
+        return isinstance(function, _Constant) and not function.value
 
     def _add(self, step: Step, varies: frozenset[int] = frozenset()) -> Slot:
         if step not in self._steps:
@@ -212,7 +200,7 @@ class Builder:
         return self._steps[step]
 
     def _positions(self, dim: int) -> Slot | None:
-        shape = (*along(dim, self.shape), 1)
+        shape = (*origins.along(dim, self.shape), 1)
         positions = ops.reshape(ops.arange(self.shape[dim], dtype="int32"), shape)
         return None if self.shape[dim] == 1 else self._new_leaf(positions)
 
@@ -230,49 +218,48 @@ class Builder:
         own = index[len(index) - len(x.shape) :]
         index = tuple(None if size == 1 else slot for slot, size in zip(own, x.shape, strict=True))
         if (id(x), index) not in self._seen:
-            self._seen[id(x), index] = x, self._read_anew(x, index)  # Holding it keeps its id.
+            self._seen[id(x), index] = x, self._read_anew(x, index)  # Keeps `id(x)` unique.
         return self._seen[id(x), index][1]
 
     def _read_anew(self, x: Tensor, index: Index) -> Slot:
-        origins = backend().origins
         if (anchor := self._anchors(x, index)) is not None:
             return anchor
-        if not index and (value := origins.constant_of(x)) is not None:
+        if not index and (value := backend().origins.constant_of(x)) is not None:
             return self.constant(value, keras.backend.standardize_dtype(x.dtype))
-        # What follows the rows in one dimension and the columns in another is large.
+        # Only a tensor with both a row and a column dimension is large enough to need a formula.
         tokens = [self.varies(slot) & {ROWS, COLUMNS} for slot in index]
         needed = {dim for dim in (ROWS, COLUMNS) if self.shape[dim] > 1}
         if sum(map(bool, tokens)) >= len(needed) and needed <= set().union(*tokens):
-            origin = origins.origin_of(x)
+            origin = backend().origins.origin_of(x)
             if origin and (slot := self._follow(origin, x, index)) is not None:
                 return slot
             if origin and len(needed) == 2:
-                name = origin.name if isinstance(origin, Opaque) else type(origin).__name__.lower()
-                self.dense_ops.append(name)
+                kind = type(origin).__name__.lower()
+                self.dense_ops.append(origin.name if isinstance(origin, origins.Opaque) else kind)
         return self._leaf(x, index)
 
-    def _follow(self, origin: Origin, x: Tensor, index: Index) -> Slot | None:
-        if isinstance(origin, Elementwise):
+    def _follow(self, origin: origins.Origin, x: Tensor, index: Index) -> Slot | None:
+        if isinstance(origin, origins.Elementwise):
             arguments = [self._read(operand, index) for operand in origin.operands]
             return self.apply(origin.function, *arguments, kind=origin.kind)
-        if isinstance(origin, View):
+        if isinstance(origin, origins.View):
             own = [None if dim is None else index[dim] for dim in origin.dims]
             for dim, start in enumerate(origin.starts):
                 own[dim] = self._sum(own[dim], self._position(start, ()))
             return self._read(origin.operand, tuple(own))
-        if isinstance(origin, Reshaped):
+        if isinstance(origin, origins.Reshaped):
             moved = self._reshaped(index, tuple(x.shape), tuple(origin.operand.shape))
             return None if moved is None else self._read(origin.operand, moved)
-        if isinstance(origin, Lookup):
+        if isinstance(origin, origins.Lookup):
             chosen = (
                 index[own] if isinstance(own, int) else self._position(own, index)
                 for own in origin.places
             )
             return self._leaf(origin.table, tuple(chosen))
-        return self._joined(origin, index) if isinstance(origin, Concatenated) else None
+        return self._joined(origin, index) if isinstance(origin, origins.Concatenated) else None
 
-    def _joined(self, origin: Concatenated, index: Index) -> Slot | None:
-        """Every part is read at the nearest place that it has, and the right one is selected."""
+    def _joined(self, origin: origins.Concatenated, index: Index) -> Slot | None:
+        """Reads a concatenation: each part at a clamped position, then selects the right one."""
         dim, place, start, result = origin.dim, index[origin.dim], 0, None
         if place is None:
             return None
@@ -292,7 +279,7 @@ class Builder:
         return self.apply(Cast("int32"), self._read(x, index))
 
     def _reshaped(self, index: Index, shape: Sequence[int], old: Sequence[int]) -> Index | None:
-        """Dimensions are matched in groups of equal size, so that most keep their positions."""
+        """Maps an index back through a reshape, matching groups of dimensions of equal size."""
         moved: Index = ()
         start = 0
         for end in range(1, len(shape) + 1):
@@ -306,7 +293,7 @@ class Builder:
         return moved
 
     def _leaf(self, x: Tensor, index: Index) -> Slot:
-        """Its dimensions that are the scores' own are sharded and tiled as those are."""
+        """Makes `x` a leaf. The dimensions it shares with the scores are sharded like theirs."""
         shape = tuple(x.shape)
         direct = {
             axis: index.index(slot)
@@ -316,10 +303,8 @@ class Builder:
         rest = [dim for dim in range(len(shape)) if dim not in direct.values()]
         if (order := [*direct.values(), *rest]) != sorted(order):
             x = ops.transpose(x, order)
-        sizes, others = (
-            [n if d in direct else 1 for d, n in enumerate(self.shape)],
-            [shape[d] for d in rest],
-        )
+        sizes = [n if d in direct else 1 for d, n in enumerate(self.shape)]
+        others = [shape[d] for d in rest]
         entry = self.ravel([index[dim] for dim in rest], others)
         if entry is None and math.prod(others) > 1:
             entry = self.constant(0)

@@ -1,4 +1,4 @@
-"""`dot_product_attention` on a mesh: by a kernel where one applies, and otherwise blockwise."""
+"""Sharded `dot_product_attention`, by a fused kernel if one applies, and otherwise in tiles."""
 
 import dataclasses
 import functools
@@ -26,21 +26,21 @@ from keras_dist.ops.attention.tiled import Blockwise, RowMaxima
 from keras_dist.ops.kernel_trials import trusts_on
 
 _FEWEST_KERNEL_TOKENS = 16
-"""With fewer, as in decoding, the scores are smaller than the keys."""
+"""With fewer tokens, as in decoding, the scores are smaller than the keys and need no kernel."""
 
 
 class Split(NamedTuple):
-    """Says how attention is divided among devices."""
+    """How attention is sharded over a mesh."""
 
     mesh: Mesh
     axes: tuple[Axes, Axes, Axes] | None
-    """Those that split the batch, the heads and the rows. None if the tensors are one device's."""
+    """The mesh axes of the batch, the heads and the rows. None for per-device tensors."""
     strict: bool = False
     """Whether a kernel that fails its trial is an error."""
 
 
 class Operands(NamedTuple):
-    """Each is (batch, its own heads, tokens, width)."""
+    """Attention's inputs, each of shape (batch, its own heads, tokens, width)."""
 
     query: Tensor
     key: Tensor
@@ -48,14 +48,14 @@ class Operands(NamedTuple):
 
 
 class Formulas(NamedTuple):
-    """A layer's attention, as steps of a builder."""
+    """What a layer does to its scores before and after the softmax, as steps of a `Builder`."""
 
     scores: Slot
-    """From the products of queries and keys."""
+    """Computes the softmax's input from the matmul of queries and keys."""
     weights: Slot | None = None
-    """From the softmax."""
+    """Computes the attention weights from the softmax's output."""
     sink: Tensor = None
-    """(batch, heads, rows)."""
+    """The attention sink's logits, of shape (batch, heads, rows)."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ def dot_product_attention(
     options: AttentionOptions,
     split: Split,
 ) -> tuple[Tensor, str, Builder | None]:
-    """Computes what Keras's op of this name does, from the query, the key and the value.
+    """Computes `keras.ops.dot_product_attention` of `operands`: the query, key and value.
 
-    It also returns which path it took and why, and the builder that has read the bias and the mask.
+    Also returns which implementation ran and why, and the builder that read the bias and mask.
     """
     (query, key, value), kernels = operands, backend().kernels
     _check(query, key, value, bias, mask)
@@ -128,7 +128,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor
 def _formulas_of(
     builder: Builder, dtype: str, changes: tuple[Tensor, Tensor, float], options: AttentionOptions
 ) -> Formulas:
-    """Those of `keras.ops.dot_product_attention`. `changes` are bias, mask and scale."""
+    """Returns the formulas of Keras's op. `changes` holds its bias, mask and scale."""
     (bias, mask, scale), apply = changes, builder.apply
     wide = keras.backend.result_type(dtype, "float32")
     sees = None if mask is None else apply(Cast("bool"), builder.read(mask))
@@ -144,7 +144,7 @@ def _formulas_of(
         capped = apply(ops.tanh, apply(operator.truediv, scores, cap, kind="divide"), kind="tanh")
         scores = apply(operator.mul, capped, cap, kind="multiply")
     if sees is not None:
-        # A finite number, so that a row with no key to see averages them all.
+        # A finite number, so that a fully masked row averages all values.
         hidden = builder.constant(-0.7 * float(np.finfo(wide).max), wide)
         scores = apply(_select, sees, hidden, scores, kind="select")
     return Formulas(scores)
@@ -157,7 +157,7 @@ def _select(flags: Tensor, if_false: Tensor, if_true: Tensor) -> Tensor:
 def attend(
     split: Split, builder: Builder, operands: Operands, formulas: Formulas, use_kernels: bool
 ) -> tuple[Tensor | None, str]:
-    """The result, and which path gives it and why. It is None where the plain formula is best."""
+    """Returns attention's output, or None if plain ops are best, and the implementation chosen."""
     result, why = _fused(split, builder, operands, formulas, use_kernels)
     if result is not None:
         return result, why
@@ -169,7 +169,7 @@ def attend(
 def _fused(
     split: Split, builder: Builder, operands: Operands, formulas: Formulas, use_kernels: bool
 ) -> tuple[Tensor | None, str]:
-    """The result by a kernel, and which that is and why. If none applies: None, and the reason."""
+    """Returns a fused kernel's output and description, or None and why no kernel applies."""
     kernels, mesh, shape = backend().kernels, split.mesh, builder.shape
     if split.axes is None:
         return None, "it is inside a manual region"
@@ -185,9 +185,8 @@ def _fused(
     except UnknownStepError as error:
         return None, str(error)
     # A mask that comes with the batch is large, and every device would need all of it.
-    is_dense = any(
-        x.shape[HEADS] == 1 and min(x.shape[ROWS : COLUMNS + 1]) > 1 for x in builder.leaves
-    )
+    shapes = (leaf.shape for leaf in builder.leaves)
+    is_dense = any(x[HEADS] == 1 and min(x[ROWS], x[COLUMNS]) > 1 for x in shapes)
     own = tiling_for_kernel(mesh, split.axes, shape, keeps_rows_split=is_dense)
     query, key, value = operands
     dtype = keras.backend.result_type(*map(ops.dtype, operands))
@@ -206,13 +205,13 @@ def _fused(
     for factor in parts.query_factors:
         query = query * factor(None, builder.leaves)
     cast = Operands(*(ops.cast(x, dtype) for x in (query, key, value)))
-    given = [*_like_leaves(cast, own), _sinks(formulas.sink), *builder.leaves]
+    given = [*_like_leaves(cast, formulas.sink, own), *builder.leaves]
     result = on_shards(_ByKernel(own, kernel, formulas.sink is not None), own, given)
     return result if parts.output_factor == 1 else result * parts.output_factor, kernel.description
 
 
 def _in_tiles(split: Split, builder: Builder, operands: Operands, formulas: Formulas) -> Tensor:
-    """The result is (batch, heads, rows, width)."""
+    """Returns attention's output, (batch, heads, rows, width), from a loop over tiles."""
     scores, weights, sink = formulas
     own, (batch, _, rows, columns) = _tiling(split, builder), builder.shape
     function = Blockwise(
@@ -223,17 +222,15 @@ def _in_tiles(split: Split, builder: Builder, operands: Operands, formulas: Form
         may_skip=builder.has_pattern(scores),
     )
     real = ops.ones((batch, 1, rows, 1, 1), "bool"), ops.ones((1, 1, 1, columns, 1), "bool")
-    return on_shards(
-        function, own, [*_like_leaves(operands, own), _sinks(sink), *real, *builder.leaves]
-    )
+    return on_shards(function, own, [*_like_leaves(operands, sink, own), *real, *builder.leaves])
 
 
 def any_in_row(split: Split, builder: Builder, flags: Slot) -> Tensor:
-    """Whether a formula is true anywhere in each row: (batch, heads, rows, 1)."""
+    """Returns whether `flags` is true anywhere in each row, as (batch, heads, rows, 1)."""
     is_column = builder.read(ops.ones((builder.shape[COLUMNS],), "bool"))
     found = builder.apply(Cast("int32"), builder.apply(ops.logical_and, flags, is_column))
     own, kernels = _tiling(split, builder), backend().kernels
-    if kernels and kernels.exist_for(split.mesh):  # Such devices' compilers store no tile of it.
+    if kernels and kernels.exist_for(split.mesh):  # Their compilers fuse the whole reduction.
         own = dataclasses.replace(own, row_tiles=1, column_tiles=1)
     return on_shards(RowMaxima(own, builder.formula(found)), own, builder.leaves) > 0
 
@@ -243,25 +240,19 @@ def _tiling(split: Split, builder: Builder) -> Tiling:
     return tiling_for(mesh, axes, builder.shape, on_cpus=platform_of(split.mesh) == "cpu")
 
 
-def _sinks(sink: Tensor) -> Tensor:
-    return ops.zeros((1,) * 5) if sink is None else ops.reshape(sink, (*sink.shape, 1, 1))
-
-
-def _like_leaves(operands: Operands, own: Tiling) -> list[Tensor]:
+def _like_leaves(operands: Operands, sink: Tensor, own: Tiling) -> list[Tensor]:
+    """Returns the query, key, value and sink as (batch, heads, rows, columns, width)."""
     # Where key-value heads are fewer than shards, each shard gets a copy of the one it needs.
     groups = math.lcm(*(x.shape[HEADS] for x in operands[1:]), own.mesh.count(own.axes[HEADS]))
     groups = groups if own.padded[HEADS] == own.shape[HEADS] else own.shape[HEADS]
-    key, value = (
-        x if x.shape[HEADS] == groups else _repeated(x, groups // x.shape[HEADS])
-        for x in operands[1:]
-    )
-    return [
-        ops.expand_dims(operands.query, COLUMNS),
-        *(ops.expand_dims(x, ROWS) for x in (key, value)),
-    ]
+    key, value = (ops.expand_dims(_with_heads(x, groups), ROWS) for x in operands[1:])
+    sink = ops.zeros((1,) * 5) if sink is None else ops.reshape(sink, (*sink.shape, 1, 1))
+    return [ops.expand_dims(operands.query, COLUMNS), key, value, sink]
 
 
-def _repeated(x: Tensor, copies: int) -> Tensor:
+def _with_heads(x: Tensor, count: int) -> Tensor:
     batch, heads, *rest = x.shape
-    spread = ops.broadcast_to(ops.expand_dims(x, 2), (batch, heads, copies, *rest))
-    return ops.reshape(spread, (batch, heads * copies, *rest))
+    if heads == count:
+        return x
+    spread = ops.broadcast_to(ops.expand_dims(x, 2), (batch, heads, count // heads, *rest))
+    return ops.reshape(spread, (batch, count, *rest))

@@ -1,4 +1,4 @@
-"""Recognizing attention where a layer forms the scores itself: a product, a softmax, a product."""
+"""Recognizes attention that a layer writes out itself, as a matmul, a softmax and a matmul."""
 
 import math
 import string
@@ -13,29 +13,20 @@ from keras_dist.backends import backend
 from keras_dist.backends.origins import Concatenated, Elementwise
 from keras_dist.core.types import Tensor
 from keras_dist.ops.attention import op
-from keras_dist.ops.attention.formulas import (
-    BATCH,
-    COLUMNS,
-    HEADS,
-    ROWS,
-    Builder,
-    Cast,
-    Index,
-    Slot,
-)
+from keras_dist.ops.attention.formulas import COLUMNS, ROWS, Builder, Cast, Index, Slot
 
 
 class Product(NamedTuple):
-    """An einsum of two tensors, whose result has the scores' or the output's shape."""
+    """A traced matmul or two-operand einsum."""
 
     operands: Sequence[Tensor]
     labels: Sequence[str]
-    """Those of each operand's dimensions, and then the result's."""
+    """The einsum subscripts of each operand, and then of the result."""
     result: Tensor
 
 
 def product_of(equation: str | None, operands: Sequence[Tensor], result: Tensor) -> Product | None:
-    """With no equation, it is a matmul."""
+    """Describes an einsum, or a matmul if `equation` is None, unless it cannot be attention's."""
     if equation is None:
         leading = string.ascii_uppercase[: len(result.shape) - 2]
         equation = f"{leading}ij,{leading}jk->{leading}ik"
@@ -49,29 +40,29 @@ def product_of(equation: str | None, operands: Sequence[Tensor], result: Tensor)
 
 @dataclass
 class Notes:
-    """What one call of a layer has computed so far, by the results' ids."""
+    """The matmuls, softmaxes and repeats traced in one call of a layer, by their results' ids."""
 
     products: dict[int, Product] = field(default_factory=dict)
     softmaxes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """The result and the scores, of each long softmax that has not been replaced."""
+    """The output and input of each large softmax that has not been replaced."""
     repeats: dict[int, tuple[Tensor, Tensor, int]] = field(default_factory=dict)
     """The result, its source, and the dimension along which that was repeated."""
 
     def without_repeats(self, x: Tensor, dim: int) -> Tensor:
-        """Layers repeat grouped heads, which would then travel and be held several times."""
+        """Undoes a repeat of grouped heads along `dim`, so that no copies are sent or stored."""
         _, source, along = self.repeats.get(id(x), (None, None, None))
         return source if along == dim else x
 
 
 def builder_for(shape: Sequence[int]) -> tuple[Builder, Index]:
-    """For a tensor of (batch, any dimensions of heads, rows, columns), and that tensor's index."""
+    """Returns a builder for a (batch, *heads, rows, columns) tensor, and that tensor's index."""
     builder = Builder((shape[0], math.prod(shape[1:-2]), *shape[-2:]))
-    axes = builder.axes
-    return builder, (axes[BATCH], *builder.unravel(axes[HEADS], shape[1:-2]), *axes[ROWS:])
+    batch, heads = builder.axes[:ROWS]
+    return builder, (batch, *builder.unravel(heads, shape[1:-2]), *builder.axes[ROWS:])
 
 
 class Recognizer:
-    """Reads backwards from a product, whose first operand may be attention's weights."""
+    """Walks back from a matmul to see whether it multiplies attention weights by values."""
 
     def __init__(self, notes: Notes, last: Product) -> None:
         self._notes, self._last = notes, last
@@ -79,10 +70,10 @@ class Recognizer:
         self._softmax: tuple[Tensor, Index] | None = None
         self._first: Product | None = None
         self.path = ""
-        """How the attention that has been recognized is computed, and why."""
+        """Which implementation computes the recognized attention, and why."""
 
     def attention(self, split: op.Split) -> Tensor | None:
-        """What the product computes, without tokens x tokens. None if it is no attention."""
+        """Returns the matmul's result from sharded attention, or None to keep the layer's own."""
         builder, last = self.builder, self._last
         own, _, made = last.labels
         value = self._keyed(last.operands[1], last.labels[1], own)
@@ -97,20 +88,16 @@ class Recognizer:
         if self._first is None or (pair := self._query_and_key(self._first)) is None:
             return None
         sink = sink if sink is None else ops.reshape(sink, builder.shape[:COLUMNS])
-        if logits.shape[-1] != builder.shape[COLUMNS] or set(made) != {
-            *own[:-1],
-            *_rest(last.labels[1], own),
-        }:
+        labels = own[:-1] + _rest(last.labels[1], own)
+        if logits.shape[-1] != builder.shape[COLUMNS] or set(made) != set(labels):
             return None
-        given = builder, op.Operands(*pair, value), op.Formulas(scores, weights, sink)
-        result, self.path = op.attend(
-            split, *given, keras.config.is_flash_attention_enabled() is not False
-        )
+        operands, formulas = op.Operands(*pair, value), op.Formulas(scores, weights, sink)
+        use_kernels = keras.config.is_flash_attention_enabled() is not False
+        result, self.path = op.attend(split, builder, operands, formulas, use_kernels)
         del self._notes.softmaxes[id(softmax)]
         if result is None:
             return None
         result = ops.reshape(result, (*last.operands[0].shape[:-1], -1))
-        labels = own[:-1] + _rest(last.labels[1], own)
         return ops.cast(ops.transpose(result, list(map(labels.index, made))), last.result.dtype)
 
     def _at_softmax(self, x: Tensor, index: Index) -> Slot | None:
@@ -122,11 +109,8 @@ class Recognizer:
 
     def _at_product(self, x: Tensor, index: Index) -> Slot | None:
         is_new = self._first is None and id(x) in self._notes.products
-        if (
-            not is_new
-            or x.shape[-1] != self.builder.shape[COLUMNS]
-            or not self._is_aligned(x, index)
-        ):
+        columns = self.builder.shape[COLUMNS]
+        if not is_new or x.shape[-1] != columns or not self._is_aligned(x, index):
             return None
         self._first = self._notes.products[id(x)]
         return self._argument_like(x)
@@ -136,7 +120,7 @@ class Recognizer:
         return self.builder.apply(Cast(dtype), self.builder.argument, kind="cast")
 
     def _is_aligned(self, x: Tensor, index: Index) -> bool:
-        """Whether each of its elements is at the place of its weight."""
+        """Whether each element of `x` has the same position as the attention weight it feeds."""
         weights = self._last.operands[0]
         return index == self._index and tuple(x.shape[:-1]) == tuple(weights.shape[:-1])
 
@@ -145,11 +129,8 @@ class Recognizer:
         pairs = list(zip(first.operands, first.labels, strict=False))
         (query, labels), key = pairs if scores[-2] in first.labels[0] else pairs[::-1]
         width = _rest(labels, scores)
-        if (
-            set(labels) != {*scores[:-1], *width}
-            or len(width) != 1
-            or _rest(key[1], scores) != width
-        ):
+        is_query = set(labels) == {*scores[:-1], *width} and len(width) == 1
+        if not is_query or _rest(key[1], scores) != width:
             return None
         query = ops.transpose(query, list(map(labels.index, scores[:-1] + width)))
         keys = self._keyed(*key, scores)
@@ -158,7 +139,7 @@ class Recognizer:
         return ops.reshape(query, (*self.builder.shape[:COLUMNS], -1)), keys
 
     def _keyed(self, x: Tensor, labels: str, scores: str) -> Tensor | None:
-        """Keys or values as (batch, groups, columns, width), if consecutive heads share them."""
+        """Returns keys or values as (batch, groups, columns, width), or None if they do not fit."""
         width, heads = _rest(labels, scores), scores[1:-2]
         if len(width) != 1 or scores[-2] in labels or not {scores[0], scores[-1]} <= set(labels):
             return None
@@ -167,7 +148,7 @@ class Recognizer:
         shared = next((dim for dim, size in enumerate(sizes) if size != full[dim]), len(full))
         batch, columns = (x.shape[labels.index(scores[dim])] for dim in (0, -1))
         if math.prod(sizes[shared:]) > 1 or (batch, columns) != self.builder.shape[::COLUMNS]:
-            return None
+            return None  # Only consecutive heads may share a group.
         if len(heads) == 1 and heads in labels:
             x = self._notes.without_repeats(x, labels.index(heads))
         order = [labels.index(label) for label in scores + width if label in labels]
@@ -179,7 +160,7 @@ def _rest(labels: str, others: str) -> str:
 
 
 def _without_sink(logits: Tensor, columns: int) -> tuple[Tensor, Tensor | None]:
-    """Some layers add one more column before the softmax, and drop its weight afterwards."""
+    """Splits off the attention sink: an extra column that some layers append for the softmax."""
     if logits.shape[-1] != columns + 1:
         return logits, None
     origin = backend().origins.origin_of(logits)

@@ -1,4 +1,4 @@
-"""Taking the formulas of scores and weights apart, into the pieces that fused kernels know."""
+"""Splits attention's formulas into what fused kernels take: a scale, a cap, biases and masks."""
 
 import dataclasses
 import functools
@@ -11,19 +11,19 @@ from keras_dist.backends.kernels import Pattern, Scores, Term
 from keras_dist.ops.attention.formulas import COLUMNS, Builder, Cast, Slot
 
 _LOW_ENOUGH = -9000
-"""For a constant that replaces hidden scores. Layers take -1e4 in half precision, rounded."""
+"""Scores filled with this or less count as masked. Half-precision layers use -1e4, rounded."""
 
 
 class Parts(NamedTuple):
     scores: Scores
     query_factors: list[Pattern]
-    """Scales that are learned. They vary with no key, so the queries can take them."""
+    """Learned scales. They are the same for all keys, so they can be applied to the queries."""
     output_factor: float
-    """As dropout's 1 / (1 - rate)."""
+    """A constant factor on the output, such as dropout's 1 / (1 - rate)."""
 
 
 class UnknownStepError(Exception):
-    """Says what a formula does that no kernel can."""
+    """Raised for a step of a formula that no kernel supports."""
 
 
 def take_apart(
@@ -33,7 +33,7 @@ def take_apart(
     has_sink: bool,
     constant: Callable[[Pattern], float | None],
 ) -> Parts:
-    """`constant` gives the value of a scalar, if it is known."""
+    """Returns the formulas' kernel inputs. `constant` evaluates a scalar, if it is known."""
     reader = _Reader(builder, constant)
     for kind, others, place in reader.chain(scores):
         reader.change_scores(kind, others, place)
@@ -53,10 +53,10 @@ class _Reader:
         self._fills: list[float] = []
 
     def chain(self, slot: Slot) -> list[tuple[str | None, list[Slot], int]]:
-        """Each step's kind, its other operands, and the place of the one that it changes."""
+        """Lists each step as (kind, other operands, position of the operand that it changes)."""
         if slot == self._builder.argument:
             return []
-        kind, arguments = self._builder.kind_of(slot), self._builder.arguments_of(slot)
+        kind, arguments = self._builder.kind_of(slot), self._builder.step(slot).arguments
         places = [n for n, x in enumerate(arguments) if self._builder.uses_argument(x)]
         if len(places) != 1:
             raise UnknownStepError("the layer combines its scores with themselves")
@@ -64,22 +64,18 @@ class _Reader:
         return [*self.chain(arguments[places[0]]), *[(kind, others, places[0])] * (kind != "cast")]
 
     def change_scores(self, kind: str | None, others: list[Slot], place: int) -> None:
-        scores = self._scores
-        if (
-            kind == "select"
-            and place
-            and (fill := self._value(others[1])) is not None
-            and fill <= _LOW_ENOUGH
-        ):
+        scores, builder = self._scores, self._builder
+        is_only_scaled = scores == Scores(scores.scale)
+        fill = self._value(others[1]) if kind == "select" and place else None
+        if fill is not None and fill <= _LOW_ENOUGH:
             self._sees.append(self._condition(others[0], place))
             self._fills.append(fill)
         elif self._sees:
             raise UnknownStepError("the layer changes its scores after masking them")
         elif kind == "add" or (kind == "subtract" and not place):
             sign, follows_cap = 1 if kind == "add" else -1, scores.soft_cap is not None
-            terms = (
-                Term(self._builder.formula(x), sign, follows_cap) for x in self._addends(others[0])
-            )
+            patterns = map(builder.formula, self._addends(others[0]))
+            terms = (Term(pattern, sign, follows_cap) for pattern in patterns)
             self._scores = dataclasses.replace(scores, terms=(*scores.terms, *terms))
         elif kind == "tanh" and scores.soft_cap is None:
             self._scores = dataclasses.replace(scores, soft_cap=1.0)
@@ -88,12 +84,8 @@ class _Reader:
             terms = (term._replace(factor=term.factor * factor) for term in scores.terms)
             cap = scores.soft_cap and scores.soft_cap * factor
             self._scores = Scores(scores.scale * factor, tuple(terms), cap)
-        elif (
-            kind == "multiply"
-            and scores == Scores(scores.scale)
-            and COLUMNS not in self._builder.varies(others[0])
-        ):
-            self._query_factors.append(self._builder.formula(others[0]))
+        elif kind == "multiply" and is_only_scaled and COLUMNS not in builder.varies(others[0]):
+            self._query_factors.append(builder.formula(others[0]))
         else:
             raise UnknownStepError("the layer changes its scores in a way that no kernel does")
 
@@ -121,7 +113,7 @@ class _Reader:
         return Parts(scores, self._query_factors, self._output_factor)
 
     def _condition(self, flags: Slot, place: int) -> Slot:
-        """A select takes its flags, then the value where they are false, then the other."""
+        """Returns where a `select(flags, if_false, if_true)` picks its operand number `place`."""
         return flags if place == 2 else self._builder.apply(ops.logical_not, flags)
 
     def _all(self, flags: list[Slot]) -> Pattern | None:
@@ -137,11 +129,9 @@ class _Reader:
         return 1 / value if value and kind == "divide" else value
 
     def _addends(self, slot: Slot) -> Iterator[Slot]:
-        """A layer may add its mask to its bias first."""
-        arguments = self._builder.arguments_of(slot)
-        if self._builder.kind_of(slot) == "add" or self._builder.function_of(slot) == Cast(
-            "float32"
-        ):
+        """Yields the terms of a sum, since a layer may add its mask and bias together first."""
+        function, arguments = self._builder.step(slot)
+        if self._builder.kind_of(slot) == "add" or function == Cast("float32"):
             for argument in arguments:
                 yield from self._addends(argument)
         else:

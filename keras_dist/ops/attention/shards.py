@@ -1,7 +1,7 @@
-"""Bringing attention's operands to the devices: each gets some rows, and all keys and values.
+"""Shards attention's operands, so that each device gets some query rows and all keys and values.
 
-A device gets every n-th row. So whatever the mask, all have the same work, and skip the same tiles.
-For a kernel, an all-to-all gives it all rows of fewer heads instead.
+Of n devices, each gets every n-th row, so under any mask all do equal work and skip the same tiles.
+For a fused kernel, an all-to-all gives each device all rows of fewer heads instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from keras_dist.sharding.tensor_layout import constrain
 
 SCOPE = "sharded_attention"
 ONE_DEVICE = Mesh((1,), ("device",), (None,))
-"""The mesh of a tiling for tensors that are one device's shards already."""
+"""The mesh of a tiling whose tensors are already one device's shards."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _OnStripes:
 def on_shards(
     function: Callable[[list[Tensor]], Tensor], tiling: Tiling, operands: Sequence[Tensor]
 ) -> Tensor:
-    """Operands are shaped like leaves. The result is (batch, heads, rows, width), here as there."""
+    """Runs `function` per device, from 5-D operands to a (batch, heads, rows, width) result."""
     mesh, (batch, heads, rows, _) = tiling.mesh, tiling.shape
     spec = (*tiling.axes, ())
     with keras.name_scope(SCOPE), backend().tracer.labelled(SCOPE):
@@ -53,19 +53,17 @@ def on_shards(
 
 
 def _as_outside(x: Tensor, tiling: Tiling, tokens: int) -> Tensor:
-    """Split along the tokens, so that a partitioner moves this tensor and not what makes it."""
+    """Shards `x` along its tokens, so that the partitioner reshards `x` and not its inputs."""
     for_heads = tuple(name for name in tiling.axes[HEADS] if name not in tiling.context)
     spec = replace(pad((tiling.axes[BATCH], for_heads), len(x.shape)), tokens, tiling.context)
     return constrain(x, tiling.mesh, spec)
 
 
 def _dealt(x: Tensor, tiling: Tiling) -> tuple[Tensor, Spec]:
-    """With its rows as (turns, devices)."""
+    """Returns `x` padded and with its rows reshaped to (rows per device, devices), and its spec."""
     mesh, (for_batch, for_heads, for_rows) = tiling.mesh, tiling.axes
     has = [x.shape[dim] == size for dim, size in enumerate(tiling.shape)]
-    extra = [
-        (new - old) * own for new, old, own in zip(tiling.padded, tiling.shape, has, strict=True)
-    ]
+    extra = [(tiling.padded[dim] - size) * has[dim] for dim, size in enumerate(tiling.shape)]
     if any(extra):
         x = ops.pad(x, [(0, count) for count in (*extra, 0)])
     outer = (for_batch * has[BATCH], for_heads * (x.shape[HEADS] > 1))
@@ -73,7 +71,7 @@ def _dealt(x: Tensor, tiling: Tiling) -> tuple[Tensor, Spec]:
         x = _as_outside(x, tiling, ROWS if has[ROWS] else COLUMNS)
     devices = mesh.count(for_rows * has[ROWS])
     is_large = (x.shape[-1] > 1) + has[ROWS] + has[COLUMNS] > 1 and mesh.count(for_rows) > 1
-    if is_large:  # Or else a partitioner may compute it in the layout that it has in here.
+    if is_large:  # Otherwise the partitioner may compute `x` in attention's own layout.
         by_columns = for_rows * (not has[ROWS])
         x = constrain(x, mesh, (*outer, for_rows * has[ROWS], by_columns, ()))
     x = ops.reshape(x, (*x.shape[:ROWS], x.shape[ROWS] // devices, devices, *x.shape[COLUMNS:]))

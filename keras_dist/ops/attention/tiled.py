@@ -1,6 +1,6 @@
 """Blockwise attention on one device's shard: an online softmax over the tiles that are not masked.
 
-The method is FlashAttention's, by Dao and others (2022). The backward pass forms each tile again.
+The method is FlashAttention's, by Dao and others (2022). The backward pass recomputes each tile.
 """
 
 import functools
@@ -18,7 +18,7 @@ from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.ops.attention.formulas import COLUMNS, ROWS, Formula
 
 QUERY, KEY, VALUE, SINK, IS_ROW, IS_COLUMN, FIRST_LEAF = range(7)
-"""The operands. A sink is a score with a weight and no value. Padding is no row or column."""
+"""Operand positions. SINK is a logit without a value. IS_ROW and IS_COLUMN are false in padding."""
 
 _NEGLIGIBLE = 1000
 """A score that is this far below another of its row has the weight zero, in any dtype."""
@@ -28,9 +28,9 @@ _NEGLIGIBLE = 1000
 class Blockwise:
     tiling: Tiling
     scores: Formula
-    """From a tile's products."""
+    """Computes a tile's softmax input from its matmul of queries and keys."""
     weights: Formula | None
-    """From its softmax, for dropout and the like. It must be linear."""
+    """Applies dropout and the like to a tile's softmax output. It must be linear."""
     has_sink: bool
     may_skip: bool
 
@@ -40,20 +40,18 @@ class Blockwise:
         @ops.custom_gradient
         def attend(live: Tensor, *stacks: Tensor) -> tuple[Tensor, Function]:
             results = [backend().autodiff.keep(x) for x in self._forward(live, stacks)]
-            return results[0], lambda upstream: (
-                None,
-                *self._backward(live, stacks, results, upstream),
-            )
+            backward = functools.partial(self._backward, live, stacks, results)
+            return results[0], lambda upstream: (None, *backward(upstream))
 
         return _unstacked(attend(self.live_tiles(stacks), *stacks))
 
     def live_tiles(self, stacks: Sequence[Tensor]) -> Tensor:
-        """1 for each tile that has some weight, and 0 for those that are wholly masked."""
+        """Returns a grid with 0 for each wholly masked tile, and 1 for the others."""
         tiling, stacks = self.tiling, list(map(ops.stop_gradient, stacks))
         counts = tiling.row_tiles, tiling.column_tiles
         if not self.may_skip:
             return ops.ones(counts, "int32")
-        # A mask hides a tile only if it does so at the lowest and the highest possible product.
+        # A tile is skipped only if it is masked at both the lowest and the highest possible score.
         query, key = (ops.cast(stacks[n], _wide(stacks[QUERY])) for n in (QUERY, KEY))
         bound = ops.sqrt(ops.max(ops.sum(query**2, -1)) * ops.max(ops.sum(key**2, -1)))
         extremes = ops.reshape(ops.stack([-bound, bound]), (2, 1, 1, 1, 1))
@@ -66,9 +64,8 @@ class Blockwise:
             least, most = ops.unstack(_maxima(limits, stacks, tiling, i, bound.dtype, (2,)), 2, 1)
             is_dead = most < ops.max(least, 0, keepdims=True) - _NEGLIGIBLE
             is_live = ops.logical_and(ops.logical_not(is_dead), _item(stacks[IS_ROW], i, 0)[..., 0])
-            return backend().autodiff.add_at(
-                live, [i], ops.cast(ops.any(is_live, (1, 2, 3, 4)), "int32")
-            )
+            flags = ops.cast(ops.any(is_live, (1, 2, 3, 4)), "int32")
+            return backend().autodiff.add_at(live, [i], flags)
 
         live = _repeat(stacks, counts[0], one_row, ops.zeros(counts, "int32"))
         axes = tuple(name for name, size in tiling.mesh.sizes.items() if size > 1)
@@ -91,12 +88,8 @@ class Blockwise:
         return self.weights(shares, tile[FIRST_LEAF:]) if self.weights else shares
 
     def _forward(self, live: Tensor, stacks: Sequence[Tensor]) -> list[Tensor]:
-        """The output, each row's largest score, and its sum of exponentials."""
-        repeat, wide, dtype = (
-            functools.partial(_repeat, stacks),
-            _wide(stacks[QUERY]),
-            stacks[VALUE].dtype,
-        )
+        """Returns the output, each row's largest score, and each row's sum of exponentials."""
+        add_at, wide, dtype = backend().autodiff.add_at, _wide(stacks[QUERY]), stacks[VALUE].dtype
         rows, width = tuple(stacks[QUERY].shape[2:5]), stacks[VALUE].shape[-1]
 
         def one_tile(i: Tensor, j: Tensor, state: Nested) -> Nested:
@@ -112,25 +105,20 @@ class Blockwise:
             top = ops.full((*rows, 1), np.finfo(wide).min, wide)
             if self.has_sink:
                 top = ops.maximum(top, ops.cast(_item(stacks[SINK], i, 0)[..., 0], wide))
-            start = [
-                ops.zeros((*rows, width), wide),
-                top,
-                ops.full((*rows, 1), self.has_sink, wide),
-            ]
-            output, top, total = repeat(
-                self.tiling.column_tiles,
-                lambda j, x: ops.cond(live[i, j] > 0, lambda: one_tile(i, j, x), lambda: x),
-                start,
-            )
+            output = ops.zeros((*rows, width), wide)
+            start = [output, top, ops.full((*rows, 1), self.has_sink, wide)]
+
+            def if_live(j: Tensor, state: Nested) -> Nested:
+                return ops.cond(live[i, j] > 0, lambda: one_tile(i, j, state), lambda: state)
+
+            output, top, total = _repeat(stacks, self.tiling.column_tiles, if_live, start)
             total = ops.where(_item(stacks[IS_ROW], i, 0)[..., 0], total, ops.ones((), wide))
             own = [ops.cast(output / total, dtype), top, total]
-            return [
-                backend().autodiff.add_at(stack, [i], x)
-                for stack, x in zip(results, own, strict=True)
-            ]
+            return [add_at(stack, [i], x) for stack, x in zip(results, own, strict=True)]
 
         count, kinds = self.tiling.row_tiles, [(width, dtype), (1, wide), (1, wide)]
-        return repeat(count, one_row, [ops.zeros((count, *rows, n), own) for n, own in kinds])
+        empty = [ops.zeros((count, *rows, n), own) for n, own in kinds]
+        return _repeat(stacks, count, one_row, empty)
 
     def _backward(
         self, live: Tensor, stacks: Sequence[Tensor], results: list[Tensor], upstream: Tensor
@@ -143,7 +131,7 @@ class Blockwise:
 
         def gradients(i: Tensor, tile: list[Tensor]) -> list[Tensor]:
             def surrogate(*own: Tensor) -> tuple[Tensor, Nested]:
-                """Its gradient is the tile's share. The second term is the softmax's own."""
+                """Returns a scalar with the tile's gradients. `means` is the normalizer's part."""
                 given = list((dict(enumerate(tile)) | dict(zip(floats, own, strict=True))).values())
                 shares = ops.exp(self._scores(given, is_repeated=True) - tops[i]) / totals[i]
                 gains = _by_groups(upstream[i], ops.swapaxes(given[VALUE][:, :, 0], 2, 3))
@@ -157,7 +145,7 @@ class Blockwise:
             zeros = [ops.zeros_like(tile[n]) for n in floats]
             parts = ops.cond(live[i, j] > 0, lambda: gradients(i, tile), lambda: zeros)
             return [
-                backend().autodiff.add_at(total, _place(total, i, j), ops.cast(part, total.dtype))
+                autodiff.add_at(total, _place(total, i, j), ops.cast(part, total.dtype))
                 for total, part in zip(sums, parts, strict=True)
             ]
 
@@ -166,9 +154,8 @@ class Blockwise:
 
         # Half precision would ruin sums over so many tiles.
         start = [ops.zeros(stacks[n].shape, _wide(stacks[n])) for n in floats]
-        sums = dict(
-            zip(floats, _repeat(stacks, self.tiling.row_tiles, one_row, start), strict=True)
-        )
+        summed = _repeat(stacks, self.tiling.row_tiles, one_row, start)
+        sums = dict(zip(floats, summed, strict=True))
         if self.has_sink:
             shares = ops.exp(ops.cast(stacks[SINK][:, 0, ..., 0], wide) - tops) / totals
             sums[SINK] = ops.reshape(-shares * means, stacks[SINK].shape)
@@ -177,16 +164,14 @@ class Blockwise:
 
 @dataclass(frozen=True)
 class RowMaxima:
-    """Of a formula that takes no argument, whose leaves are the operands."""
+    """Computes, in tiles, each row's maximum of a formula that reads only its leaves."""
 
     tiling: Tiling
     formula: Formula
 
     def __call__(self, operands: list[Tensor]) -> Tensor:
-        tiling, stacks = (
-            self.tiling,
-            [_stacked(ops.stop_gradient(x), self.tiling) for x in operands],
-        )
+        tiling = self.tiling
+        stacks = [_stacked(ops.stop_gradient(x), tiling) for x in operands]
 
         def one_row(i: Tensor, found: Tensor) -> Tensor:
             maxima = _maxima(functools.partial(self.formula, None), stacks, tiling, i, "int32")
@@ -198,7 +183,7 @@ class RowMaxima:
 
 
 def _repeat(stacks: Sequence[Tensor], count: int, body: Function, start: Nested) -> Nested:
-    """Loops from constants. In a manual region, those must be marked as differing like the data."""
+    """Runs a loop. In a manual region, its constant `start` must be marked as varying by device."""
     _, *marked = backend().manual.vary_alike([stacks[0], *keras.tree.flatten(start)])
     return backend().autodiff.repeat(count, body, keras.tree.pack_sequence_as(start, marked))
 
@@ -211,7 +196,7 @@ def _maxima(
     dtype: str,
     leading: tuple[int, ...] = (),
 ) -> Tensor:
-    """For one row of tiles: (tiles, *leading, batch, heads, rows, 1)."""
+    """Returns the row maxima of the tiles in row `i`: (tiles, *leading, batch, heads, rows, 1)."""
     batch, heads, rows, _ = tiling.local
     shape = (*leading, batch, heads, rows // tiling.row_tiles, 1)
 
@@ -224,7 +209,7 @@ def _maxima(
 
 
 def _by_groups(left: Tensor, right: Tensor, is_repeated: bool = False) -> Tensor:
-    """A matrix product for each head, of which several may share one of `right`'s."""
+    """Returns a matmul for each head, where several heads of `left` may share one of `right`."""
     batch, heads, rows, width = left.shape
     grouped = ops.reshape(left, (batch, right.shape[1], -1, width))
     product = backend().autodiff.wide_matmul(grouped, right, is_repeated)
@@ -236,7 +221,7 @@ def _wide(x: Tensor) -> str:
 
 
 def _stacked(x: Tensor, tiling: Tiling) -> Tensor:
-    """To (row tiles, column tiles, ...). What is equal for all tiles along a side has one."""
+    """Cuts `x` into (row tiles, column tiles, ...), with size 1 along a side that broadcasts."""
     batch, heads, rows, columns, rest = x.shape
     down = tiling.row_tiles if rows == tiling.local[ROWS] else 1
     across = tiling.column_tiles if columns == tiling.local[COLUMNS] else 1

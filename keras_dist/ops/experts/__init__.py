@@ -1,1 +1,1 @@
-"""Mixtures of experts: each token meets only the experts that it has chosen."""
+"""Sparse mixtures of experts, which run each token only through the experts that it chose."""

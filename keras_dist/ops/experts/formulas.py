@@ -1,4 +1,4 @@
-"""What an expert computes, written once for any way of grouping its tokens."""
+"""The feed-forward computations of experts, independent of how their tokens are grouped."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from keras_dist.core.types import Function, Tensor
 
 
 class Groups(NamedTuple):
-    """Rows that are grouped by expert. Weights have the experts as their first dimension."""
+    """Ops on rows that are grouped by expert. Their weights have the experts as dimension 0."""
 
     project: Callable[[Tensor, Tensor], Tensor]
     """Multiplies each row by its expert's matrix."""
@@ -20,7 +20,7 @@ class Groups(NamedTuple):
 
 
 Formula: TypeAlias = Callable[..., Tensor]
-"""Takes `Groups`, the rows and the weights. Equal formulas share a trace."""
+"""An expert's function of `Groups`, rows and weights. Equal formulas share a trace."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Gated:
-    """The gate's kernel and the other may lie side by side in one. A scale may come last."""
+    """A gated unit such as SwiGLU. Weights: gate, up (joined or not), down, an optional scale."""
 
     activation: Function
     is_joined: bool = False

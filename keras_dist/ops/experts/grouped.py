@@ -1,8 +1,8 @@
-"""One device's experts, applied to the tokens that have chosen them.
+"""Applies one device's experts to the tokens routed to them.
 
-Pairs of a token and an expert are sorted by expert. One batched product gives every expert a tile
-of its pairs, or a grouped matmul takes them as they are. A loop takes what is left over, for as
-long as the routing needs, so none is dropped.
+(token, expert) pairs are sorted by expert. One batched matmul then gives each expert a fixed-size
+tile of its pairs, or a grouped-matmul kernel takes groups of any size. A loop handles the overflow
+in as many rounds as the routing needs, so no token is dropped.
 """
 
 import functools
@@ -23,17 +23,17 @@ _IN_TILES = Groups(
 )
 
 Round: TypeAlias = tuple[list[Tensor], Function]
-"""The places at which to read the tokens, the gates and each weight, and what to do with those."""
+"""One overflow round: indices into the tokens, gates and weights, and the function to apply."""
 
 
 class _Sorted(NamedTuple):
-    """The pairs, by expert."""
+    """The order that sorts the (token, expert) pairs by expert, and each expert's pair count."""
 
     order: Tensor
     sizes: Tensor
 
     def tiles(self, rows: int, experts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-        """The pairs in one tile of each of these experts, and which of them are not padding."""
+        """Returns the pairs in tile `places[i]` of `experts[i]`, and which are not padding."""
         within = ops.expand_dims(places * rows, 1) + ops.arange(rows, dtype="int32")
         starts = ops.cumsum(self.sizes) - self.sizes
         start, size = (ops.expand_dims(ops.take(x, experts), 1) for x in (starts, self.sizes))
@@ -44,9 +44,9 @@ class Grouped:
     def __init__(
         self, formula: Formula, x: Tensor, choices: Tensor, gates: Tensor, experts: int, shards: int
     ) -> None:
-        """`choices` are (tokens, top_k), counted from the first of this device's `experts`.
+        """`choices` is (tokens, top_k), numbered from this device's first expert.
 
-        There are `shards` times as many in all.
+        The experts are sharded `shards` ways, and this device has `experts` of them.
         """
         self._formula, self._experts, self._shards = formula, experts, shards
         self._tokens, self._top_k, self._dtype = ops.shape(x)[0], choices.shape[1], x.dtype
@@ -59,7 +59,7 @@ class Grouped:
         self._sizes = ops.segment_sum(ops.ones_like(choices), self._choices, experts + 1)
 
     def by_tiles(self, weights: Sequence[Tensor], agree: Function | None) -> Tensor:
-        """`agree` gives the rounds that all devices make. With none, there is no loop."""
+        """Mixes by batched matmuls. `agree` syncs the devices' round count; None means no loop."""
         experts, tokens = self._experts, self._tokens
         if isinstance(tokens, int) and 4 * tokens * self._top_k <= experts:
             return self._pair_by_pair(weights)
@@ -74,13 +74,13 @@ class Grouped:
             return rest + self._sum(_IN_TILES, weights, *pairs.tiles(rows, everyone, everyone * 0))
 
     def by_kernel(self, weights: Sequence[Tensor], kernel: Function) -> Tensor:
-        """`kernel` multiplies consecutive groups of rows, and gives zeros for a last group."""
+        """Mixes by a grouped-matmul `kernel`, which gives zeros for a last group of padding."""
         rows = kernel_rows(self._tokens, self._top_k, self._experts, self._shards)
         pairs = _Sorted(ops.cast(ops.argsort(self._choices), "int32"), self._sizes[: self._experts])
         share, rest = min(self._share_of(rows), 1), 0
 
         def stretch(index: Tensor, order: Tensor, sizes: Tensor) -> tuple[Groups, Tensor, Tensor]:
-            """The next `rows` of the sorted pairs, and which of them are not padding."""
+            """Returns the groups, pairs and non-padding mask of chunk `index` of the pairs."""
             ends = ops.clip(ops.cumsum(sizes) - index * rows, 0, rows)
             places = ops.arange(rows, dtype="int32")
             counts = ops.diff(ops.concatenate([ends[:1] * 0, ends, ends[:1] * 0 + rows]))
@@ -105,7 +105,7 @@ class Grouped:
             return rest + self._sum(groups, weights, own, is_real)
 
     def _pair_by_pair(self, weights: Sequence[Tensor]) -> Tensor:
-        """A few tokens, as in generation, read only the weights that they need."""
+        """Mixes a few tokens, as in generation, by reading only their chosen experts' weights."""
         pairs = ops.expand_dims(ops.arange(self._tokens * self._top_k, dtype="int32"), 1)
         chosen = ops.minimum(self._choices, self._experts - 1)
         # The reshape keeps TensorFlow from handing a variable a sparse gradient.
@@ -114,7 +114,7 @@ class Grouped:
             return self._sum(_IN_TILES, own, pairs, self._choices[:, None] < self._experts)
 
     def _share_of(self, rows: int) -> float:
-        """Of the rows that are multiplied, those that the model needs, on the mean device."""
+        """Returns the share of `rows` that is not padding on an average device, to count FLOPs."""
         is_known = isinstance(rows, int) and isinstance(self._tokens, int)
         return self._tokens * self._top_k / self._shards / max(rows, 1) if is_known else 1
 
@@ -157,10 +157,10 @@ class Grouped:
         round_at: Callable[..., Round],
         is_kernel: bool = False,
     ) -> Sequence[Tensor]:
-        """The sum over the pairs that are left over, and the weights as they came.
+        """Returns the sum over the overflow pairs, followed by the unchanged weights.
 
-        Their gradient from the first pairs so passes through here, and is added to in place.
-        `round_at` takes a round's number and the `routing`. A place of None reads all of a weight.
+        Passing the weights through lets the backward loop add to their main gradient in place.
+        `round_at` takes a round's number and the `routing`. An index of None reads a whole weight.
         """
         autodiff = backend().autodiff
 

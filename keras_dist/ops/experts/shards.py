@@ -1,12 +1,12 @@
-"""Bringing tokens to their experts' devices: they are all-gathered, and results reduce-scattered.
+"""Expert parallelism: all-gathers tokens to the experts' devices, and reduce-scatters the results.
 
-That is exact whatever the routing, and needs no capacity.
+This is exact for any routing, and needs no capacity factor.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -26,11 +26,11 @@ from keras_dist.sharding.tensor_layout import constrain
 
 
 class Split(NamedTuple):
-    """Says how a layer of experts is divided among devices."""
+    """How a layer of experts is sharded over a mesh."""
 
     roles: AxisRoles
     axes: Axes
-    """Each device along these computes other experts."""
+    """The mesh axes that shard the experts."""
     stored: Sequence[Spec]
     """The layout in which each weight is stored."""
     trusts: Trusts
@@ -72,7 +72,7 @@ def _on_mesh(
 ) -> Tensor:
     roles, mesh, shape, kernels = how.roles, how.roles.mesh, tuple(x.shape), backend().kernels
     (split,) = mesh.without_unit_axes((how.axes,))
-    # Devices that have the same experts and the same tokens share those tokens out.
+    # Replicas, which have the same experts and tokens, divide the tokens among themselves.
     spare = tuple(name for name in roles.outside_batch if name not in split)
     sides = (shape[0], math.prod(shape[1:-1])) if len(shape) > 1 else (1, 1)
     by_side = (roles.tokens + spare, ()) if sides[1] == 1 else (roles.batch, roles.sequence + spare)
@@ -104,16 +104,16 @@ class _OnShards:
     top_k: int
     mesh: Mesh
     split: Axes
-    """They split the experts."""
+    """The mesh axes that shard the experts."""
     travel: Axes
-    """Those of them along which the tokens differ too."""
+    """The mesh axes that shard both the experts and the tokens."""
     specs: tuple[Spec, ...]
     kernel: Function | None
 
     def __call__(self, *shards: Tensor) -> Tensor:
         if not any(used_axes(spec[1:]) for spec in self.specs):
             total = self._run(*shards)
-        else:  # Or else every layer's gathered experts would be held until the backward pass.
+        else:  # Checkpoint, so that the all-gathered weights are not kept for the backward pass.
             (total,) = backend().autodiff.checkpoint(lambda *own: [self._run(*own)], shards)
         others = tuple(name for name in self.split if name not in self.travel)
         return ops.reshape(self._exchange(total, "all_reduce", others), shards[0].shape)
@@ -139,8 +139,8 @@ class _OnShards:
         if backend().traits.branches_per_device:
             return rounds
         axes = tuple(name for name, size in self.mesh.sizes.items() if size > 1)
-        return self._exchange(rounds, "all_reduce", axes, "max")
+        return self._exchange(rounds, "all_reduce", axes, reduction="max")
 
-    def _exchange(self, x: Tensor, kind: str, axes: Axes, how: str = "sum", **dims: int) -> Tensor:
-        collective = Exchange(kind, axes, how, dims.get("split_dim"), dims.get("concat_dim"))
+    def _exchange(self, x: Tensor, kind: str, axes: Axes, **options: Any) -> Tensor:
+        collective = Exchange(kind, axes, **options)
         return backend().manual.exchange(x, self.mesh, collective) if axes else x

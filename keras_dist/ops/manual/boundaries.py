@@ -1,4 +1,4 @@
-"""The two ends of a manual region, as operations that a Functional model can hold and save."""
+"""The entry and exit of a manual region, as operations that a Functional model can save."""
 
 import functools
 import math
@@ -16,14 +16,7 @@ from keras_dist.core.spec import Spec, pad, parse_spec, to_public, used_axes
 from keras_dist.core.types import Function, Json, LayoutLike, Nested, Shape, Size, Tensor
 from keras_dist.model.records import variable_record
 from keras_dist.ops.manual.local_ops import as_tensor, is_symbolic, with_known_shape
-from keras_dist.ops.manual.local_tensors import (
-    LocalTensor,
-    Region,
-    mark,
-    on_shard,
-    open_region,
-    region_of,
-)
+from keras_dist.ops.manual.local_tensors import LocalTensor, Region, on_shard, region_of
 from keras_dist.runtime.activation import patches
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 
@@ -57,7 +50,7 @@ def _local_shape(shape: Sequence[Size], spec: Spec, mesh: Mesh) -> Shape:
 
 
 def mesh_for(saved: dict[str, Json] | None, own: Mesh | None) -> Mesh:
-    """A mesh that was given, or else the current distribution's, or else one like that saved."""
+    """Returns `own`, or else the current distribution's mesh, or else a mesh like `saved`."""
     current = getattr(keras.distribution.distribution(), "device_mesh", None)
     if own is not None:
         return own
@@ -73,7 +66,7 @@ def enter(x: Tensor, spec: Spec, mesh: Mesh) -> LocalTensor:
     if on_shard() or region_of(x):
         raise ValueError("This tensor is already inside a manual region, and regions do not nest.")
     patches.ensure()
-    region, source = open_region(mesh), x
+    region, source = Region.open(mesh), x
     if isinstance(x, keras.Variable) or keras.ops.is_tensor(x):
         x = with_known_shape(as_tensor(x), region)
     else:
@@ -110,9 +103,9 @@ class Enter(compat.Operation):
         if region_of(x):
             return enter(x, self.spec, mesh)
         self.saved_mesh = {"shape": list(mesh.shape), "names": list(mesh.axis_names)}
-        region = open_region(mesh)
+        region = Region.open(mesh)
         region.anchor = keras.KerasTensor(_local_shape(x.shape, self.spec, mesh), x.dtype)
-        return mark(region.anchor, region)
+        return region.mark(region.anchor)
 
     def get_config(self) -> dict[str, Json]:
         return {"name": self.name, "spec": self.spec, "mesh": self.saved_mesh}
@@ -138,7 +131,7 @@ class EnterHeld(keras.layers.Layer):
     def call_in_region(self, stock_call: Function, anchor: Tensor) -> Tensor:
         region: Any = region_of(anchor)
         if is_symbolic(anchor):
-            return mark(stock_call(anchor), region)
+            return region.mark(stock_call(anchor))
         return enter(self.held, self.spec, region.mesh)
 
     def call(self, anchor: Tensor) -> Tensor:
@@ -147,10 +140,8 @@ class EnterHeld(keras.layers.Layer):
     def compute_output_spec(self, anchor: Tensor) -> Tensor:
         region: Any = region_of(anchor)
         shape = _local_shape(self.held.shape, self.spec, region.mesh)
-        dtype = (
-            self.held.dtype if self.weights else backend().arrays.host_array(self.held, None).dtype
-        )
-        return keras.KerasTensor(shape, dtype)
+        held = self.held if self.weights else backend().arrays.host_array(self.held, None)
+        return keras.KerasTensor(shape, held.dtype)
 
     def compute_mask(self, inputs: Nested, previous_mask: Any) -> None:
         return None
@@ -174,13 +165,13 @@ class EnterHeld(keras.layers.Layer):
 
 
 def _static_size(size: Any) -> int | None:
-    """None for a size that is left open, or known only when the program runs."""
+    """Returns a size as an int, or None if it is left open or known only at run time."""
     if isinstance(size, str | float | bool):
         raise TypeError(f"The sizes in full_shape must be integers or None, but one is {size!r}.")
     try:
         return None if size is None or operator.index(size) == -1 else operator.index(size)
     except Exception:  # noqa: BLE001
-        return None  # Each backend refuses in its own way.
+        return None  # Each backend raises its own error for a traced size.
 
 
 @serializable
@@ -208,9 +199,8 @@ class Leave(compat.Operation):
         spec = _fitted(self.spec, region.mesh, y.shape)
         shape = tuple(n and n * region.mesh.count(a) for n, a in zip(y.shape, spec, strict=True))
         pairs = zip(shape, self.full_shape, strict=False)
-        if len(shape) != len(self.full_shape) or any(
-            a != b for a, b in pairs if None not in (a, b)
-        ):
+        differs = any(a != b for a, b in pairs if None not in (a, b))
+        if differs or len(shape) != len(self.full_shape):
             raise ValueError(
                 f"full_shape is {self.full_shape}, but local tensors of shape {y.shape} under the "
                 f"spec {to_public(self.spec)} on the mesh {region.mesh} make up {shape}."

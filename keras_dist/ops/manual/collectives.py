@@ -11,24 +11,13 @@ import keras
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.core.collectives import (
-    REDUCTIONS,
-    Exchange,
-    exchange_from,
-    parse_dim,
-    parse_pairs,
-)
+from keras_dist.core.collectives import REDUCTIONS, Exchange, exchange_from, parse_dim, parse_pairs
 from keras_dist.core.export import export_in
 from keras_dist.core.spec import parse_spec
 from keras_dist.core.types import AxisNames, Json, Tensor
 from keras_dist.ops.manual.boundaries import serializable
 from keras_dist.ops.manual.local_ops import exchange_on_shard, is_symbolic
-from keras_dist.ops.manual.local_tensors import (
-    LocalTensor,
-    on_shard,
-    region_of,
-    region_with_tensors_left,
-)
+from keras_dist.ops.manual.local_tensors import LocalTensor, Region, on_shard, region_of
 
 
 @serializable
@@ -151,7 +140,7 @@ def permute(x: Tensor, axis_name: AxisNames, pairs: Any) -> Tensor:
     Args:
         x: A local tensor.
         axis_name: The mesh axis, or tuple of axes, whose devices form a group.
-        pairs: Of the devices' numbers in their group.
+        pairs: The sender's and the receiver's index in the group, for each transfer.
 
     ```python
     mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
@@ -164,7 +153,7 @@ def permute(x: Tensor, axis_name: AxisNames, pairs: Any) -> Tensor:
 
 @export_in("collectives")
 def axis_index(axis_name: AxisNames) -> Tensor:
-    """The device's number in its group, as a local int32 scalar.
+    """Returns the device's index in its group, as a local int32 scalar.
 
     Args:
         axis_name: The mesh axis, or tuple of axes, whose devices form a group.
@@ -175,7 +164,7 @@ def axis_index(axis_name: AxisNames) -> Tensor:
     y = local * keras_dist.collectives.axis_index("batch")
     ```
     """
-    region = None if on_shard() else region_with_tensors_left()
+    region = None if on_shard() else Region.in_use()
     if region is None or region.anchor is not None:
         return _exchange(region and region.anchor, "axis_index", axis_name)
     (scalar,) = backend().manual.run(lambda *_: [keras.ops.zeros(())], region.mesh, [], [])

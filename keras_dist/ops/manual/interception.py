@@ -1,4 +1,4 @@
-"""Catching the ops and layers that are given local tensors, and local tensors that escape."""
+"""Intercepts ops and layers that get local tensors, and refuses those that leave their region."""
 
 import functools
 import operator
@@ -10,13 +10,7 @@ from keras_dist import compat
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.types import Function, Nested
 from keras_dist.ops.manual.local_ops import apply, exchange_on_shard
-from keras_dist.ops.manual.local_tensors import (
-    LEAK_REMEDY,
-    Region,
-    current_region,
-    on_shard,
-    region_of,
-)
+from keras_dist.ops.manual.local_tensors import LEAK_REMEDY, Region, on_shard, region_of
 
 _LARGE_PRIME = 15485863
 
@@ -46,11 +40,11 @@ def layer_call(
 
 def keep_locals_in(original: Function, owner: Any, /, *args: object, **kwargs: object) -> Nested:
     """Closes any region that the call leaves open, and refuses a result that is local to one."""
-    outer = current_region()
+    outer = Region.current()
     try:
         outputs = original(owner, *args, **kwargs)
     finally:
-        if (inner := current_region()) and inner is not outer:
+        if (inner := Region.current()) and inner is not outer:
             inner.is_closed = True
     _check_none_local(getattr(getattr(owner, "__self__", owner), "name", "The function"), outputs)
     return outputs
@@ -81,7 +75,7 @@ def function_init(
 
 
 def next_seed(original: Function, generator: Any, /, *args: object, **kwargs: object) -> Nested:
-    """Devices with different data draw different numbers, and those with equal data equal ones."""
+    """Offsets the seed by device, so that only devices with equal data draw equal numbers."""
     seed, state = original(generator, *args, **kwargs), on_shard()
     if state is None or not state.varying:
         return seed

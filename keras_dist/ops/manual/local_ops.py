@@ -1,5 +1,6 @@
-"""Running an op or a layer on local tensors."""
+"""Runs an op, a layer or a collective on the local tensors of a manual region."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Sequence
@@ -13,14 +14,7 @@ from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import replicated
 from keras_dist.core.types import Function, Nested, Tensor
-from keras_dist.ops.manual.local_tensors import (
-    LocalTensor,
-    OnShard,
-    Region,
-    mark,
-    on_shard,
-    region_of,
-)
+from keras_dist.ops.manual.local_tensors import LocalTensor, OnShard, Region, on_shard, region_of
 from keras_dist.runtime.trace import UnknownSizeError, tracing
 
 
@@ -35,7 +29,7 @@ def as_tensor(x: Tensor) -> Tensor:
 def apply(
     operation: compat.Operation, symbolic: Function, concrete: Function, arguments: Nested
 ) -> Tensor:
-    """Calls one of the two functions with `arguments`, of which some are local."""
+    """Calls `symbolic` if a Functional model is being built, and else `concrete` on each device."""
     leaves = keras.tree.flatten(arguments)
     regions = [region for region in map(region_of, leaves) if region]
     if len({region.mesh for region in regions}) > 1:
@@ -72,7 +66,7 @@ def _record(symbolic: Function, arguments: Nested, regions: list[Region]) -> Ten
     with tracing(shard=OnShard(region.mesh, only_shapes=True)):
         outputs = symbolic(*args, **kwargs)
     for x in filter(is_symbolic, keras.tree.flatten(outputs)):
-        mark(x, region)
+        region.mark(x)
     return outputs
 
 
@@ -88,9 +82,7 @@ def _execute(
     masks = {id(x): mask for x in own if (mask := compat.get_keras_mask(x)) is not None}
     own += masks.values()
     bodies = {} if is_layer else _bodies(operation)
-    if bodies or any(
-        map(inspect.isroutine, leaves)
-    ):  # A loop's body may use any tensor of the region.
+    if bodies or any(map(inspect.isroutine, leaves)):  # A loop's body may use any local tensor.
         own += [x for each in regions for x in each.members.values()]
     own = list({id(x): x for x in own}.values())
     given = [x for x in leaves if backend().arrays.is_tensor(x) or isinstance(x, keras.Variable)]
@@ -117,7 +109,7 @@ def _execute(
 
 
 def _bodies(operation: compat.Operation) -> dict[str, Any]:
-    """The functions that a loop's op was made with."""
+    """Returns the functions that a control-flow op holds, such as a loop's body."""
     held = vars(operation).items()
     return {name: x for name, x in held if name != "call" and inspect.isroutine(x)}
 
@@ -127,7 +119,7 @@ def _anew(function: Function) -> Function:
 
 
 def _build(concrete: Function, arguments: Nested, region: Region) -> None:
-    """Variables cannot be made on a shard, so a layer is first called for its shapes alone."""
+    """Builds a layer by a shape-only call, since variables cannot be created on a shard."""
     own = [x for x in keras.tree.flatten(arguments) if isinstance(x, LocalTensor)]
 
     def call(*tensors: Tensor) -> None:
@@ -139,7 +131,7 @@ def _build(concrete: Function, arguments: Nested, region: Region) -> None:
 
 
 class _Call:
-    """Turns all that a call does into a flat list of tensors, and that list back into effects."""
+    """Flattens a call's outputs, masks, updates and losses to tensors, and applies them later."""
 
     def __init__(
         self, function: Function, arguments: Nested, variables: list[keras.Variable]
@@ -172,7 +164,7 @@ class _Call:
 
 
 def _agreed(x: Tensor) -> Tensor:
-    """There is one moving average and one loss for all devices: the mean of theirs."""
+    """Averages a float state update or loss over the devices, which must share one value."""
     state = on_shard()
     if state is None or not keras.backend.is_float_dtype(x.dtype):
         return x
@@ -181,7 +173,7 @@ def _agreed(x: Tensor) -> Tensor:
 
 
 def _first(x: LocalTensor, mesh: Mesh) -> Tensor:
-    """A counter is the same on all devices, even where the backend cannot tell."""
+    """Returns `x` as a replicated shard. Counters are equal, but the backend may not know it."""
     if not x.shard.varying:
         return x.shard
     collective = Exchange("all_reduce", tuple(sorted(x.shard.varying)), "min")
@@ -200,28 +192,18 @@ def exchange_on_shard(x: Tensor, collective: Exchange) -> Tensor:
         return _of_equal_shards(x, collective, count)
     (axes,) = mesh.without_unit_axes((collective.axes,))
     reduction = "sum" if collective.reduction == "mean" else collective.reduction
-    real = Exchange(
-        collective.kind,
-        axes,
-        reduction,
-        collective.split_dim,
-        collective.concat_dim,
-        collective.pairs,
-    )
+    real = dataclasses.replace(collective, axes=axes, reduction=reduction)
     result = backend().manual.exchange(x, mesh, real)
     return ops.divide(result, count) if collective.reduction == "mean" else result
 
 
 def _of_equal_shards(x: Tensor, collective: Exchange, count: int) -> Tensor:
-    """The right result for a group of one device, and the right shape for any."""
+    """Emulates a collective: exact for a group of one device, and of the right shape for any."""
     ops = keras.ops
     if collective.kind == "axis_index":
         return ops.zeros((), "int32")
-    if collective.split_dim is not None:
-        x = x[
-            (slice(None),) * collective.split_dim
-            + (slice(ops.shape(x)[collective.split_dim] // count),)
-        ]
+    if (dim := collective.split_dim) is not None:
+        x = x[(slice(None),) * dim + (slice(ops.shape(x)[dim] // count),)]
     if collective.concat_dim is not None:
         x = ops.concatenate([x] * count, collective.concat_dim)
     if collective.kind == "permute" and not collective.pairs:

@@ -1,4 +1,4 @@
-"""Local tensors, and the regions that they belong to."""
+"""Manual regions and their local tensors, which each stand for one device's shard."""
 
 from __future__ import annotations
 
@@ -31,14 +31,43 @@ class Region:
         self.is_closed = False
         self.members: weakref.WeakValueDictionary[int, LocalTensor] = weakref.WeakValueDictionary()
         self.anchor: Any = None
-        """In a Functional model, a symbolic input on which ops without inputs can hang."""
+        """In a Functional model, a symbolic tensor to which ops without inputs attach."""
         self.unknown_size: Any = None
-        """While shapes are inferred, the size for which the region uses `stand_in_size`."""
+        """During shape inference, the dynamic size that `stand_in_size` replaces."""
 
     @property
     def stand_in_size(self) -> int:
-        """It can be split twice over every axis, and is unlikely to be a real size."""
+        """A placeholder size that can be split twice over every axis and is unlikely to occur."""
         return 23 * len(self.mesh.devices) ** 2
+
+    @staticmethod
+    def open(mesh: Mesh) -> Region:
+        """Returns the open region on `mesh`, which several inputs can share, or a new one."""
+        region = Region.current()
+        if region is None or region.is_closed or region.mesh != mesh:
+            region = Region(mesh)
+            _latest.set(weakref.ref(region))
+        return region
+
+    @staticmethod
+    def current() -> Region | None:
+        region, distribution = _latest.get()(), keras.distribution.distribution()
+        return region if region and region.distribution is distribution else None
+
+    @staticmethod
+    def in_use() -> Region | None:
+        """Returns the current region if it is open, or closed with some tensors still alive."""
+        region = Region.current()
+        if region is None or not region.is_closed:
+            return region
+        del region
+        gc.collect()
+        region = Region.current()
+        return region if region and (region.members or region.anchor is not None) else None
+
+    def mark(self, tensor: Tensor) -> Tensor:
+        tensor.__dict__[_MARK] = self
+        return tensor
 
 
 _latest: contextvars.ContextVar[Callable[[], Region | None]] = contextvars.ContextVar(
@@ -46,33 +75,8 @@ _latest: contextvars.ContextVar[Callable[[], Region | None]] = contextvars.Conte
 )
 
 
-def open_region(mesh: Mesh) -> Region:
-    """Several inputs share a region."""
-    region = current_region()
-    if region is None or region.is_closed or region.mesh != mesh:
-        region = Region(mesh)
-        _latest.set(weakref.ref(region))
-    return region
-
-
-def current_region() -> Region | None:
-    region = _latest.get()()
-    return region if region and region.distribution is keras.distribution.distribution() else None
-
-
-def region_with_tensors_left() -> Region | None:
-    """After one output has left a region, others may still be at work."""
-    region = current_region()
-    if region is None or not region.is_closed:
-        return region
-    del region
-    gc.collect()
-    region = current_region()
-    return region if region and (region.members or region.anchor is not None) else None
-
-
 class LocalTensor(keras.KerasTensor):
-    """One device's part of a tensor. Keras takes it for symbolic, and so hands its ops to us."""
+    """One device's shard of a tensor. Keras treats it as symbolic, so we can intercept its ops."""
 
     __array_ufunc__ = None
     __jax_array__ = None  # So that `array * local` comes to `__rmul__`.
@@ -81,8 +85,8 @@ class LocalTensor(keras.KerasTensor):
         super().__init__(shard.shape, keras.backend.standardize_dtype(shard.dtype), name="local")
         self.shard = shard
         self.as_symbolic: Callable[[Region], Any] | None = None
-        """Repeats, in a Functional model's region, what made this from weights and constants."""
-        mark(self, region)
+        """Rebuilds this tensor in a Functional model, if only weights and constants made it."""
+        region.mark(self)
         region.members[id(self)] = self
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
@@ -97,25 +101,20 @@ class LocalTensor(keras.KerasTensor):
         return f"<local tensor of a manual region: shape={self.shape}, dtype={self.dtype}>"
 
 
-def mark(tensor: Tensor, region: Region) -> Tensor:
-    tensor.__dict__[_MARK] = region
-    return tensor
-
-
 def region_of(x: Tensor) -> Region | None:
-    """Of a local tensor, or of a Functional model's symbolic one."""
+    """Returns the manual region of a local or symbolic tensor, or None if it is in none."""
     return vars(x).get(_MARK) if isinstance(x, keras.KerasTensor) else None
 
 
 @dataclass
 class OnShard:
-    """An op or layer is running on the backend's own tensors, which are one device's."""
+    """The context of an op or layer that is running on one device's backend tensors."""
 
     mesh: Mesh
     varying: frozenset[str] = frozenset()
-    """The axes along which its inputs can differ."""
+    """The mesh axes along which the inputs can differ between devices."""
     tensors: dict[int, Any] = field(default_factory=dict)
-    """For each local tensor in reach, by its id."""
+    """The backend tensor for each local tensor in scope, by the local tensor's id."""
     only_shapes: bool = False
 
 
@@ -124,5 +123,5 @@ def on_shard() -> OnShard | None:
 
 
 def is_local() -> bool:
-    """Whether tensors are one device's shards here: in our manual region, or the framework's."""
+    """Whether the running code sees per-device shards, in our manual region or a `shard_map`."""
     return bool(on_shard()) or backend().manual.is_in_native_region()

@@ -1,4 +1,4 @@
-"""Opening and closing a region in which SPMD partitioning is off."""
+"""The public functions that open and close a manual region, where SPMD partitioning is off."""
 
 from typing import Any
 

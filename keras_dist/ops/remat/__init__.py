@@ -1,1 +1,1 @@
-"""Rematerialization: the backward pass computes a block again, and need not keep its insides."""
+"""Activation checkpointing: the backward pass recomputes a block's activations."""

@@ -1,4 +1,4 @@
-"""The traced tensors that code leaves behind: in attributes, in containers and on other objects."""
+"""Finds the traced tensors that code has stored in attributes and containers."""
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,11 +12,11 @@ from keras_dist.core.types import Tensor
 
 _NEVER_ENTERED = (str, int, float, type(None), type, ModuleType, FunctionType, MethodType)
 _LIBRARIES = ("keras", "keras_dist", "jax", "jaxlib", "tensorflow", "numpy", "logging")
-"""Their objects, but for layers and containers, hold nothing that a user's code has left."""
+"""Packages whose objects, except layers and containers, hold none of a user's tensors."""
 
 
 class Place(NamedTuple):
-    """An item of a list or dict. It is a traced tensor, or a tuple with some."""
+    """An entry of a list, deque or dict that holds a traced tensor, or a tuple with some."""
 
     holder: Any
     key: Hashable
@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return list(filter(backend().arrays.is_traced, _items_of(self.value)))
 
     def refill(self, tensors: Iterator[Tensor]) -> None:
-        """Past Keras's tracking of containers, which has seen the first value."""
+        """Replaces the entry's tensors, bypassing Keras's tracking, which saw the old ones."""
         kind: Any = next(kind for kind in (dict, list, deque) if isinstance(self.holder, kind))
         kind.__setitem__(self.holder, self.key, _rebuilt(self.value, tensors))
 
@@ -46,13 +46,9 @@ def places_in(roots: Sequence[object]) -> dict[tuple[int, Hashable], Place]:
                 pending.append(value)
         elif isinstance(own, tuple):
             pending += own
-        elif isinstance(own, keras.Layer) or _package_of(own) not in _LIBRARIES:
+        elif isinstance(own, keras.Layer) or type(own).__module__.split(".")[0] not in _LIBRARIES:
             pending.append(getattr(own, "__dict__", None))
     return found
-
-
-def _package_of(x: object) -> str:
-    return type(x).__module__.partition(".")[0]
 
 
 def _items_of(value: object) -> Iterator[object]:

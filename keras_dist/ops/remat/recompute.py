@@ -1,6 +1,6 @@
-"""Running Keras code once, in a trace of its own, and handing on all that it has made.
+"""Runs Keras code under a checkpoint, and carries its side effects out of the inner trace.
 
-That is its results, and its masks, state updates, losses and the tensors that it leaves behind.
+The side effects are masks, state updates, added losses and tensors stored on objects.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def recomputed(
     arguments: Nested,
     layers: Sequence[keras.Layer] = (),
 ) -> Nested:
-    """`function(*args, **kwargs)`. `layers` are those that it calls, the outermost first."""
+    """Calls `function` on `(args, kwargs)`, checkpointed. It runs `layers`, outermost first."""
     if backend().autodiff.shares_one_graph():
         return _in_place(checkpoint, function, arguments)
     inputs, with_inputs = _split(arguments)
@@ -49,7 +49,7 @@ def recomputed(
         # The function may write to a container that it is given, so a copy would not do.
         are_same = all(x is own for x, own in zip(tensors, inputs, strict=True))
         args, kwargs = arguments if are_same else with_inputs(tensors)
-        # Eager code runs again. Seeds must then be what they were, and change no more.
+        # Eager code is rerun in the backward pass, with the first run's seeds and no updates.
         with (
             scopes() if runs else contextlib.nullcontext(),
             compat.inner_stateless_scope(updated, before, earlier) as scope,
@@ -112,7 +112,7 @@ def _in_place(checkpoint: Checkpoint, function: Function, arguments: Nested) -> 
 
 
 def _split(structure: Nested) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nested]]:
-    """Its tensors, and a function that puts others in their place. Settings stay as they are."""
+    """Returns a structure's tensors, and a function that rebuilds it around other tensors."""
     leaves, is_tensor = keras.tree.flatten(structure), backend().arrays.is_tensor
     skeleton = keras.tree.pack_sequence_as(structure, leaves)  # The original may change meanwhile.
 

@@ -1,1 +1,1 @@
-"""`keras-dist check`: proving an installation on the devices at hand."""
+"""`keras-dist check`, which tests an installation on this machine's devices."""

@@ -19,11 +19,8 @@ _CHOSE_CPUS = (job.COUNT, job.VIRTUAL_DEVICES, "JAX_NUM_CPU_DEVICES")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--backend",
-        choices=_BACKENDS,
-        help="by default KERAS_BACKEND, or else one that is installed",
-    )
+    default = "by default KERAS_BACKEND, or else one that is installed"
+    add("--backend", choices=_BACKENDS, help=default)
     add("--json", action="store_true", help="print the findings as JSON")
 
 
@@ -31,17 +28,15 @@ def run(arguments: argparse.Namespace) -> int:
     installed = list(filter(importlib.util.find_spec, _BACKENDS))
     name = arguments.backend or os.environ.get("KERAS_BACKEND") or [*installed, *_BACKENDS][0]
     if name not in installed:
-        remedy = (
-            f'pip install ".[{name}]" in a clone' if name in _BACKENDS else "Unset KERAS_BACKEND"
-        )
+        install = f'pip install ".[{name}]" in a clone'
+        remedy = install if name in _BACKENDS else "Unset KERAS_BACKEND"
         arguments.parser.error(
             f"the backend {name!r} is not one of those here, {installed}. {remedy}."
         )
     os.environ["KERAS_BACKEND"] = name
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    has_chosen = any(map(os.environ.get, _CHOSE_CPUS)) or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    flags = os.environ.get("XLA_FLAGS", "")
+    has_chosen = any(map(os.environ.get, _CHOSE_CPUS)) or "device_count" in flags
     try:
         with printing_to_stderr():
             from keras_dist.tools.check.run import check  # noqa: PLC0415

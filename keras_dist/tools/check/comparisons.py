@@ -1,4 +1,4 @@
-"""Collectives beside NumPy, and whole train steps beside the same model on one device."""
+"""Compares collectives with NumPy, and sharded train steps with the same step on one device."""
 
 import functools
 import math
@@ -16,10 +16,10 @@ from keras_dist.model.records import layer_record
 from keras_dist.tools.check.language_model import Decoder
 
 Comparison: TypeAlias = Callable[[], tuple[str | None, str]]
-"""Gives the fault, if there is one, and a word on the path that was taken."""
+"""A check, which returns its fault or None, and a note on the code path that it took."""
 
 _TOLERANCES = {"float32": 0.01, "mixed_bfloat16": 0.1}
-"""Of an update's error over its norm. GPUs and TPUs round the operands of float32 matmuls too."""
+"""The allowed relative error of an update. GPUs and TPUs round float32 matmul operands too."""
 
 
 def collectives(devices: Sequence[Device]) -> Iterator[tuple[str, Comparison]]:
@@ -39,9 +39,8 @@ def collectives(devices: Sequence[Device]) -> Iterator[tuple[str, Comparison]]:
     def compare(collective: Function, expected: np.ndarray) -> tuple[str | None, str]:
         with kd.DataParallel(mesh).scope():
             local = kd.enable_manual_sharding(np.concatenate(shards), ("all", None))
-            whole = kd.disable_manual_sharding(
-                collective(local, "all"), ("all", None), (None, None)
-            )
+            result = collective(local, "all")
+            whole = kd.disable_manual_sharding(result, ("all", None), (None, None))
             found = keras.ops.convert_to_numpy(whole)
         wrong = np.mean(found.ravel() != expected.ravel())
         return f"{wrong:.0%} of its values are wrong" if wrong else None, ""
@@ -53,9 +52,10 @@ def collectives(devices: Sequence[Device]) -> Iterator[tuple[str, Comparison]]:
 def train_steps(
     devices: Sequence[Device], dtype: str, has_kernels: bool
 ) -> Iterator[tuple[str, Comparison]]:
-    """At 1,024 tokens, from which every device takes a kernel or the loop over tiles.
+    """Yields named checks of train steps, long enough for attention's kernel or tiled loop.
 
-    The loop is one path for all masks, so it takes documents and dropout in one step.
+    That takes 1,024 tokens. The loop treats all masks alike, so one step covers documents and
+    dropout.
     """
     small = Decoder(1, 128 if has_kernels else 32, 2, vocabulary=256, tokens=1024, dtype=dtype)
     packed, dropped = small._replace(is_packed=True), small._replace(dropout=0.2)
@@ -87,14 +87,12 @@ def _compare_steps(sizes: Decoder, mesh: Any, options: dict[str, Any]) -> tuple[
         with using(distribution):
             # Random initializers would take as long to compile as the step.
             model = sizes._replace(initializer="zeros").build(keras.optimizers.SGD(1.0))
-            random = np.random.default_rng(0)
-            before = [_drawn(random, weight.shape) for weight in model.trainable_weights]
-            for weight, value in zip(model.trainable_weights, before, strict=True):
+            random, weights = np.random.default_rng(0), model.trainable_weights
+            before = [_drawn(random, weight.shape) for weight in weights]
+            for weight, value in zip(weights, before, strict=True):
                 weight.assign(value)
             model.train_on_batch(*batch)
-        return model, [
-            x.numpy() - old for x, old in zip(model.trainable_weights, before, strict=True)
-        ]
+        return model, [x.numpy() - old for x, old in zip(weights, before, strict=True)]
 
     _, expected = updated(None)
     model, found = updated(kd.FullyShardedDataParallel(mesh, **options))
@@ -109,5 +107,5 @@ def _compare_steps(sizes: Decoder, mesh: Any, options: dict[str, Any]) -> tuple[
 
 
 def _drawn(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """A norm's scale is near 1, and a kernel near 0."""
+    """Returns random weights: near 1 for a norm's scale, and near 0 for a kernel."""
     return (random.normal(size=shape) / 16 + (len(shape) == 1)).astype("float32")

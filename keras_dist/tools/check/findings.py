@@ -16,14 +16,14 @@ class Outcome(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """One side's figures. Those that are not known are None."""
+    """The speed of one timed run or dry run. Unknown figures are None."""
 
     devices: int
     step_seconds: float | None
     tokens_per_second: float | None
     mfu: float | None
     peak_bytes: int | None
-    """On one device."""
+    """The peak memory of one device."""
 
     def cells(self) -> list[str]:
         formats = (str, format_seconds, "{:,.0f}".format, "{:.1%}".format, format_bytes)
@@ -54,14 +54,11 @@ class Findings:
 
     @property
     def speedup(self) -> float | None:
-        """Our tokens a second over stock Keras's, for each device."""
+        """The ratio of our tokens per second and device to stock Keras's."""
         if not {"keras_dist", "stock"} <= self.speeds.keys():
             return None
-        ours, stock = (
-            (x.tokens_per_second or 0) / x.devices
-            for x in (self.speeds["keras_dist"], self.speeds["stock"])
-        )
-        return ours / stock
+        rates = {side: (x.tokens_per_second or 0) / x.devices for side, x in self.speeds.items()}
+        return rates["keras_dist"] / rates["stock"]
 
     def to_dict(self) -> Json:
         checks = [
@@ -100,9 +97,5 @@ class Findings:
                 f"For each device, keras-dist has {self.speedup:.2f} times stock Keras's speed."
             )
         faults = sum(bool(x.fault) for x in self.outcomes)
-        verdict = (
-            [f"FAIL: {faults} of {len(self.outcomes)} checks.", *self.remedies]
-            if faults
-            else ["PASS"]
-        )
-        return printable("\n".join([*lines, *self.notes, *verdict]))
+        verdict = f"FAIL: {faults} of {len(self.outcomes)} checks." if faults else "PASS"
+        return printable("\n".join([*lines, *self.notes, verdict, *self.remedies]))

@@ -14,7 +14,7 @@ class Decoder(NamedTuple):
     depth: int
     width: int
     heads: int
-    """With none, the blocks have no attention."""
+    """The number of attention heads. With 0, the blocks have no attention."""
     vocabulary: int
     tokens: int
     dtype: str = "float32"
@@ -31,14 +31,13 @@ class Decoder(NamedTuple):
 
     @property
     def options(self) -> dict[str, str]:
-        """Of a layer with a kernel."""
+        """The keyword arguments for a layer that has a kernel."""
         return {"dtype": self.dtype, "kernel_initializer": self.initializer}
 
     def build(self, optimizer: keras.Optimizer) -> keras.Model:
         tokens, documents = (keras.Input((self.tokens,), dtype="int32") for _ in range(2))
-        x = layers.Embedding(self.vocabulary, self.width, self.initializer, dtype=self.dtype)(
-            tokens
-        )
+        embed = layers.Embedding(self.vocabulary, self.width, self.initializer, dtype=self.dtype)
+        x = embed(tokens)
         for _ in range(self.depth):
             x = _Block(self, dtype=self.dtype)(x, documents)
         x = layers.RMSNormalization(dtype=self.dtype)(x)
@@ -83,12 +82,10 @@ class _Block(layers.Layer):
         if self.attention:
             sees = documents[:, None, :] > 0
             if self.is_packed:
-                sees = ops.logical_and(
-                    sees, ops.equal(documents[:, :, None], documents[:, None, :])
-                )
+                same_document = ops.equal(documents[:, :, None], documents[:, None, :])
+                sees = ops.logical_and(sees, same_document)
             y = self.attention_norm(x)
             x = x + self.attention(y, y, attention_mask=sees, use_causal_mask=True)
         y = self.norm(x)
-        return x + (
-            self.experts(y) if self.experts else self.down(ops.silu(self.gate(y)) * self.up(y))
-        )
+        y = self.experts(y) if self.experts else self.down(ops.silu(self.gate(y)) * self.up(y))
+        return x + y

@@ -1,4 +1,4 @@
-"""The order of `keras-dist check`: the devices, the kernels, the collectives, steps, and speed."""
+"""Runs `keras-dist check`: the devices, kernels, collectives, train steps, and then speed."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ _NO_SPEED = "Free the devices of other jobs, and run it again."
 
 
 def check(splits_cpu: bool) -> Findings:
-    """`splits_cpu` lets a lone process make four virtual devices, so that there are collectives."""
+    """Runs all checks. With `splits_cpu`, a lone process makes four virtual CPU devices."""
     kd.initialize()
     if splits_cpu and process_count() == 1:
         backend().devices.use_virtual_devices(4)
@@ -59,21 +59,19 @@ def check(splits_cpu: bool) -> Findings:
         "processes": process_count(),
     }
     findings = Findings(keras.backend.backend(), _versions(), described, is_first_process())
-    attempt = functools.partial(_attempt, findings)
     if is_cpu(chip) and machine.visible_gpus() and os.environ.get("JAX_PLATFORMS") != "cpu":
-        findings.outcomes.append(
-            Outcome("GPUs", "the machine has some, and the backend uses none", _IDLE_GPUS)
-        )
+        fault = "the machine has some, and the backend uses none"
+        findings.outcomes.append(Outcome("GPUs", fault, _IDLE_GPUS))
     kernels = backend().kernels
     trials, absent = kernels.trials_for(mesh) if kernels else ([], [])
     findings.notes += absent
     for trial in trials:
-        attempt(str(trial), functools.partial(_tried, trial), _BAD_KERNEL)
+        _attempt(findings, str(trial), functools.partial(_tried, trial), _BAD_KERNEL)
     for name, compare in comparisons.collectives(devices):
-        attempt(name, compare, _BAD_COLLECTIVE)
+        _attempt(findings, name, compare, _BAD_COLLECTIVE)
     dtype = "float32" if is_cpu(chip) or chip.name == "t4" else "mixed_bfloat16"
     for name, compare in comparisons.train_steps(devices, dtype, has_kernels=bool(trials)):
-        attempt(name, compare, _BAD_STEP)
+        _attempt(findings, name, compare, _BAD_STEP)
     _race(findings, mesh, dtype, has_kernels=bool(trials))
     return findings
 
@@ -91,7 +89,7 @@ def _tried(trial: Trial) -> tuple[str | None, str]:
 
 
 def _attempt(findings: Findings, name: str, compare: comparisons.Comparison, remedy: str) -> None:
-    """A fault in any process is one for all."""
+    """Runs one check and records its outcome. A fault in any process counts for all."""
     if findings.is_first_process:
         print(f"Checking {name} ...", file=sys.stderr, flush=True)
     with warnings.catch_warnings(record=True) as caught:

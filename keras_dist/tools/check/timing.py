@@ -1,4 +1,4 @@
-"""Timing a language model that suits the devices: ours, its dry run, and stock Keras."""
+"""Times a language model with keras-dist and with stock Keras, and estimates it by a dry run."""
 
 import contextlib
 import gc
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.002
 
 
 def decoder_for(chip: Hardware, dtype: str, has_kernels: bool) -> Decoder:
-    """Stock Keras must fit too, with whole weights on each device, and perhaps whole scores."""
+    """Returns a model that fits the chip with replicated weights and, at worst, full scores."""
     if is_cpu(chip):
         return Decoder(1, 256, 4, 4096, 128)
     if chip.memory < 25 * GIB:
@@ -36,7 +36,7 @@ def decoder_for(chip: Hardware, dtype: str, has_kernels: bool) -> Decoder:
 
 
 class Race:
-    """Every device gets one row in each step."""
+    """Measures one model's speed in each setup, with one row per device and step."""
 
     def __init__(self, sizes: Decoder, devices: Sequence[Device], chip: Hardware) -> None:
         self._sizes, self._devices, self._chip = sizes, devices, chip
@@ -48,9 +48,8 @@ class Race:
 
     def dry_run(self) -> Speed:
         count = len(self._devices)
-        report = kd.dry_run(
-            self._build, *self._sizes.batch(count), distribution=self._fsdp, verbose=False
-        )
+        x, y = self._sizes.batch(count)
+        report = kd.dry_run(self._build, x, y, distribution=self._fsdp, verbose=False)
         self._flops_per_row = report.model_flops / count
         return self._speed(count, report.step_seconds, report.peak_bytes)
 
@@ -58,8 +57,8 @@ class Race:
         return self._timed(self._fsdp.scope(), len(self._devices))
 
     def stock(self) -> Speed:
-        """Data parallelism. Across processes it needs other data, so each trains on one device."""
-        if process_count() > 1 or len(self._devices) == 1:
+        """Times stock data parallelism, or one device in each of several processes."""
+        if process_count() > 1 or len(self._devices) == 1:  # Each process would need its own data.
             return self._timed(contextlib.nullcontext(), 1)
         return self._timed(backend().trainer.stock_data_parallel(self._devices), len(self._devices))
 
@@ -75,10 +74,8 @@ class Race:
         gc.collect()
         with self._watching_memory(devices) as peak, scope:
             clock = keras.callbacks.LambdaCallback(on_train_batch_end=mark)
-            data = self._sizes.batch(devices * (_STEPS + _WARM_UP))
-            self._build().fit(
-                *data, batch_size=devices, shuffle=False, verbose=0, callbacks=[clock]
-            )
+            x, y = self._sizes.batch(devices * (_STEPS + _WARM_UP))
+            self._build().fit(x, y, batch_size=devices, shuffle=False, verbose=0, callbacks=[clock])
         if not np.isfinite(losses).all():
             raise ValueError(f"The loss is {losses[-1]}.")
         steps = (end - start for start, end in itertools.pairwise(marks[_WARM_UP - 1 :]))
@@ -89,13 +86,12 @@ class Race:
             return Speed(devices, None, None, None, peak_bytes)
         sharing = min(devices, len(self._own)) if is_cpu(self._chip) else 1
         mfu = self._flops_per_row * sharing / seconds / self._peak
-        return Speed(
-            devices, seconds, devices * self._sizes.tokens / seconds, mfu or None, peak_bytes
-        )
+        tokens = devices * self._sizes.tokens
+        return Speed(devices, seconds, tokens / seconds, mfu or None, peak_bytes)
 
     @contextlib.contextmanager
     def _watching_memory(self, devices: int) -> Iterator[list[int]]:
-        """A runtime's own peak cannot be reset, so it counts only if it rises meanwhile."""
+        """Yields a list whose one item ends up as the peak memory growth per device."""
 
         def read() -> tuple[int, int]:
             resident = psutil.Process().memory_info().rss // min(devices, len(self._own))
@@ -112,11 +108,11 @@ class Race:
         finally:
             done.set()
             watcher.join()
-        if (peak := read()[1]) > earlier_peak:
+        if (peak := read()[1]) > earlier_peak:  # A runtime's own peak cannot be reset.
             growth[0] = peak - before
 
     def _matmul_flops(self) -> float:
-        """The peak of a device that is not in the table: the best of some large matmuls."""
+        """Returns the best FLOPs per second of some large matmuls, as an unknown chip's peak."""
         side = 1536 if is_cpu(self._chip) else 8192
         x, times = keras.ops.ones((side, side), self._sizes.dtype.removeprefix("mixed_")), []
         for _ in range(4):

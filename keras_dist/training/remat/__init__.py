@@ -1,1 +1,1 @@
-"""Choosing the blocks of a model that a train step rematerializes."""
+"""Chooses the blocks of a model that a train step checkpoints."""

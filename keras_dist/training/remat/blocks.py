@@ -1,4 +1,4 @@
-"""Finding the repeated blocks of a model."""
+"""Finds the blocks of a model to checkpoint: repeated layers, or those that the user selects."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from keras_dist import compat
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One layer, or a stretch of a Functional model's graph."""
+    """A unit of checkpointing: one layer, or consecutive nodes of a Functional model."""
 
     layers: tuple[keras.Layer, ...]
     graph: keras.Function | None = None
@@ -25,7 +25,7 @@ class Block:
 
 
 def selected_blocks(layer: keras.Layer, selects: Callable[[keras.Layer], bool]) -> list[Block]:
-    """The outermost layers inside `layer` that are selected."""
+    """Returns the outermost layers inside `layer` that `selects` accepts."""
 
     def inside(parent: keras.Layer) -> Iterator[keras.Layer]:
         for child in _children(parent):
@@ -35,7 +35,7 @@ def selected_blocks(layer: keras.Layer, selects: Callable[[keras.Layer], bool]) 
 
 
 def repeated_blocks(model: keras.Layer) -> list[Block]:
-    """Stretches of a graph that repeat, and then sibling layers of one class and one shape."""
+    """Returns repeated runs of graph nodes, and sibling layers of equal class and weight shapes."""
     seen: set[int] = set()
 
     def inside(parent: keras.Layer) -> Iterator[Block]:
@@ -47,11 +47,8 @@ def repeated_blocks(model: keras.Layer) -> list[Block]:
         seen.update(map(id, children))
         counts = Counter(map(_kind, children))
         for child in children:
-            if (
-                counts[_kind(child)] > 1
-                and _is_composite(child)
-                and not _is_stack(child, counts[_kind(child)])
-            ):
+            siblings = counts[_kind(child)]
+            if siblings > 1 and _is_composite(child) and not _is_stack(child, siblings):
                 yield Block((child,))
             else:
                 yield from inside(child)
@@ -60,15 +57,14 @@ def repeated_blocks(model: keras.Layer) -> list[Block]:
 
 
 def _is_stack(layer: keras.Layer, siblings: int) -> bool:
-    """Whether it is a whole model among a few like it, such as a policy beside its reference."""
+    """Whether the layer is a whole model among a few twins, such as a policy and its reference."""
     blocks = repeated_blocks(layer)
     if len(blocks) < siblings + (not isinstance(layer, keras.Model)):
         return False
     inside = {id(inner) for block in blocks for x in block.layers for inner in compat.all_layers(x)}
     rest = (x for x in compat.all_layers(layer) if id(x) not in inside and _children(x))
-    return not any(
-        _is_composite(x) and inside.isdisjoint(map(id, compat.all_layers(x))) for x in rest
-    )
+    composites = filter(_is_composite, rest)
+    return not any(inside.isdisjoint(map(id, compat.all_layers(x))) for x in composites)
 
 
 def _children(layer: keras.Layer) -> list[keras.Layer]:
@@ -78,13 +74,11 @@ def _children(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def _kind(operation: keras.Operation) -> tuple[type, Hashable]:
-    return type(operation), tuple(
-        tuple(weight.shape) for weight in getattr(operation, "weights", ())
-    )
+    return type(operation), tuple(tuple(w.shape) for w in getattr(operation, "weights", ()))
 
 
 def _is_composite(operation: keras.Operation) -> bool:
-    """Of a layer with one matrix, the backward pass needs little but the input anyway."""
+    """Whether it has several matrices. With only one, checkpointing would save little."""
     return sum(len(weight.shape) > 1 for weight in getattr(operation, "weights", ())) > 1
 
 
@@ -105,7 +99,7 @@ def _repeated_stretches(graph: keras.Function) -> list[Block]:
         if group == "large":
             stretches += own
         elif group == "small" and len(own) > 3:
-            # A chain of n layers then keeps about the root of n inputs, and as many insides.
+            # A chain of n layers then saves about sqrt(n) inputs, and recomputes as many at once.
             chain, length = [node for (node,) in own], _stretch_length(own)
             stretches += [chain[start : start + length] for start in range(0, len(chain), length)]
     blocks = (Block(_layers_of(nodes), graph, tuple(nodes)) for nodes in stretches)
@@ -113,7 +107,7 @@ def _repeated_stretches(graph: keras.Function) -> list[Block]:
 
 
 def _stretch_length(chain: Sequence[list[compat.Node]]) -> int:
-    """A multiple of the chain's period, so that the stretches are alike."""
+    """Returns about sqrt(len(chain)), in whole periods of the chain so that blocks are alike."""
     period = len({_kind(node.operation) for (node,) in chain})
     return period * max(round(math.sqrt(len(chain)) / period), 1)
 

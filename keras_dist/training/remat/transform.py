@@ -1,4 +1,4 @@
-"""Rematerializing chosen blocks while a step is traced. The model itself does not change."""
+"""Checkpoints the chosen blocks while a step is traced, without changing the model."""
 
 import functools
 from collections import Counter
@@ -38,9 +38,8 @@ class Remat:
 
     def __call__(self, step: Function) -> Function:
         def run(*arguments: Nested) -> Nested:
-            with tracing(
-                remat=_Trace(self.keeps(), self.policy, backend().autodiff.rematerializer())
-            ):
+            trace = _Trace(self.keeps(), self.policy, backend().autodiff.rematerializer())
+            with tracing(remat=trace):
                 return step(*arguments)
 
         return run
@@ -86,7 +85,7 @@ class _Trace:
     def _with_sharded_gradients(
         self, block: Block, function: Function, /, *args: object, **kwargs: object
     ) -> Nested:
-        """Inside a loop, a compiler does not see the layouts that the weights have outside it."""
+        """Calls a block with its weights' layouts restated, since a compiled loop loses them."""
         scope, policy = compat.stateless_scope(), self._policy
         for weight in (w for layer in block.layers for w in layer.weights) if scope else ():
             spec, value = stored_spec(weight, policy), scope.get_current_value(weight)
@@ -126,11 +125,10 @@ def run_graph(
             continue
         pending = pending[len(block.nodes) :]
         later = {id(x) for node in pending for x in node.input_tensors} | outputs
-        taken = dict.fromkeys(
-            id(x) for n in block.nodes for x in n.input_tensors if id(x) in tensors
-        )
+        needed = (id(x) for node in block.nodes for x in node.input_tensors)
+        taken = list(dict.fromkeys(key for key in needed if key in tensors))
         given = [id(x) for node in block.nodes for x in node.outputs if id(x) in later]
-        stretch = functools.partial(_run_stretch, block, list(taken), given, operation_fn)
+        stretch = functools.partial(_run_stretch, block, taken, given, operation_fn)
         results = trace.call(block, stretch, (tuple(tensors[key] for key in taken), {}))
         tensors.update(zip(given, results, strict=True))
     return compat.outputs_of(graph, tensors)
@@ -145,7 +143,7 @@ def _run_stretch(
 
 
 def keras_remat(original: Function, /, f: Function) -> Function:
-    """Stands for `keras.remat`, which `keras.RematScope` uses."""
+    """Replaces `keras.remat`, which `keras.RematScope` uses, to keep masks, updates and losses."""
     if active_policy() is None:
         return original(f)
     owner = getattr(f, "__self__", None)

@@ -1,4 +1,4 @@
-"""JAX's `Kernels`, and a trial of every way in which they are called, for `keras-dist check`."""
+"""JAX's `Kernels`, with a trial of each configuration for `keras-dist check`."""
 
 import dataclasses
 
@@ -29,11 +29,10 @@ _CHANGES: list[dict] = [
     {"form": "band", "band": _CAUSAL, "width": 192},
     {"form": "band", "band": _WINDOWED, "soft_cap": 5.0, "width": 256, "value_width": 256},
 ]
-"""From a call with heads of 128 in bfloat16."""
+"""The configurations to try, as changes to a bfloat16 call with heads of width 128."""
 
 
 def trials_for(mesh: Mesh) -> tuple[list[Trial], list[str]]:
-    """The trials, and a note on each library that this device could use and lacks."""
     device, trials = shardings.own_device(mesh), list[Trial]()
     usual = Call(device, "bfloat16", 128, 128, 128**-0.5, None, "band", Band())
     for changes in _CHANGES:

@@ -8,17 +8,17 @@ from keras_dist.backends.jax import shardings
 from keras_dist.core.types import Device, Function, Nested, Tensor
 
 _TOLERANCES = {"bfloat16": 0.03, "float16": 0.01, "float32": 0.03}
-"""Of an error's norm over the result's. A TPU multiplies float32 in bfloat16 by default."""
+"""Limits on the relative error norm. A TPU multiplies float32 in bfloat16 by default."""
 _WORST_OVER_TYPICAL = 4
-"""No single entry may be further off than this many tolerances of the largest entry."""
+"""The limit on one entry's error, in tolerances, relative to the largest entry."""
 
 
 def fault_of(
     kernel: Function, formula: Function, inputs: Nested, device: Device, dtype: str
 ) -> str | None:
-    """Both functions give a dict of named results. The formula gets its inputs in float32.
+    """Returns how `kernel` fails or differs from `formula` in float32, or None if they agree.
 
-    For a device that only compiles, the kernel is lowered and nothing is compared.
+    Both return a dict of named results. On a compile-only device, the kernel is only lowered.
     """
     on_device = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ("one",)), jax.P())
     with jax.core.eval_context():
@@ -30,7 +30,7 @@ def fault_of(
                 jax.jit(kernel).lower(*shapes)
                 return None
             actual = jax.device_get(jax.jit(kernel)(*jax.device_put(inputs, on_device)))
-        except Exception as error:  # noqa: BLE001  Whatever a library raises, the next path serves.
+        except Exception as error:  # noqa: BLE001  Any failure means another path is used.
             return f"it failed with {type(error).__name__}: {str(error).strip()[:300]}"
         with jax.default_matmul_precision("highest"):
             wide = jax.device_put(jax.tree.map(_widened, inputs), on_device)

@@ -1,4 +1,4 @@
-"""Steering convolutions around a fault in the partitioner of JAX before 0.12.1.
+"""A workaround for wrong convolution gradients in the partitioner of JAX before 0.12.1.
 
 Where it sums a grouped convolution's kernel gradient over shards of the batch, or any kernel
 gradient over shards of a spatial dimension, it sums over all devices. Replicas along another mesh
@@ -12,7 +12,6 @@ import jax
 
 from keras_dist import compat
 from keras_dist.backends.jax import arrays
-from keras_dist.backends.jax.arrays import is_staged
 from keras_dist.backends.scopes import active_roles
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, replicated
@@ -29,9 +28,8 @@ def _mesh_with_replicas(*operands: Tensor) -> Mesh | None:
         return None
     if not all(map(arrays.is_tensor, operands)) or compat.in_symbolic_scope():
         return None
-    return (
-        roles.mesh if any(arrays.is_traced(x) or arrays.placement_of(x) for x in operands) else None
-    )
+    is_on_mesh = any(arrays.is_traced(x) or arrays.placement_of(x) for x in operands)
+    return roles.mesh if is_on_mesh else None
 
 
 def convolve(
@@ -50,7 +48,7 @@ def convolve(
         # With the batch over every axis, there are no replicas to count twice.
         batch, channels = roles.tokens + roles.outside_batch, ()
         rows = lhs.shape[numbers.lhs_spec[0]]
-        if not isinstance(rows, int) or (rows % mesh.count(batch) and not is_staged(lhs)):
+        if not isinstance(rows, int) or (rows % mesh.count(batch) and not arrays.is_staged(lhs)):
             batch = ()
         rhs = arrays.constrain(rhs, mesh, replicated(rhs.ndim))
 

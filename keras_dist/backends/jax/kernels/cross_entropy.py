@@ -32,7 +32,7 @@ def _classes(logits: Tensor) -> Tensor:
 
 
 def _loss_terms(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's loss, its log-probabilities, and whether its target is a valid class."""
+    """Returns each token's loss, its log-probabilities, and whether its target is valid."""
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     log_total = jnp.log(jnp.exp(shifted).sum(-1))
     picked = jnp.where(_classes(logits) == target[..., None], shifted, 0).sum(-1)
@@ -49,7 +49,7 @@ def _crossentropy(logits: Tensor, target: Tensor) -> Tensor:
 def _crossentropy_jvp(primals: Nested, tangents: Nested) -> Tensor:
     logits, target = primals
     loss, log_probabilities, is_class = _loss_terms(logits, target)
-    # Not the comparison above, which the compiler would store in order to use it twice.
+    # Written unlike the comparison in `_loss_terms`, or XLA would store that for reuse.
     one_hot = _classes(logits) - target[..., None] == 0
     slopes = jnp.exp(log_probabilities) - one_hot.astype(logits.dtype)
     return loss, jnp.where(is_class, (slopes * tangents[0]).sum(-1), 0)

@@ -19,7 +19,7 @@ _INTEGERS = {"bfloat16": "int16", "float16": "int16", "float32": "int32", "float
 
 
 def keeping_nan(reduce: Function, reduction: str, *operands: Tensor) -> Tensor:
-    """`reduce(*operands)`, which takes a "max" or "min" over operands of one dtype."""
+    """Returns `reduce(*operands)`, a "max" or "min" over one dtype, with NaN propagated."""
     dtype = operands[0].dtype
     if dtype.name not in _INTEGERS:
         return reduce(*operands)
@@ -52,7 +52,7 @@ def _scatter(
 
 
 def _lowering(primitive: core.Primitive, reduction: str, function: Function) -> object:
-    from jax._src.interpreters import mlir  # noqa: PLC0415  The patch must be able to step aside.
+    from jax._src.interpreters import mlir  # noqa: PLC0415  It may fail: the patch is optional.
 
     stock = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
     stock_rule = stock.rule
@@ -64,12 +64,12 @@ def _lowering(primitive: core.Primitive, reduction: str, function: Function) -> 
         may_lose_nan = is_partitioned and operand.dtype.name in _INTEGERS and operand.size
         return (ours if may_lose_nan else stock_rule)(context, *args, **params)
 
-    # Inlined, as an addition is. JAX's versions say that with values of different types.
+    # Copies the `inline` setting of `add`, whose type differs between JAX versions.
     return dataclasses.replace(mlir._lowerings[lax.add_p], rule=rule)
 
 
 def with_rules_for_cpus(by_platform: dict[str, Any]) -> dict[str, Any]:
-    """JAX's table of lowering rules, with ours in it."""
+    """Returns JAX's table of lowering rules, with ours added for CPUs."""
     ours = {
         lax.reduce_max_p: _lowering(lax.reduce_max_p, "max", _reduce),
         lax.reduce_min_p: _lowering(lax.reduce_min_p, "min", _reduce),

@@ -24,9 +24,10 @@ class GroupedMatmul(Protocol):
     def name(self) -> str: ...
 
     def __call__(self, rows: Tensor, matrices: Tensor, sizes: Tensor, share: float) -> Tensor:
-        """`sizes` has one more group than there are matrices, whose rows give zeros.
+        """Multiplies each group of rows by its matrix.
 
-        `share` of the rows are expected to be in the others.
+        `sizes` ends with an extra group, whose rows give zeros. `share` is the expected fraction of
+        rows in the other groups.
         """
 
 
@@ -46,7 +47,7 @@ def choose(mesh: Mesh, dtype: str, trusts: Trusts) -> GroupedMatmul | None:
 
 @dataclass(frozen=True)
 class GroupedTrial:
-    """With uneven groups, an empty one, and rows that belong to none."""
+    """Tests a grouped matmul on uneven groups, an empty group and rows in no group."""
 
     kernel: GroupedMatmul
     device: Device

@@ -12,7 +12,7 @@ _LANES, _LARGEST_TILE = 128, 512
 @dataclass(frozen=True)
 class Megablox:
     interpret: bool = False
-    """Runs the kernel on any device, slowly, to check its numbers."""
+    """Whether to emulate the kernel, slowly and on any device, to check its results."""
     name = "Megablox"
 
     def __call__(self, rows: Tensor, matrices: Tensor, sizes: Tensor, share: float) -> Tensor:

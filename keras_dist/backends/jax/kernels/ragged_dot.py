@@ -38,7 +38,7 @@ class RaggedDot:
         return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), result, 0)
 
     def over_rows(self, rows: Tensor, upstream: Tensor, sizes: Tensor, flops: float) -> Tensor:
-        """Each group's `rows.T @ upstream`."""
+        """Returns each group's `rows.T @ upstream`, the gradient of its matrix."""
         with counted(0):
             if self.implementation == "mosaic" and gpus.capability_of(self.device) >= (10, 0):
                 return in_tiles(rows, upstream, sizes, flops)
@@ -50,9 +50,9 @@ class RaggedDot:
 
 
 def in_tiles(rows: Tensor, upstream: Tensor, sizes: Tensor, flops: float) -> Tensor:
-    """Each group's `rows.T @ upstream`, for which tokamax has a kernel only on Hopper.
+    """Computes each group's `rows.T @ upstream` by ordinary matmuls over tiles of rows.
 
-    These are ordinary matmuls, over tiles that each stay within a group.
+    Each tile stays within one group. tokamax has a kernel for this only on Hopper.
     """
     height = min(rounded_up(len(rows) // (_TILES_PER_GROUP * len(sizes)) or 1, 16), len(rows))
     counts, ends = -(-sizes // height), jnp.cumsum(sizes)
@@ -85,7 +85,7 @@ def _forward(kernel: RaggedDot, flops: float, share: float, *operands: Tensor) -
 def _backward(
     kernel: RaggedDot, flops: float, share: float, saved: Nested, upstream: Tensor
 ) -> Nested:
-    """tokamax's own rule is traced later, when it can no longer be told the device."""
+    """Replaces tokamax's gradient rule, which is traced too late to be told the device."""
     rows, matrices, sizes = saved
     return (
         noting_flops(kernel.by_rows(upstream, matrices.mT, sizes, flops * share), flops),

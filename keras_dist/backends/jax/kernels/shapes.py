@@ -6,7 +6,7 @@ from keras_dist.core.types import Tensor
 
 
 def padded(x: Tensor, sizes: dict[int, int], value: float = 0) -> Tensor:
-    """`x` with those of its dimensions made longer. None stays None."""
+    """Pads `x`, unless it is None, at the end of each dimension in `sizes`."""
     if x is None or all(x.shape[dim] == size for dim, size in sizes.items()):
         return x
     widths = [(0, sizes.get(dim, size) - size) for dim, size in enumerate(x.shape)]

@@ -16,7 +16,7 @@ from keras_dist.core.types import Device
 
 @functools.cache
 def version() -> tuple[int, ...]:
-    """Empty if it is not installed."""
+    """Returns tokamax's version, or () if it is not installed."""
     try:
         return tuple(map(int, re.findall(r"\d+", metadata.version("tokamax"))[:3]))
     except metadata.PackageNotFoundError:
@@ -29,12 +29,12 @@ def internal(module: str) -> Any:
 
 @contextlib.contextmanager
 def tracing_for(device: Device) -> Iterator[None]:
-    """tokamax picks a kernel for JAX's default device, and warns of each shape it has not tuned."""
+    """Makes tokamax pick kernels for `device`, and mutes its warnings on untuned shapes."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Autotuning cache miss")
 
-    from absl import flags  # noqa: PLC0415  Keras brings it.
+    from absl import flags  # noqa: PLC0415  Keras depends on it.
 
     if not flags.FLAGS.is_parsed():  # Or else version 0.0.12 refuses the user's own arguments.
         flags.FLAGS.mark_as_parsed()

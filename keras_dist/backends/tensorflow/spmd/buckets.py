@@ -27,7 +27,7 @@ class Buckets:
             self._waiting[_kind(value)][value] = None
 
     def take_with(self, value: Value) -> list[Value]:
-        """The value, if it is small, and others that have been computed and will be reduced."""
+        """Pops `value`, if it is small, and the written values that can share its all-reduce."""
         waiting = self._waiting[_kind(value)]
         bucket, size = [], 0
         for each in dict.fromkeys([value, *waiting]) if value in waiting else ():

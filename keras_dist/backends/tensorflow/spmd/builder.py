@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework import attr_value_pb2, function_pb2
+from tensorflow.core.framework import function_pb2
+from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 
 from keras_dist.backends.tensorflow import devices
 from keras_dist.backends.tensorflow.spmd import opdefs
 from keras_dist.backends.tensorflow.spmd.ir import Attrs
 
-TRUE = attr_value_pb2.AttrValue(b=True)
+TRUE = AttrValue(b=True)
 
 _serial_numbers = itertools.count()
 _NOT_IN_NAMES = re.compile(r"[^\w./]", re.ASCII)
@@ -43,17 +44,17 @@ def process_of(device: str) -> str:
 
 class Builder:
     def __init__(self, library: list[Any]) -> None:
-        """`library` collects this function and those that it calls, callees first."""
+        """Starts a function. `library` collects it and those that it calls, callees first."""
         self.library = library
         self.function = function_pb2.FunctionDef()
         self.name = self.function.signature.name = f"keras_dist_{next(_serial_numbers)}"
         self.label = "op"
-        """Starts the names of new nodes, so that errors and profiles show the layer."""
+        """Part of each new node's name, so that errors and profiles show the layer."""
         self._constants: dict[Hashable, Ref] = {}
         self._task = devices.own_task()
         self._numbers = itertools.count()
         self.depth = 0
-        """How many loops and conditionals enclose it."""
+        """How many loops and conditionals enclose the function."""
 
     def is_own(self, device: str) -> bool:
         return not device or device.startswith(self._task)
@@ -66,29 +67,20 @@ class Builder:
         return Ref(args.add(name=f"arg{len(args)}", type=dtype).name, device, dtype)
 
     def node(
-        self,
-        op_type: str,
-        inputs: Sequence[Ref],
-        attrs: Attrs,
-        device: str,
-        after: Iterable[str] = (),
+        self, op_type: str, inputs: list[Ref], attrs: Attrs, device: str, after: Iterable[str] = ()
     ) -> tuple[str, list[Ref]]:
         """Adds a node, and returns its name and results."""
         name = f"n{next(self._numbers)}/{_NOT_IN_NAMES.sub('_', self.label)}"
         sources = [ref.name for ref in inputs] + [f"^{other}" for other in after]
         self.function.node_def.add(name=name, op=op_type, input=sources, device=device, attr=attrs)
-        definition = opdefs.op_def(op_type)
-        outputs = opdefs.flat_args(definition.output_arg, attrs)
+        outputs = opdefs.flat_args(opdefs.op_def(op_type).output_arg, attrs)
         return name, [Ref(f"{name}:{arg}:{index}", device, dtype) for arg, index, dtype in outputs]
 
     def constant(self, array: np.ndarray, device: str) -> Ref:
         key = (device, array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
             tensor = tf.make_tensor_proto(array)
-            attrs = {
-                "value": attr_value_pb2.AttrValue(tensor=tensor),
-                "dtype": attr_value_pb2.AttrValue(type=tensor.dtype),
-            }
+            attrs = {"value": AttrValue(tensor=tensor), "dtype": AttrValue(type=tensor.dtype)}
             self._constants[key] = self.node("Const", [], attrs, device)[1][0]
         return self._constants[key]
 
@@ -104,18 +96,18 @@ class Builder:
             self.function.signature.output_arg.add(name=f"result{index}", type=ref.dtype)
             self.function.ret[f"result{index}"] = ref.name
         self.library.append(self.function)
-        return attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=self.name))
+        return AttrValue(func=NameAttrList(name=self.name))
 
     def called_node(
         self,
         op_type: str,
-        inputs: Sequence[Ref],
+        inputs: list[Ref],
         attrs: Attrs,
         device: str,
         after: Iterable[str],
         marks: Attrs,
     ) -> tuple[str, list[Ref]]:
-        """Adds a node in a function of its own, which has these attributes, as its call does."""
+        """Adds a node wrapped in its own function. Both that and its call get the attrs `marks`."""
         island = Builder(self.library)
         island.label = self.label
         for name, mark in marks.items():
@@ -126,8 +118,7 @@ class Builder:
         if op_type.startswith("Collective"):
             kind = "StatefulPartitionedCall"
             island.must_run(node)
-        types = {"Tin": dtypes_of(inputs), "Tout": dtypes_of(results)}
-        call = opdefs.attr_values(kind, types)
+        call = opdefs.attr_values(kind, {"Tin": dtypes_of(inputs), "Tout": dtypes_of(results)})
         call |= {"f": island.finish(results), **marks}
         return self.node(kind, inputs, call, device, after)
 
@@ -142,10 +133,8 @@ class Writer(NamedTuple):
     builder: Builder
     device: str
 
-    def op(
-        self, op_type: str, *args: Ref | list[Ref], after: Iterable[str] = (), **attrs: Any
-    ) -> Ref:
-        return self.results(op_type, *args, after=after, **attrs)[0]
+    def op(self, op_type: str, *args: Ref | list[Ref], **attrs: Any) -> Ref:
+        return self.results(op_type, *args, **attrs)[0]
 
     def results(
         self, op_type: str, *args: Ref | list[Ref], after: Iterable[str] = (), **attrs: Any
@@ -165,7 +154,7 @@ class Writer(NamedTuple):
         return self.builder.constant(array, self.device)
 
     def like(self, ref: Ref, value: Any) -> Ref:
-        """A constant with the dtype of `ref`."""
+        """Returns a constant with the dtype of `ref`."""
         return self.const(np.asarray(value, tf.as_dtype(ref.dtype).as_numpy_dtype))
 
     def ints(self, value: Any) -> Ref:
@@ -183,5 +172,5 @@ class Writer(NamedTuple):
         return self.results("Split", self.ints(dim), ref, num_split=count)
 
     def fetch(self, ref: Ref) -> Ref:
-        """`ref` on this device."""
+        """Returns `ref` on this device, copying it if it is on another."""
         return ref if ref.device == self.device else self.op("Identity", ref)

@@ -1,4 +1,4 @@
-"""Transfers by TensorFlow's collective runtime, which uses NCCL on GPUs.
+"""Writing collectives as ops of TensorFlow's collective runtime, which uses NCCL on GPUs.
 
 Each device runs its collectives one after the other, in the order in which they were written. That
 is the same order on every device, as NCCL requires.
@@ -24,7 +24,7 @@ _REDUCTIONS |= {"LogicalOr": "Any", "LogicalAnd": "All"}
 _SENDABLE = (tf.float32, tf.float64, tf.float16, tf.int64)
 _SAME_BITS = {tf.bfloat16: tf.float16, tf.uint64: tf.int64, tf.complex64: tf.int64}
 _LARGEST_ALL_TO_ALL = 11
-"""Without NCCL, the runtime joins two ranks' digits into a key, so 1 to 10 would be 11 to 0."""
+"""The largest group without NCCL. Keys join two ranks' digits, so (1, 10) and (11, 0) collide."""
 
 
 class _Seat(NamedTuple):
@@ -54,9 +54,8 @@ class Collectives:
                 continue
             for device in filter(refs.__contains__, members):
                 self.latest[device] = [*self.latest.get(device, ()), *after.get(device, ())]
-                results[device] = self._on_device(
-                    transfer, refs[device], _Seat(device, members, instance)
-                )
+                seat = _Seat(device, members, instance)
+                results[device] = self._on_device(transfer, refs[device], seat)
         return {device: results[device] for device in refs}
 
     def _on_device(self, transfer: Transfer, x: Ref, seat: _Seat) -> Ref:
@@ -84,7 +83,7 @@ class Collectives:
         return on.reshape(joined, (*shape[:dim], count * shape[dim], *shape[dim + 1 :]))
 
     def _joined(self, seat: _Seat) -> tuple[Callable[..., Ref], Sequence[int]]:
-        """What writes a collective of that group, and each member's place in its results."""
+        """Returns a function that writes a collective for the seat's group, and their ranks."""
         group = groups.group_of(tuple(self._devices[device] for device in seat.members))
         keys = len(seat.members), group.key, seat.instance
         return functools.partial(self._node, seat.device, keys), group.ranks
@@ -94,7 +93,7 @@ class Collectives:
         return _reordered(on, _as_bits(on, x, lambda x: run("CollectiveGatherV2", x)), ranks)
 
     def _all_to_all(self, on: Writer, x: Ref, seat: _Seat) -> Ref:
-        """From a part for each member to a part from each, in stages if the group is too large."""
+        """Writes an all-to-all over the first dimension, in stages if the group is too large."""
         count, done = len(seat.members), 1
         while done < count:
             left = count // done
@@ -116,10 +115,10 @@ class Collectives:
         return x
 
     def _permute(self, transfer: Transfer, refs: Refs, members: list[int], instance: int) -> Refs:
-        """Between processes, a send is a broadcast in a group of two."""
+        """Writes a collective permute. Across processes, a send is a two-member broadcast."""
         writers = {device: self._builder.on(self._devices[device]) for device in members}
         results: Refs = {}
-        # With every other sender first, a ring does not wait for itself all the way round.
+        # Even ranks send first, so that the sends of a ring do not wait for each other in turn.
         for pair in sorted(transfer.exchange.pairs, key=lambda pair: (pair[0] % 2, pair)):
             source, to = (members[index] for index in pair)
             keys = 2, groups.key_of((self._devices[source], self._devices[to])), instance
@@ -130,24 +129,16 @@ class Collectives:
                 self._node(source, keys, "CollectiveBcastSendV2", bits)
             elif to in refs:
                 on, dtype = writers[to], tf.as_dtype(refs[to].dtype)
-                sizes = on.const(
-                    np.array([*transfer.shape, *[2] * (dtype == tf.complex128)], np.int64)
-                )
+                shape = [*transfer.shape, 2] if dtype == tf.complex128 else transfer.shape
+                sizes = on.const(np.array(shape, np.int64))
                 attrs = {"T": _carrier(dtype), "Tshape": tf.int64}
                 bits = self._node(to, keys, "CollectiveBcastRecvV2", sizes, **attrs)
                 results[to] = _from_bits(on, bits, dtype)
         idle = (device for device in members if device in refs and device not in results)
         return results | {device: writers[device].op("ZerosLike", refs[device]) for device in idle}
 
-    def _node(
-        self,
-        device: int,
-        keys: Sequence[int],
-        op_type: str,
-        x: Ref,
-        **settings: Any,
-    ) -> Ref:
-        """`x` is the operand or, for a receiver, its shape."""
+    def _node(self, device: int, keys: Sequence[int], op_type: str, x: Ref, **settings: Any) -> Ref:
+        """Writes a collective op in the device's order. For a receiver, `x` is the shape."""
         builder, place = self._builder, self._devices[device]
         numbers = list(map(builder.on(place).ints, keys))
         inputs = [*numbers, x] if "Recv" in op_type else [x, *numbers]
@@ -160,9 +151,8 @@ class Collectives:
         # Collectives find each other by their loops' names too, which differ between processes.
         # A function that is called has a frame of its own.
         if builder.depth and self._spans_processes:
-            name, results = builder.called_node(
-                op_type, inputs, attrs, place, waits, {"_noinline": TRUE}
-            )
+            marks = {"_noinline": TRUE}
+            name, results = builder.called_node(op_type, inputs, attrs, place, waits, marks)
         else:
             name, results = builder.node(op_type, inputs, attrs, place, waits)
         builder.must_run(name)  # Its peers wait for it, whether or not anything here needs it.
@@ -171,7 +161,7 @@ class Collectives:
 
 
 def _to_front(on: Writer, x: Ref, first: int, second: int) -> Ref:
-    """From the elements of (first, second, the rest) to (second, first, the rest)."""
+    """Reshapes `x` to (first, second, -1), and swaps the first two dimensions."""
     if 1 in (first, second):
         return on.reshape(x, (second, first, -1))
     return on.op("Transpose", on.reshape(x, (first, second, -1)), on.ints([1, 0, 2]))
@@ -196,7 +186,7 @@ def _as_bits(on: Writer, x: Ref, run: Callable[[Ref], Ref]) -> Ref:
 
 
 def _carrier(dtype: tf.DType) -> tf.DType:
-    """The runtime sends only a few dtypes."""
+    """Returns the dtype in which `dtype` is sent, since the runtime supports only a few."""
     if dtype in _SENDABLE or dtype == tf.complex128:
         return dtype.real_dtype
     return _SAME_BITS.get(dtype, tf.float32 if dtype.is_floating else tf.int64)

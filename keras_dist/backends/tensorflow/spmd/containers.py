@@ -17,7 +17,7 @@ class Access(NamedTuple):
     writes: int | None = None
     reads: int | None = None
     stacked: bool = False
-    """The tensor holds all the elements, along its first dimension."""
+    """Whether the tensor holds all the elements, along its first dimension."""
     element_shape: int | None = None
 
 
@@ -50,9 +50,8 @@ def access_of(op_type: str, inputs: Sequence[Info], output_count: int) -> Access
 def refine(op_type: str, attrs: Attrs, inputs: Sequence[Info], results: list[Info]) -> list[Info]:
     """Adds what is known of the elements to the results that shape inference gave."""
     if op_type == "TensorListElementShape":
-        element = inputs[0].content
-        known = element is not None and element.is_static
-        return [constant(element.shape, results[0].dtype)] if element and known else results
+        element = inputs[0].content or UNKNOWN
+        return [constant(element.shape, results[0].dtype)] if element.is_static else results
     access = access_of(op_type, inputs, len(results))
     if access is None:
         return results
@@ -63,14 +62,10 @@ def refine(op_type: str, attrs: Attrs, inputs: Sequence[Info], results: list[Inf
     container = _updated(op_type, attrs, inputs, access, container)
     if op_type == "TensorListLength" and container.length is not None:
         return [constant(container.length, results[0].dtype)]
-    return [
-        _element(inputs, access, container, result)
-        if index == access.reads
-        else container
-        if result.dtype == VARIANT
-        else result
-        for index, result in enumerate(results)
-    ]
+    refined = [container if result.dtype == VARIANT else result for result in results]
+    if access.reads is not None:
+        refined[access.reads] = _element(inputs, access, container, results[access.reads])
+    return refined
 
 
 def _updated(op_type: str, attrs: Attrs, inputs: Sequence[Info], access: Access, old: Info) -> Info:

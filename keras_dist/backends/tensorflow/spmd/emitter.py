@@ -16,7 +16,7 @@ from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, Refs
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.rule import Results, Site, unchanged
-from keras_dist.backends.tensorflow.spmd.transfers import Network, Sharded, Span, local_shape
+from keras_dist.backends.tensorflow.spmd.transfers import Network, Sharded, Window, local_shape
 from keras_dist.backends.tensorflow.spmd.transport import Transfer, Waits
 from keras_dist.backends.tensorflow.spmd.write_order import is_barrier
 from keras_dist.core.collectives import Exchange
@@ -26,30 +26,29 @@ from keras_dist.core.spec import Axes, Spec, used_axes
 from keras_dist.core.types import Size
 
 CPU_SHORTCUTS = "KERAS_DIST_CPU_SHORTCUTS"
-"""Set to 0, CPU devices take the path of accelerators."""
+"""An environment variable. If it is 0, CPU devices run the same program as accelerators."""
 # Under `jit_compile` these give other numbers than their kernels, or have no kernel.
 _NEEDS_XLA = tuple("Conv DepthwiseConv MaxPool AvgPool Stateless Xla".split())
 
 
 @dataclass(frozen=True)
 class Gather:
-    """An input that an op receives less sharded than it was."""
+    """The record of an all-gather: an op takes an input less sharded than it was."""
 
     node: str
     op_type: str
     shape: tuple[Size, ...]
     nbytes: int
-    """What one device receives."""
+    """The bytes that one device holds afterwards."""
     from_variables: bool
-    replicated: bool
     forced: bool
-    """The op cannot run on that split at all, as opposed to its inputs disagreeing."""
+    """Whether the op cannot run on that sharding at all, as opposed to its inputs disagreeing."""
 
 
 def shares_memory(devices: Sequence[str]) -> bool:
-    """A process's CPU devices share their cores too, so what all would compute is computed once.
+    """Whether the devices are CPUs, which share memory and cores within a process.
 
-    Between them, copies are then faster than collectives.
+    If so, replicated results are computed once, and copies replace the slower collectives.
     """
     return all("CPU" in name for name in devices) and os.environ.get(CPU_SHORTCUTS) != "0"
 
@@ -60,7 +59,7 @@ class Emitter:
     ) -> None:
         self.builder = Builder(library)
         self.refs: dict[Value, Refs] = {}
-        """All entries are the same one for a value that exists only once in this process."""
+        """Each value's tensor on each device. A value computed once has the same one for all."""
         self._plan, self._mesh, self._devices, self._gathers = plan, plan.mesh, devices, gathers
         self.own = [index for index, name in enumerate(devices) if self.builder.is_own(name)]
         self._writers = {device: self.builder.on(devices[device]) for device in self.own}
@@ -68,7 +67,7 @@ class Emitter:
         self.network = Network(self.builder, plan.mesh, devices, self._shares_memory)
         self._resharded: dict[Hashable, Refs] = {}
         self._nodes: dict[Op, dict[int | None, list[str]]] = {}
-        """What was written for an op, by device. None is for what runs once."""
+        """The names of the nodes written for each op, by device, or under None if it runs once."""
 
     def emit(self, block: Block) -> list[Refs]:
         self._buckets = Buckets(block, self._plan)
@@ -112,14 +111,12 @@ class Emitter:
         if not variable_ops.acts_on_shards(op) and not op.is_local:
             return self._once(op, local)
         if op.type in variable_ops.SCATTERS and (op.inputs[0].info.home or [()])[0]:
-            local = {
-                device: variable_ops.keep_own_rows(on, op, local[device], self._mesh, device)
-                for device, on in self._writers.items()
-            }
+            for d, on in self._writers.items():
+                local[d] = variable_ops.keep_own_rows(on, op, local[d], self._mesh, d)
         return {device: self._node(op, device, own) for device, own in local.items()}
 
     def _barrier_of_all(self, op: Op) -> Results:
-        """No process passes it if one has failed before it."""
+        """Writes a barrier across processes, which none passes if one has failed before it."""
         zeros = {device: on.const(np.zeros((), np.float32)) for device, on in self._writers.items()}
         everyone = Transfer(Exchange("all_reduce", self._mesh.axis_names), ())
         waits = {device: self._waits(op, device) for device in self.own}
@@ -129,17 +126,10 @@ class Emitter:
 
     def _write_by_rule(self, op: Op, local: Results) -> Results:
         split, rule = self._plan.splits[op], self._plan.rules[op]
-
-        def run(device: int, inputs: list[Ref]) -> list[Ref]:
-            return self._node(op, device, inputs)
-
         if any(map(self._mesh.pads, (value.dims for value in op.inputs), op.wanted)):
-            local = {
-                device: padding.with_neutral_padding(
-                    on, op, rule, local[device], self._mesh, device
-                )
-                for device, on in self._writers.items()
-            }
+            for device, on in self._writers.items():
+                local[device] = padding.neutralized(on, op, rule, local[device], self._mesh, device)
+        run = functools.partial(self._node, op)
         site = Site(op, self._mesh, split, self._writers, self.network, local, run)
         if split and self._shares_memory and rule.lowering is unchanged and not rule.window:
             return self._once_for_each_shard(site, (*axes_of(split), *op.outputs[0].partial))
@@ -155,15 +145,13 @@ class Emitter:
         return unchanged(site)
 
     def _once_for_each_shard(self, site: Site, axes: Axes) -> Results:
-        """Replicas then stay equal to the last bit, though the CPU's AddN sums in any order."""
+        """Computes each distinct shard once, so replicas match though AddN sums in any order."""
         computed: dict[int, list[Ref]] = {}
         results = {}
         for device in self.own:
             if (shard := self._mesh.shard_index(device, axes)) not in computed:
                 computed[shard] = site.run(device, site.inputs[device])
-            results[device] = [
-                ref._replace(device=self._devices[device]) for ref in computed[shard]
-            ]
+            results[device] = [x._replace(device=self._devices[device]) for x in computed[shard]]
         return results
 
     def _node(self, op: Op, device: int | None, inputs: list[Ref], attrs: Any = None) -> list[Ref]:
@@ -209,13 +197,10 @@ class Emitter:
                 late.append(index)
             else:
                 inputs[index] = self._laid_out(value, wanted, window)
-        # A weight is gathered anew for each use, and only once the op's other inputs are ready.
-        # Otherwise the executor would gather every weight at the start of the step.
-        others = [
-            refs
-            for index, refs in inputs.items()
-            if op.inputs[index].producer and op.inputs[index].info.const is None
-        ]
+        # A weight is all-gathered anew for each use, and only once the op's other inputs are ready.
+        # Otherwise the executor would all-gather every weight at the start of the step.
+        computed = (i for i in inputs if op.inputs[i].producer and op.const(i) is None)
+        others = [inputs[index] for index in computed]
         for index in late:
             after = {
                 device: [refs[device].node for refs in others if ":" in refs[device].name]
@@ -224,31 +209,22 @@ class Emitter:
             inputs[index] = self._moved(op.inputs[index], op.wanted[index], None, after)
         return [inputs[index] for index in range(len(op.inputs))]
 
-    def _note_gather(self, op: Op, index: int, window: Sequence[Span] | None) -> bool:
+    def _note_gather(self, op: Op, index: int, window: Window) -> bool:
         value, kept = op.inputs[index], used_axes(op.wanted[index])
         lost = gathered_dims(value.spec, op.wanted[index])
         if not lost or value.info.const is not None:
             return False
-        rule = self._plan.rules.get(op)
-        forced = op.type not in (CONSTRAINT, manual_ops.MANUAL) and not variable_ops.acts_on_shards(
-            op
-        )
-        if rule:
+        forced = not (op.type in (CONSTRAINT, manual_ops.MANUAL) or variable_ops.acts_on_shards(op))
+        if rule := self._plan.rules.get(op):
             forced = any(rule.inputs[index][dim] is None for dim in lost)
         needed = op.outputs[0] if window else value
         nbytes = needed.nbytes // self._mesh.count(kept)
-        self._gathers.append(
-            Gather(op.name, op.type, needed.dims, nbytes, value.from_variables, not kept, forced)
-        )
+        gather = Gather(op.name, op.type, needed.dims, nbytes, value.from_variables, forced)
+        self._gathers.append(gather)
         return True
 
     def _laid_out(
-        self,
-        value: Value,
-        spec: Spec,
-        window: Sequence[Span] | None = None,
-        *,
-        keep_partial: bool = False,
+        self, value: Value, spec: Spec, window: Window = None, *, keep_partial: bool = False
     ) -> Refs:
         if value.info.const is not None:
             refs = {device: on.const(value.info.const) for device, on in self._writers.items()}
@@ -276,9 +252,7 @@ class Emitter:
         spec = value.spec if any(value.spec) else value.replicated
         return Sharded(self.refs[value], value.dims, spec, value.partial, value.reducer)
 
-    def _moved(
-        self, value: Value, spec: Spec, window: Sequence[Span] | None, after: Waits | None
-    ) -> Refs:
+    def _moved(self, value: Value, spec: Spec, window: Window, after: Waits | None) -> Refs:
         source, spec = self._sharded(value), spec if any(spec) else value.replicated
         if window:
             return self.network.window(source, spec, window)
@@ -298,7 +272,7 @@ class Emitter:
         return self._node(op, device, inputs, attrs)
 
     def _after_collectives(self, outputs: list[Ref]) -> list[Ref]:
-        """In a loop, a device's part in a collective is pruned if only another's result is used."""
+        """Makes a loop's outputs wait for all devices' collectives, so that none is pruned."""
         latest = [name for names in self.network.collectives.latest.values() for name in names]
         first = self._writers[self.own[0]]
         return [
@@ -309,7 +283,7 @@ class Emitter:
         ]
 
     def _control_flow(self, op: Op) -> None:
-        """One loop or conditional carries the values of all devices. Constants stay out of it."""
+        """Writes one loop or conditional that carries all devices' values, except constants."""
         is_loop = op.type == "While"
         inputs = self._inputs(op)
         carried = [i for i, param in enumerate(op.blocks[0].params) if param.info.const is None]
@@ -363,7 +337,5 @@ class Emitter:
             self.builder.must_run(name)
         remaining = iter(flat_results)
         for index in returned:
-            self.refs[op.outputs[index]] = {
-                device: next(remaining)._replace(device=self._devices[device])
-                for device in self.own
-            }
+            refs = {d: next(remaining)._replace(device=self._devices[d]) for d in self.own}
+            self.refs[op.outputs[index]] = refs

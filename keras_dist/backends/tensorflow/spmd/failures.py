@@ -19,12 +19,12 @@ from keras_dist.core.errors import ProcessError
 
 _POLL_SECONDS = 0.5
 _runs = itertools.count()
-"""All processes make the same shared runs, so they number them alike."""
+"""Numbers the runs that span processes. All make the same runs, so their numbers agree."""
 
 
 @contextlib.contextmanager
 def ending_together(is_shared: bool) -> Iterator[cancellation.CancellationManager | None]:
-    """For one run of a program that has collectives. It yields what may cancel that run."""
+    """Wraps a run with collectives. Yields the manager that cancels it if another process fails."""
     watch = _Watch(f"failed_run/{next(_runs)}") if is_shared else None
     try:
         yield watch.manager if watch else None
@@ -58,7 +58,7 @@ class _Watch:
 
 
 def _from_notice(notice: str) -> tf.errors.OpError:
-    """Of the same class everywhere, so that every process's code takes the same way."""
+    """Rebuilds another process's error with its class, so that all processes handle it alike."""
     code, process, message = notice.split(" ", 2)
     kind = errors_impl.exception_type_from_error_code(int(code))
     return kind(None, None, f"The step failed on process {process}: {message}")

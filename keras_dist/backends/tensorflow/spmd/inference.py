@@ -1,4 +1,4 @@
-"""Shapes and constants of an op's results, from those of its inputs.
+"""Inferring the shapes and constant values of an op's results from those of its inputs.
 
 Rules need real sizes and axes, but traced graphs compute many of them with ops.
 """
@@ -13,15 +13,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from keras_dist.backends.tensorflow.spmd import opdefs
-from keras_dist.backends.tensorflow.spmd.ir import (
-    OPAQUE,
-    UNKNOWN,
-    VARIANT,
-    Attrs,
-    Info,
-    shape_tuple,
-)
+from keras_dist.backends.tensorflow.spmd import ir, opdefs
+from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, UNKNOWN, VARIANT, Attrs, Info
 
 MAX_CONST_SIZE = 64
 
@@ -44,7 +37,7 @@ def _question(_: object, op_type: str, attrs: Attrs, inputs: Sequence[Info], xla
 
 
 class Inference:
-    """Asks TensorFlow's own shape functions and kernels, once for each distinct question."""
+    """Infers results with TensorFlow's own shape functions and kernels, and caches them."""
 
     def __init__(self) -> None:
         self._scratch: tf.Graph | None = None
@@ -88,7 +81,7 @@ class Inference:
                 op = self._scratch.create_op(op_type, stand_ins, attrs=dict(attrs))
             except (ValueError, TypeError):
                 return None  # If the op is ever reached, its kernel reports the mistake.
-        return [shape_tuple(output.shape) for output in op.outputs]
+        return [ir.shape_tuple(output.shape) for output in op.outputs]
 
     def _stand_in(self, info: Info) -> Any:
         key = info.key
@@ -106,14 +99,12 @@ def _evaluate(
 ) -> list[Info] | None:
     if opdefs.takes_functions(op_type):
         return None
-    settings = {name: _python_value(value) for name, value in attrs.items()}
-    flat_settings = tuple(item for pair in settings.items() for item in pair)
+    settings = tuple(x for name, value in attrs.items() for x in (name, _python_value(value)))
     with context.eager_mode(), tf.device("/device:CPU:0"):
         try:
             tensors = [tf.constant(info.const) for info in inputs]
-            outputs = execute.quick_execute(
-                op_type, len(dtypes), tensors, flat_settings, context.context()
-            )
+            ctx = context.context()
+            outputs = execute.quick_execute(op_type, len(dtypes), tensors, settings, ctx)
         except (tf.errors.OpError, TypeError, ValueError):
             return None
     results = [constant(out.numpy(), dtype) for out, dtype in zip(outputs, dtypes, strict=True)]
@@ -125,4 +116,4 @@ def _python_value(attr: Any) -> Any:
     if kind == "list":
         fields = attr.list.ListFields()
         return list(fields[0][1]) if fields else []
-    return shape_tuple(attr.shape) if kind == "shape" else getattr(attr, kind)
+    return ir.shape_tuple(attr.shape) if kind == "shape" else getattr(attr, kind)

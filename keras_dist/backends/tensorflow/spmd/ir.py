@@ -1,4 +1,4 @@
-"""The program that the partitioner works on. Shapes in it are those of whole tensors."""
+"""The partitioner's intermediate representation (IR). Its shapes are global, not per shard."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ Shape: TypeAlias = tuple[int | None, ...] | None
 
 RESOURCE: int = tf.resource.as_datatype_enum
 VARIANT: int = tf.variant.as_datatype_enum
-STRING: int = tf.string.as_datatype_enum
-OPAQUE = (RESOURCE, VARIANT, STRING)
+OPAQUE = (RESOURCE, VARIANT, tf.string.as_datatype_enum)
 
 CONSTRAINT = "Constraint"
 CONSTRAINT_ATTR = "_keras_dist_spec"
@@ -37,11 +36,11 @@ class Info:
     content: Info | None = None
     """A variable's value, or a list's or optional's elements (None until one is written)."""
     length: int | None = None
-    """Of a list."""
+    """The number of elements in a tensor list."""
     home: Spec | None = None
     """The layout of a variable that is on the mesh."""
     absent: bool = False
-    """A stand-in for a result of the branch that was not taken."""
+    """Whether it stands in for a result of the branch that was not taken."""
     varying: frozenset[str] = frozenset()
     """In a manual region, the axes along which the devices' tensors can differ."""
 
@@ -61,7 +60,7 @@ class Info:
         return replace(self, const=None, content=content)
 
     def join(self, other: Info) -> Info:
-        """What is true of both."""
+        """Returns what is known of a tensor that may be either this one or `other`."""
         if self.absent or other.absent:
             return other if self.absent else self
         if self.home != other.home:
@@ -102,10 +101,10 @@ class Value:
     producer: Op | None = None
     spec: Spec = ()
     partial: Axes = ()
-    """The devices along these axes hold terms that `reducer` has yet to combine."""
+    """The mesh axes along which devices hold partial results that `reducer` has yet to combine."""
     reducer: str = "AddN"
     written_as: Spec = ()
-    """The layout that its op gives, if it is resharded at once."""
+    """The layout in which its op produces it, if it is then resharded to `spec` at once."""
     from_variables: bool = False
     uses: int = 0
 
@@ -146,7 +145,7 @@ class Op:
 
     @property
     def is_local(self) -> bool:
-        """Whether it is inside a manual region, where each device runs it as it stands."""
+        """Whether the op is in a manual region, where each device runs it on its own tensors."""
         return any(value.info.varying for value in self.inputs)
 
     def const(self, index: int) -> Any:

@@ -1,6 +1,6 @@
-"""The ends of a manual region, and its collectives.
+"""The ops that enter and leave a manual region, and the collectives inside one.
 
-In a traced graph each is an op that cannot run by itself, and whose token says what it stands for.
+Each is traced as a placeholder op that cannot run by itself. Its token describes it in JSON.
 """
 
 import json
@@ -28,7 +28,7 @@ def _order(token: str) -> dict[str, Any]:
 
 
 def end_spec(op: Op, end: str) -> Spec | None:
-    """The global tensor's layout, if the op is that end of a region: "enter" or "leave"."""
+    """Returns the global tensor's layout if the op is a region's `end`: "enter" or "leave"."""
     spec = _order(op.attrs["token"]).get(end)
     return None if spec is None else tuple(map(tuple, spec))
 
@@ -65,6 +65,5 @@ def write(op: Op, refs: Refs, mesh: Mesh, writers: Mapping[int, Writer], network
     if collective.kind == "all_reduce" and not operand.info.varying & set(collective.axes):
         factor = mesh.count(collective.axes) if collective.reduction == "sum" else 1
         return {d: on.op("Mul", refs[d], on.like(refs[d], factor)) for d, on in writers.items()}
-    return network.exchange(
-        Transfer(collective, operand.dims, _REDUCERS[collective.reduction]), refs
-    )
+    transfer = Transfer(collective, operand.dims, _REDUCERS[collective.reduction])
+    return network.exchange(transfer, refs)

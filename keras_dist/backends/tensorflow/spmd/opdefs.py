@@ -11,7 +11,7 @@ from keras_dist.backends.tensorflow.spmd.ir import Attrs
 
 @functools.cache
 def op_def(op_type: str) -> Any:
-    """None for a name that is a function's."""
+    """Returns an op's definition, or None if the name is that of a function."""
     return op_def_registry.get(op_type)
 
 
@@ -31,18 +31,18 @@ def takes_functions(op_type: str) -> bool:
 
 
 def complete_attrs(op_type: str, attrs: Attrs) -> dict[str, Any]:
-    """The op's own attributes with defaults filled in, less notes on placement and shapes."""
+    """Returns the op's declared attributes with defaults filled in, and drops all others."""
     own = _attr_types(op_type)
     return _defaults(op_type) | {name: attrs[name] for name in attrs if name in own}
 
 
 def frozen(attrs: Attrs) -> tuple[tuple[str, bytes], ...]:
-    """Attributes as part of a dictionary's key."""
+    """Returns the attributes in a hashable form."""
     return tuple(sorted((name, value.SerializeToString()) for name, value in attrs.items()))
 
 
 def attr_values(op_type: str, values: Attrs) -> dict[str, Any]:
-    """Python values as `AttrValue`s. None stands for the default."""
+    """Converts Python values to `AttrValue`s. None means the default or, for a shape, any rank."""
     kinds = _attr_types(op_type)
     return {
         name: _attr_value(kinds[name], name, tuple(value) if isinstance(value, list) else value)
@@ -59,7 +59,7 @@ def _attr_value(kind: str, name: str, value: Any) -> Any:
 
 
 def flat_args(args: Iterable[Any], attrs: Attrs) -> list[tuple[str, int, int]]:
-    """The argument name, place in that argument and dtype of each input or output."""
+    """Returns the argument name, index in that argument and dtype of each input or output."""
     flat = []
     for arg in args:
         if arg.type_list_attr:

@@ -1,4 +1,4 @@
-"""Splitting a dimension that its axes do not divide, as that of a padded variable.
+"""Sharding a dimension that its mesh axes do not divide evenly, as in a padded variable.
 
 Every shard then has the size of the first, and its padding holds anything at all. So only ops that
 keep it apart from the values may run on it, and it is overwritten before it would be summed.
@@ -38,14 +38,13 @@ def tolerates_padding(op: Op, rule: LoweredRule, factor: Factor) -> bool:
     return op.type in _HARMLESS and len(sizes) == 1
 
 
-def with_neutral_padding(
+def neutralized(
     on: Writer, op: Op, rule: LoweredRule, inputs: list[Ref], mesh: Mesh, device: int
 ) -> list[Ref]:
-    """The inputs, with padding that changes no result and makes no kernel fail."""
+    """Returns the inputs with padding values that change no result and make no kernel fail."""
     inputs = list(inputs)
-    for index, (value, spec, dims) in enumerate(
-        zip(op.inputs, op.wanted, rule.inputs, strict=True)
-    ):
+    operands = zip(op.inputs, op.wanted, rule.inputs, strict=True)
+    for index, (value, spec, dims) in enumerate(operands):
         if not mesh.pads(value.dims, spec) or (op.type, index) == ("GatherV2", 0):
             continue
         is_index = index == 1 and op.type in ("GatherV2", "UnsortedSegmentSum")

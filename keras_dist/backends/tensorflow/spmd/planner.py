@@ -9,21 +9,12 @@ from __future__ import annotations
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from keras_dist.backends.tensorflow.spmd import manual_ops, variable_ops
+from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.containers import Access, access_of
-from keras_dist.backends.tensorflow.spmd.ir import (
-    CONSTRAINT,
-    OPAQUE,
-    VARIANT,
-    Block,
-    Op,
-    Shape,
-    Value,
-    join_shapes,
-)
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, VARIANT, Block, Op, Value
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule
 from keras_dist.backends.tensorflow.spmd.splits import Splitter
@@ -38,23 +29,20 @@ from keras_dist.core.types import Size
 class Cell:
     """One layout for values that must agree: a loop's state, or a container's elements."""
 
-    shapes: list[Shape] = field(default_factory=list)
+    shapes: list[ir.Shape] = field(default_factory=list)
     spec: Spec = ()
     fixed: bool = False
     members: list[Value] = field(default_factory=list)
 
     @property
-    def shape(self) -> Shape:
-        shape = self.shapes[0] if self.shapes else None
-        for other in self.shapes:
-            shape = join_shapes(shape, other)
-        return shape
+    def shape(self) -> ir.Shape:
+        return functools.reduce(ir.join_shapes, self.shapes) if self.shapes else None
 
     def spec_for(self, rank: int) -> Spec:
         return self.spec if any(self.spec) else replicated(rank)
 
     def admit(self, fit: Callable[[Sequence[Size], Spec], Spec], spec: Spec) -> bool:
-        """Takes on the splits of `spec` that add to its own. It only grows, so planning ends."""
+        """Adds the axes of `spec` that fit. True if any did. It only grows, so planning ends."""
         shape = self.shape
         if self.fixed or shape is None or len(spec) != len(shape):
             return False
@@ -66,17 +54,12 @@ class Cell:
 
 
 class Plan:
-    """Sets the layouts on a block, whose parameters must have theirs."""
+    """The layout of every value in a block, and the split of every op that has a rule."""
 
     def __init__(
-        self,
-        mesh: Mesh,
-        block: Block,
-        elements: Mapping[Value, Spec],
-        static_only: bool = False,
-        padded: Iterable[int] = (),
+        self, mesh: Mesh, block: Block, specs: list[Spec], static_only: bool, padded: Sequence[int]
     ) -> None:
-        """`elements` gives the layout inside each container that is a parameter.
+        """Plans the block, given the layout of each parameter or, for a container, of its elements.
 
         `static_only` leaves tensors of unknown size whole, as those cannot go between processes.
         Only the sizes in `padded`, and those of padded variables, are ever split unevenly.
@@ -90,9 +73,10 @@ class Plan:
         """How many of an op's first inputs it takes as partial sums."""
         self.accesses: dict[Op, Access] = {}
         self._cells: dict[Value, Cell] = {}
-        self._grew = False
-        leading = (value.spec[0] for value in block.params if value.spec)
-        batch_axes = [name for axes in leading for name in axes]
+        for value, spec in zip(block.params, specs, strict=True):
+            if value.info.dtype not in (VARIANT, ir.RESOURCE):
+                value.spec = pad(spec, value.rank)
+        batch_axes = [name for value in block.params if value.spec for name in value.spec[0]]
         self._sequence_axes = set[str]()
         for op in block.walk():
             self._classify(op)
@@ -103,14 +87,16 @@ class Plan:
                 batch_axes += first + sequence
                 self._sequence_axes.update(sequence)
         self._splitter = Splitter(mesh, tuple(batch_axes), self._padded)
-        for value, spec in elements.items():
-            self._fix(self.cell(value), spec)
-        self._forward(block)
+        for value, spec in zip(block.params, specs, strict=True):
+            if value.info.dtype == VARIANT:
+                self._fix(self.cell(value), spec)
+        self._grew = True
         while self._grew:
             self._grew = False
             self._forward(block)
         # A DTensor's shards are even.
         block.wanted = [mesh.fit(x.dims, pad(x.spec, x.rank), tuple(padded)) for x in block.results]
+        self._refine(block)
 
     def cell(self, value: Value) -> Cell:
         if value not in self._cells:
@@ -126,9 +112,8 @@ class Plan:
         return cells[0] if cells else Cell()
 
     def _fix(self, cell: Cell, spec: Spec) -> None:
-        if (cell.fixed and any(cell.spec + spec) and cell.spec != spec) or (
-            any(spec) and None in cell.shapes
-        ):
+        conflicts = cell.fixed and any(cell.spec + spec) and cell.spec != spec
+        if conflicts or (any(spec) and None in cell.shapes):
             raise ValueError(
                 "A list of sharded tensors passes from one tf.function to another that cannot "
                 "take it sharded. Open the GradientTape inside the tf.function."
@@ -167,7 +152,7 @@ class Plan:
 
     @staticmethod
     def _sources(op: Op, index: int) -> list[Value]:
-        """The values that can become a loop's or conditional's result."""
+        """Returns the values that can become a loop's or conditional's result."""
         if op.type == "While":
             return [op.inputs[index], op.blocks[1].results[index]]
         return [block.results[index] for block in op.blocks]
@@ -208,9 +193,7 @@ class Plan:
         if asked is None or len(asked) != value.rank or value.info.dtype in OPAQUE:
             return current
         known = self.mesh.sizes
-        spec = tuple(
-            None if axes is None else tuple(n for n in axes if n in known) for axes in asked
-        )
+        spec = tuple(None if x is None else tuple(n for n in x if n in known) for x in asked)
         return self.mesh.without_unit_axes(self._fit(value.dims, close(spec, current)))
 
     def _apply(self, op: Op, split: Split) -> None:
@@ -225,9 +208,9 @@ class Plan:
             value.reducer = rule.reducer or "AddN"
 
     def _keep_tokens_split(self, before: Value, after: Value) -> None:
-        """While rows and a sequence are merged or parted, the sequence's axes lie on the features.
+        """Moves the sequence's axes from the features back to the tokens after a reshape.
 
-        If they stayed there, the next product would be whole on every device.
+        Merging or splitting batch and sequence puts them there, which replicates the next matmul.
         """
         after.written_as = ()
         if {before.rank, after.rank} != {2, 3} or before.dims[-1] != after.dims[-1]:
@@ -304,8 +287,8 @@ class Plan:
             self._grew |= cell.admit(self._fit, source.spec)
         return cell.spec_for(output.rank)
 
-    def refine(self, block: Block) -> None:
-        """The backward pass. `block.wanted` may be changed before it."""
+    def _refine(self, block: Block) -> None:
+        """Walks backwards, and shards an op further if all its users want only shards."""
         wishes: defaultdict[Value, list[Spec]] = defaultdict(list)
         for value, spec in zip(block.results, block.wanted, strict=True):
             wishes[value].append(spec)
@@ -323,7 +306,7 @@ class Plan:
             for value, spec in zip(op.inputs, op.wanted, strict=True):
                 wishes[value].append(spec if len(spec) == value.rank else value.replicated)
             for inner in op.blocks:
-                self.refine(inner)
+                self._refine(inner)
 
 
 def _padded_sizes(mesh: Mesh, variable: Value) -> list[int]:
@@ -333,9 +316,8 @@ def _padded_sizes(mesh: Mesh, variable: Value) -> list[int]:
 
 
 def _check_stays_local(op: Op) -> None:
-    if variable_ops.acts_on_shards(op) or (
-        op.type == CONSTRAINT and any(json.loads(op.attrs["spec"]) or ())
-    ):
+    shards_it = op.type == CONSTRAINT and any(json.loads(op.attrs["spec"]) or ())
+    if shards_it or variable_ops.acts_on_shards(op):
         raise ValueError(
             f"{op.name!r} gets a tensor that is local to a manual region, such as the gradient of "
             "a variable that a loop's body there reads by itself. Bring that variable into the "
@@ -348,7 +330,7 @@ def _terms(op: Op) -> list[Value]:
 
 
 def _element_of(op: Op, access: Access) -> Value | None:
-    """The tensor that the op puts in or takes out. A nested container shares the outer's cell."""
+    """Returns the tensor that the op writes or reads. None for a container, which shares a cell."""
     element = None
     if access.writes is not None:
         element = op.inputs[access.writes]

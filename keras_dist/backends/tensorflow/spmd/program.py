@@ -11,16 +11,16 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
 from keras_dist.backends.scopes import is_dry_run
+from keras_dist.backends.tensorflow import meshes
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.backends.tensorflow.spmd.builder import Ref, process_of
 from keras_dist.backends.tensorflow.spmd.emitter import Emitter, Gather
 from keras_dist.backends.tensorflow.spmd.failures import ending_together
-from keras_dist.backends.tensorflow.spmd.ir import RESOURCE, VARIANT, Block, Info
+from keras_dist.backends.tensorflow.spmd.ir import VARIANT, Block, Info
 from keras_dist.backends.tensorflow.spmd.planner import Plan
-from keras_dist.backends.tensorflow.spmd.reader import Reader, Source
 from keras_dist.backends.tensorflow.spmd.write_order import order_writes
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, pad, used_axes
+from keras_dist.core.spec import Spec, used_axes
 from keras_dist.core.types import Tensor
 
 
@@ -31,24 +31,18 @@ class Operand(NamedTuple):
     spec: Spec
     """Its layout. For a container, that of its elements."""
     device: str | None = None
-    """Where it is, if it is an ordinary tensor and not one shard on each device."""
+    """Its device, if it is an ordinary tensor and not one shard on each device."""
 
 
 class Program:
     def __init__(
-        self,
-        source: Source,
-        arguments: Sequence[Operand],
-        mesh: Mesh,
-        devices: Sequence[str],
-        reader: Reader,
-        padded: Sequence[int] = (),
+        self, block: Block, arguments: Sequence[Operand], mesh: Mesh, padded: Sequence[int]
     ) -> None:
-        """Results may be split unevenly along dimensions of the sizes `padded`."""
-        block = reader.read(source, [argument.info for argument in arguments])
+        """Partitions the block. Results may have uneven shards only for the sizes in `padded`."""
+        devices = meshes.device_names(mesh)
         block.prune()
         self._spans_processes = len(set(map(process_of, devices))) > 1
-        plan = _plan(block, arguments, mesh, self._spans_processes, padded)
+        plan = Plan(mesh, block, [x.spec for x in arguments], self._spans_processes, padded)
         self.gathers: list[Gather] = []
         computed = [value for op in block.walk() for value in op.outputs]
         self.layouts = {(value.dims, value.spec) for value in computed}
@@ -57,7 +51,7 @@ class Program:
         self.sharded_op_types = {op.type for op, split in plan.splits.items() if split}
 
         self.temporary_bytes = 0
-        """On one device, by an estimate that only a dry run makes."""
+        """The estimated peak bytes of intermediates on one device. Only a dry run sets it."""
         if is_dry_run():
             self.temporary_bytes = temporary_bytes(block, lambda x: mesh.count(used_axes(x.spec)))
 
@@ -66,12 +60,11 @@ class Program:
         emitter = Emitter(plan, devices, library, self.gathers)
         builder = emitter.builder
         for value, argument in zip(block.params, arguments, strict=True):
+            dtype = value.info.dtype
             if argument.device is None:
-                emitter.refs[value] = {
-                    d: builder.param(value.info.dtype, devices[d]) for d in emitter.own
-                }
+                emitter.refs[value] = {d: builder.param(dtype, devices[d]) for d in emitter.own}
             else:
-                param = builder.param(value.info.dtype, "")._replace(device=argument.device)
+                param = builder.param(dtype, "")._replace(device=argument.device)
                 emitter.refs[value] = dict.fromkeys(emitter.own, param)
         self.results: list[Operand] = []
         flat: list[Ref] = []
@@ -79,26 +72,21 @@ class Program:
             if value.info.dtype == VARIANT:
                 spec = plan.cell(value).spec
             own = list(refs.values())
-            is_single = (
-                len(own) > 1 and len(set(own)) == 1 and not any(spec) and not value.info.varying
-            )
-            once = value.info.const is not None or is_single
+            is_single = len(own) > 1 and len(set(own)) == 1 and not any(spec)
+            once = value.info.const is not None or (is_single and not value.info.varying)
             self.results.append(Operand(value.info, spec, own[0].device if once else None))
             flat += own[:1] if once else emitter.on_own_devices(refs).values()
         builder.finish(flat)
         self.definition, self.sent = builder.function, emitter.network.sent
-        self._has_collectives, self._lock = (
-            emitter.network.collectives.has_written,
-            threading.Lock(),
-        )
-        self._result_count = len(flat)
+        self._has_collectives = emitter.network.collectives.has_written
+        self._lock, self._result_count = threading.Lock(), len(flat)
         for function in library:
             context.context().add_function_def(function)
         names = [function.signature.name for function in library]
         weakref.finalize(self, _unregister, names).atexit = False
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Takes and returns all the shards of each operand in turn."""
+        """Runs the program. Both lists are flat: all the shards of one operand, then the next's."""
         if not self._has_collectives:
             return self._execute(tensors, None)
         # Two runs at once would share their collectives' keys.
@@ -119,25 +107,11 @@ class Program:
 
 @functools.cache
 def _keeping_sums(config: bytes) -> bytes:
-    """That optimizer merges sums into an AddN, whose order differs between replicas."""
+    """Turns off Grappler's arithmetic pass, whose AddN sums in another order on each replica."""
     parsed = tf.compat.v1.ConfigProto.FromString(config)
     rewrites = parsed.graph_options.rewrite_options
     rewrites.arithmetic_optimization = rewrites.OFF
     return parsed.SerializeToString()
-
-
-def _plan(
-    block: Block, arguments: Sequence[Operand], mesh: Mesh, static_only: bool, padded: Sequence[int]
-) -> Plan:
-    elements = {}
-    for value, argument in zip(block.params, arguments, strict=True):
-        if value.info.dtype == VARIANT:
-            elements[value] = argument.spec
-        elif value.info.dtype != RESOURCE:
-            value.spec = pad(argument.spec, value.rank)
-    plan = Plan(mesh, block, elements, static_only, padded)
-    plan.refine(block)
-    return plan
 
 
 def _unregister(names: list[str]) -> None:

@@ -5,26 +5,18 @@ Calls are inlined, shape arithmetic is folded, and branches that cannot be taken
 
 import graphlib
 import heapq
+import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.experimental import dtensor
 
-from keras_dist.backends.tensorflow.spmd import containers, manual_ops, opdefs
+from keras_dist.backends.tensorflow import meshes
+from keras_dist.backends.tensorflow.spmd import containers, ir, manual_ops, opdefs
 from keras_dist.backends.tensorflow.spmd.inference import Inference, constant, is_foldable
-from keras_dist.backends.tensorflow.spmd.ir import (
-    CONSTRAINT,
-    CONSTRAINT_ATTR,
-    OPAQUE,
-    RESOURCE,
-    Attrs,
-    Block,
-    Info,
-    Op,
-    Value,
-    shape_tuple,
-)
+from keras_dist.backends.tensorflow.spmd.ir import Attrs, Block, Info, Op, Value
 from keras_dist.backends.tensorflow.spmd.variable_ops import rewrite_variable_op
 from keras_dist.core.types import Nested
 
@@ -34,15 +26,15 @@ _PASS_THROUGH = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Sn
 class Source(NamedTuple):
     definition: Any
     graph: tf.Graph | None
-    """Only the traced graph has the shapes that were given by `set_shape`."""
+    """The traced graph, if there is one. Only it has the shapes that `set_shape` gave."""
 
 
 class Read(NamedTuple):
-    """What reading one node gave."""
+    """The result of reading one node or inlining one function."""
 
     values: list[Value]
     done: list[Op]
-    """Whatever must wait for the node waits for these."""
+    """The ops that a control dependency on the node waits for."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +45,8 @@ class _Frame:
 
 
 class Reader:
-    def __init__(
-        self, find: Callable[[str], Source], spec_of_relayout: Callable[[bytes], Any]
-    ) -> None:
+    def __init__(self, find: Callable[[str], Source]) -> None:
         self._find = find
-        self._spec_of_relayout = spec_of_relayout
         self._inference = Inference()
         self._shared: dict[Hashable, Read] = {}
 
@@ -87,9 +76,8 @@ class Reader:
                 values[f"{node.name}:{arg}:{index}"] = value
             if source.graph is not None:
                 _add_traced_shapes(source.graph, node.name, read.values)
-        # A read that is shared with an earlier one is this function's too.
-        effects = [op for ops in done.values() for op in ops if op.stateful]
-        effects = list(dict.fromkeys(effects))
+        # A variable read that is shared with an earlier one counts as this function's effect too.
+        effects = list(dict.fromkeys(op for ops in done.values() for op in ops if op.stateful))
         results = [values[function.ret[arg.name]] for arg in function.signature.output_arg]
         return Read(results, effects or after)
 
@@ -114,15 +102,12 @@ class Reader:
             return self._loop(op, inner)
         if kind in ("If", "Case"):
             return self._conditional(op, kind, inner)
-        if node.op == manual_ops.CARRIER and attrs["token"].s.decode().startswith(
-            manual_ops.PREFIX
-        ):
-            token = attrs["token"].s.decode()
+        token = attrs["token"].s.decode() if node.op == manual_ops.CARRIER else ""
+        if token.startswith(manual_ops.PREFIX):
             op.type, op.attrs, op.inputs = manual_ops.MANUAL, {"token": token}, inputs[:1]
             return _append(op, [manual_ops.result_info(token, inputs[0].info)], frame.block)
-        spec = self._constraint_of(node)
-        if spec is not None:
-            op.type, op.attrs, op.inputs = CONSTRAINT, {"spec": spec}, inputs[:1]
+        if (spec := self._constraint_of(node)) is not None:
+            op.type, op.attrs, op.inputs = ir.CONSTRAINT, {"spec": spec}, inputs[:1]
             return _append(op, [inputs[0].info.without_const()], frame.block)
         if node.op in _PASS_THROUGH or _is_proven_check(op):
             producers = [value.producer for value in inputs if value.producer]
@@ -130,10 +115,12 @@ class Reader:
         return self._plain(op, frame.block)
 
     def _constraint_of(self, node: Nested) -> bytes | None:
-        if CONSTRAINT_ATTR in node.attr:
-            return node.attr[CONSTRAINT_ATTR].s
+        if ir.CONSTRAINT_ATTR in node.attr:
+            return node.attr[ir.CONSTRAINT_ATTR].s
         if node.op in ("Relayout", "CopyToMesh") and "layout" in node.attr:
-            return self._spec_of_relayout(node.attr["layout"].s)
+            layout = dtensor.Layout.from_string(node.attr["layout"].s.decode())
+            found = meshes.placement_of_layout(layout)
+            return found and json.dumps(found[0].spec).encode()
         return b"null" if node.op == "RelayoutLike" else None
 
     def _plain(self, op: Op, block: Block) -> Read:
@@ -155,8 +142,8 @@ class Reader:
         elif op.type == "FakeParam":
             results = [Info(op.attrs["dtype"].type, None, absent=True)]
         elif op.type == "VarHandleOp":
-            content = Info(op.attrs["dtype"].type, shape_tuple(op.attrs["shape"].shape))
-            results = [Info(RESOURCE, (), content=content)]
+            content = Info(op.attrs["dtype"].type, ir.shape_tuple(op.attrs["shape"].shape))
+            results = [Info(ir.RESOURCE, (), content=content)]
         else:
             results = self._inference.results(op.type, op.attrs, infos, xla=op.xla)
             results = containers.refine(op.type, op.attrs, infos, results)
@@ -220,7 +207,7 @@ def _append(op: Op, results: Sequence[Info], block: Block) -> Read:
 
 
 def _literal(tensor: tf.Tensor) -> Info:
-    info = Info(tensor.dtype, shape_tuple(tensor.tensor_shape))
+    info = Info(tensor.dtype, ir.shape_tuple(tensor.tensor_shape))
     return constant(tf.make_ndarray(tensor), info.dtype) if is_foldable(info) else info
 
 
@@ -232,11 +219,11 @@ def _is_proven_check(op: Op) -> bool:
 
 def _add_traced_shapes(graph: tf.Graph, name: str, values: list[Value]) -> None:
     for index, value in enumerate(values):
-        if value.info.is_static or value.info.absent or value.info.dtype in OPAQUE:
+        if value.info.is_static or value.info.absent or value.info.dtype in ir.OPAQUE:
             continue
         try:
             traced = graph.get_operation_by_name(name).outputs[index].shape
-            merged = shape_tuple(traced.merge_with(value.info.shape))
+            merged = ir.shape_tuple(traced.merge_with(value.info.shape))
         except (KeyError, IndexError, ValueError):
             continue
         if value.producer and not value.producer.blocks:
@@ -244,7 +231,7 @@ def _add_traced_shapes(graph: tf.Graph, name: str, values: list[Value]) -> None:
 
 
 def _in_order(nodes: Sequence[tf.compat.v1.NodeDef]) -> Iterator[tf.compat.v1.NodeDef]:
-    """Each after its inputs, and otherwise as written. Building gradients leaves another order."""
+    """Yields nodes in a stable topological order, which building gradients does not leave."""
     index = {node.name: position for position, node in enumerate(nodes)}
     order, ready = graphlib.TopologicalSorter[int](), list[int]()
     for position, node in enumerate(nodes):

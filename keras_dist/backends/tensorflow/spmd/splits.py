@@ -1,4 +1,4 @@
-"""Choosing how to split one op, given its rule and how its inputs arrive."""
+"""Choosing how to shard one op, given its rule and the layouts of its inputs."""
 
 from collections.abc import Container, Iterator
 
@@ -13,17 +13,12 @@ from keras_dist.core.spec import Axes, Spec, used_axes
 
 class Splitter:
     def __init__(self, mesh: Mesh, batch_axes: Axes, padded: Container[int]) -> None:
-        self._padded = padded
-        self._mesh = mesh
-        self._batch_axes = batch_axes
+        self._mesh, self._batch_axes, self._padded = mesh, batch_axes, padded
 
     def choose(self, op: Op, rule: LoweredRule) -> Split:
-        """Lets each sharded input lead in turn, and takes the outcome that moves least data."""
-        sharded = [
-            (dims, value)
-            for dims, value in zip(rule.inputs, op.inputs, strict=True)
-            if any(value.spec)
-        ]
+        """Gives each sharded input priority in turn, and returns the cheapest resulting split."""
+        inputs = zip(rule.inputs, op.inputs, strict=True)
+        sharded = [(dims, value) for dims, value in inputs if any(value.spec)]
         sharded.sort(key=lambda pair: (pair[1].from_variables, -pair[1].nbytes))
         if not sharded:
             return {}
@@ -40,7 +35,7 @@ class Splitter:
     def extend(
         self, op: Op, rule: LoweredRule, split: Split, dims: Dims, spec: Spec, taken: Axes = ()
     ) -> Split:
-        """Adds as much of `spec` as is compatible with what is already decided."""
+        """Returns `split` with as much of `spec` added as is compatible with it."""
         for factor, axes in zip(dims, spec, strict=True):
             present = split.get(factor, ())
             if factor is None or axes[: len(present)] != present:
@@ -65,7 +60,7 @@ class Splitter:
     def _with_moved_axes(
         self, op: Op, rule: LoweredRule, split: Split, dims: Dims, value: Value
     ) -> Iterator[Split]:
-        """An axis that cannot stay on its dimension may move to another instead of gathering."""
+        """Yields a split that moves axes to other dimensions, if that avoids all-gathering them."""
         if value.from_variables or rule.window:
             return
         kept = [f for f in dims if f is not None and all(f in out for out in rule.outputs if out)]
@@ -77,7 +72,7 @@ class Splitter:
             yield moved
 
     def _cost(self, op: Op, rule: LoweredRule, split: Split) -> tuple[int, float]:
-        """First how often the batch would leave its axes, then the bytes that a device gets."""
+        """Returns the number of batch axes displaced, then the bytes that a device receives."""
         displaced, moved = 0, 0.0
         for dims, value in zip(rule.inputs, op.inputs, strict=True):
             wanted = spec_under(split, dims)

@@ -1,25 +1,26 @@
-"""Moving tensors between layouts: each step of a route is one collective, or a local slice."""
+"""Resharding tensors, in steps that are each one collective or a local slice."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from keras_dist.backends.tensorflow.spmd.builder import Builder, Refs
+from keras_dist.backends.tensorflow.spmd.builder import Builder, Ref, Refs, Writer
 from keras_dist.backends.tensorflow.spmd.collective_ops import Collectives
 from keras_dist.backends.tensorflow.spmd.transport import Copies, Transfer, Transport, Waits
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.resharding import Move, permutation, route
+from keras_dist.core.resharding import permutation, route
 from keras_dist.core.spec import Axes, Spec
 from keras_dist.core.types import Size
 
 Span: TypeAlias = tuple[int, int] | None
-"""A range of one dimension. None is all of it."""
+"""The start and stop of a range along one dimension, or None for the whole dimension."""
+Window: TypeAlias = Sequence[Span] | None
 
 
 class Sharded(NamedTuple):
@@ -34,12 +35,12 @@ class Sent(NamedTuple):
     kind: str
     axes: Axes
     nbytes: int
-    """On one device, at the larger end."""
+    """The bytes of one device's operand or result, whichever is larger."""
     runs: int = 1
 
 
 class Network:
-    """Writes the transfers of one function."""
+    """Writes one function's communication, and records in `sent` what it sends."""
 
     def __init__(
         self, builder: Builder, mesh: Mesh, devices: Sequence[str], prefers_copies: bool
@@ -53,10 +54,8 @@ class Network:
 
     def exchange(self, transfer: Transfer, refs: Refs, after: Waits | None = None) -> Refs:
         exchange, mesh = transfer.exchange, self._mesh
-        dtype, result = (
-            tf.as_dtype(refs[min(refs)].dtype),
-            exchange.result_shape(mesh, transfer.shape),
-        )
+        dtype = tf.as_dtype(refs[min(refs)].dtype)
+        result = exchange.result_shape(mesh, transfer.shape)
         if mesh.count(exchange.axes) == 1:
             return refs
         if 0 in transfer.shape and None not in transfer.shape:
@@ -79,30 +78,20 @@ class Network:
         return self.collectives
 
     def reshard(self, x: Sharded, spec: Spec, after: Waits | None = None) -> Refs:
-        """Between two splits that pad it differently, a dimension is whole."""
-        mesh = self._mesh
-        repadded = [
-            old != new
-            for old, new in zip(
-                _padded(mesh, x.shape, x.spec), _padded(mesh, x.shape, spec), strict=True
-            )
-        ]
-        if any(flag and have for flag, have in zip(repadded, x.spec, strict=True)):
+        """Reshards `x` to `spec`. A dimension whose padding changes is made whole in between."""
+        before, stored = _padded(self._mesh, x.shape, x.spec), _padded(self._mesh, x.shape, spec)
+        repadded = [old != new for old, new in zip(before, stored, strict=True)]
+        if any(itertools.compress(x.spec, repadded)):
             between = tuple(() if flag else axes for flag, axes in zip(repadded, spec, strict=True))
-            stored = _padded(mesh, x.shape, x.spec)
-            refs, after = self._along_route(x._replace(shape=stored), between, after), None
+            refs, after = self._along_route(x._replace(shape=before), between, after), None
             for dim in itertools.compress(range(len(spec)), repadded):
                 refs = self._sliced(refs, len(spec), dim, x.shape[dim], (), [0])
             x = Sharded(refs, x.shape, between)
-        stored, refs = _padded(mesh, x.shape, spec), x.refs
-        if any(flag and want for flag, want in zip(repadded, spec, strict=True)):
-            widths = [
-                (0, b - a if flag else 0)
-                for flag, a, b in zip(repadded, x.shape, stored, strict=True)
-            ]
-            writers = {
-                ref: self._builder.on(ref.device or self._devices[d]) for d, ref in refs.items()
-            }
+        refs = x.refs
+        if any(itertools.compress(spec, repadded)):
+            sizes = zip(repadded, x.shape, stored, strict=True)
+            widths = [(0, padded - size if flag else 0) for flag, size, padded in sizes]
+            writers = {ref: self._beside(ref, device) for device, ref in refs.items()}
             longer = {ref: on.op("Pad", ref, on.ints(widths)) for ref, on in writers.items()}
             refs = {device: longer[ref] for device, ref in refs.items()}
         return self._along_route(x._replace(refs=refs, shape=stored), spec, after)
@@ -112,7 +101,10 @@ class Network:
         for move in route(self._mesh, x.shape, x.spec, spec, x.partial):
             shape = local_shape(self._mesh, x.shape, have)
             if move.kind == "slice":
-                refs = self._own_parts(refs, shape, move)
+                dim, count = move.split_dim or 0, self._mesh.count(move.axes)
+                length = (shape[dim] or 0) // count
+                starts = [index * length for index in range(count)]
+                refs = self._sliced(refs, len(shape), dim, length, move.axes, starts)
             else:
                 exchange = Exchange(move.kind, move.axes, "sum", move.split_dim, move.concat_dim)
                 if move.kind == "permute":
@@ -124,16 +116,15 @@ class Network:
         return refs
 
     def all_reduce_together(self, parts: Sequence[Sharded]) -> list[Refs]:
-        """Small tensors that are partial alike, in one collective."""
+        """All-reduces small tensors with the same partial axes and reducer in one collective."""
         shapes = [_known(local_shape(self._mesh, x.shape, x.spec)) for x in parts]
         sizes = list(map(math.prod, shapes))
         flat = {
             d: self._on(d).concat([self._on(d).reshape(x.refs[d], [-1]) for x in parts], 0)
             for d in parts[0].refs
         }
-        transfer = Transfer(
-            Exchange("all_reduce", parts[0].partial), (sum(sizes),), parts[0].reducer
-        )
+        exchange = Exchange("all_reduce", parts[0].partial)
+        transfer = Transfer(exchange, (sum(sizes),), parts[0].reducer)
         results: list[Refs] = [{} for _ in parts]
         for device, total in self.exchange(transfer, flat).items():
             on = self._on(device)
@@ -143,7 +134,7 @@ class Network:
         return results
 
     def window(self, x: Sharded, spec: Spec, spans: Sequence[Span]) -> Refs:
-        """Only those ranges, of dimensions that `spec` leaves whole. Little else travels."""
+        """Reshards only `spans` of the dimensions that `spec` replicates. Little else is sent."""
         shape, picks, refs = list(x.shape), {}, x.refs
         for dim, span in enumerate(spans):
             if span is None or spec[dim] or span == (0, shape[dim]):
@@ -162,12 +153,6 @@ class Network:
             refs = refs | {device: on.op("GatherV2", refs[device], on.ints(places), on.ints(dim))}
         return refs
 
-    def _own_parts(self, refs: Refs, shape: Sequence[Size], move: Move) -> Refs:
-        dim, count = move.split_dim or 0, self._mesh.count(move.axes)
-        length = (shape[dim] or 0) // count
-        starts = [index * length for index in range(count)]
-        return self._sliced(refs, len(shape), dim, length, move.axes, starts)
-
     def _sliced(
         self, refs: Refs, rank: int, dim: int, length: int, axes: Axes, starts: Sequence[int]
     ) -> Refs:
@@ -175,19 +160,20 @@ class Network:
         for device, ref in refs.items():
             begin, size = np.zeros(rank, np.int64), np.full(rank, -1, np.int64)
             begin[dim], size[dim] = starts[self._mesh.shard_index(device, axes)], length
-            # Where it lies, so that only the part travels.
-            on = self._builder.on(ref.device or self._devices[device])
+            on = self._beside(ref, device)  # So that only the slice is sent.
             results[device] = on.op("Slice", ref, on.const(begin), on.const(size))
         return results
 
-    def _on(self, device: int) -> Any:
+    def _beside(self, ref: Ref, device: int) -> Writer:
+        return self._builder.on(ref.device or self._devices[device])
+
+    def _on(self, device: int) -> Writer:
         return self._builder.on(self._devices[device])
 
 
 def local_shape(mesh: Mesh, shape: Sequence[Size], spec: Spec) -> tuple[Size, ...]:
-    return tuple(
-        size and -(-size // mesh.count(axes)) for size, axes in zip(shape, spec, strict=True)
-    )
+    pairs = zip(shape, spec, strict=True)
+    return tuple(size and -(-size // mesh.count(axes)) for size, axes in pairs)
 
 
 def _padded(mesh: Mesh, shape: Sequence[Size], spec: Spec) -> tuple[Size, ...]:

@@ -1,4 +1,4 @@
-"""The small interface by which data moves between devices, and its form for one process's CPUs."""
+"""The interface for collectives, and an implementation by copies within one process."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ Waits: TypeAlias = Mapping[int, Sequence[str]]
 class Transfer(NamedTuple):
     exchange: Exchange
     shape: tuple[Size, ...]
-    """Of one device's operand."""
+    """The shape of one device's operand."""
     reducer: str = "AddN"
     """The op that combines partial results."""
 
@@ -27,7 +27,7 @@ class Transport(Protocol):
 
 
 def groups_of(mesh: Mesh, axes: tuple[str, ...], devices: Sequence[int]) -> list[list[int]]:
-    """The groups along `axes` that these devices are in, each in the order of its shards."""
+    """Returns the groups along `axes` that contain these devices, each in shard order."""
     firsts = dict.fromkeys(mesh.holder(device, axes, 0) for device in devices)
     return [[mesh.holder(first, axes, i) for i in range(mesh.count(axes))] for first in firsts]
 
@@ -39,7 +39,7 @@ def reduced(on: Writer, terms: list[Ref], reducer: str) -> Ref:
 
 
 class Copies:
-    """A group's first device combines the operands, and hands out the results."""
+    """Collectives as copies: a group's first device combines the operands and hands out results."""
 
     def __init__(self, builder: Builder, mesh: Mesh, devices: Sequence[str]) -> None:
         self._builder, self._mesh, self._devices = builder, mesh, devices

@@ -15,14 +15,8 @@ from keras_dist.core.spec import Spec, replicated
 
 ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 SCATTERS = {f"ResourceScatter{how}" for how in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")}
-SHARD_BY_SHARD = {
-    *ASSIGNMENTS,
-    *SCATTERS,
-    "ReadVariableOp",
-    "VarIsInitializedOp",
-    "DisableCopyOnRead",
-    "DestroyResourceOp",
-}
+_OTHERS = {"ReadVariableOp", "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp"}
+SHARD_BY_SHARD = ASSIGNMENTS | SCATTERS | _OTHERS
 
 SHARDED_CAPTURE = (
     "A sharded variable cannot be handed to a function that runs on its own, such as a step of a "
@@ -37,7 +31,7 @@ def acts_on_shards(op: Op) -> bool:
 
 
 def rewrite_variable_op(op: Op, add: AddOp) -> list[Value] | None:
-    """Expresses any other op on mesh variables with reads and assignments. None if not needed."""
+    """Rewrites an op on mesh variables as reads and assignments. None if it can run as it is."""
     on_mesh = [value for value in dict.fromkeys(op.inputs) if value.info.home is not None]
     if not on_mesh or op.type == "VariableShape":
         return None
@@ -58,9 +52,8 @@ def rewrite_variable_op(op: Op, add: AddOp) -> list[Value] | None:
     def on_variable(op_type: str, variable: Value, *inputs: Value, **attrs: Any) -> list[Value]:
         dtype = (variable.info.content or UNKNOWN).dtype
         handle = [] if op_type == "VarHandleOp" else [variable]
-        return add(
-            op_type, [*handle, *inputs], opdefs.attr_values(op_type, {"dtype": dtype} | attrs)
-        )
+        attrs = opdefs.attr_values(op_type, {"dtype": dtype} | attrs)
+        return add(op_type, [*handle, *inputs], attrs)
 
     if op.type in ("ResourceGather", "ResourceGatherNd"):
         (table,) = on_variable("ReadVariableOp", op.inputs[0])
@@ -73,7 +66,7 @@ def rewrite_variable_op(op: Op, add: AddOp) -> list[Value] | None:
         attrs |= {"batch_dims": batch_dims} | opdefs.attr_values("GatherV2", {"Taxis": tf.int32})
         return add("GatherV2", [table, op.inputs[1], axis], attrs)
 
-    # The safe route: run the op on ordinary copies of the variables, then write those back.
+    # The fallback: run the op on ordinary copies of the variables, then write those back.
     copies = {}
     for variable in on_mesh:
         shape = (variable.info.content or UNKNOWN).shape
@@ -106,7 +99,7 @@ def wanted_specs(op: Op) -> list[Spec]:
 
 
 def keep_own_rows(on: Writer, op: Op, inputs: list[Ref], mesh: Mesh, device: int) -> list[Ref]:
-    """A scatter's inputs, reduced to the rows that this device holds."""
+    """Returns a scatter's inputs, narrowed to the rows that this device holds."""
     handle, indices, updates = inputs
     home = op.inputs[0].info.home or ()
     shape: Any = (op.inputs[0].info.content or UNKNOWN).shape

@@ -30,7 +30,7 @@ def is_barrier(op: Op) -> bool:
 def order_writes(block: Block, plan: Plan, ends_together: bool = False) -> None:
     """Reorders the block's ops, and adds the barriers.
 
-    `ends_together` counts the block's end as a write, so no process ends what fails on another.
+    `ends_together` counts the block's end as a write, so no process finishes if another fails.
     """
     for op in block.ops:
         for inner in op.blocks:
@@ -49,7 +49,7 @@ def order_writes(block: Block, plan: Plan, ends_together: bool = False) -> None:
     ordered = sorted(block.ops, key=lambda op: op not in needed)
 
     def role(op: Op) -> object:
-        # A loop or branch that does both overlaps with nothing.
+        # A loop or branch that both writes and can fail forms a group of its own.
         return op if op in writes and op in fallible else op in writes
 
     involved = (op for op in ordered if op in writes or op in fallible)
@@ -70,7 +70,7 @@ def _writes(op: Op) -> bool:
 
 
 def _can_fail(op: Op, plan: Plan) -> bool:
-    """Because of the values that it is given."""
+    """Whether some input values, such as an index out of range, could make the op fail."""
     if op.blocks:
         return any(_can_fail(inner, plan) for block in op.blocks for inner in block.ops)
     if op.type in _CHECKS:

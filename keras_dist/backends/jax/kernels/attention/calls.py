@@ -11,7 +11,7 @@ from keras_dist.core.types import Device, Function, Tensor
 
 @dataclass(frozen=True)
 class Call:
-    """All that a kernel is compiled for, except the numbers of examples, heads and tokens."""
+    """What a kernel is compiled for, apart from the numbers of examples, heads and tokens."""
 
     device: Device
     dtype: str
@@ -21,7 +21,7 @@ class Call:
     soft_cap: float | None
     form: Form
     band: Band
-    """Under the forms "ranges" and "dense" it is the full one."""
+    """The static part of the mask. It is unbounded for the forms "ranges" and "dense"."""
     bias_dtype: str | None = None
     has_dropout: bool = False
 
@@ -32,37 +32,37 @@ class Call:
 
 
 class Operands(NamedTuple):
-    """The first three are (batch, tokens, their own heads, width)."""
+    """A kernel's inputs. Query, key and value are (batch, tokens, heads, width)."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     bias: Tensor
-    """None, or (batch, heads, rows, columns), of which the first two may be 1. So is the mask."""
+    """Optional, like `mask`: (batch, heads, rows, columns), where batch and heads may be 1."""
     mask: Tensor
     structure: Tensor
-    """What `masks.structure` gives for the call's form, for every example."""
+    """The result of `masks.structure` for the call's form, for every example."""
 
 
 class Kernel(Protocol):
-    """The two passes are separate, so that several kernels can share what the first one saves.
+    """One library's attention. Its passes are separate, so that kernels can share saved tensors.
 
-    That is the output and `lse`, each row's log of its sum of exponentials: (batch, heads, rows).
-    All results are finite, and the gradients of keys that no query sees are zero.
+    Those are the output and `lse`, each row's log-sum-exp, of shape (batch, heads, rows). All
+    results are finite, and the gradients of keys that no query sees are zero.
     """
 
     @property
     def name(self) -> str: ...
 
     def refusal(self, call: Call) -> str | None:
-        """What the kernel lacks for this call, as a clause such as "takes no bias"."""
+        """Returns why the kernel cannot run this call, such as "takes no bias", or None."""
 
     def forward(self, call: Call, x: Operands) -> tuple[Tensor, Tensor]: ...
 
     def backward(
         self, call: Call, x: Operands, output: Tensor, lse: Tensor, upstream: Tensor
     ) -> tuple[Tensor, ...]:
-        """The gradients of the query, the key, the value and the bias."""
+        """Returns the gradients of the query, key, value and bias."""
 
 
 def backward_from(

@@ -1,6 +1,7 @@
 """Choosing the kernels for a layer's attention, from the device and the mask's structure."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -43,7 +44,7 @@ _WORDS = {
 
 
 def kernels_for(device: Device) -> list[Kernel]:
-    """The better comes first."""
+    """Returns the device's attention kernels, best first."""
     if device.platform == "tpu":
         return [Splash()]
     gpu = gpus.with_cudnn(device)
@@ -51,7 +52,7 @@ def kernels_for(device: Device) -> list[Kernel]:
 
 
 def exist_for(mesh: Mesh) -> bool:
-    # A kernel cannot say along which axes its results differ, as a manual region requires.
+    # A manual region must know along which mesh axes results vary, which kernels do not say.
     return bool(kernels_for(mesh.devices[0])) and not jax.sharding.get_abstract_mesh().manual_axes
 
 
@@ -68,15 +69,8 @@ def choose(problem: Problem, mesh: Mesh, trusts: Trusts) -> Fused | str:
     device, (_, _, rows, columns) = shardings.own_device(mesh), problem.shape
     if device.platform == "tpu" and not is_long(rows, columns):
         return "the sequence is short"
-    plain = Call(
-        device,
-        problem.dtype,
-        *problem.widths,
-        problem.scores.scale,
-        problem.scores.soft_cap,
-        "band",
-        Band(),
-    )
+    scale, soft_cap = problem.scores.scale, problem.scores.soft_cap
+    plain = Call(device, problem.dtype, *problem.widths, scale, soft_cap, "band", Band())
     refusals = {kernel.name: kernel.refusal(plain) for kernel in kernels_for(device)}
     if all(refusals.values()):
         return _listed(refusals)
@@ -85,10 +79,8 @@ def choose(problem: Problem, mesh: Mesh, trusts: Trusts) -> Fused | str:
     if any(term.follows_cap for term in changes.biases):
         return "no kernel adds a bias after the soft cap"
     guess, refusals = prober.guess(changes), {}
-    call = dataclasses.replace(
-        plain, bias_dtype=_bias_dtype(changes, problem), has_dropout=bool(changes.kept)
-    )
-
+    bias_dtype = _bias_dtype(changes, problem)
+    call = dataclasses.replace(plain, bias_dtype=bias_dtype, has_dropout=bool(changes.kept))
     touched = guess.band.share(rows, columns, _KERNEL_TILE)
 
     def options(forms: Sequence[Form]) -> Iterator[ByKernel]:
@@ -106,7 +98,7 @@ def choose(problem: Problem, mesh: Mesh, trusts: Trusts) -> Fused | str:
     is_unmasked = guess == Guess("certain")
     if not problem.has_whole_rows and not is_unmasked:
         forms = ("ranges",) if forms else ()
-    found = [each for _, each in zip(range(_MOST_STRUCTURED), options(forms), strict=False)]
+    found = list(itertools.islice(options(forms), _MOST_STRUCTURED))
     is_certain = guess.kind == "certain" and bool(found) and found[0].call.form == "band"
     found += [] if guess.kind == "certain" and found else options(["dense"])
     if not found:
@@ -117,27 +109,18 @@ def choose(problem: Problem, mesh: Mesh, trusts: Trusts) -> Fused | str:
     last = [] if takes_any and not changes.biases else [ByFormula(changes)]
     share = guess.band.share(rows, columns)
     is_same_for_all_heads = jax.eval_shape(changes.mask, list(problem.leaves)).shape[1] == 1
-    return Fused(
-        changes,
-        (*found, *last),
-        not is_certain,
-        share,
-        _description(found, guess, refusals),
-        problem.head_axes * is_same_for_all_heads,
-    )
+    mask_axes = problem.head_axes if is_same_for_all_heads else ()
+    description = _description(found, guess, refusals)
+    return Fused(changes, (*found, *last), not is_certain, share, description, mask_axes)
 
 
 def _bias_dtype(changes: Changes, problem: Problem) -> str | None:
-    """A float32 bias stays so, since ALiBi's large values would not survive rounding."""
+    """Returns the dtype for the bias. Float32 is kept, as rounding would ruin ALiBi's values."""
     if not changes.biases:
         return None
-    dtypes = (
-        jax.eval_shape(lambda x, f=term.pattern: f(None, x), list(problem.leaves)).dtype
-        for term in changes.biases
-    )
-    return (
-        problem.dtype if all(dtype == jnp.dtype(problem.dtype) for dtype in dtypes) else "float32"
-    )
+    leaves = list(problem.leaves)
+    biases = (jax.eval_shape(lambda x, f=t.pattern: f(None, x), leaves) for t in changes.biases)
+    return problem.dtype if all(x.dtype == jnp.dtype(problem.dtype) for x in biases) else "float32"
 
 
 def _listed(refusals: dict[str, str | None]) -> str:
@@ -149,11 +132,10 @@ def _description(found: list[ByKernel], guess: Guess, refusals: dict[str, str | 
     extras = {"a soft cap": call.soft_cap, "a bias": call.bias_dtype, "dropout": call.has_dropout}
     parts = [_WORDS[call.form]] if call.form != "band" else []
     parts += [name for name, applies in extras.items() if applies]
-    text = first.kernel.name + (
-        f", {guess.band}" if call.form != "dense" and guess.kind != "ranges" else ""
-    )
+    text = first.kernel.name
+    text += f", {guess.band}" if call.form != "dense" and guess.kind != "ranges" else ""
     text += f", with {' and '.join(parts)}" if parts else ""
-    passed = {name: x for name, x in refusals.items() if call.form == "dense"}
+    passed = refusals if call.form == "dense" else {}
     if first.kernel != kernels_for(call.device)[0]:
         passed = dict([next(iter(refusals.items()))])
     if passed:

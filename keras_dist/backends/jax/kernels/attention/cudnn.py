@@ -9,11 +9,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as library
 
 from keras_dist.backends.jax import gpus
-from keras_dist.backends.jax.kernels.attention.calls import (
-    Call,
-    Operands,
-    backward_from,
-)
+from keras_dist.backends.jax.kernels.attention.calls import Call, Operands, backward_from
 from keras_dist.backends.jax.kernels.attention.masks import Band, Range, most_segments
 from keras_dist.backends.jax.kernels.shapes import padded, rounded_up
 from keras_dist.core.types import Tensor
@@ -69,11 +65,10 @@ class Cudnn:
         )
 
     def _widths(self, call: Call) -> tuple[int, int]:
-        """Those of the keys and the values, padded with zeros to what the kernel takes."""
+        """Returns the key and value widths, rounded up to what the kernel accepts."""
         key, value = rounded_up(call.width, 8), rounded_up(call.value_width, 8)
-        may_differ = (
-            self.gpu.capability >= (9, 0) and self.gpu.cudnn_version >= _UNLIKE_WIDTHS_SINCE
-        )
+        capability, version = self.gpu
+        may_differ = capability >= (9, 0) and version >= _UNLIKE_WIDTHS_SINCE
         return (key, value) if may_differ else (max(key, value),) * 2
 
 
@@ -86,7 +81,7 @@ class Lengths(NamedTuple):
 
 
 def lengths_of_padding(keys: Range, band: Band, rows: int) -> Lengths:
-    """For tokens that have been moved to the front. No query is left without a key."""
+    """Returns the lengths once real tokens are moved to the front. Every query keeps a key."""
     last = rows if band.left is None else jnp.minimum(keys.end + band.left, rows)
     queries = last - keys.first if band.right == 0 else jnp.full_like(keys.end, rows)
     return Lengths(queries, keys.end - keys.first)
@@ -100,9 +95,9 @@ def lengths_of_documents(ids: Tensor) -> Lengths:
 
 
 class _Layout:
-    """The tensors as cuDNN takes them: of even lengths, and with any padding at the end.
+    """Converts tensors to and from cuDNN's layout: even lengths, with any padding at the end.
 
-    cuDNN does not write what lies beyond a length, so that is set to zero on the way back.
+    cuDNN does not write beyond a length, so that part is zeroed on the way back.
     """
 
     def __init__(self, call: Call, x: Operands, widths: tuple[int, int]) -> None:
@@ -154,9 +149,8 @@ class _Layout:
 
     def from_rows(self, x: Tensor) -> Tensor:
         is_whole = self._call.band.left is None and self._row_shift is None
-        return self._restored(
-            x[:, : self._rows], None if is_whole else self._lengths.queries, self._row_shift
-        )
+        lengths = None if is_whole else self._lengths.queries
+        return self._restored(x[:, : self._rows], lengths, self._row_shift)
 
     def from_columns(self, x: Tensor) -> Tensor:
         return self._restored(x[:, : self._columns], self._lengths.keys, self._key_shift)
@@ -187,7 +181,7 @@ class _Layout:
         return spread.set(lse.swapaxes(1, 2), unique_indices=True)
 
     def _places(self) -> tuple[Tensor, Tensor]:
-        """Each token's document, counted through the whole batch, and its place in that."""
+        """Returns each token's document, numbered across the batch, and its position in it."""
         counts = self._ids[:, -1] + 1
         starts = jnp.take_along_axis(self._lengths.offsets, self._ids, 1)
         return (jnp.cumsum(counts) - counts)[:, None] + self._ids, jnp.arange(self._rows) - starts
@@ -200,5 +194,5 @@ class _Layout:
 
 
 def _rolled(x: Tensor, shift: Tensor) -> Tensor:
-    """Each example's tokens, moved that many places toward the front."""
+    """Moves each example's tokens `shift` places toward the front."""
     return x if shift is None else jax.vmap(functools.partial(jnp.roll, axis=0))(x, -shift)

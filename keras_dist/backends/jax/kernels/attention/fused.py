@@ -16,23 +16,23 @@ from keras_dist.core.spec import Axes
 from keras_dist.core.types import Function, Nested, Tensor
 
 DENSE_ENTRIES, PLAIN_SCORES = 2**27, 2**25
-"""The most entries of a mask or bias that a kernel gets at once, and of the formula's scores."""
+"""The chunk limits, in entries, for a kernel's mask or bias and for the formula's scores."""
 SHARED_READING = 2**28
 _SWALLOWED = -1e7
-"""In an `lse` this low, float32 has lost the sum, so a kernel's gradients would be too large."""
+"""Below this log-sum-exp, float32 loses the sum, and a kernel's gradients are too large."""
 
 
 @dataclass(frozen=True)
 class Fused:
     changes: Changes
     options: tuple[ByKernel | ByFormula, ...]
-    """The first is for an ordinary batch, and the last takes any."""
+    """The paths to try. The first suits a typical batch, and the last accepts any."""
     reads_mask: bool
     needed_share: float
-    """Of the scores, those that an ordinary batch's mask leaves."""
+    """The fraction of the scores that a typical batch leaves unmasked."""
     description: str
     mask_axes: Axes = ()
-    """The mesh's axes along which devices have the same mask."""
+    """The mesh axes along which the mask is replicated."""
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, sink: Tensor, leaves: Sequence[Tensor]
@@ -59,7 +59,7 @@ class Fused:
         if self.changes.biases and isinstance(self.options[-1], ByFormula):
             index = jnp.where(lse.min() < _SWALLOWED, len(self.options) - 1, index)
         if len(self.options) == 1 and self._kernels[0].call.is_dense:
-            # Or else XLA would keep the forward pass's dense mask, and not make it again.
+            # The barrier makes XLA recompute the dense mask, rather than save it.
             leaves, upstream = jax.lax.optimization_barrier((x.leaves, upstream))
             x = x._replace(leaves=leaves)
         upstream = noting_flops(upstream, 2 * self._flops(x))
@@ -68,7 +68,7 @@ class Fused:
             return (_switch(index, branches, x, output, lse, upstream),)
 
     def _rows(self, x: Inputs) -> Rows:
-        """Reading a very long mask takes a part of the kernel's time, so devices share that out."""
+        """Summarizes the mask's rows. Devices with the same very long mask split the work."""
         rows, columns, axes = x.query.shape[1], x.key.shape[1], self.mask_axes
         each, rest = divmod(rows, jax.lax.axis_size(axes) if axes else 1)
         if each == rows or rest or rows * columns < SHARED_READING:
@@ -95,14 +95,12 @@ class Fused:
         call = option.call
         if not call.is_dense:
             return option
-        patterns = [self.changes.bias] * bool(call.bias_dtype) + [self.changes.mask] * (
-            call.form == "dense"
-        )
-        outer = jnp.broadcast_shapes(
-            (1, 1), *(jax.eval_shape(f, x.leaves).shape[:2] for f in patterns)
-        )
+        patterns = [self.changes.bias] if call.bias_dtype else []
+        patterns += [self.changes.mask] if call.form == "dense" else []
+        shapes = (jax.eval_shape(pattern, x.leaves).shape[:2] for pattern in patterns)
+        outer = jnp.broadcast_shapes((1, 1), *shapes)
         outer = (batch, 2 * heads) if call.has_dropout else outer
-        # A band and documents count their positions from a chunk's first row.
+        # A band would count its positions from each chunk's first row.
         splits_rows = call.band == Band()
         return paths.within(DENSE_ENTRIES, option, x, (*outer, rows, columns), splits_rows)
 

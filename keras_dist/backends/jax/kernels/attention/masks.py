@@ -15,7 +15,7 @@ import numpy as np
 from keras_dist.core.types import Tensor
 
 Form: TypeAlias = Literal["band", "lengths", "spans", "segments", "ranges", "dense"]
-"""How a kernel gets the batch's part of a mask.
+"""How the batch-dependent part of a mask is passed to a kernel.
 
 "band": there is none. "lengths": padding at the end. "spans": padding at either end. "segments":
 packed documents. "ranges": any range of keys for each query. "dense": a tensor of booleans.
@@ -29,19 +29,18 @@ class Band(NamedTuple):
     right: int | None = None
 
     def around(self, position: Tensor, start: Tensor, stop: Tensor) -> "Range":
-        """The keys that a query sees, among those from `start` up to `stop`."""
+        """Returns the range of keys that a query sees, within `start` to `stop`."""
         first = start if self.left is None else jnp.maximum(start, position - self.left)
         end = stop if self.right is None else jnp.minimum(stop, position + self.right + 1)
         return Range(first, end)
 
     def share(self, rows: int, columns: int, tile: int = 1) -> float:
-        """Of the scores, those in square tiles that the band touches."""
+        """Returns the fraction of the scores that lie in square tiles touched by the band."""
         tops = np.arange(0, rows, tile)
         first = np.maximum(tops - (rows if self.left is None else self.left), 0) // tile * tile
         end = tops + tile + (columns if self.right is None else self.right)
-        return float(
-            np.maximum(np.minimum(-(-end // tile) * tile, columns) - first, 0).mean() / columns
-        )
+        end = np.minimum(-(-end // tile) * tile, columns)
+        return float(np.maximum(end - first, 0).mean() / columns)
 
     def __str__(self) -> str:
         if self.left is None and self.right in (None, 0):
@@ -57,16 +56,16 @@ class Range(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What each query sees. All three are (batch, heads, rows), and the first two may be 1."""
+    """The keys that each query sees. Fields broadcast to (batch, heads, rows)."""
 
     first: Tensor
     end: Tensor
     seen: Tensor
-    """How many keys. It is -1 where the scores are changed in a way that no mask describes."""
+    """The number of keys, or -1 where the scores change in a way that no mask describes."""
 
 
 def rows_of(sees: Tensor, columns: int, is_irregular: Tensor = None) -> Rows:
-    """It is one reduction, which XLA fuses with the mask's ops. For several it would store that."""
+    """Summarizes a mask's rows in one reduction. With several, XLA would store the mask."""
 
     def joined(a: Sequence[Tensor], b: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2]
@@ -80,15 +79,15 @@ def rows_of(sees: Tensor, columns: int, is_irregular: Tensor = None) -> Rows:
 
 
 def most_segments(rows: int) -> int:
-    """cuDNN is compiled for a number of documents, and keeps statistics for all rows of each."""
+    """Returns the most documents that cuDNN is compiled for. Each costs statistics for all rows."""
     return max(min(rows // 32, 128), 8)
 
 
 def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor, Tensor]:
-    """What a kernel takes for a mask of this form, and whether the mask has it.
+    """Returns the kernel's argument for a mask of this form, and whether the mask fits it.
 
     A query that sees no key fits any form: the kernel gives it some, and its result is replaced.
-    For "lengths" and "spans" the result is each example's `Range` of keys, for "segments" each
+    For "lengths" and "spans" the argument is each example's `Range` of keys, for "segments" each
     token's document, counted from 0, and for "ranges" each query's `Range`.
     """
     if form == "dense":
@@ -101,9 +100,8 @@ def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor,
         fits = jnp.all(expected.first < expected.end)
     elif form == "ranges":
         nearest = jnp.minimum(position, columns - 1)
-        found = expected = Range(
-            jnp.where(is_blind, nearest, first), jnp.where(is_blind, nearest + 1, end)
-        )
+        lowest = jnp.where(is_blind, nearest, first)
+        found = expected = Range(lowest, jnp.where(is_blind, nearest + 1, end))
     elif form == "segments":
         found, bounds = _segments(first, is_blind)
         expected = band.around(position, *bounds)
@@ -117,7 +115,7 @@ def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor,
 
 
 def _segments(first: Tensor, is_blind: Tensor) -> tuple[Tensor, Range]:
-    """Each token's document and its bounds. A run of padding is a document of its own."""
+    """Returns each token's document and its bounds. A run of padding counts as a document."""
     length = first.shape[1]
     position = jnp.arange(length, dtype="int32")
     begins = (first == position) | (is_blind != jnp.roll(is_blind, 1, 1)) | (position == 0)

@@ -19,7 +19,7 @@ _BLOCK = 128
 
 @functools.cache
 def operation() -> Any:
-    """The object behind tokamax's public function, which takes no ranges."""
+    """Returns tokamax's internal op, since its public function takes no key ranges."""
     return tokamax_library.internal("ops.attention.api").IMPLEMENTATIONS["mosaic_gpu"]
 
 
@@ -40,11 +40,9 @@ class Mosaic:
         return next((reason for reason, applies in reasons.items() if applies), None)
 
     def forward(self, call: Call, x: Operands) -> tuple[Tensor, Tensor]:
-        rows, options = x.query.shape[1], _options(call, x)
+        rows, options, operands = x.query.shape[1], _options(call, x), map(_in_blocks, x[:3])
         with tokamax_library.tracing_for(call.device):
-            output, (top, total) = operation()(
-                *map(_in_blocks, x[:3]), return_residuals=True, **options
-            )
+            output, (top, total) = operation()(*operands, return_residuals=True, **options)
         return output[:, :rows], (top + jnp.log(total))[..., :rows]
 
     def backward(
@@ -66,7 +64,7 @@ def _in_blocks(x: Tensor) -> Tensor:
 
 
 def _options(call: Call, x: Operands) -> dict[str, Any]:
-    """Added queries see some keys, and added keys are hidden from the real queries."""
+    """Returns the kernel's arguments. Padding queries see some keys; real ones see no padding."""
     rows, columns, keys = x.query.shape[1], x.key.shape[1], x.structure
     tall, wide = rounded_up(rows, _BLOCK), rounded_up(columns, _BLOCK)
     is_causal, ranges = call.band == Band(None, 0) and (rows <= columns or wide == columns), {}
@@ -75,10 +73,8 @@ def _options(call: Call, x: Operands) -> dict[str, Any]:
     if keys is not None:
         shape = jnp.broadcast_shapes((1, rows), *map(jnp.shape, keys))
         first, end = (jnp.broadcast_to(jnp.asarray(each, "int32"), shape) for each in keys)
-        ranges = {
-            "k_start": padded(first, {1: tall})[:, None],
-            "k_end": padded(end, {1: tall}, 1)[:, None],
-        }
+        ranges["k_start"] = padded(first, {1: tall})[:, None]
+        ranges["k_end"] = padded(end, {1: tall}, 1)[:, None]
     dense = padded(padded(x.mask, {3: wide}), {2: tall}, True)
     mask = tokamax_library.internal("ops.attention.base").Mask(dense, is_causal=is_causal, **ranges)
     return {

@@ -1,6 +1,6 @@
-"""The ways to compute a layer's attention on one device: by a kernel, or by the plain formula.
+"""The paths that compute attention on one device: a kernel, or the plain formula.
 
-Each has a forward and a backward pass, between which only the output and `lse` are saved.
+Between their two passes they save only the output and `lse`, each row's log-sum-exp.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.lax import dynamic_slice_in_dim, dynamic_update_slice_in_dim
 
 from keras_dist.backends.jax.flops import priced
 from keras_dist.backends.jax.kernels.attention import masks
@@ -19,34 +20,34 @@ from keras_dist.backends.kernels import Pattern, Term
 from keras_dist.core.types import Tensor
 
 HIDING = -1e8
-"""A term this low gives a key no weight, whatever its score, if the query sees another key."""
+"""A term this low masks a key, whatever its score, unless the whole row is masked."""
 _BACKWARD_COST = 2.5
 """A flash kernel's backward pass has five matmuls, where the forward pass has two."""
 
 
 class Inputs(NamedTuple):
-    """The first three are (batch, tokens, their own heads, width)."""
+    """A path's inputs. Query, key and value are (batch, tokens, heads, width)."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     sink: Tensor
-    """None, or (batch, heads, rows): a score that takes its weight and has no value."""
+    """An optional extra score with no value, of shape (batch, heads, rows)."""
     leaves: list[Tensor]
-    """What the patterns read: (batch, heads, rows, columns, entries), each in full or 1."""
+    """The inputs of the mask and bias: (batch, heads, rows, columns, entries), any of them 1."""
     rows: Rows | None = None
-    """None if the mask is known to be a band, or is absent."""
+    """The keys that each query sees. None if the mask is absent or known to be a band."""
 
 
 @dataclass(frozen=True)
 class Changes:
-    """What happens to the scores, as in `Scores`, with its terms sorted into biases and masks."""
+    """The steps from scores to weights: `Scores`, with its terms split into biases and masks."""
 
     scale: float
     soft_cap: float | None = None
     biases: tuple[Term, ...] = ()
     added_masks: tuple[Term, ...] = ()
-    """Each is expected to be 0 or `HIDING` everywhere."""
+    """Additive masks, each expected to be 0 or `HIDING` everywhere."""
     sees: Pattern | None = None
     fill: float = HIDING
     kept: Pattern | None = None
@@ -69,13 +70,13 @@ class Changes:
 
     @property
     def needs_formula_for_blind_rows(self) -> bool:
-        """Otherwise a row that sees no key gives zero or the mean of the values."""
+        """Whether a fully masked row gives something other than zero or the values' mean."""
         return bool(self.added_masks) or bool(self.kept and not self.zeroes_blind_rows)
 
 
 @dataclass(frozen=True)
 class ByFormula:
-    """Plain ops, which hold the scores. They take any batch."""
+    """Attention by ordinary ops, which materialize the scores and accept any mask."""
 
     changes: Changes
 
@@ -110,7 +111,7 @@ class ByFormula:
 
 @dataclass(frozen=True)
 class ByKernel:
-    """A kernel, and around it what kernels lack: sinks, blind rows and a given dropout mask.
+    """Attention by a kernel, adding what kernels lack: sinks, fully masked rows and dropout.
 
     cuDNN's own dropout would draw other numbers than Keras does. So every head runs twice in one
     call: without the dropped keys, for the output, and with them, for the softmax's denominator.
@@ -120,7 +121,7 @@ class ByKernel:
     kernel: Kernel
     call: Call
     share: float = 1
-    """Of the scores, those that the kernel is not expected to skip."""
+    """The fraction of the scores that the kernel is expected to compute."""
 
     def fits(self, rows: Rows, columns: int) -> Tensor:
         fits = masks.structure(self.call.form, rows, self.call.band, columns)[1]
@@ -138,7 +139,7 @@ class ByKernel:
             share = _by_token(jnp.exp(lse - total))
             output = jnp.where(share > 0, output * share, 0).astype(output.dtype)
         if (is_blind := self._blind(x)) is not None:
-            mean = jnp.repeat(x.value.mean(1, keepdims=True), _group_size(x), 2)
+            mean = jnp.repeat(x.value.mean(1, keepdims=True), x.query.shape[2] // x.key.shape[2], 2)
             output = jnp.where(is_blind, 0 if self.changes.zeroes_blind_rows else mean, output)
         return output, total
 
@@ -158,10 +159,8 @@ class ByKernel:
         with priced(_BACKWARD_COST * self._flops(x)):
             query, key, value, bias = self.kernel.backward(self.call, self._operands(x), *saved)
         if self.changes.kept:
-            query, key, value = (
-                *(sum(jnp.split(g, 2, 2)) for g in (query, key)),
-                jnp.split(value, 2, 2)[0],
-            )
+            query, key = (sum(jnp.split(g, 2, 2)) for g in (query, key))
+            value = jnp.split(value, 2, 2)[0]
         if to_mean is not None:
             shares = to_mean.reshape(*to_mean.shape[:2], value.shape[2], -1, value.shape[3]).sum(3)
             value += (shares / value.shape[1]).astype(value.dtype)
@@ -175,17 +174,14 @@ class ByKernel:
             if x.rows is not None:
                 mask |= (x.rows.seen == 0)[..., None] & (jnp.arange(columns) == 0)
         elif call.form != "band" and x.rows is not None:
-            structure = masks.structure(call.form, x.rows, call.band, columns)[0]
-            structure = jax.tree.map(
-                lambda y: jnp.broadcast_to(y, (batch, *y.shape[1:])), structure
-            )
+            found = masks.structure(call.form, x.rows, call.band, columns)[0]
+            structure = jax.tree.map(lambda y: jnp.broadcast_to(y, (batch, *y.shape[1:])), found)
         query, key, value = x[:3]
         if self.changes.kept:
             kept = self.changes.kept(None, x.leaves)
             halves = [kept, jnp.ones((), bool)] if mask is None else [kept & mask, mask]
-            mask = jnp.concatenate(
-                [jnp.broadcast_to(y, (batch, heads, rows, columns)) for y in halves], 1
-            )
+            shape = batch, heads, rows, columns
+            mask = jnp.concatenate([jnp.broadcast_to(y, shape) for y in halves], 1)
             query, key, value = _twice(query, 2), _twice(key, 2), _twice(value, 2, second=0)
         return Operands(query, key, value, self._bias(x, x.leaves), _with_sides(mask, x), structure)
 
@@ -214,21 +210,19 @@ class ByKernel:
 
 @dataclass(frozen=True)
 class InChunks:
-    """Another path on a part of the examples, heads or rows at a time, to bound its memory."""
+    """Runs another path on chunks of the examples, heads or rows, to bound its memory."""
 
     inner: "Path"
     dim: int
-    """Of the scores: 0, 1 or 2."""
+    """The dimension of the scores to cut: 0, 1 or 2."""
     size: int
-    """Of a chunk. Heads are counted by those of the keys."""
+    """The size of a chunk. For heads, it counts key heads."""
 
     def forward(self, x: Inputs) -> tuple[Tensor, Tensor]:
         def one(index: Tensor, results: list[Tensor]) -> list[Tensor]:
             parts = self.inner.forward(self._chunk(x, x, _dims(x, self.dim), index))
             return [
-                jax.lax.dynamic_update_slice_in_dim(
-                    whole, part, self._start(x, whole, dim, index), dim
-                )
+                dynamic_update_slice_in_dim(whole, part, self._start(x, whole, dim, index), dim)
                 for whole, part, dim in zip(results, parts, self._result_dims, strict=True)
             ]
 
@@ -246,11 +240,11 @@ class InChunks:
                 if dim < 0:
                     return total + part
                 start = self._start(x, total, dim, index)
-                part += jax.lax.dynamic_slice_in_dim(total, start, part.shape[dim], dim)
-                return jax.lax.dynamic_update_slice_in_dim(total, part, start, dim)
+                part += dynamic_slice_in_dim(total, start, part.shape[dim], dim)
+                return dynamic_update_slice_in_dim(total, part, start, dim)
 
             saved = self._chunk(x, [output, lse, upstream], [by_token, by_head, by_token], index)
-            # The last chunk may overlap the one before it, whose part must count once.
+            # The last chunk may overlap the previous one. The overlap must count only once.
             each = saved[2].shape[by_token]
             places = self._start(x, upstream, by_token, index) + jnp.arange(each)
             is_new = jnp.expand_dims(places >= index * each, tuple({0, 1, 2, 3} - {by_token}))
@@ -284,9 +278,7 @@ class InChunks:
             if dim < 0:
                 return tensor
             size = self.size * tensor.shape[dim] // self._units(x)
-            return jax.lax.dynamic_slice_in_dim(
-                tensor, self._start(x, tensor, dim, index), size, dim
-            )
+            return dynamic_slice_in_dim(tensor, self._start(x, tensor, dim, index), size, dim)
 
         return jax.tree.map(cut, tensors, dims)
 
@@ -295,18 +287,18 @@ Path: TypeAlias = ByFormula | ByKernel | InChunks
 
 
 def within(budget: int, path: Path, x: Inputs, held: tuple[int, ...], splits_rows: bool) -> Path:
-    """`path`, in chunks if it stores a tensor, of shape `held`, of more than `budget` entries."""
+    """Returns `path`, chunked so that its tensor of shape `held` fits in `budget` entries."""
     entries, chunks = math.prod(held), list[tuple[int, int]]()
     for dim, units in enumerate(_units(x)[: 2 + splits_rows]):
         if entries > budget and units > 1 and held[dim] > 1:
             size = max(budget * units // entries, 1)
-            size = -(-units // -(-units // size))  # As equal as they can be.
+            size = -(-units // -(-units // size))  # Evens out the chunk sizes.
             entries, chunks = entries * size // units, [(dim, size), *chunks]
     return functools.reduce(lambda inner, chunk: InChunks(inner, *chunk), chunks, path)
 
 
 def dense_flops(x: Inputs) -> float:
-    """Of the forward pass's two matmuls, if nothing is skipped."""
+    """Returns the FLOPs of the forward pass's two matmuls, with nothing skipped."""
     return 2.0 * math.prod(x.query.shape[:3]) * x.key.shape[1] * (x.key.shape[3] + x.value.shape[3])
 
 
@@ -315,14 +307,10 @@ def _units(x: Inputs) -> tuple[int, int, int]:
 
 
 def _dims(x: Inputs, dim: int) -> Inputs:
-    """For each tensor, its dimension that runs along this one of the scores, or -1."""
+    """Returns each input's dimension that matches `dim` of the scores, or -1."""
     own = jax.tree.map(lambda y: dim if y.shape[dim] > 1 else -1, x)
     of_keys = (0, 2, -1)[dim]
     return own._replace(query=(0, 2, 1)[dim], key=of_keys, value=of_keys)
-
-
-def _group_size(x: Inputs) -> int:
-    return x.query.shape[2] // x.key.shape[2]
 
 
 def _floats(leaves: list[Tensor]) -> list[Tensor]:
@@ -330,7 +318,7 @@ def _floats(leaves: list[Tensor]) -> list[Tensor]:
 
 
 def _by_token(x: Tensor) -> Tensor:
-    """From (batch, heads, rows) to a shape that broadcasts to the output."""
+    """Rearranges (batch, heads, rows) to broadcast against the output."""
     return x.swapaxes(1, 2)[..., None]
 
 

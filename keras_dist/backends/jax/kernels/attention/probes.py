@@ -4,7 +4,6 @@ The guess only decides which kernels are compiled. Each batch is checked as the 
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -21,12 +20,12 @@ from keras_dist.core.types import Tensor
 
 _MOST_BASES, _MOST_SCORES_CHECKED = 16, 2**26
 _TWO_DOCUMENTS = 2
-"""In place of a constant: ones in the first half of the tokens, and twos in the second."""
+"""A probe value that means ones in the first half of the tokens, and twos in the second."""
 
 
 class Guess(NamedTuple):
     kind: Literal["certain", "fixed", "padded", "packed", "ranges", "other"]
-    """The first two depend on no batch, and "certain" has been checked for every query."""
+    """The mask's structure. "certain" and "fixed" ignore the batch; "certain" was fully checked."""
     band: Band = Band()
 
 
@@ -34,9 +33,8 @@ class Prober:
     def __init__(self, leaves: Sequence[Tensor], shape: Sequence[int]) -> None:
         self._leaves, self._replay, (_, _, self._rows, self._columns) = leaves, Replay(), shape
         last, half = self._rows - 1, self._rows // 2
-        self._sample = np.unique(
-            np.clip([0, 1, half // 2, half - 1, half, half + 1, last], 0, last)
-        )
+        rows = [0, 1, half // 2, half - 1, half, half + 1, last]
+        self._sample = np.unique(np.clip(rows, 0, last))
 
     def changes(self, scores: Scores) -> Changes:
         added = tuple(filter(self._is_mask, scores.terms))
@@ -52,10 +50,9 @@ class Prober:
         used, sources = self._used(patterns)
         if jax.eval_shape(changes.mask, list(self._leaves)).shape[1] > 1:
             return Guess("other")
-        if any(
-            self._is_square(self._leaves[n]) and self._replay.sources(self._leaves[n]) for n in used
-        ):
-            return Guess("ranges")  # It comes with the batch.
+        leaves = (self._leaves[number] for number in used)
+        if any(self._is_square(leaf) and self._replay.sources(leaf) for leaf in leaves):
+            return Guess("ranges")  # The batch supplies the whole mask.
 
         def rows_for(values: Sequence[int], sample: np.ndarray = self._sample) -> Rows:
             leaves = self._evaluated(used, dict(zip(map(id, sources), values, strict=True)), sample)
@@ -89,9 +86,8 @@ class Prober:
         if has(halves, 0, columns) or has(halves, 0, half):
             return Guess("padded", band)
         is_second = self._sample >= half
-        is_packed = self._rows == columns and has(
-            halves, half * is_second, np.where(is_second, columns, half)
-        )
+        start, stop = half * is_second, np.where(is_second, columns, half)
+        is_packed = self._rows == columns and has(halves, start, stop)
         return Guess("packed", band) if is_packed else Guess("ranges")
 
     def _is_mask(self, term: Term) -> bool:
@@ -107,7 +103,7 @@ class Prober:
         return True
 
     def _used(self, patterns: Sequence[Pattern]) -> tuple[set[int], list[Tensor]]:
-        """The numbers of the leaves that they read, and the batch's tensors behind those."""
+        """Returns the indices of the leaves that the patterns read, and their batch tensors."""
         used = set().union(*(pattern.leaf_numbers for pattern in patterns))
         found = (x for number in sorted(used) for x in self._replay.sources(self._leaves[number]))
         return used, list({id(x): x for x in found}.values())
@@ -131,22 +127,17 @@ class Prober:
             return list(map(np.asarray, band.around(sample, start, stop)))
 
     def _band(self, rows: Rows, sample: np.ndarray) -> Band | None:
-        """The band that gives these rows, if there is one."""
+        """Returns the band that gives these rows, if there is one."""
         first, end = int(rows.first[0, -1]), int(rows.end[0, 0])
-        band = Band(
-            self._rows - 1 - first if first else None, end - 1 if end < self._columns else None
-        )
-        is_same = all(
-            (a == b).all()
-            for a, b in zip(rows, self._ranges(band, sample, 0, self._columns), strict=False)
-        )
+        left = self._rows - 1 - first if first else None
+        band = Band(left, end - 1 if end < self._columns else None)
+        expected = self._ranges(band, sample, 0, self._columns)
+        is_same = all((a == b).all() for a, b in zip(rows, expected, strict=False))
         is_proper = rows.seen.min() > 0 and min(side or 0 for side in band) >= 0
         return band if is_same and is_proper and _are_ranges(rows) else None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _rows(changes: Changes, leaves: list[Tensor], rows: int, columns: int) -> Rows:
-    return changes.rows(leaves, rows, columns)
+_rows = jax.jit(Changes.rows, static_argnums=(0, 2, 3))
 
 
 def _are_ranges(rows: Rows) -> bool:
@@ -154,7 +145,7 @@ def _are_ranges(rows: Rows) -> bool:
 
 
 def _bases(sources: Sequence[Tensor]) -> Iterator[tuple[int, ...]]:
-    """Values of which some give an unpadded batch. A mask is likely 1, and an offset 0."""
+    """Yields source values that may give an unpadded batch: masks 1 first, offsets 0 first."""
     choices = [(1, 0) if x.size > 1 else (0, 1) for x in sources]
     return itertools.islice(itertools.product(*choices), _MOST_BASES)
 
@@ -170,6 +161,5 @@ def _made_up(like: Tensor, value: int) -> np.ndarray:
     if value != _TWO_DOCUMENTS or along is None:
         return np.broadcast_to(np.asarray(min(value, 1), like.dtype), like.shape)
     halves = 1 + (np.arange(like.shape[along]) >= like.shape[along] // 2)
-    return np.broadcast_to(
-        halves.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1 - along)), like.shape
-    )
+    halves = halves.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1 - along))
+    return np.broadcast_to(halves, like.shape)

@@ -7,11 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from keras_dist.backends.jax.kernels.attention.calls import (
-    Call,
-    Operands,
-    backward_from,
-)
+from keras_dist.backends.jax.kernels.attention.calls import Call, Operands, backward_from
 from keras_dist.backends.jax.kernels.attention.masks import Band
 from keras_dist.backends.jax.kernels.shapes import padded, rounded_up
 from keras_dist.core.types import Function, Tensor
@@ -24,7 +20,7 @@ _NO_SEGMENT = -1
 @dataclass(frozen=True)
 class Splash:
     interpret: bool = False
-    """Runs the kernel on any device, slowly, to check its numbers."""
+    """Whether to emulate the kernel, slowly and on any device, to check its results."""
     name = "Splash"
 
     def refusal(self, call: Call) -> str | None:
@@ -81,9 +77,8 @@ class Splash:
                 return make(pattern, **options)(*own, ids and library.SegmentIds(*ids))
 
             ids = segment_ids(call, x, rows, columns)
-            return jax.vmap(lambda ids, *own: one(functools.partial(attend, ids), *own))(
-                ids, *operands
-            )
+            batched = jax.vmap(lambda ids, *own: one(functools.partial(attend, ids), *own))
+            return batched(ids, *operands)
         masks = padded(padded(x.mask, {3: columns}), {2: rows}, True)
 
         def attend_densely(index: Tensor, *own: Tensor, **options: bool) -> Any:
@@ -93,7 +88,7 @@ class Splash:
                 setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
             return kernel(*own)
 
-        # The kernel wants 32 bits for each entry of a mask, so one example's exists at a time.
+        # The kernel stores a mask in 32 bits per entry, so examples run one at a time.
         return jax.lax.map(
             lambda own: one(functools.partial(attend_densely, own[0]), *own[1:]),
             (jnp.arange(len(x.query)), *operands),
@@ -101,7 +96,7 @@ class Splash:
 
 
 def segment_ids(call: Call, x: Operands, rows: int, columns: int) -> tuple[Tensor, Tensor] | None:
-    """Those of the queries and of the keys, at the kernel's padded lengths."""
+    """Returns the queries' and keys' segment ids, at the kernel's padded lengths."""
     batch, real_columns = x.key.shape[:2]
     if call.form == "segments":
         return (padded(x.structure, {1: rows}, _NO_SEGMENT),) * 2
@@ -123,9 +118,8 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
 
 
 def _by_head(x: Tensor) -> Tensor:
-    return padded(
-        x.swapaxes(1, 2), {2: rounded_up(x.shape[1], _LANES), 3: rounded_up(x.shape[3], _LANES)}
-    )
+    x = x.swapaxes(1, 2)
+    return padded(x, {dim: rounded_up(x.shape[dim], _LANES) for dim in (2, 3)})
 
 
 def _restored(x: Tensor, length: int, width: int) -> Tensor:

@@ -6,6 +6,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import numpy as np
@@ -19,14 +20,7 @@ from keras_dist.backends.kernels import Problem, Term
 from keras_dist.core.types import Nested, Tensor
 
 _BATCH, _TOKENS, _GROUPS, WINDOW = 3, 384, 2, 150
-_NAMES = (
-    "output",
-    "query's gradient",
-    "key's gradient",
-    "value's gradient",
-    "sink's gradient",
-    "bias's gradient",
-)
+_NAMES = "output", *(f"{x}'s gradient" for x in ("query", "key", "value", "sink", "bias"))
 
 
 @dataclass(frozen=True)
@@ -48,37 +42,29 @@ class AttentionTrial:
     is_grouped: bool = True
     has_sink: bool = False
     bias_varies: tuple[bool, bool] = (False, True)
-    """Along the batch and along the heads."""
+    """Whether the bias varies along the batch, and along the heads."""
 
     @classmethod
-    def like(
-        cls, kernel: Kernel, call: Call, changes: Changes, problem: Problem
-    ) -> "AttentionTrial":
-        """The trial for a layer. Layers that differ only in their lengths or scales share one."""
+    def like(cls, kernel: Kernel, call: Call, changes: Changes, problem: Problem) -> Self:
+        """Returns a layer's trial. Layers that differ only in length or scale share one."""
         band = Band(*(side and WINDOW for side in call.band))
         call = dataclasses.replace(call, band=band, scale=call.width**-0.5)
-        shape = (
-            jax.eval_shape(changes.bias, list(problem.leaves)).shape if changes.biases else (1, 1)
-        )
-        return cls(
-            kernel, call, problem.is_grouped, problem.scores.has_sink, (shape[0] > 1, shape[1] > 1)
-        )
+        leaves = list(problem.leaves)
+        shape = jax.eval_shape(changes.bias, leaves).shape if changes.biases else (1, 1)
+        bias_varies = shape[0] > 1, shape[1] > 1
+        return cls(kernel, call, problem.is_grouped, problem.scores.has_sink, bias_varies)
 
     def __str__(self) -> str:
         call = self.call
         extras = {
+            call.form: call.form != "band",
             "soft cap": call.soft_cap,
             "bias": call.bias_dtype,
             "dropout": call.has_dropout,
             "sink": self.has_sink,
         }
         widths = "/".join(map(str, dict.fromkeys((call.width, call.value_width))))
-        parts = [
-            call.dtype,
-            f"heads of {widths}",
-            str(call.band),
-            *[call.form] * (call.form != "band"),
-        ]
+        parts = [call.dtype, f"heads of {widths}", str(call.band)]
         parts += [name for name, applies in extras.items() if applies]
         return f"{self.kernel.name} attention ({', '.join(parts)})"
 
@@ -119,7 +105,7 @@ class AttentionTrial:
         return x, normal(_BATCH, _TOKENS, heads, call.value_width)
 
     def _mask(self, random: np.random.Generator) -> np.ndarray:
-        """One that has the call's form, with blind rows wherever the form can have them."""
+        """Returns a mask of the call's form, with fully masked rows if the form allows them."""
         band, form = self.call.band, self.call.form
         column = np.arange(_TOKENS)
         row = column[:, None]
@@ -132,10 +118,8 @@ class AttentionTrial:
             parts.append(column >= np.reshape([130, 0, 3], (-1, 1, 1)))
         if form in ("segments", "ranges"):
             ids = (row >= np.array([[5, 200, 333], [0, 0, 0], [129, 130, 256]])[:, None]).sum(-1)
-            parts += [
-                ids[:, :, None] == ids[:, None, :],
-                (ids < 3)[:, None] | (np.arange(_BATCH) > 0)[:, None, None],
-            ]
+            is_real = (ids < 3)[:, None] | (np.arange(_BATCH) > 0)[:, None, None]
+            parts += [ids[:, :, None] == ids[:, None, :], is_real]
         if form == "dense":
             parts += [random.random((_BATCH, _TOKENS, _TOKENS)) > 0.5, row % 100 != 7]
         return functools.reduce(operator.and_, parts)[:, None]
@@ -143,5 +127,5 @@ class AttentionTrial:
 
 def _named(output: Tensor, gradients: Inputs) -> dict[str, Tensor]:
     found = output, *gradients[:4], *gradients.leaves[2:]
-    # JAX would sort a plain dict, and a wrong output explains wrong gradients.
+    # The output must be reported before the gradients, and JAX would sort a plain dict.
     return OrderedDict((name, x) for name, x in zip(_NAMES, found, strict=False) if x is not None)

@@ -12,7 +12,7 @@ from keras_dist.core.types import Tensor
 def plain(
     operands: Sequence[Tensor], bias: Tensor, mask: Tensor, scale: float, options: AttentionOptions
 ) -> Tensor:
-    """The operands are (batch, tokens, their own heads, width)."""
+    """Computes attention on a query, key and value of shape (batch, tokens, heads, width)."""
     query, key, value = operands
     (batch, rows, heads, width), (columns, groups) = query.shape, key.shape[1:3]
     dtype = jnp.promote_types(query.dtype, jnp.float32)
@@ -27,7 +27,7 @@ def plain(
         earlier = jnp.arange(rows)[:, None] >= jnp.arange(columns)
         mask = earlier if mask is None else jnp.logical_and(mask, earlier)
     if mask is not None:
-        # A finite number, so that a row with no key to see averages them all.
+        # Finite, so that a fully masked row averages all values.
         scores = jnp.where(mask, scores, -0.7 * float(jnp.finfo(dtype).max))
     weights = jax.nn.softmax(scores).astype(value.dtype)
     weights = weights.reshape(batch, groups, heads // groups, rows, columns)

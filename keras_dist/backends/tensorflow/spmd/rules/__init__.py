@@ -1,4 +1,4 @@
-"""The ops that may run on shards. Every other op takes the safe route: once, on whole inputs.
+"""The sharding rules of ops. An op without one runs once, on all-gathered inputs.
 
 `rules_test.py` checks each of them against one device, and fails if one has no case.
 """

@@ -1,4 +1,4 @@
-"""Ops that act on each element by itself."""
+"""Sharding rules for elementwise ops."""
 
 from keras_dist.backends.tensorflow.spmd.ir import Op
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, rule_for
@@ -17,7 +17,7 @@ BINARY = """
     TruncateMod Xdivy Xlog1py Xlogy
 """.split()
 DIVISIONS = {"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "Pow"}
-"""Of integers, these can fail."""
+"""The ops that can fail on integers, as by dividing by zero."""
 GRADIENTS = """
     EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
     SoftplusGrad SoftsignGrad SqrtGrad TanhGrad
@@ -30,14 +30,13 @@ def _elementwise(op: Op) -> LoweredRule | None:
     if any(value.rank > rank for value in op.inputs):
         return None  # Equal and NotEqual may answer with one scalar for shapes that do not fit.
     linear = op.type in ("Add", "AddV2", "AddN", "Sub", "Neg")
-    return LoweredRule(
-        [broadcast(value.rank, rank) for value in op.inputs], [range(rank)], linear=linear
-    )
+    inputs = [broadcast(value.rank, rank) for value in op.inputs]
+    return LoweredRule(inputs, [range(rank)], linear=linear)
 
 
 @rule_for("Select")
 def _select(op: Op) -> LoweredRule:
-    """Unlike SelectV2, a condition of lower rank lines up with the first dimension."""
+    """The rule for Select, whose condition, unlike SelectV2's, aligns with the first dimension."""
     return LoweredRule([range(value.rank) for value in op.inputs], [range(op.outputs[0].rank)])
 
 

@@ -1,4 +1,4 @@
-"""Convolution, pooling and other ops on batches of images. Spatial dimensions are replicated."""
+"""Sharding rules for convolution, pooling and other image ops. Spatial dims are replicated."""
 
 import math
 
@@ -101,7 +101,7 @@ def _projective_transform(op: Op) -> LoweredRule:
 
 @rule_for("SpaceToBatchND", "BatchToSpaceND")
 def _space_and_batch(op: Op) -> LoweredRule | None:
-    """Dilated convolutions use these. They put several copies of the batch one after another."""
+    """The rule for the ops of dilated convolutions, which concatenate copies of the batch."""
     if op.const(1) is None or not (op.inputs[0].info.is_static and op.outputs[0].info.is_static):
         return None
     if 1 in (op.inputs[0].dims[0], op.outputs[0].dims[0]):
@@ -127,17 +127,14 @@ def _to_space(site: Site) -> Results:
 
 
 def _with_runs_moved(site: Site, refs: Refs, long: Value, is_forward: bool) -> Refs:
-    """By permutes, each of which takes one run from every device and gives one to every device."""
+    """Redistributes the batch's runs by permutes, in which each device sends and receives one."""
     copies, shards, axes = int(site.op.const(1).prod()), site.count(_BATCH), site.split[_BATCH]
     parts = {device: site.writers[device].split(ref, copies) for device, ref in refs.items()}
     shape, common = (long.dims[0] // shards // copies, *long.dims[1:]), math.gcd(copies, shards)
     received: dict[int, dict[int, Ref]] = {device: {} for device in refs}
     for turn in range(copies):
         # Each end of a run is a shard, and a place in it.
-        runs = [
-            shard * copies + (turn + shard // (shards // common)) % copies
-            for shard in range(shards)
-        ]
+        runs = [i * copies + (turn + i // (shards // common)) % copies for i in range(shards)]
         ends = [((run % shards, run // shards), divmod(run, copies)) for run in runs]
         ends = ends if is_forward else [(second, first) for first, second in ends]
         taken, given = (dict(side) for side in zip(*ends, strict=True))

@@ -1,4 +1,4 @@
-"""Ops that look up or scatter by index."""
+"""Sharding rules for ops that look up or scatter by index."""
 
 import tensorflow as tf
 
@@ -21,7 +21,7 @@ def _named(name: str, count: int) -> list[Factor | None]:
 
 
 def _own_rows(site: Site, device: int, indices: Ref, size: int) -> tuple[Ref, Ref]:
-    """The indices relative to this device's rows, and where they belong to another device.
+    """Returns the indices relative to this device's rows, and a mask of those of other devices.
 
     An index that is out of range is nobody else's, so the kernel reports it as on one device.
     """
@@ -53,12 +53,8 @@ def _gather(op: Op) -> LoweredRule | None:
     looked_up = _named("index", indices.rank - batch_dims)
     # Devices look up the rows that they hold and give zeros for the rest, which are then summed.
     summable = batch_dims == 0 and indices.info.is_static and _has_sums(op, indices.info.dtype)
-    return LoweredRule(
-        [[*before, _ROWS if summable else None, *after], before[:batch_dims] + looked_up],
-        [before + looked_up + after],
-        "AddN",
-        _gathered,
-    )
+    inputs = [[*before, _ROWS if summable else None, *after], before[:batch_dims] + looked_up]
+    return LoweredRule(inputs, [before + looked_up + after], "AddN", _gathered)
 
 
 def _has_sums(op: Op, index_dtype: int) -> bool:
@@ -96,10 +92,8 @@ def _summed_segments(site: Site, device: int) -> list[Ref]:
         on, size = site.writers[device], site.op.outputs[0].dims[0]
         local, foreign = _own_rows(site, device, ids, size)
         # The kernel drops negative ids.
-        ids, count = (
-            _replace_where(on, foreign, -1, local),
-            on.like(count, -(-size // site.count(_ROWS))),
-        )
+        ids = _replace_where(on, foreign, -1, local)
+        count = on.like(count, -(-size // site.count(_ROWS)))
     return site.run(device, [data, ids, count])
 
 

@@ -1,4 +1,4 @@
-"""Matrix products and einsum."""
+"""Sharding rules for matmuls and einsum."""
 
 from keras_dist.backends.tensorflow.spmd.ir import Op, Value
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, rule_for
@@ -28,6 +28,5 @@ def _from_equation(op: Op, inputs: list[str], output: str) -> LoweredRule:
         ellipsis = range(len(before) + len(after) - value.rank, 0)
         return [None if factor in diagonal else factor for factor in (*before, *ellipsis, *after)]
 
-    return LoweredRule(
-        list(map(factors, inputs, op.inputs)), [factors(output, op.outputs[0])], "AddN"
-    )
+    operands = list(map(factors, inputs, op.inputs))
+    return LoweredRule(operands, [factors(output, op.outputs[0])], "AddN")

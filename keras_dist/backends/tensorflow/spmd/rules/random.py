@@ -1,4 +1,4 @@
-"""Random numbers: the ones that a single device would draw, but each drawn only where needed.
+"""Sharding rules for random ops. Each device draws its part of what a single device would draw.
 
 Philox makes element i from its counter plus a function of i, so any run of consecutive elements
 can be drawn by itself.
@@ -37,7 +37,7 @@ def _random(op: Op) -> LoweredRule | None:
 
 
 def _drawn(site: Site) -> Results:
-    """Each device draws some whole rows. Where shards are not whole rows, they then exchange."""
+    """Has each device draw whole rows, and then reshards them if shards are not whole rows."""
     shape, spec, mesh = site.op.outputs[0].dims, site.op.outputs[0].spec, site.mesh
     first = next(dim for dim, axes in enumerate(spec) if axes)
     rows = math.prod(shape[:first])

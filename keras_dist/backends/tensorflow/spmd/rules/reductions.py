@@ -1,4 +1,4 @@
-"""Ops that combine elements along some dimensions."""
+"""Sharding rules for ops that combine elements along some dimensions."""
 
 import tensorflow as tf
 
@@ -7,15 +7,8 @@ from keras_dist.backends.tensorflow.spmd.ir import Op
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule, Site, each_device, rule_for
 from keras_dist.core.op_rules import all_but
 
-REDUCERS = {
-    "Sum": "AddN",
-    "Mean": "AddN",
-    "Prod": "Mul",
-    "Max": "Maximum",
-    "Min": "Minimum",
-    "All": "LogicalAnd",
-    "Any": "LogicalOr",
-}
+REDUCERS = {"Sum": "AddN", "Mean": "AddN", "Prod": "Mul", "Max": "Maximum", "Min": "Minimum"}
+REDUCERS |= {"All": "LogicalAnd", "Any": "LogicalOr"}
 
 
 @rule_for(*REDUCERS)

@@ -9,23 +9,23 @@ from typing import TypeAlias
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref, Writer
 from keras_dist.backends.tensorflow.spmd.ir import OPAQUE, Op, Value
-from keras_dist.backends.tensorflow.spmd.transfers import Network, Span
+from keras_dist.backends.tensorflow.spmd.transfers import Network, Window
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Dims, Factor, Rule, Split
 
 
 @dataclass(frozen=True)
 class Site:
-    """An op whose split is decided, as its lowering sees it."""
+    """What a lowering needs to write an op whose split is decided."""
 
     op: Op
     mesh: Mesh
     split: Split
     writers: Mapping[int, Writer]
-    """For each of this process's devices, by its index in the mesh."""
+    """A writer for each of this process's devices, by its index in the mesh."""
     network: Network
     inputs: Mapping[int, list[Ref]]
-    """For each of them, its shards of the inputs."""
+    """Each device's shards of the inputs."""
     run: Callable[[int, list[Ref]], list[Ref]]
     """Writes the op itself on a device, with the given inputs."""
 
@@ -37,13 +37,13 @@ class Site:
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        """Of one shard of the first result."""
+        """The shape of one shard of the first result."""
         result = self.op.outputs[0]
         return self.mesh.shard_shape(result.dims, result.written_as or result.spec)
 
 
 Results: TypeAlias = dict[int, list[Ref]]
-"""An op's, on each of this process's devices."""
+"""An op's results on each of this process's devices."""
 Lowering: TypeAlias = Callable[[Site], Results]
 
 
@@ -57,7 +57,7 @@ def unchanged(site: Site, device: int) -> list[Ref]:
 
 
 def given_result_shape(position: int) -> Lowering:
-    """For an op that is told its result's shape, which is now a shard's."""
+    """Returns a lowering that replaces the shape argument at `position` with a shard's shape."""
 
     def write(site: Site, device: int) -> list[Ref]:
         inputs = list(site.inputs[device])
@@ -69,10 +69,10 @@ def given_result_shape(position: int) -> Lowering:
 
 @dataclass
 class LoweredRule(Rule):
-    """A rule, and how to write the op for shards. What its dimensions leave out is replicated."""
+    """A sharding rule and its lowering. Dimensions that it does not name are replicated."""
 
     lowering: Lowering = unchanged
-    window: Sequence[Span] | None = None
+    window: Window = None
     """The only part of the first input that is needed."""
     sizes: dict[Factor, int] = field(default_factory=dict)
     """For each factor that can be split, the size that its number of shards must divide."""
@@ -89,10 +89,8 @@ class LoweredRule(Rule):
                 elif size > 1 and factor is not None:
                     self.sizes[factor] = math.gcd(self.sizes.get(factor, 0), size)
         if self.reducer is None:
-            blocked |= {
-                f for f in self.sizes if any(f not in dims for dims in self.outputs if dims)
-            }
-            blocked |= {f for f in self.sizes if not any(f in dims for dims in self.outputs)}
+            outputs = [dims for dims in self.outputs if dims]
+            blocked |= {f for f in self.sizes if not (outputs and all(f in x for x in outputs))}
         self.sizes = {factor: size for factor, size in self.sizes.items() if factor not in blocked}
         self.inputs = list(map(self._splittable, self.inputs, op.inputs))
         self.outputs = list(map(self._splittable, self.outputs, op.outputs))

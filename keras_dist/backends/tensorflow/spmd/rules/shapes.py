@@ -1,4 +1,4 @@
-"""Ops that rearrange or repeat elements."""
+"""Sharding rules for ops that rearrange or repeat elements."""
 
 from keras_dist.backends.tensorflow.spmd.builder import Ref
 from keras_dist.backends.tensorflow.spmd.ir import Op
@@ -89,9 +89,8 @@ def _expand(op: Op) -> LoweredRule | None:
         return None
     if op.type == "Fill":
         return LoweredRule([], [range(rank)], lowering=given_result_shape(0))
-    return LoweredRule(
-        [broadcast(op.inputs[0].rank, rank)], [range(rank)], lowering=given_result_shape(1)
-    )
+    source = broadcast(op.inputs[0].rank, rank)
+    return LoweredRule([source], [range(rank)], lowering=given_result_shape(1))
 
 
 @rule_for("Tile")

@@ -1,4 +1,4 @@
-"""Ops that read or write a rectangular part of a tensor."""
+"""Sharding rules for ops that read or write a rectangular part of a tensor."""
 
 from typing import NamedTuple
 
@@ -22,12 +22,9 @@ def _slice(op: Op) -> LoweredRule | None:
     dims = _taken_whole(tensor, part)
     if op.type == "XlaDynamicSlice" or op.const(1) is None or not tensor.info.is_static:
         return LoweredRule([dims], [dims], lowering=given_result_shape(2))
-    window = [
-        (int(start), int(start) + size) for start, size in zip(op.const(1), part.dims, strict=True)
-    ]
-    if any(
-        start < 0 or stop > size for (start, stop), size in zip(window, tensor.dims, strict=True)
-    ):
+    window = [(int(a), int(a) + size) for a, size in zip(op.const(1), part.dims, strict=True)]
+    bounds = zip(window, tensor.dims, strict=True)
+    if any(start < 0 or stop > size for (start, stop), size in bounds):
         return None
     return LoweredRule([dims], [dims], lowering=reshaped, window=window)
 
@@ -42,7 +39,7 @@ class _Strided(NamedTuple):
     tensor: list[Factor | None]
     part: list[Factor | None]
     window: list[Span] | None
-    """None unless the part is a known box."""
+    """The slice's range in each dimension, or None unless all are known and contiguous."""
 
 
 def _parse_strided(op: Op, tensor: Value) -> _Strided | None:
@@ -108,6 +105,5 @@ def _strided_slice_grad(op: Op) -> LoweredRule | None:
     parsed = _parse_strided(op, op.outputs[0])
     if parsed is None or not op.outputs[0].info.is_static:
         return None
-    return LoweredRule(
-        [(), (), (), (), parsed.part], [parsed.tensor], lowering=given_result_shape(0)
-    )
+    inputs = [(), (), (), (), parsed.part]
+    return LoweredRule(inputs, [parsed.tensor], lowering=given_result_shape(0))

@@ -1,4 +1,4 @@
-"""What `search` finds: ways to run a job, each with the lines that set it up."""
+"""The configurations that `search` ranks, each with the code that sets it up."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,17 +19,17 @@ _ROWS_SHOWN = 12
 
 
 @dataclass(repr=False)
-class Way:
-    """One mesh and one setting of `remat`. Bytes are for one device."""
+class Configuration:
+    """A mesh and a `remat` setting, with their cost. Bytes are per device."""
 
     arrangement: Arrangement
     remat: Literal["full"] | None
     fits: bool
     peak_bytes: int
-    """The compiler's if there is a `report`, and otherwise the prediction, corrected by others'."""
+    """The dry run's peak if there is a `report`, or else the prediction, scaled by other runs."""
     predicted_peak_bytes: int
     step_seconds: float
-    """By XLA's schedule for a finalist on GPUs, and otherwise the prediction, corrected alike."""
+    """The time by XLA's GPU schedule if it was compiled, or else the scaled prediction."""
     predicted_step_seconds: float
     limited_by: str
     largest_batch: int
@@ -37,7 +37,7 @@ class Way:
     devices: list[Device]
     memory_limit: int | str | None
     report: Report | None = None
-    """From a dry run, for those that were checked."""
+    """The dry run's report, if it had one."""
 
     @cached_property
     def distribution(self) -> BaseDistribution:
@@ -46,7 +46,7 @@ class Way:
 
     @property
     def code(self) -> str:
-        """The imports, and three lines that set the distribution."""
+        """The Python source that sets this distribution."""
         mesh_arguments, kind, options = self._recipe()
         named = "".join(f", {name}={value!r}" for name, value in options.items())
         lines = [
@@ -60,7 +60,7 @@ class Way:
         return "\n".join(lines).replace("'", '"')
 
     def _some_devices(self) -> list[list[str]]:
-        """Their names, if they are only a part of this job's. Otherwise the mesh takes all."""
+        """Returns the mesh's `devices` argument in a list, which is empty if it takes all."""
         own, every = resolve_devices(self.devices), resolve_devices(flat_devices(None))
         return [list(map(backend().devices.name_of, own))] if set(own) < set(every) else []
 
@@ -83,7 +83,7 @@ class Way:
 
     @property
     def mesh(self) -> str:
-        """Such as "data=2 across, fsdp=8", where "across" means nodes or slices."""
+        """The mesh as text, such as "data=2 across, fsdp=8". "Across" means nodes or slices."""
         inside, across = (side._asdict().items() for side in self.arrangement)
         parts = [f"{name}={size} across" for name, size in across if size > 1]
         return ", ".join(parts + [f"{name}={n}" for name, n in inside if n > 1]) or "one device"
@@ -99,7 +99,7 @@ class Way:
         }
 
     def __repr__(self) -> str:
-        return f"<Way {self.mesh}, remat={self.remat!r}: {', '.join(self.cells()[2:])}>"
+        return f"<Configuration {self.mesh}, remat={self.remat!r}: {', '.join(self.cells()[2:])}>"
 
     def cells(self) -> list[str]:
         peak = format_bytes(self.peak_bytes) + " (dry run)" * bool(self.report)
@@ -108,13 +108,13 @@ class Way:
 
 
 @dataclass(repr=False, eq=False)
-class Ways(list[Way]):
-    """A list, best first. Printing it gives the table and the advice."""
+class Configurations(list[Configuration]):
+    """A list of configurations, best first. Printing it shows the table and the advice."""
 
     title: str
     memory_bytes: int
     devices_needed: int | None = None
-    """If nothing fits: how many devices would, as far as any number does."""
+    """How many devices would fit the job, if these do not and some number does."""
     notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> Json:
@@ -122,30 +122,28 @@ class Ways(list[Way]):
             "fits": self[0].fits,
             "memory_bytes": self.memory_bytes,
             "devices_needed": self.devices_needed,
-            "ways": [way.to_dict() for way in self],
+            "ways": [x.to_dict() for x in self],
         }
 
     def __repr__(self) -> str:
         best, header = self[0], ["Mesh", "Remat", "Peak", "Estimated step", "Limited by"]
         lines = [
             f"{self.title}, with {format_bytes(self.memory_bytes)} each:",
-            text_table([header, *(way.cells() for way in self[:_ROWS_SHOWN])]),
+            text_table([header, *(x.cells() for x in self[:_ROWS_SHOWN])]),
             *[f"  and {len(self) - _ROWS_SHOWN} more"] * (len(self) > _ROWS_SHOWN),
         ]
-        if largest := max(way.largest_batch for way in self):
-            roomiest = next(way for way in self if way.largest_batch == largest)
-            own = f"{best.largest_batch:,} rows in the first way, and " * best.fits
+        if largest := max(x.largest_batch for x in self):
+            roomiest = next(x for x in self if x.largest_batch == largest)
+            own = f"{best.largest_batch:,} rows in the first configuration, and " * best.fits
             lines.append(
                 f"The largest batch that would fit is about {own}{largest:,} rows with "
                 f"{roomiest.mesh} and remat={roomiest.remat!r}."
             )
         if best.fits:
-            return "\n".join([*lines, *self.notes, "To run the first way:", "", best.code])
-        more = (
-            f"About {self.devices_needed:,} devices would"
-            if self.devices_needed
-            else "Nor would more devices"
-        )
-        advice = [f"  - {line}" for line in (best.report.advice if best.report else ())]
-        advice = [line for line in advice if "more chips" not in line]
+            lines += [*self.notes, "To run the first configuration:", "", best.code]
+            return "\n".join(lines)
+        needed = self.devices_needed
+        more = f"About {needed:,} devices would" if needed else "Nor would more devices"
+        advice = best.report.advice if best.report else []
+        advice = [f"  - {line}" for line in advice if "more chips" not in line]
         return "\n".join([*lines, f"Nothing fits. {more}, for the same batch.", *advice])
