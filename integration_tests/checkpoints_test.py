@@ -339,7 +339,7 @@ def test_backup_survives_a_full_disk_and_its_spare_a_damaged_file(tmp_path):
 def test_saving_removes_what_a_killed_writer_left(tmp_path):
     script = """
         import os, sys
-        from keras_dist.core.files.atomic_write import replacing
+        from keras_dist.runtime.atomic_write import replacing
         with replacing(sys.argv[1]) as staged:
             staged.write_text("half")
             os._exit(0)

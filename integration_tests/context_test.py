@@ -85,7 +85,7 @@ def test_context_with_remat_and_the_fused_loss():
     x, y, weights = text(1, 520, 4096)
     assert_fits_alike(reference, model, x, y, sample_weight=weights, epochs=2, tolerance=1e-4)
     record = layer_record(model)
-    assert record.loss_paths["train"].startswith("fused") and "4 keep only" in record.remat_choice
+    assert record.loss_paths["train"].startswith("fused") and "4 save only" in record.remat_choice
     assert not squares_in_step(model, (x, y, weights), 520)
 
 

@@ -139,7 +139,6 @@ CHANGES = {
 
 
 @pytest.mark.slow(but=["a clamp"], on="tensorflow")
-@pytest.mark.filterwarnings("ignore::keras_dist.LayoutWarning")
 @pytest.mark.parametrize("change", CHANGES)
 def test_release_that_changes_the_results_takes_the_plain_path(change, monkeypatch, capsys):
     from keras_hub.src.models.qwen3_moe import qwen3_moe_decoder as hub
@@ -154,10 +153,12 @@ def test_release_that_changes_the_results_takes_the_plain_path(change, monkeypat
 
     reference, model = twins(build, with_experts(2))
     x = normal(ROWS, LENGTH, 8) * 30
-    assert_close(model.predict_on_batch(x), reference.predict_on_batch(x), 1e-4)
+    is_changed = change != "none that matters"
+    with pytest.warns(kd.LayoutWarning, match="this version") if is_changed else nullcontext():
+        assert_close(model.predict_on_batch(x), reference.predict_on_batch(x), 1e-4)
     kd.summary(model)
     is_said = "every expert on every token" in " ".join(capsys.readouterr().out.split())
-    assert is_said == bool(plain_paths_in(model)) == (change != "none that matters")
+    assert is_said == bool(plain_paths_in(model)) == is_changed
 
 
 def test_one_entry_in_the_registry_makes_a_class_sparse(monkeypatch):

@@ -149,7 +149,7 @@ def test_load_is_logged_through_remat_and_the_fused_loss():
     assert_close([logs["loss"], logs["expert_load"]], [reference.train_on_batch(x, y), max(loads)])
     assert_close(model.get_weights(), reference.get_weights())
     record = layer_record(model)
-    assert record.loss_paths["train"].startswith("fused") and "keep only" in record.remat_choice
+    assert record.loss_paths["train"].startswith("fused") and "save only" in record.remat_choice
 
 
 def test_only_active_parameters_and_flops_are_counted(capsys):

@@ -206,7 +206,7 @@ def test_auto_computes_again_only_what_it_must(make, caplog):
         caplog.clear()
         reference, model = twins(deep, make(memory_limit=limit))
         assert_fits_alike(reference, model, x, y, batch_size=16, tolerance=1e-4, replicated=True)
-        assert said in choice_of(caplog) and "6 keep only" not in choice_of(caplog)
+        assert said in choice_of(caplog) and "6 save only" not in choice_of(caplog)
 
 
 def test_larger_batch_is_fitted_again(caplog):
@@ -216,7 +216,7 @@ def test_larger_batch_is_fitted_again(caplog):
     model.train_on_batch(*data(16, 8))
     assert not [record for record in caplog.records if record.name == "keras_dist"]
     model.train_on_batch(*data(16, 128))
-    assert "keep" in choice_of(caplog)
+    assert "save" in choice_of(caplog)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def call_block(
     original: Function, layer: keras.Layer, /, *args: object, **kwargs: Nested
 ) -> Nested:
     policy, entry = policy_of(layer), entry_of(layer)
-    if entry is None and _looks_like_a_bank(layer):
+    if entry is None and _looks_like_a_bank(layer) and not registry.bank_class_of(layer):
         plain_paths.note(layer, _DENSE, "its class is not one that keras-dist knows")
     is_real = entry and any(map(backend().arrays.is_tensor, keras.tree.flatten((args, kwargs))))
     is_real = is_real and not compat.in_symbolic_scope()
