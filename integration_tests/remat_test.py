@@ -201,7 +201,7 @@ def test_auto_computes_again_only_what_it_must(make, caplog):
     caplog.set_level(logging.INFO, "keras_dist")
     for limit, said in [
         (kept.needed + 1, ": nothing"),
-        ((kept.needed + least.needed) // 2, "keep"),
+        ((kept.needed + least.needed) // 2, "save"),
     ]:
         caplog.clear()
         reference, model = twins(deep, make(memory_limit=limit))

@@ -102,7 +102,7 @@ def lean_step(distribution):
     x, y = normal(9, 128, 8), integers(4096, 9, 128)
     assert_fits_alike(reference, model, x, y, batch_size=9, epochs=2, tolerance=1e-4)
     record = layer_record(model)
-    assert record.loss_paths["train"].startswith("fused") and "2 keep only" in record.remat_choice
+    assert record.loss_paths["train"].startswith("fused") and "2 save only" in record.remat_choice
 
 
 def one_sequence():

@@ -199,11 +199,14 @@ def _totals(rows: list[_Row], model: keras.Model) -> list[str]:
 
 
 def _step_lines(model: keras.Model, policy: Policy | None) -> list[str]:
-    if policy is None or not getattr(model, "compiled", False):
+    if policy is None:
         return []
+    paths = path_lines(paths_in(model), plain_paths_in(model))
+    if not getattr(model, "compiled", False):
+        return paths
     remat = model.train_function and layer_record(model).remat_choice
     lines = [f"Loss: {fusion.describe(model, policy)}", *[f"Rematerialized: {remat}"] * bool(remat)]
-    return lines + path_lines(paths_in(model), plain_paths_in(model))
+    return lines + paths
 
 
 def _largest_replicated(rows: list[_Row]) -> list[str]:
