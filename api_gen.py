@@ -36,7 +36,10 @@ def files() -> dict[Path, str]:
     written = {PACKAGE / "__init__.pyi": "".join([HEADER, *top, "\n__version__: str\n"])}
     for namespace, lines in imports.items():
         docstring = f'"""The public {namespace}."""\n\n'
-        written[PACKAGE / f"{namespace}.py"] = "".join([HEADER, docstring, *lines])
+        is_folder = (PACKAGE / namespace).is_dir()
+        written[PACKAGE / (f"{namespace}/__init__.py" if is_folder else f"{namespace}.py")] = (
+            "".join([HEADER, docstring, *lines])
+        )
     return written | {PACKAGE.parent / "docs" / "api.md": reference(entries)}
 
 

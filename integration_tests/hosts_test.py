@@ -33,6 +33,7 @@ SCENARIOS += [
     "only_own_rows_are_read",
     "loops_and_regions",
     "lean_step:fully_sharded",
+    "post_training",
     "one_sequence",
     "experts_across",
     "padded_table",

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import keras_dist as kd
+from integration_tests import packed_test
 from integration_tests.compile_only import lowered_steps, shaped, wide
 from integration_tests.kernel_cases import LAYERS, attending
 from integration_tests.language_models import batch, causal_lm
@@ -96,6 +97,24 @@ def test_tokamax_lowers_at_any_length(rows, columns, width, dense):
     with distribution.scope():
         step = jax.jit(gradients).lower(*(jax.ShapeDtypeStruct(*x, sharding=whole) for x in shapes))
     assert "mosaic_gpu" in step.as_text()
+
+
+@pytest.mark.slow(but=["GPT2"])
+@pytest.mark.keras_hub
+@pytest.mark.parametrize("family", ["GPT2", "Llama"])
+def test_packed_model_gives_cudnn_its_documents(family):
+    def model():
+        own = kd.packed(packed_test.causal_lm(family, **sizes))
+        own.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        built.append(own)
+        return own
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    sizes = {"hidden_dim": 256, "max_sequence_length": 1024, "dropout": 0}
+    built, (x, y, _) = [], kd.pack([np.arange(1, 61).repeat(5)] * 24, 1024)
+    lowered_steps(model, sharded(remat=None), lambda own: own.train_on_batch(x, y))
+    (path,) = set(paths_in(built[0]).values())
+    assert "cuDNN" in path and "packed documents" in path
 
 
 @pytest.mark.slow(but=["packed"])

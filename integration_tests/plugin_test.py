@@ -99,11 +99,12 @@ def public_objects():
     found = {name: getattr(kd, name) for name in kd.__all__}
     for module in [found.pop(name) for name, x in list(found.items()) if inspect.ismodule(x)]:
         found |= {name: x for name, x in vars(module).items() if not name.startswith("_")}
-    return found
+    return {name: x for name, x in found.items() if not inspect.ismodule(x)}
 
 
 _EXAMPLE_NEEDS = {
     "dry_run": [pytest.mark.backend("jax")],
+    "packed": [pytest.mark.keras_hub],
     "gpu_devices": [pytest.mark.backend("jax")],
     "tpu_devices": [pytest.mark.backend("jax"), pytest.mark.tpu_compiler],
 }

@@ -67,3 +67,36 @@ def squares_in_step(model, batch, length, kind="train"):
     """The shapes that have the length twice, or once more than it, as with a sink."""
     shapes = shapes_in_step(model, batch, kind)
     return {shape for shape in shapes if np.isin(shape, (length, length + 1)).sum() > 1}
+
+
+def shapes_of_gradients(model, x, loss):
+    """A user's own compiled gradients of `loss(model(x))`, and each live op's name and shape."""
+    if ON_JAX:
+        import jax
+
+        from keras_dist.backends.jax.flops import inner_jaxprs
+        from keras_dist.backends.jax.jaxprs import without_dead_code
+
+        def listed(jaxpr):
+            for op in jaxpr.eqns:
+                yield from ((op.primitive.name, getattr(y.aval, "shape", ())) for y in op.outvars)
+                yield from (found for inner in inner_jaxprs(op) for found in listed(inner))
+
+        run = jax.jit(jax.grad(lambda own, x: loss(model.stateless_call(own, [], x)[0])))
+        traced = run.trace(weights := [v.value for v in model.trainable_variables], x)
+        return run(weights, x), list(listed(without_dead_code(traced.jaxpr).jaxpr))
+    import tensorflow as tf
+
+    @tf.function
+    def run(x):
+        with tf.GradientTape() as tape:
+            value = loss(model(x))
+        return list(map(tf.convert_to_tensor, tape.gradient(value, model.trainable_variables)))
+
+    live, pending = set(), [y.op for y in run.get_concrete_function(x).outputs]
+    while pending:
+        if (op := pending.pop()) not in live:
+            live.add(op)
+            pending += [y.op for y in op.inputs]
+    outputs = (y for op in live for y in op.outputs if y.shape.is_fully_defined())
+    return run(x), [(y.op.type.lower(), tuple(y.shape)) for y in outputs]

@@ -84,6 +84,24 @@ def test_when_nothing_fits_it_says_how_many_devices_would():
     ].fits
 
 
+def test_microbatches_are_offered_only_when_nothing_else_fits():
+    def narrow():
+        layers = [keras.layers.Dense(2048, "tanh"), keras.layers.Dense(4)]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    def best(**options):
+        x = np.zeros((2048, 4), "float32")
+        return kd.search(narrow, x, x, devices=FOUR[:1], verbose=False, **options)[0]
+
+    roomy = best()
+    tight = best(memory_limit=roomy.peak_bytes // 2)
+    assert roomy.distribution.microbatches == 1 and "microbatches" not in roomy.code
+    assert tight.report.fits and f"microbatches={tight.distribution.microbatches}" in tight.code
+    assert not best(memory_limit=roomy.peak_bytes // 2, microbatches=1).fits
+
+
 def test_one_sequence_is_split_by_context(short_is_long):
     ways = kd.search(context_test.transformer, *context_test.text(1, 64), devices=FOUR)
     assert ways[0].report.fits and {way.distribution.roles.batch_shards for way in ways} == {1}

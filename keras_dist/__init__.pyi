@@ -1,5 +1,6 @@
 # Written by api_gen.py from the export marks in the source. Do not edit.
 
+from .adapters.packed import packed as packed
 from .cluster.startup import initialize as initialize
 from .cluster.startup import process_id as process_id
 from .cluster.startup import num_processes as num_processes
@@ -23,6 +24,7 @@ from .sharding.tensor_layout import TensorLayout as TensorLayout
 from .sharding.tensor_layout import get_layout as get_layout
 from .sharding.tensor_layout import distribute_tensor as distribute_tensor
 from .tools.dry_run import dry_run as dry_run
+from .tools.packing import pack as pack
 from .tools.search import search as search
 from .tools.summary import summary as summary
 from .tools.variable_map import get_variable_map as get_variable_map
@@ -31,5 +33,6 @@ from . import callbacks as callbacks
 from . import collectives as collectives
 from . import layers as layers
 from . import metrics as metrics
+from . import ops as ops
 
 __version__: str

@@ -105,6 +105,19 @@ def lean_step(distribution):
     assert record.loss_paths["train"].startswith("fused") and "2 save only" in record.remat_choice
 
 
+def post_training():
+    from integration_tests import own_losses_test as own
+    from integration_tests import packed_test
+
+    distribution = fully_sharded(microbatches=2)
+    reference, model = twins(lambda: own.Tuned(own.distillation), distribution)
+    x, y = np.tile(own.TOKENS, (2, 1)), np.tile(own.LABELS, (2, 1))
+    assert_fits_alike(reference, model, x, y, tolerance=1e-4)
+    reference, model = twins(lambda: packed_test.packed_lm("Llama", lora=True), distribution)
+    x, y, weights = kd.pack(packed_test.DOCUMENTS * 5, 16)
+    assert_fits_alike(reference, model, x, y, 8, sample_weight=weights, tolerance=2e-4)
+
+
 def one_sequence():
     """The context axis spans the processes."""
     mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_context_parallelism=2)

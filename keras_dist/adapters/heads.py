@@ -5,71 +5,148 @@ once, and its ops are read from the trace.
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias, cast
 
 import keras
+import numpy as np
 from keras import layers, ops
 
 from keras_dist import compat
 from keras_dist.adapters import overrides
 from keras_dist.backends import backend
 from keras_dist.backends.origins import Elementwise, View
-from keras_dist.core.types import Function, Nested, Tensor, unchanged
-from keras_dist.model.policy import Policy, stored_spec
+from keras_dist.backends.scopes import using
+from keras_dist.cluster.topology import platform_of
+from keras_dist.core.formatting import format_bytes
+from keras_dist.core.types import Function, Nested, Shape, Tensor, unchanged
+from keras_dist.model.policy import Policy, active_policy, stored_spec
 from keras_dist.model.records import layer_record
+from keras_dist.model.sizes import padded_axes
+from keras_dist.ops.loss.passes import Logits, Source
 from keras_dist.ops.loss.tiles import Projection, Weight
+from keras_dist.ops.loss.tiling import Tiling, tiling_for
+from keras_dist.ops.manual.local_tensors import is_local
 from keras_dist.ops.remat.recompute import recomputed
+from keras_dist.runtime.trace import current_trace
 
 MANY_CLASSES = 4096
 _PROJECTION = re.compile(r"([\w.]*)(\w),(?:\2(\w)|(\w)\2)->\1(?:\3|\4)")
 _SOFTMAXES = (keras.activations.softmax, keras.activations.log_softmax)
 _BASES = (layers.Dense, layers.ReversibleEmbedding, layers.EinsumDense)
+_SMALL_HEAD = 2**30
+"""The bytes up to which a user's own loss all-gathers a head. Beyond, the tokens travel to it."""
+Scopes: TypeAlias = Callable[[], AbstractContextManager[None]]
 
 
-class Head(NamedTuple):
+class Head(Source):
     """One call of a layer that projects each token to its classes."""
 
-    layer: keras.Layer
-    hidden: Tensor
-    call: Callable[[Tensor], Tensor]
-    scopes: Callable[[], AbstractContextManager[None]]
-    """Those of that call, in which its weights have the values that they had."""
+    def __init__(
+        self,
+        layer: keras.Layer,
+        hidden: Tensor,
+        call: Function,
+        scopes: Scopes,
+        frozen: "Head | None",
+    ) -> None:
+        """`scopes` reopens that call's scopes, in which its weights have their values of then."""
+        super().__init__(hidden, frozen)
+        self.layer, self._call, self._scopes = layer, call, scopes
+        self.policy = cast(Policy, active_policy())
+        self.knows_layouts = not self.policy.plans
+        self._projections: dict[object, Projection] = {}
+        self._parts: dict[object, Head] = {}
+
+    def part(self, key: object, choose: Function) -> "Head":
+        """Returns the head of some of its tokens, which `choose` picks from the hidden states."""
+        if (key := (key, backend().autodiff.scope())) not in self._parts:
+            frozen: Any = self.frozen
+            own = None if frozen is self else frozen.part(key[0], choose)
+            with using(self.policy):
+                self._parts[key] = Head(
+                    self.layer, choose(self.hidden), self._call, self._scopes, own
+                )
+        return self._parts[key]
+
+    def projection(self) -> Projection:
+        if (scope := backend().autodiff.scope()) not in self._projections:
+            self._projections[scope] = self._describe()
+        return self._projections[scope]
+
+    def _describe(self) -> Projection:
+        layer, width = self.layer, self.hidden.shape[-1]
+        with self._scopes():
+            with compat.inner_stateless_scope((), ()) as scope:  # To see which weights it reads.
+                self._call(ops.zeros((1, width), ops.dtype(self.hidden)))
+            variables = list(scope.read.values())
+            # In the compute dtype, so that it is the narrow copy that travels.
+            weights = [
+                Weight(backend().arrays.read(v.value), stored_spec(v, self.policy), v.trainable)
+                for v in variables
+            ]
+
+        def project(hidden: Tensor, values: Sequence[Tensor]) -> Tensor:
+            with self._scopes(), compat.inner_stateless_scope(variables, values):
+                return self._call(hidden)
+
+        path = compat.scope_path(layer) or layer.name
+        return Projection(self.hidden, weights, classes_of(layer), project, path)
+
+    def tilings(self, tokens: Shape) -> dict[Tiling, int]:
+        """Returns each tiling's bytes on a device, from the fastest to the smallest."""
+        policy, classes, width = self.policy, classes_of(self.layer), self.hidden.shape[-1]
+        is_free = policy.plans and backend().traits.has_uneven_shards
+        tiling = functools.partial(
+            tiling_for,
+            *(policy.head_roles(), math.prod(tokens), width, classes),
+            on_cpus=platform_of(policy.abstract_mesh) == "cpu",
+            padded_axes=None if is_free else padded_axes(self.layer, classes),
+        )
+        gathered, split = tiling(splits_head=False), tiling(splits_head=True)
+        if not backend().autodiff.CAN_VECTORIZE and (gathered.class_axes or policy.plans):
+            gathered = split  # Otherwise the head's gradient would be reduced after every tile.
+        itemsize = np.dtype(self.layer.compute_dtype).itemsize
+        return {each: each.bytes_held(width, classes, itemsize) for each in (gathered, split)}
+
+    def tiling(self, tokens: Shape) -> Tiling:
+        sizes = self.tilings(tokens)
+        step = current_trace().fused_loss
+        room = min(_SMALL_HEAD, step.room if step else math.inf)
+        chosen = next((x for x in sizes if sizes[x] <= room), min(sizes, key=sizes.__getitem__))
+        if step:
+            step.paths.append(self.path_for(chosen, tokens))
+        return chosen
+
+    def path_for(self, tiling: Tiling, tokens: Shape) -> str:
+        how = " that travel to its shards" * bool(tiling.gathered_axes)
+        size = format_bytes(4 * math.prod(tokens) * classes_of(self.layer))
+        path = f"fused with {self.layer.name!r}, in {tiling.tiles} tiles{how}"
+        return f"{path}, because its logits would take {size}"
 
 
-class Logits(NamedTuple):
-    head: Head
-    finish: Callable[[Tensor], Tensor]
-    """What has been done to the head's output since, such as a cast or a soft cap."""
-    obstacle: Callable[[], str | None]
-    """Why all of that cannot be done for one tile, if so. Asking may take a trace."""
+def applies(_: object = None) -> bool:
+    """Whether heads note their logits here."""
+    return (policy := active_policy()) is not None and bool(policy.fused_loss)
 
 
-def projection_of(logits: Logits, policy: Policy) -> Projection:
-    """Describes the logits to `ops.loss`, whose tiles then run the head's own `call`."""
-    head, layer = logits.head, logits.head.layer
-    with head.scopes():
-        with compat.inner_stateless_scope((), ()) as scope:
-            head.call(head.hidden)  # An untied embedding has a table that it does not use here.
-        variables = list(scope.read.values())
-        # In the compute dtype, so that it is the narrow copy that travels.
-        weights = [
-            Weight(backend().arrays.read(v.value), stored_spec(v, policy), v.trainable)
-            for v in variables
-        ]
+def note_logits(
+    original: Function, operation: keras.Operation, /, *args: object, **kw: object
+) -> Nested:
+    return call(functools.partial(original, operation), operation, (args, kw))
 
-    def project(hidden: Tensor, values: Sequence[Tensor]) -> Tensor:
-        with head.scopes(), compat.inner_stateless_scope(variables, values):
-            return head.call(hidden)
 
-    def finish(tile: Tensor) -> Tensor:
-        with head.scopes(), compat.inner_stateless_scope((), ()):
-            return logits.finish(tile)
-
-    path = compat.scope_path(layer) or layer.name
-    return Projection(head.hidden, weights, classes_of(layer), project, finish, path)
+def note_cast(
+    original: Function, policy: keras.DTypePolicy, /, x: Tensor, autocast: bool, dtype: str
+) -> Tensor:
+    result = original(policy, x, autocast, dtype)
+    if result is not x and backend().arrays.is_traced(x):
+        convert = functools.partial(original, policy, autocast=autocast, dtype=dtype)
+        note_function(convert, ((x,), {}), result, True)
+    return result
 
 
 def classes_of(layer: keras.Operation) -> int:
@@ -88,7 +165,7 @@ def call(function: Function, operation: keras.Operation, arguments: Nested) -> N
     (args, kwargs), is_traced = arguments, backend().arrays.is_traced
     if classes_of(operation) >= MANY_CLASSES and len(args) == 1 and is_traced(args[0]):
         is_lookup = isinstance(operation, layers.Embedding) and not kwargs.get("reverse")
-        if not is_lookup:
+        if not is_lookup and not is_local() and not compat.in_symbolic_scope():
             return _call_head(function, operation, arguments)
     if not _sources(arguments) or len(getattr(operation, "variables", ())) > 0:
         return function(*args, **kwargs)
@@ -107,8 +184,16 @@ def _call_head(function: Function, layer: keras.Layer, arguments: Nested) -> Ten
     activation: Any = getattr(layer, "activation", None)
     is_users = activation is not None and not overrides.is_from_keras(activation)
     twin = compat.twin_of(layer, **{"activation": None} if is_users else {})
-    again = functools.partial(getattr(twin, method), **kwargs)
-    head = Head(layer, hidden, again, compat.scopes_with_present_values(twin, _present_value))
+    ones, primal_of = (1,) * (len(hidden.shape) - 2), backend().autodiff.primal_of
+
+    def again(rows: Tensor) -> Tensor:  # An einsum needs the rank that it had.
+        logits = getattr(twin, method)(ops.reshape(rows, (*ones, *rows.shape)), **kwargs)
+        return ops.reshape(logits, (rows.shape[0], logits.shape[-1]))
+
+    value_of = functools.partial(_present_value, {})
+    fixed = compat.scopes_with_present_values(twin, lambda v: primal_of(value_of(v)))
+    frozen = Head(layer, primal_of(hidden), again, fixed, None)
+    head = Head(layer, hidden, again, compat.scopes_with_present_values(twin, value_of), frozen)
     if cause := overrides.obstacle(layer, base, method) or overrides.obstacle(layer, base, "call"):
         output = function(hidden, **kwargs)
         return _noted(output, Logits(head, unchanged, functools.partial(_plain, layer, cause)))
@@ -143,14 +228,14 @@ def _call_users_code(function: Function, owner: keras.Operation, arguments: Nest
     return _noted(output, found[0] or Logits(head, unchanged, lambda: cause))
 
 
-def _read(x: Tensor, head: Head, seen: dict[int, tuple[Tensor, Logits | None]]) -> Logits | None:
+def _read(x: Tensor, head: Source, seen: dict[int, tuple[Tensor, Logits | None]]) -> Logits | None:
     """From the ops that made `x`. None unless they are elementwise in the logits of that head."""
     if id(x) not in seen:
         seen[id(x)] = x, _read_anew(x, head, seen)  # Holding it keeps its id.
     return seen[id(x)][1]
 
 
-def _read_anew(x: Tensor, head: Head, seen: dict[int, Nested]) -> Logits | None:
+def _read_anew(x: Tensor, head: Source, seen: dict[int, Nested]) -> Logits | None:
     origins = backend().origins
     if (noted := compat.origin_of(x)) is not None:
         return noted if noted.head is head else None
@@ -201,8 +286,10 @@ def note_function(function: Function, arguments: Nested, output: Tensor, is_know
     compat.set_origin(output, Logits(sources[0][1].head, finish, obstacle))
 
 
-def _present_value(variable: keras.Variable) -> Tensor:
-    return backend().arrays.read(compat.uncast_value(variable))
+def _present_value(read: dict[int, Tensor], variable: keras.Variable) -> Tensor:
+    if id(variable) not in read:
+        read[id(variable)] = backend().arrays.read(compat.uncast_value(variable))
+    return read[id(variable)]
 
 
 def _sources(arguments: Nested) -> list[tuple[Tensor, Logits]]:

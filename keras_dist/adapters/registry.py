@@ -12,7 +12,15 @@ import keras
 
 from keras_dist.ops.experts.formulas import Clipped, Formula, Gated, approximate_gelu
 
-ATTENTION = "attention"
+ATTENTION = "attends, under its `attention_mask`"
+DECODER = "a backbone whose tokens are known to meet only in attention"
+MIXES_TOKENS = "carries state from token to token, outside attention"
+POSITIONS = "takes each token's `positions`"
+ROTARY_TABLES = "returns cosines and sines, for the positions from 0 on"
+ROTARY_BY_LENGTH = "rotates by frequencies that depend on the sequence's length"
+CALLS_CROSSENTROPY = "a metric that only gives its logits to Keras's cross-entropy"
+NOT_FOR_TEXT = ("preprocessor", "vision_encoder", "audio_encoder", "interleave_embeddings")
+"""The attributes of KerasHub's models that hold layers in which a text's tokens never meet."""
 _HUB = "keras_hub.src.models."
 
 
@@ -146,10 +154,41 @@ _HUB_ATTENTION = """
     whisper.whisper_cached_multi_head_attention.WhisperCachedMultiHeadAttention
     xlnet.relative_attention.TwoStreamRelativeAttention
 """.split()
+_HUB_DECODERS = """
+    bloom.bloom_backbone.BloomBackbone
+    falcon.falcon_backbone.FalconBackbone
+    gemma.gemma_backbone.GemmaBackbone
+    gemma3.gemma3_backbone.Gemma3Backbone
+    gemma3n.gemma3n_backbone.Gemma3nBackbone
+    gemma4.gemma4_backbone.Gemma4Backbone
+    gpt2.gpt2_backbone.GPT2Backbone
+    gpt_neo_x.gpt_neo_x_backbone.GPTNeoXBackbone
+    gpt_oss.gpt_oss_backbone.GptOssBackbone
+    llama.llama_backbone.LlamaBackbone
+    mistral.mistral_backbone.MistralBackbone
+    mixtral.mixtral_backbone.MixtralBackbone
+    opt.opt_backbone.OPTBackbone
+    phi3.phi3_backbone.Phi3Backbone
+    qwen.qwen_backbone.QwenBackbone
+    qwen3.qwen3_backbone.Qwen3Backbone
+    qwen3_5.qwen3_5_backbone.Qwen3_5Backbone
+    qwen3_5_moe.qwen3_5_moe_backbone.Qwen3_5MoeBackbone
+    qwen3_moe.qwen3_moe_backbone.Qwen3MoeBackbone
+    qwen_moe.qwen_moe_backbone.QwenMoeBackbone
+    smollm3.smollm3_backbone.SmolLM3Backbone
+""".split()
 ENTRIES: dict[type | str, Any] = {
     keras.layers.Attention: ATTENTION,
     keras.layers.GroupQueryAttention: ATTENTION,
     keras.layers.MultiHeadAttention: ATTENTION,
+    "keras_hub.src.layers.modeling.position_embedding.PositionEmbedding": POSITIONS,
+    "keras_hub.src.layers.modeling.rotary_embedding.RotaryEmbedding": POSITIONS,
+    "keras_hub.src.metrics.perplexity.Perplexity": CALLS_CROSSENTROPY,
+    _HUB + "phi3.phi3_rotary_embedding.Phi3SuScaledRotaryEmbedding": ROTARY_BY_LENGTH,
+    _HUB + "qwen3_5.qwen3_5_gated_delta_net.Qwen3_5GatedDeltaNet": MIXES_TOKENS,
+    _HUB + "rwkv7.rwkv7_layer.RWKV7_Block": MIXES_TOKENS,
+    _HUB + "smollm3.smollm3_layers.SmolLM3RotaryEmbedding": ROTARY_TABLES,
+    **{_HUB + path: DECODER for path in _HUB_DECODERS},
     **{_HUB + path: ATTENTION for path in _HUB_ATTENTION},
     **{_HUB + path: entry for path, entry in _HUB_EXPERTS.items()},
 }

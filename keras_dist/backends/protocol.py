@@ -206,6 +206,10 @@ class Traits(NamedTuple):
     """Whether a lookup gives its table a sparse gradient, which optimizers treat differently."""
     has_uneven_shards: bool
     """Whether tensors inside a step may have shards of unequal size."""
+    tensor_class: str
+    """The class of traced tensors, as a patch names it."""
+    own_ops: tuple[tuple[str, ...], tuple[str, ...]]
+    """The framework's own casts, and its functions that stop a gradient, as a patch names them."""
     ops_with_halos: tuple[str, ...]
     """Ops for which a device fetches only the elements that it needs from the others."""
 

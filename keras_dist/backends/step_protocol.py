@@ -11,6 +11,7 @@ from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
+from keras_dist.core.spec import Axes, Spec
 from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor, Transform
 
 State: TypeAlias = tuple[list[Tensor], ...]
@@ -114,6 +115,15 @@ class Trainer(Protocol):
     ) -> AbstractContextManager[object]:
         """Returns a scope in which a train step can read the optimizer's variables."""
 
+    def metrics_state(self, model: keras.Model, state: Nested) -> AbstractContextManager[object]:
+        """Inside a step, lets the metrics be read. `state` lists the step's state, if any."""
+
+    def watch_variables(self) -> Callable[[Sequence[keras.Variable]], bool]:
+        """Returns a test of whether a traced step has used some variables since this call."""
+
+    def scheduling(self, model: keras.Model, settings: StepSettings) -> Transform:
+        """Returns the innermost transform of a step, which orders its ops for the compiler."""
+
     def stacks_batches(self, model: keras.Model) -> bool:
         """Whether the batches of one execution come as a single stack."""
 
@@ -203,3 +213,52 @@ class Autodiff(Protocol):
         """Returns the name of the function that leaked a tracer, if `error` is about one."""
 
     def rematerializer(self) -> Rematerializer: ...
+
+    @property
+    def PRUNES_LOOPS(self) -> bool:
+        """Whether a loop's results that nothing uses are never computed."""
+
+    def scope(self) -> object:
+        """Returns an object that identifies the function being traced, through differentiation."""
+
+    def primal_of(self, x: Tensor) -> Tensor:
+        """Returns the values of a tensor, in a form that outlasts the current differentiation."""
+
+    def order_of(self, x: Tensor) -> int:
+        """Returns how many times a tensor may be differentiated, as far as is known by now."""
+
+    def may_differentiate(self, leaves: Sequence[object]) -> bool:
+        """Whether a computation on these inputs and weights may be differentiated."""
+
+    def with_gradient(
+        self, result: Tensor, operands: Sequence[Tensor], backward: Function, saved: Nested
+    ) -> Tensor:
+        """Returns `result`, whose gradients for `operands` are `backward(cotangent, saved)`.
+
+        `backward` is called during the backward pass, and not before.
+        """
+
+    def superseding(self, earlier: Sequence[Tensor], x: Tensor) -> Tensor:
+        """Returns `x`, which may also replace these earlier results, since they equal it."""
+
+    def trace_once(
+        self, function: Function, arguments: Nested
+    ) -> tuple[Nested, Function, Function]:
+        """Returns the shapes of a function's results, and two functions that use its one trace.
+
+        The first computes all results. The second computes only `results[0]`, with no side effect.
+        """
+
+    def unreduced(
+        self, step: Function, mesh: Mesh, axes: Axes, rows: int, specs: Callable[[], Sequence[Spec]]
+    ) -> Function:
+        """Gives the `gradients` of the step's results a first dimension, over which they sum.
+
+        Each replica along `axes` holds its own term. The batch has `rows`, and once the step has
+        run, `specs` gives the layouts of the gradients' weights.
+        """
+
+    def parts_of(self, gradient: Tensor) -> Nested:
+        """Returns a sparse gradient's values and rows, and any other gradient as it is."""
+
+    def sparse_gradient(self, values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor: ...

@@ -90,7 +90,7 @@ def plain_tensor(array: np.ndarray) -> Tensor:
     return keras.ops.convert_to_tensor(array, array.dtype.name)
 
 
-def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
+def with_notes_of(x: Tensor, result: Tensor, own: bool = True) -> Tensor:
     """Copies the Keras mask, cached logits and origin of `x` to `result`, and returns `result`."""
     # AutoGraph converts this function, and would warn of assignment expressions.
     mask, origin = get_keras_mask(x), origin_of(x)
@@ -98,7 +98,7 @@ def with_notes_of(x: Tensor, result: Tensor) -> Tensor:
         set_keras_mask(result, mask)
     if hasattr(x, "_keras_logits"):
         result._keras_logits = x._keras_logits
-    if origin is not None:
+    if origin is not None and own:
         set_origin(result, origin)
     return result
 
@@ -108,8 +108,10 @@ def origin_of(x: Tensor) -> Any:
     return _get_note(x, _ORIGIN)
 
 
-def set_origin(x: Tensor, origin: object) -> None:
+def set_origin(x: Tensor, origin: Any) -> None:
     _set_note(x, _ORIGIN, origin)
+    if hasattr(x, "primal"):  # That is what JAX's `grad` returns of an auxiliary result.
+        _set_note(x.primal, _ORIGIN, origin.without_gradient())
 
 
 def recipe_of(x: Tensor) -> Callable[[], Tensor] | None:
@@ -155,3 +157,16 @@ def take_from_owner(loss: Tensor, candidates: Sequence[Any]) -> keras.Layer:
     owner = next((x for x in nearby if id(loss) in x._loss_ids), layers[-1])
     owner._loss_ids.discard(id(loss))
     return owner
+
+
+def rotary_tables(layer: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the cosines and sines of a KerasHub rotary layer, for the length of `like`."""
+    return layer._compute_cos_sin_embedding(like)
+
+
+def rotate(layer: Any, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    return layer._apply_rotary_pos_emb(x, cosines, sines)
+
+
+def is_ours(layer: keras.Layer) -> bool:
+    return str(type(layer).call.__module__).startswith("keras_dist.")

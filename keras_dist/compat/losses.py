@@ -53,3 +53,9 @@ def metrics_by_output(
         for own, labels, output in zip(lists, *map(compiled._flatten_y, (y, y_pred)), strict=False)
         for metric in (own.metrics if own else ())
     ]
+
+
+def masked_weights(sample_weight: Tensor, mask: Tensor) -> Tensor | None:
+    """Returns the weights whose sum divides a loss with the reduction "mean_with_sample_weight"."""
+    own = (x if x is None else keras.ops.cast(x, "float32") for x in (sample_weight, mask))
+    return internal("losses.loss", "apply_mask")(*own, "float32", "mean_with_sample_weight")

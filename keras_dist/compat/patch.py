@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from keras_dist.core.types import Function
 
+Wrapped = TypeVar("Wrapped", bound=Function)
 WRAPPER = "keras_dist_wrapper"
 """The attribute that marks one of our wrappers. Its value is the wrapper itself."""
 
@@ -37,3 +38,9 @@ def unwrapped(function: Any) -> Any:
     """Returns the function without our wrapper. Wrappers that others have put around it stay."""
     is_ours = function is not None and getattr(function, WRAPPER, None) is function
     return function.__wrapped__ if is_ours else function
+
+
+def not_for_autograph(function: Wrapped) -> Wrapped:
+    """Keeps TensorFlow's AutoGraph from rewriting the function and all that it calls."""
+    vars(function)["autograph_info__"] = None
+    return function

@@ -56,6 +56,11 @@ EINSUM, MATMUL = f"{_OPS}numpy.einsum(subscripts)", f"{_OPS}numpy.matmul(x1, x2)
 REPEAT, SOFTMAX = f"{_OPS}numpy.repeat(x, repeats, axis)", f"{_OPS}nn.softmax(x, axis)"
 ANY_AND_ALL = [f"{_OPS}numpy.{name}(x, axis, keepdims)" for name in ("any", "all")]
 SPARSE_CROSSENTROPY = f"{_OPS}nn.sparse_categorical_crossentropy(target, output, from_logits, axis)"
+CAST_AND_SCALE = [f"{_OPS}core.{name}(x, dtype)" for name in ("cast", "convert_to_tensor")]
+CAST_AND_SCALE += [f"{_OPS}numpy.{name}(x1, x2)" for name in ("multiply", "divide", "true_divide")]
+STOP_GRADIENT, RESHAPE = f"{_OPS}core.stop_gradient(variable)", f"{_OPS}numpy.reshape(x, newshape)"
+SPLIT = f"{_OPS}numpy.split(x, indices_or_sections, axis)"
+REDUCE_LOSS = "keras.src.losses.loss:reduce_weighted_values(values, sample_weight, mask, reduction)"
 ATTENTION = [
     f"{owner}dot_product_attention(query, key, value, bias, mask, scale, is_causal, "
     "flash_attention, attn_logits_soft_cap)"

@@ -70,3 +70,15 @@ class BackupView(View):
 def predict_in_order(callbacks: keras.callbacks.CallbackList) -> None:
     """Makes the callbacks of `predict` run synchronously, not in Keras's thread pool."""
     callbacks._async_predict = False
+
+
+def overridden(model: keras.Model, *names: str) -> str | None:
+    """Returns the first of these methods of `keras.Model` that the model has replaced."""
+    own = (getattr(type(model), x, None) is not getattr(keras.Model, x, None) for x in names)
+    return next(
+        (x for x, is_own in zip(names, own, strict=True) if is_own or x in vars(model)), None
+    )
+
+
+def takes_training(model: keras.Model) -> bool:
+    return model._call_has_training_arg

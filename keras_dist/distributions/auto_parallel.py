@@ -68,6 +68,8 @@ class AutoParallel(BaseDistribution):
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
             `"auto"` does so where it is faster, or where the memory is needed.
+        microbatches: Runs each batch as this many smaller ones, with one update. That takes less
+            memory, and gives the whole batch's numbers.
 
     ```python
     mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
@@ -93,6 +95,7 @@ class AutoParallel(BaseDistribution):
         strict: bool = False,
         remat: RematChoice = "auto",
         fused_loss: FusedLossChoice = "auto",
+        microbatches: int = 1,
     ):
         mesh = as_mesh(device_mesh)
         named = role_axes(mesh, batch_dim_name, context_axis=context_axis, expert_axis=expert_axis)
@@ -123,6 +126,7 @@ class AutoParallel(BaseDistribution):
             remat=remat,
             memory_limit=limit,
             fused_loss=fused_loss,
+            microbatches=microbatches,
         )
 
     def plan_for(self, model: keras.Model) -> Plan | None:

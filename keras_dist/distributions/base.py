@@ -15,6 +15,7 @@ from keras_dist.backends.ownership import owners, process_count, process_index
 from keras_dist.cluster import meetings
 from keras_dist.cluster.meetings import checksum
 from keras_dist.core.axis_roles import AxisRoles
+from keras_dist.core.counts import parse_count
 from keras_dist.core.derived_specs import DimMap, follow
 from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.padding import fit_padded, spread_padded
@@ -104,6 +105,7 @@ class BaseDistribution(Policy):
         remat: RematChoice,
         memory_limit: int | str | None,
         fused_loss: FusedLossChoice,
+        microbatches: int,
     ):
         if not callable(remat) and remat not in ("auto", "full", None):
             error = ValueError if isinstance(remat, str) else TypeError
@@ -113,6 +115,7 @@ class BaseDistribution(Policy):
         if fused_loss not in ("auto", True, False):
             raise TypeError(f"fused_loss must be 'auto', True or False, but is {fused_loss!r}.")
         self.remat, self.fused_loss = remat, fused_loss
+        self.microbatches = parse_count(microbatches, "microbatches")
         if memory_limit is not None:
             self.memory_limit = parse_bytes(memory_limit, "memory_limit")
         self.roles = roles

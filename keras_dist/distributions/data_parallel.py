@@ -31,6 +31,8 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
             `"auto"` does so where it is faster, or where the memory is needed.
+        microbatches: Runs each batch as this many smaller ones, with one update. That takes less
+            memory, and gives the whole batch's numbers.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -50,6 +52,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         remat: RematChoice = "auto",
         memory_limit: int | str | None = None,
         fused_loss: FusedLossChoice = "auto",
+        microbatches: int = 1,
     ):
         if device_mesh is not None and devices is not None:
             raise ValueError("Give DataParallel a device_mesh or devices, not both.")
@@ -71,6 +74,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
             remat=remat,
             memory_limit=memory_limit,
             fused_loss=fused_loss,
+            microbatches=microbatches,
         )
         self.warn_of_idle_axes(axes)
 

@@ -63,6 +63,8 @@ class FullyShardedDataParallel(BaseDistribution):
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
             `"auto"` does so where it is faster, or where the memory is needed.
+        microbatches: Runs each batch as this many smaller ones, with one update. That takes less
+            memory, and gives the whole batch's numbers.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -90,6 +92,7 @@ class FullyShardedDataParallel(BaseDistribution):
         remat: RematChoice = "auto",
         memory_limit: int | str | None = None,
         fused_loss: FusedLossChoice = "auto",
+        microbatches: int = 1,
     ):
         mesh = as_mesh(device_mesh)
         named = role_axes(
@@ -120,6 +123,7 @@ class FullyShardedDataParallel(BaseDistribution):
             remat=remat,
             memory_limit=memory_limit,
             fused_loss=fused_loss,
+            microbatches=microbatches,
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
         self.warn_of_idle_axes((*used_axes(named), *in_rules))

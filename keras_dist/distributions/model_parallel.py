@@ -23,6 +23,8 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
             as it takes to fit, `"full"` for every repeated block, None, or `layer -> bool`.
         fused_loss: Whether large logits and their loss are computed in tiles, where that is safe.
             `"auto"` does so where it is faster, or where the memory is needed.
+        microbatches: Runs each batch as this many smaller ones, with one update. That takes less
+            memory, and gives the whole batch's numbers.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -44,6 +46,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         remat: RematChoice = "auto",
         memory_limit: int | str | None = None,
         fused_loss: FusedLossChoice = "auto",
+        microbatches: int = 1,
     ):
         if device_mesh is None:
             device_mesh = getattr(layout_map, "device_mesh", None)
@@ -60,4 +63,5 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
             remat=remat,
             memory_limit=memory_limit,
             fused_loss=fused_loss,
+            microbatches=microbatches,
         )

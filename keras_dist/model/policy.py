@@ -49,6 +49,7 @@ class Policy(compat.Distribution):
     remat: RematChoice = "auto"
     memory_limit: int | None = None
     fused_loss: FusedLossChoice = "auto"
+    microbatches: int = 1
     plans = False
     """Whether it picks layouts by planning the traced step, as `AutoParallel` does."""
 

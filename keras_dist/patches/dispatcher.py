@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_dist.compat.lookup import unsupported_keras
-from keras_dist.compat.patch import WRAPPER, Patch
+from keras_dist.compat.patch import WRAPPER, Patch, not_for_autograph
 from keras_dist.core.types import Function, unchanged
 from keras_dist.runtime.activation import patches
 
@@ -49,15 +49,16 @@ class Chain:
     def wrapper(self) -> Function:
         @functools.wraps(self._original)
         def dispatch(*args: object, **kwargs: object) -> object:
-            outcomes = [bool(applies(args[0])) for applies in self._tests] if self._tests else ()
+            outcomes = (
+                [bool(args and applies(args[0])) for applies in self._tests] if self._tests else ()
+            )
             return self._composed(*outcomes)(*args, **kwargs)
 
         # Keras reads constructors' arguments with `getfullargspec`, which ignores `__wrapped__`.
         with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
             vars(dispatch)["__signature__"] = inspect.signature(self._original)
-        # AutoGraph would rewrite this, and through it Keras's code that it otherwise leaves alone.
-        vars(dispatch).update({"autograph_info__": None, WRAPPER: dispatch})
-        return dispatch
+        vars(dispatch)[WRAPPER] = dispatch
+        return not_for_autograph(dispatch)  # It would reach Keras's code through this.
 
 
 def install(table: Sequence[Patch]) -> None:

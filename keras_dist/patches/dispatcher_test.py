@@ -36,8 +36,9 @@ def test_order_of_the_interceptors():
         "training.layer_calls.call_layer",
     ]
     assert order(keras.Operation, "__call__") == [
-        "training.fused_loss.fusion.note_logits",
+        "adapters.heads.note_logits",
         "training.remat.transform.call_block",
+        "adapters.packed.keep_documents_apart",
         "adapters.experts.blocks.call_block",
         "adapters.attention.layer_call",
         "training.layer_calls.lay_out_outputs",

@@ -5,6 +5,7 @@ The interceptors act only on models under one of our distributions, or on a manu
 
 import logging
 import weakref
+from typing import Any
 
 import keras
 
@@ -12,8 +13,11 @@ from keras_dist.adapters import (
     argmax,
     attention,
     embeddings,
+    heads,
     hub_models,
+    logit_ops,
     lora_gradients,
+    packed,
     quantized_heads,
 )
 from keras_dist.adapters.experts import blocks as experts
@@ -31,12 +35,16 @@ from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.tensor_layout import distribute_tensor
 from keras_dist.training import entry_points, gradients, layer_calls, stages, step_function
 from keras_dist.training.fused_loss import fusion
+from keras_dist.training.microbatches import losses
 from keras_dist.training.remat import transform as remat
 
 _LAYER, _VARIABLE, _MODEL = "keras:Layer", "keras:Variable", "keras:Model"
 _CALLBACKS, _BACKUP = "keras:callbacks.CallbackList", "keras:callbacks.BackupAndRestore"
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul lt le gt ge and or xor".split()
 _BACKUP_EVENTS = "on_epoch_begin on_train_batch_end on_epoch_end on_train_end".split()
+_TENSOR, (_OWN_CASTS, _OWN_STOPS) = backend().traits.tensor_class, backend().traits.own_ops
+_SCALINGS = "__mul__", "__rmul__", "__truediv__"
+_ON_LOGITS: dict[str, Any] = {"applies": logit_ops.is_noted}
 _layer_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -65,10 +73,13 @@ PATCHES = [
           applies=experts.is_running_bank),
     Patch(f"{_LAYER}.__call__", layer_calls.call_layer, "Runs a layer under its own distribution.",
           applies=lambda layer: policy_of(layer) or not layer.built),
-    Patch(targets.CALL_OPERATION, fusion.note_logits, "Notes how logits follow from a head.",
-          applies=lambda _: current_trace().fused_loss),
+    Patch(targets.CALL_OPERATION, heads.note_logits, "Notes how logits follow from a head.",
+          applies=heads.applies),
     Patch(targets.CALL_OPERATION, remat.call_block, "Rematerializes a layer that the step chose.",
           applies=remat.is_block),
+    Patch(targets.CALL_OPERATION, packed.keep_documents_apart,
+          "Masks attention between packed documents, and restarts their positions.",
+          applies=packed.is_packed_layer),
     Patch(targets.CALL_OPERATION, experts.call_block, "Checks one of KerasHub's blocks of experts.",
           applies=policy_of),
     Patch(targets.CALL_OPERATION, attention.layer_call, "Reads the ops of an attention layer.",
@@ -143,7 +154,22 @@ PATCHES = [
     # Rematerialization and the fused loss
     Patch(targets.RUN_GRAPH, remat.run_graph, "Rematerializes stretches of a Functional model."),
     Patch(targets.REMAT, remat.keras_remat, "`keras.remat` loses masks, state updates and losses."),
-    Patch("keras:DTypePolicy.convert_input", fusion.note_cast, "Follows logits through a cast."),
+    Patch("keras:DTypePolicy.convert_input", heads.note_cast, "Follows logits into a layer.",
+          applies=heads.applies),
+    Patch([*targets.CAST_AND_SCALE, *_OWN_CASTS, *_each(_TENSOR, *_SCALINGS)],
+          logit_ops.elementwise, "Follows logits through a cast or a temperature.", **_ON_LOGITS),
+    Patch([targets.STOP_GRADIENT, *_OWN_STOPS], logit_ops.stop_gradient,
+          "Follows the logits of a frozen model.", **_ON_LOGITS),
+    Patch(f"{_TENSOR}.__getitem__", logit_ops.index, "Follows a slice of logits.", **_ON_LOGITS),
+    Patch(targets.RESHAPE, logit_ops.reshape, "Follows logits through a reshape.", **_ON_LOGITS),
+    Patch(targets.SPLIT, logit_ops.split, "Follows the parts of split logits.", **_ON_LOGITS),
+    Patch("keras:Loss.__call__", losses.number_loss, "Tells a microbatch's losses apart.",
+          applies=lambda _: current_trace().microbatch),
+    Patch(targets.REDUCE_LOSS, losses.rescale, "Reduces a loss over all microbatches of a batch.",
+          applies=lambda _: current_trace().microbatch),
+    Patch(f"{_MODEL}.compute_metrics", losses.leave_metrics_alone,
+          "A loss that serves as a metric must not be rescaled for a microbatch.",
+          applies=lambda _: current_trace().microbatch),
     Patch(f"{_MODEL}.compute_loss", fusion.compute_loss, "Finds the metrics that read the logits."),
     Patch("keras:Loss.__call__", fusion.call_loss, "Computes the loss and those metrics in tiles."),
     Patch("keras:metrics.MeanMetricWrapper.update_state", fusion.update_metric,

@@ -36,8 +36,14 @@ class Estimate(NamedTuple):
 
 class Estimator:
     def __init__(
-        self, job: Workload, arrangement: Arrangement, hardware: Hardware, remat: bool
+        self,
+        job: Workload,
+        arrangement: Arrangement,
+        hardware: Hardware,
+        remat: bool,
+        microbatches: int = 1,
     ) -> None:
+        self._microbatches = microbatches
         self._job, self._arrangement, self._chip = job, arrangement, hardware
         self._sizes, self._remat = arrangement.sizes, remat
         self._weights = Counter(
@@ -62,7 +68,7 @@ class Estimator:
         # As in a plan, weights and gradients travel while the device works, and activations do not.
         hidden = 0 if is_cpu(chip) else min(working, (1 - NEVER_HIDDEN) * of_weights)
         parts = {"compute": computing, "memory": reading, "network": of_weights + of_activations}
-        seconds = working + parts["network"] - hidden
+        seconds = (working + parts["network"] - hidden) * self._microbatches
         limited_by = max(parts, key=parts.__getitem__)
         return Estimate(self.peak_bytes(job.rows), float(seconds), limited_by)
 
@@ -76,6 +82,7 @@ class Estimator:
         gradients = 0 if is_fused else held[Share.WEIGHTS].max() / shards
         for weight, count in self._weights.items():
             state += count * weight.state_bytes / (shards if len(weight.shape) > 1 else 1)
+            state += count * weight.gradient_bytes / shards * (self._microbatches > 1)  # Their sum.
             kept = self._count(self._kept_axes(weight, rows))
             copy, gradient = weight.copy_bytes / kept, weight.gradient_bytes / kept
             if kept == shards and weight.copy_bytes in (weight.gradient_bytes, weight.state_bytes):
@@ -101,9 +108,13 @@ class Estimator:
         return math.ceil(each * job.rows * job.length * self._shares(job.rows)[Share.FEATURES])
 
     def _shares(self, rows: int) -> np.ndarray:
-        """Returns a device's fraction of each `Share` of tensor, for a batch of `rows`."""
+        """Returns a device's fraction of each `Share` of tensor, in one microbatch of `rows`."""
         sizes = self._sizes
-        tokens = math.ceil(rows / self.batch_shards) / self._job.rows / sizes.context
+        tokens = (
+            math.ceil(rows / self._microbatches / self.batch_shards)
+            / self._job.rows
+            / sizes.context
+        )
         return np.array([tokens, tokens / sizes.tensor, 1 / (self._storing * sizes.tensor)])
 
     def _kept_axes(self, weight: Weight, rows: int) -> tuple[str, ...]:
@@ -112,7 +123,9 @@ class Estimator:
             return ()
         if weight.experts:
             return ("expert", "tensor")
-        tokens_travel = rows * self._job.length < weight.classes * self._sizes.data
+        tokens_travel = (
+            rows / self._microbatches * self._job.length < weight.classes * self._sizes.data
+        )
         is_table = not weight.copy_bytes and weight.shape[0] > weight.shape[1]
         return (*_STORING, "tensor") if tokens_travel or is_table else ("tensor",)
 
@@ -124,7 +137,8 @@ class Estimator:
         gradient = weight.gradient_bytes and (weight.copy_bytes or weight.gradient_bytes)
         seconds = passes * self._gather(weight.copy_bytes / self._count(kept), gathered)
         seconds += self._gather(gradient / self._count(kept), gathered)
-        return seconds + 2 * self._gather(gradient / self._count(kept + gathered), summed)
+        once = 2 * self._gather(gradient / self._count(kept + gathered), summed)
+        return seconds + once / self._microbatches
 
     def _activation_seconds(self, more: float) -> float:
         demands, sizes = self._job.demands, self._sizes

@@ -45,6 +45,12 @@ class Trace(NamedTuple):
     """The state of the step's fused loss (`training.fused_loss`)."""
     remat: Any = None
     """The blocks that the step rematerializes (`training.remat`)."""
+    is_in_block: bool = False
+    """Whether a rematerialized block is running, inside which nothing is rematerialized again."""
+    documents: Any = None
+    """Where each token of a packed batch stands (`adapters.packed`)."""
+    microbatch: Any = None
+    """The microbatch that is being computed (`training.microbatches`)."""
     side_results: list[Tensor] | None = None
     """Collects tensors for the step's metrics, also from inside rematerialized blocks."""
     inner_traces: dict[str, Any] | None = None

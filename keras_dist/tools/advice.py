@@ -62,7 +62,7 @@ def _on_state(report: Report, infos: list[VariableInfo]) -> list[str]:
 
 
 def _on_temporaries(report: Report, layers: list[keras.Layer], policy: Policy) -> list[str]:
-    advice = ["Make the batch smaller, and keep its effect with gradient_accumulation_steps."]
+    advice = ["Run the batch in more microbatches, which keeps its numbers, or make it smaller."]
     if report.remat.startswith("nothing") and not any(map(compat.was_made_under_remat, layers)):
         by_hand = "remat=lambda layer: ..., or keras.RematScope"
         how = "remat='auto'" if policy.remat is None else by_hand

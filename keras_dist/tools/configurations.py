@@ -36,6 +36,7 @@ class Configuration:
     """The most rows that are predicted to fit."""
     devices: list[Device]
     memory_limit: int | str | None
+    microbatches: int = 1
     report: Report | None = None
     """The dry run's report, if it had one."""
 
@@ -75,6 +76,8 @@ class Configuration:
             options |= {role.replace("data", "extra_data"): name for name, role in roles.items()}
             names = [name for name in Sizes._fields if name in (*names, "fsdp")]
         options["remat"] = self.remat
+        if self.microbatches > 1:
+            options["microbatches"] = self.microbatches
         if self.memory_limit is not None:
             options["memory_limit"] = self.memory_limit
         axes = tuple(names or ["data"])
@@ -89,8 +92,8 @@ class Configuration:
         return ", ".join(parts + [f"{name}={n}" for name, n in inside if n > 1]) or "one device"
 
     def to_dict(self) -> Json:
-        names = """remat fits peak_bytes predicted_peak_bytes step_seconds predicted_step_seconds
-            limited_by largest_batch code""".split()
+        names = """remat microbatches fits peak_bytes predicted_peak_bytes step_seconds
+            predicted_step_seconds limited_by largest_batch code""".split()
         return {
             "inside": self.arrangement.inside._asdict(),
             "across": self.arrangement.across._asdict(),
@@ -104,7 +107,8 @@ class Configuration:
     def cells(self) -> list[str]:
         peak = format_bytes(self.peak_bytes) + " (dry run)" * bool(self.report)
         limit = self.limited_by if self.fits else "does not fit"
-        return [self.mesh, str(self.remat), peak, format_seconds(self.step_seconds), limit]
+        mesh = self.mesh + f", {self.microbatches} microbatches" * (self.microbatches > 1)
+        return [mesh, str(self.remat), peak, format_seconds(self.step_seconds), limit]
 
 
 @dataclass(repr=False, eq=False)

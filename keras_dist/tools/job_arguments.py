@@ -47,6 +47,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype-policy", help="such as mixed_bfloat16")
     add("--optimizer", help="a Keras optimizer's name, such as adamw, in place of the model's own")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--microbatches", type=positive, metavar="N", help="run a batch as this many smaller ones")
     add("--memory-limit", metavar="SIZE", help="such as 32GiB, if less than the chip has")
     add("--json", action="store_true", help="print the report as JSON")
 

@@ -9,6 +9,7 @@ import keras
 
 from keras_dist.cluster.topology import hardware_of, report_if_unknown
 from keras_dist.core.chips import is_cpu
+from keras_dist.core.counts import parse_count
 from keras_dist.core.export import export
 from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.types import Device, Nested, Tensor
@@ -39,6 +40,7 @@ def search(
     *,
     devices: Iterable[Device],
     memory_limit: int | str | None = None,
+    microbatches: int | None = None,
     verbose: bool = True,
 ) -> Configurations:
     """Ranks the meshes and settings with which a job could run, and checks the best by a dry run.
@@ -51,6 +53,7 @@ def search(
         x: With `y` and `sample_weight`, one global batch.
         devices: Real ones, or those of `gpu_devices` or `tpu_devices`.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
+        microbatches: How many to run a batch in. By default one, or more if nothing fits otherwise.
         verbose: Whether to show progress and print the table.
 
     Returns:
@@ -70,7 +73,9 @@ def search(
     ```
     """
     check_builder(build_model)
-    found = run_search(build_model, lambda _: (x, y, sample_weight), devices, memory_limit, verbose)
+    found = run_search(
+        build_model, lambda _: (x, y, sample_weight), devices, memory_limit, microbatches, verbose
+    )
     if verbose:
         print(found)
     return found
@@ -81,10 +86,11 @@ def run_search(
     batch_for: Callable[[keras.Model], Nested],
     devices: Iterable[Device],
     memory_limit: int | str | None,
+    microbatches: int | None,
     verbose: bool,
 ) -> Configurations:
     with shows_progress.set(verbose), progress("Ranking the meshes"):
-        ranking = Ranking(build_model, batch_for, devices, memory_limit)
+        ranking = Ranking(build_model, batch_for, devices, memory_limit, microbatches)
     while each := ranking.next_to_check():
         ranking.confirm(each, run_dry(build_model, batch_for, each.distribution, verbose))
     return ranking.finished()
@@ -97,7 +103,10 @@ class Ranking:
         batch_for: Callable[[keras.Model], Nested],
         devices: Iterable[Device],
         memory_limit: int | str | None,
+        microbatches: int | None = None,
     ) -> None:
+        self._offers_more = microbatches is None
+        count = parse_count(1 if microbatches is None else microbatches, "microbatches")
         asked = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
         self._devices, self._memory_limit = flat_devices(devices), memory_limit
         whole = HybridMesh((-1,), (-1,), ("all",), self._devices)
@@ -109,10 +118,12 @@ class Ranking:
         self._job = read_workload(build_model, batch_for, resolved, verbose=False)
         title = f"Configurations for {self._job.model!r} on {len(resolved)} x {self._chip.name}"
         self.configurations = Configurations(title, self._limit)
-        self.configurations += self._candidates()
+        self.configurations += self._candidates(count)
         self._sort()
 
     def next_to_check(self) -> Configuration | None:
+        if self._offers_more and not self.configurations[0].fits and self.configurations[0].report:
+            self._offer_microbatches()
         if not self.configurations[0].report:
             return self.configurations[0]
         finalists = self._finalists()
@@ -137,6 +148,23 @@ class Ranking:
             )
         return self.configurations
 
+    def _offer_microbatches(self) -> None:
+        """Adds the configurations with the fewest further microbatches that should fit."""
+        smallest, rows = self.configurations[0], self._job.rows
+        unforeseen = max(smallest.peak_bytes - smallest.predicted_peak_bytes, 0)
+        tried = max(x.microbatches for x in self.configurations)
+        for count in (n for n in range(tried + 1, rows + 1) if rows % n == 0):
+            even = (
+                x
+                for x in self._candidates(count)
+                if rows // count % self._estimator(x).batch_shards == 0
+            )
+            if found := [x for x in even if x.peak_bytes + unforeseen <= self._limit]:
+                self.configurations += found
+                return self._sort()
+        self._offers_more = False
+        return None
+
     def _finalists(self) -> list[Configuration]:
         """Returns the configurations that fit and that XLA's schedule has timed."""
         fitting = (x for x in self.configurations if x.fits)
@@ -149,7 +177,8 @@ class Ranking:
         largest = self._largest_batch(self._estimator(checked), factor)
         checked.largest_batch = max(largest, rows) if checked.fits else min(largest, rows - 1)
         for other in self.configurations if not checked.fits else ():
-            if not other.report and other.remat == checked.remat:  # Likely as far off.
+            is_alike = other.remat == checked.remat and other.microbatches == checked.microbatches
+            if is_alike and not other.report:  # Likely as far off.
                 other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
                 other.fits = other.peak_bytes <= self._limit
                 other.largest_batch = self._largest_batch(self._estimator(other), factor)
@@ -169,21 +198,23 @@ class Ranking:
         self.configurations.sort(key=rank)
 
     def _estimator(self, x: Configuration) -> Estimator:
-        return Estimator(self._job, x.arrangement, self._chip, bool(x.remat))
+        return Estimator(self._job, x.arrangement, self._chip, bool(x.remat), x.microbatches)
 
-    def _candidates(self) -> list[Configuration]:
+    def _candidates(self, microbatches: int) -> list[Configuration]:
         job, found = self._job, []
         for arrangement in arrangements(job, self._per_node, self._nodes):
             for remat in _REMATS if job.blocks else (None,):
-                estimator = Estimator(job, arrangement, self._chip, bool(remat))
+                estimator = Estimator(job, arrangement, self._chip, bool(remat), microbatches)
                 peak, seconds, limited_by = estimator.estimate()
                 plain = peak + estimator.logit_bytes()
                 peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
                 figures = peak <= self._limit, peak, peak, seconds, seconds, limited_by
                 rest = self._largest_batch(estimator), self._devices, self._memory_limit
-                found.append(Configuration(arrangement, remat, *figures, *rest))
+                found.append(Configuration(arrangement, remat, *figures, *rest, microbatches))
         # Meshes that do not divide the batch evenly are a last resort.
-        even = [x for x in found if job.rows % self._estimator(x).batch_shards == 0]
+        even = [
+            x for x in found if job.rows % (self._estimator(x).batch_shards * microbatches) == 0
+        ]
         return even if any(x.fits for x in even) else found
 
     def _largest_batch(self, estimator: Estimator, factor: float = 1) -> int:

@@ -17,6 +17,7 @@ from keras_dist.model.records import layer_record
 from keras_dist.ops.manual.local_tensors import on_shard
 from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.batch_layout import lay_out_batch
+from keras_dist.training.own_loops import rematerializing
 
 
 def without_our_distributions(stock: Any) -> Any:
@@ -51,9 +52,9 @@ def call_layer(
     is_outermost = not compat.open_scope_owners() and not on_shard()
     if args and isinstance(layer, keras.Model) and is_outermost:
         return _outermost_call(original, layer, policy, *args, **kwargs)
-    if policy is keras.distribution.distribution():
+    if policy is keras.distribution.distribution() and not is_outermost:
         return original(layer, *args, **kwargs)
-    with using(policy):
+    with using(policy), rematerializing(layer, policy, args):
         return original(layer, *args, **kwargs)
 
 
@@ -88,7 +89,7 @@ def _outermost_call(
             policy = preparation.prepare(model) or policy
         if spans_processes(policy.abstract_mesh):
             meetings.exchange("a call of the model")
-    with using(policy):
+    with using(policy), rematerializing(model, policy, batch):
         outputs = original(model, lay_out_batch(batch, policy.roles), *args, **kwargs)
     if is_step:
         preparation.review(model, policy)
@@ -114,7 +115,7 @@ def stateless_call(
     policy = policy_of(layer)
     if policy is None or current_trace().is_export:
         return original(layer, *args, **kwargs)
-    with using(policy):
+    with using(policy), rematerializing(layer, policy, (args, kwargs)):
         outputs, *rest = original(layer, *args, **kwargs)
         path = compat.scope_path(layer) or layer.name
         return (policy.lay_out_outputs(layer, path, (args[2:], kwargs), outputs), *rest)

@@ -198,7 +198,7 @@ class MemoryBudget:
 
     def _refuse(self, needed: int, limit: int) -> None:
         policy, is_exact = self._policy, backend().traits.knows_peak
-        remedies = ["a smaller batch with gradient_accumulation_steps", "mixed_bfloat16", "LoRA"]
+        remedies = ["more microbatches", "mixed_bfloat16", "LoRA"]
         if not self.level:
             remat = "remat='auto'" if policy.remat is None else "remat=lambda layer: ..."
             remedies.insert(0, remat)

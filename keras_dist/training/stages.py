@@ -50,11 +50,11 @@ def apply_gradients(gradients: Gradients) -> Nested:
 
 class Stages(NamedTuple):
     gradients: Function = compute_gradients
-    accumulation: Callable[[Function, Update, Transform], Function] = whole_batch
+    accumulation: Callable[[Function, Update, Function], Function] = whole_batch
     update: Update = apply_gradients
 
-    def around(self, train_step: Function, transform: Transform) -> Function:
-        """Returns the whole step. `transform` wraps each run of the gradient stage."""
+    def around(self, train_step: Function, transform: Function) -> Function:
+        """Returns the whole step. `transform` wraps the gradient stage, as `Step.inside` does."""
         gradients = functools.partial(self.gradients, train_step)
         return self.accumulation(gradients, self.update, transform)
 

@@ -10,10 +10,11 @@ from keras_dist.adapters.experts import load
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import dry_run_hook
 from keras_dist.backends.step_protocol import Runner, StepInputs, StepSettings
-from keras_dist.core.types import Function, Nested, StepKind, Transform
+from keras_dist.core.types import Function, Nested, StepKind, Transform, unchanged
 from keras_dist.model.policy import Policy
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.training.fused_loss import fusion
+from keras_dist.training.microbatches.accumulation import Microbatches
 from keras_dist.training.remat.transform import Remat
 from keras_dist.training.stages import Stages
 
@@ -35,8 +36,19 @@ class Step:
             hook(self.runner.lower(inputs))
         return self.runner(inputs)
 
-    def transform(self, step: Function) -> Function:
+    def transform(self, step: Function, schedule: Transform = unchanged) -> Function:
         """Wraps the model's step in all that changes which ops it has. A plan lays those out."""
+        inside, stages = functools.partial(self.inside, schedule), self.stages
+        if self.policy.microbatches > 1 and self.kind != "predict":
+            stages = stages._replace(accumulation=Microbatches(self.model, self.policy))
+        elif self.kind != "train":
+            return inside(step)
+        return stages.around(step, inside)
+
+    def inside(
+        self, schedule: Transform, step: Function, after: Transform | None = None
+    ) -> Function:
+        """Wraps what runs once for each microbatch. `after` gets that before it is simplified."""
         model, kind, policy, remat, room = (
             self.model,
             self.kind,
@@ -48,10 +60,8 @@ class Step:
         # A plan sets the layouts of single ops, which the blocks of a loop would have to share.
         makes_loops = bool(remat) and not policy.plans
         simplify = functools.partial(backend().tracer.simplify, makes_loops=makes_loops)
-        inner = _composed(
-            [simplify if remat or fused else None, remat, fused, load.transform(model, kind)]
-        )
-        return self.stages.around(step, inner) if kind == "train" else inner(step)
+        techniques = [after, remat, fused, load.transform(model, kind), schedule]
+        return _composed([simplify if remat or fused else None, *techniques])(step)
 
     def with_batch_layout(self, step: Function) -> Function:
         return lambda *given: step(*given[:-1], lay_out_batch(given[-1], self.policy.roles))
@@ -62,11 +72,15 @@ class Step:
         settings = StepSettings(
             self.kind,
             self.policy.roles,
-            _composed([self.with_batch_layout, plan, self.transform]),
+            unchanged,
             self.policy.compiler_memory_limit(),
             follows_plan=plan is not None,
             has_rules=bool(self.policy.layout_map),
         )
+        inner = functools.partial(
+            self.transform, schedule=backend().trainer.scheduling(self.model, settings)
+        )
+        settings = settings._replace(transform=_composed([self.with_batch_layout, plan, inner]))
         return backend().trainer.runner(self.model, settings, self.stock)
 
 

@@ -21,6 +21,7 @@ from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.training import context_review, memory, planning
 from keras_dist.training.fused_loss import fusion
+from keras_dist.training.microbatches import review
 from keras_dist.training.step import Step
 
 
@@ -76,6 +77,8 @@ class StepFunction:
         with layer_record(model).lock:
             if policy.roles.sequence:
                 context_review.review(model, kind, inputs.batches[0], policy)
+            if kind == "train" and policy.microbatches > 1:
+                review.review(model, inputs.batches[0], policy)
             if kind == "train" and self._budget is None:
                 self._budget = memory.MemoryBudget(model, policy)
             is_new = self.step is None and policy.wants_plan(model, kind)

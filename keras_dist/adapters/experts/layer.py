@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_dist.adapters.experts.mixing import mix_variables
+from keras_dist.core.counts import parse_count
 from keras_dist.core.export import export_in
 from keras_dist.core.types import Function, Shape, Tensor
 from keras_dist.ops.experts.formulas import Gated, Plain
@@ -46,9 +47,9 @@ class MixtureOfExperts(keras.layers.Layer):
         balance_loss: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        self.num_experts = _positive(num_experts, "num_experts")
-        self.top_k = _positive(top_k, "top_k")
-        self.intermediate_dim = _positive(intermediate_dim, "intermediate_dim")
+        self.num_experts = parse_count(num_experts, "num_experts")
+        self.top_k = parse_count(top_k, "top_k")
+        self.intermediate_dim = parse_count(intermediate_dim, "intermediate_dim")
         if top_k > num_experts:
             raise ValueError(f"top_k is {top_k}, but num_experts is only {num_experts}.")
         if not isinstance(balance_loss, numbers.Real):
@@ -117,11 +118,3 @@ class MixtureOfExperts(keras.layers.Layer):
         own = {name: getattr(self, name) for name in names}
         activation = keras.activations.serialize(self.activation)
         return {**super().get_config(), **own, "activation": activation}
-
-
-def _positive(count: object, name: str) -> int:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, but is {count!r}.")
-    if count < 1:
-        raise ValueError(f"{name} must be at least 1, but is {count}.")
-    return int(count)

@@ -17,6 +17,8 @@ TRAITS = Traits(
     branches_per_device=True,
     has_sparse_gradients=False,
     has_uneven_shards=True,
+    tensor_class="jax.core:Tracer",
+    own_ops=(("jax.core:Tracer.astype",), ("jax.lax:stop_gradient",)),
     ops_with_halos=(
         *"slice dynamic_slice dynamic_update_slice pad concatenate split rev reshape".split(),
         *"conv_general_dilated reduce_window_sum reduce_window_max reduce_window_min".split(),

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,20 @@ from jax.extend import core
 
 from keras_dist.backends.jax import op_rules
 from keras_dist.backends.jax.flops import REPEATED, expecting, inner_jaxprs
-from keras_dist.backends.jax.jaxprs import Fingerprints, with_arguments
+from keras_dist.backends.jax.jaxprs import (
+    BLOCK,
+    SUPERSEDES,
+    Fingerprints,
+    only_results,
+    simplified,
+    with_arguments,
+)
 from keras_dist.backends.jax.origins import with_recipes
+from keras_dist.backends.jax.replicas import unreduced as unreduced
 from keras_dist.backends.step_protocol import Keep
 from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
 
-BLOCK = "rematerialized_block"
-"""The name of the jitted function that wraps a checkpointed block."""
 _KEPT = "kept like a product"
 
 _policies = jax.checkpoint_policies
@@ -30,7 +37,7 @@ _POLICIES: dict[Keep, Function | None] = {
     "inputs": None,
 }
 KEEPS = tuple(_POLICIES)
-CAN_VECTORIZE = True
+CAN_VECTORIZE = PRUNES_LOOPS = True
 scan, vmap, together = jax.lax.scan, jax.vmap, jax.lax.optimization_barrier
 
 
@@ -86,6 +93,69 @@ def checkpoint(function: Callable[..., list[Tensor]], tensors: Sequence[Tensor])
 def evaluate(function: Callable[[], Nested]) -> Nested:
     with jax.default_matmul_precision("highest"):
         return jax.jit(function)()
+
+
+def scope() -> object:
+    trace: Any = core.find_top_trace(())
+    while type(trace).__name__ in ("JVPTrace", "LinearizeTrace"):
+        trace = trace.parent_trace
+    return trace
+
+
+def primal_of(x: Tensor) -> Tensor:
+    return getattr(x, "primal", x)
+
+
+def order_of(x: Tensor) -> int:
+    return 0 if primal_of(x) is x else 1 + order_of(primal_of(x))
+
+
+def may_differentiate(leaves: Sequence[object]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in leaves)
+
+
+def with_gradient(
+    result: Tensor, operands: Sequence[Tensor], backward: Function, saved: Nested
+) -> Tensor:
+    function = jax.custom_vjp(lambda result, operands, saved: result)
+    function.defvjp(
+        lambda result, operands, saved: (result, saved),
+        lambda saved, upstream: (None, backward(upstream, saved), None),
+    )
+    return function(result, list(operands), saved)
+
+
+def superseding(earlier: Sequence[Tensor], x: Tensor) -> Tensor:
+    """Leaves a mark, which `jaxprs.simplified` acts on. A user's own `jit` keeps both."""
+
+    def mark(old: Tensor, new: Tensor) -> Tensor:
+        return new * 1
+
+    mark.__name__ = SUPERSEDES
+    return jax.jit(mark)(earlier[-1], x) if earlier else x
+
+
+def trace_once(function: Function, arguments: Nested) -> tuple[Nested, Function, Function]:
+    closed, structure = simplified(function, arguments)
+    like, first = jax.tree.unflatten(structure, closed.out_avals), structure.children()[0]
+
+    def calling(jaxpr: core.ClosedJaxpr, results: Any) -> Function:
+        run = core.jaxpr_as_fun(jaxpr)
+        return lambda *given: jax.tree.unflatten(results, run(*jax.tree.leaves(given)))
+
+    return (
+        like,
+        calling(closed, structure),
+        calling(only_results(closed, range(first.num_leaves)), first),
+    )
+
+
+def parts_of(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+def sparse_gradient(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
+    return jnp.zeros(shape, values.dtype).at[rows].add(values)
 
 
 def shares_one_graph() -> bool:

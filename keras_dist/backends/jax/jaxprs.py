@@ -1,8 +1,11 @@
 """Comparing, pruning and evaluating parts of jaxprs."""
 
 import functools
+import graphlib
+import heapq
+import itertools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +17,10 @@ from jax.tree_util import PyTreeDef
 from keras_dist.backends.jax.flops import Equation, Jaxpr
 from keras_dist.core.types import Function, Nested, Tensor
 
+BLOCK = "rematerialized_block"
+"""The name of the jitted function that wraps a checkpointed block."""
+SUPERSEDES = "superseding_value"
+"""The name of the jitted function whose second argument may stand for its first."""
 _JAX_SOURCE = os.path.dirname(jax.__file__)
 
 
@@ -26,11 +33,50 @@ def without_dead_code(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return closed.replace(jaxpr=jaxpr.replace(eqns=pruned.eqns))
 
 
+def only_results(closed: core.ClosedJaxpr, places: Iterable[int]) -> core.ClosedJaxpr:
+    jaxpr = closed.jaxpr
+    part = jaxpr.replace(outvars=[jaxpr.outvars[n] for n in places], debug_info=_open(jaxpr))
+    return without_dead_code(closed.replace(jaxpr=part))
+
+
 def one_result(closed: core.ClosedJaxpr, index: int) -> Tensor:
     """Retraces only the ops that compute one result of a jaxpr with no arguments."""
-    jaxpr = closed.jaxpr
-    part = jaxpr.replace(outvars=[jaxpr.outvars[index]], debug_info=_open(jaxpr))
-    return core.jaxpr_as_fun(without_dead_code(closed.replace(jaxpr=part)))()[0]
+    return core.jaxpr_as_fun(only_results(closed, [index]))()[0]
+
+
+def without_superseded(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Points each use of a superseded value to its successor, unless that one depends on it."""
+    marks = [e for e in closed.jaxpr.eqns if e.params.get("name") == SUPERSEDES]
+    newer = {id(mark.outvars[0]): mark.invars[1] for mark in marks}
+    for mark in marks:
+        newer[id(newer.get(id(mark.invars[0]), mark.invars[0]))] = mark.invars[1]
+
+    def newest(atom: Any) -> Any:
+        return newest(newer[id(atom)]) if id(atom) in newer else atom
+
+    if not marks:
+        return closed
+    equations = [e.replace(invars=list(map(newest, e.invars))) for e in closed.jaxpr.eqns]
+    makers = {var: n for n, e in enumerate(equations) for var in e.outvars}
+    needs = {
+        n: [makers[x] for x in variables_of(e.invars) if x in makers]
+        for n, e in enumerate(equations)
+    }
+    effects = [n for n, e in enumerate(equations) if e.effects]
+    for before, after in itertools.pairwise(effects):
+        needs[after].append(before)
+    order, ready, ordered = graphlib.TopologicalSorter(needs), list[int](), []
+    try:
+        order.prepare()
+    except graphlib.CycleError:
+        return closed
+    while order.is_active():  # As written, where that is possible.
+        for n in order.get_ready():
+            heapq.heappush(ready, n)
+        order.done(n := heapq.heappop(ready))
+        ordered.append(equations[n])
+    results = list(map(newest, closed.jaxpr.outvars))
+    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=ordered, outvars=results))
 
 
 def without_repeats(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
@@ -57,7 +103,9 @@ def simplified(step: Function, arguments: Nested) -> tuple[core.ClosedJaxpr, PyT
     """Returns the step's jaxpr, without dead or duplicate ops, and its results' structure."""
     # The lambda keeps JAX from reusing a cached trace of `step`.
     closed, shapes = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)(*arguments)
-    return without_dead_code(without_repeats(closed)), jax.tree.structure(shapes)
+    return without_dead_code(without_repeats(without_superseded(closed))), jax.tree.structure(
+        shapes
+    )
 
 
 def _open(jaxpr: Jaxpr) -> Any:

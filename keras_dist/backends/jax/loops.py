@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from keras_dist.backends.jax.autodiff import BLOCK
 from keras_dist.backends.jax.flops import Equation, Jaxpr
-from keras_dist.backends.jax.jaxprs import Fingerprints, evaluate, value_of, variables_of
+from keras_dist.backends.jax.jaxprs import BLOCK, Fingerprints, evaluate, value_of, variables_of
 from keras_dist.core.types import Tensor
 
 _FEWEST_ITERATIONS = 2

@@ -18,7 +18,7 @@ from keras_dist.backends.step_protocol import State, StepInputs, StepSettings
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.derived_specs import spread
 from keras_dist.core.spec import replicated
-from keras_dist.core.types import Device, Function, Json, Nested, Tensor
+from keras_dist.core.types import Device, Function, Json, Nested, Tensor, Transform, unchanged
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import tracing
 
@@ -34,11 +34,6 @@ class JaxRunner:
         is_compiled = model.jit_compile and not model.run_eagerly
         predicts = settings.kind == "predict"
         step = self._predict_step if predicts else getattr(model, f"{settings.kind}_step")
-        device: Device = settings.roles.mesh.devices[0]
-        # Under a plan, a weight sharded over the batch axes may need no all-gather.
-        if is_compiled and device.platform == "cpu" and not settings.follows_plan:
-            shards = settings.roles.batch_shards
-            step = cpu_schedule.just_in_time(step, self._splits, shards, settings.has_rules)
         groups = state_variables(model, settings.kind)
         step = padding.on_padded_state(settings.transform(step), groups, is_compiled)
         if is_compiled:
@@ -144,6 +139,20 @@ class JaxRunner:
             by_rows = roles.batch_placement(result.shape).spec
             spec = spread(roles.mesh, result.shape, by_rows, roles.mesh.axis_names)
         return arrays.constrain(result, roles.mesh, spec)
+
+
+def scheduling(model: keras.Model, settings: StepSettings) -> Transform:
+    device: Device = settings.roles.mesh.devices[0]
+    # Under a plan, a weight sharded over the batch axes may need no all-gather.
+    if (
+        not model.jit_compile
+        or model.run_eagerly
+        or device.platform != "cpu"
+        or settings.follows_plan
+    ):
+        return unchanged
+    splits, shards = _batch_splits(model, settings.roles), settings.roles.batch_shards
+    return lambda step: cpu_schedule.just_in_time(step, splits, shards, settings.has_rules)
 
 
 def _batch_splits(model: keras.Model, roles: AxisRoles) -> list[BatchSplit | None]:

@@ -11,6 +11,7 @@ from keras_dist import compat
 from keras_dist.backends.batches import rows_of, take
 from keras_dist.backends.jax import arrays, compiler, trainer_state
 from keras_dist.backends.jax.runner import JaxRunner
+from keras_dist.backends.jax.runner import scheduling as scheduling
 from keras_dist.backends.scopes import active_roles, is_dry_run
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.core.axis_roles import AxisRoles
@@ -43,6 +44,14 @@ def sync(model: keras.Model) -> None:
 
 def optimizer_state(model: keras.Model, arguments: Sequence[Nested]) -> keras.StatelessScope:
     return keras.StatelessScope(list(zip(model.optimizer.variables, arguments[0][2], strict=True)))
+
+
+def metrics_state(model: keras.Model, state: Nested) -> keras.StatelessScope:
+    return keras.StatelessScope(list(zip(model.metrics_variables, state[0][-1], strict=True)))
+
+
+def watch_variables() -> Callable[[Sequence[keras.Variable]], bool]:
+    return lambda _: False  # A step here reads its state, and not the variables.
 
 
 def stacks_batches(model: keras.Model) -> bool:

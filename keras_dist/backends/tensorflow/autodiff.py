@@ -4,16 +4,22 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.ops import gradients_util
 
 from keras_dist.backends.step_protocol import Keep, Rematerializer
 from keras_dist.backends.tensorflow import recomputation
+from keras_dist.backends.tensorflow.accumulation import parts_of as parts_of
+from keras_dist.backends.tensorflow.accumulation import sparse_gradient as sparse_gradient
+from keras_dist.backends.tensorflow.accumulation import trace_once as trace_once
+from keras_dist.backends.tensorflow.accumulation import unreduced as unreduced
 from keras_dist.backends.tensorflow.flops import REPEATED
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
 from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
 
 KEEPS: tuple[Keep, ...] = ("inputs",)
-CAN_VECTORIZE = False
+CAN_VECTORIZE = PRUNES_LOOPS = False
 _ELEMENTWISE = {*UNARY, *BINARY, "SelectV2", "ClipByValue", "Identity", "StopGradient"}
 
 
@@ -120,6 +126,46 @@ def evaluate(function: Callable[[], Nested]) -> Nested:
         return function()
 
 
+def scope() -> object:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def primal_of(x: Tensor) -> Tensor:
+    return x
+
+
+def order_of(x: Tensor) -> int:
+    return gradients_util.PossibleTapeGradientTypes([x])
+
+
+def may_differentiate(leaves: Sequence[object]) -> bool:
+    return record.could_possibly_record()
+
+
+def with_gradient(
+    result: Tensor, operands: Sequence[Tensor], backward: Function, saved: Nested
+) -> Tensor:
+    @tf.custom_gradient
+    def attach(result: Tensor, *_: Tensor) -> tuple[Tensor, Function]:
+        return tf.identity(result), lambda x: (None, *backward(tf.convert_to_tensor(x), saved))
+
+    return attach(result, *operands)
+
+
+def superseding(earlier: Sequence[Tensor], x: Tensor) -> Tensor:
+    """Rewires the earlier results, unless `x` depends on one, perhaps by way of a variable."""
+    for old in earlier:
+        later = x.graph.get_operations()[x.graph.get_operations().index(old.op) :]
+        tainted = {id(old)}
+        for op in later:
+            if any(id(y) in tainted for y in op.inputs):
+                handles = [y for y in op.inputs if y.dtype == tf.resource]
+                tainted.update(map(id, (*op.outputs, *handles)))
+        if id(x) not in tainted:
+            old.op._update_input(0, x)
+    return tf.raw_ops.Identity(input=x)
+
+
 def shares_one_graph() -> bool:
     return not tf.executing_eagerly()
 
@@ -130,6 +176,8 @@ def escaped_from(error: Exception) -> None:
 
 def rematerializer() -> Rematerializer:
     def run(function: Function, tensors: Sequence[Tensor], keep: Keep, refuse: Function) -> Nested:
+        if tf.executing_eagerly():
+            return checkpoint(function, tensors)
         return recomputation.checkpoint(function, tensors, refuse)
 
     return run

@@ -16,11 +16,12 @@ from keras_dist import compat
 from keras_dist.backends.batches import Replay, elements_of, longest_of, shapes_of, take
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
+from keras_dist.backends.tensorflow.accumulation import watch_variables as watch_variables
 from keras_dist.backends.tensorflow.lowering import Partitioned
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.core import scores
 from keras_dist.core.spec import used_axes
-from keras_dist.core.types import Device, Function, Nested, Shape, StepKind
+from keras_dist.core.types import Device, Function, Nested, Shape, StepKind, Transform, unchanged
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import tracing
 
@@ -160,7 +161,11 @@ def _no_context(*args: object, **kwargs: object) -> AbstractContextManager[None]
     return contextlib.nullcontext()
 
 
-moving_variables = optimizer_state = compiling_for = _no_context
+moving_variables = optimizer_state = metrics_state = compiling_for = _no_context
+
+
+def scheduling(model: keras.Model, settings: StepSettings) -> Transform:
+    return unchanged
 
 
 def stacks_batches(model: keras.Model) -> bool:

@@ -1,12 +1,12 @@
 """One loop over tiles of tokens, which gives their losses and metrics, and the gradients too.
 
-A tile runs the head's own `call` and Keras's own loss and metrics, so the numbers are Keras's. The
-gradients are taken in the same pass, because computing the logits again would cost a third more.
+A tile runs the head's own `call` and Keras's own loss and metrics, so the numbers are Keras's.
+Given each token's weight in the loss, the same pass takes the gradients, which saves a matmul.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import keras
@@ -15,7 +15,7 @@ from keras import ops
 from keras_dist.backends import backend
 from keras_dist.backends.protocol import Shard
 from keras_dist.core.spec import Spec, pad, replace, replicated
-from keras_dist.core.types import Function, Nested, Shape, Tensor, unchanged
+from keras_dist.core.types import Function, Nested, Shape, Tensor
 from keras_dist.ops.loss.tiling import Tiling
 from keras_dist.sharding.tensor_layout import constrain, constrain_gradient
 
@@ -34,17 +34,24 @@ class Projection(NamedTuple):
     weights: Sequence[Weight]
     classes: int
     project: Callable[[Tensor, Sequence[Tensor]], Tensor]
-    """Takes some tokens' hidden states, with the rank of `hidden`, and the weights' values."""
-    finish: Callable[[Tensor], Tensor] = unchanged
-    """What is done to each token's logits afterwards, such as a cast or a soft cap."""
+    """Takes the hidden states of some tokens, as (tokens, width), and the weights' values."""
     label: str = "head"
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.hidden, *(weight.value for weight in self.weights)]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Projection":
+        weights = [w._replace(value=x) for w, x in zip(self.weights, tensors[1:], strict=True)]
+        return self._replace(hidden=tensors[0], weights=weights)
 
 
 class Measure(NamedTuple):
     """A loss or a metric, before its reduction."""
 
-    function: Callable[[Tensor, Tensor], Tensor]
-    labels: Tensor
+    function: Function
+    """Takes a tile's labels, and then its logits from each head."""
+    labels: Tensor | None
 
 
 class Results(NamedTuple):
@@ -52,41 +59,47 @@ class Results(NamedTuple):
     """For each measure, one number for each token."""
     operands: list[Tensor]
     gradients: list[Tensor]
-    """Of the weighted sum of the first measure, for each operand."""
+    """Of the measures' weighted sum, for the first head's hidden states and trained weights."""
 
 
 class TiledHead:
     def __init__(
-        self, head: Projection, tokens: Shape, tiling: Tiling, knows_layouts: bool
+        self, heads: Sequence[Projection], tokens: Shape, tiling: Tiling, knows_layouts: bool
     ) -> None:
         """`knows_layouts` is false while the variables' layouts are yet to be planned."""
-        self._head, self._tiling, self._knows_layouts = head, tiling, knows_layouts
-        self._hidden = ops.reshape(head.hidden, (*tokens, head.hidden.shape[-1]))
-        self._weights = [self._as_stored(weight.value, weight) for weight in head.weights]
+        self._heads, self._tokens, self._tiling = heads, tokens, tiling
+        self._knows_layouts = knows_layouts
         can_vectorize = backend().autodiff.CAN_VECTORIZE
         self._groups = tiling.mesh.count(tiling.token_axes) if can_vectorize else 1
         self._runs_on_shards = not can_vectorize and not tiling.class_axes and knows_layouts
         """Whether each device runs a loop of its own, where they cannot be one vectorized loop."""
 
-    def run(self, measures: Sequence[Measure], token_weights: Tensor | None) -> Results:
-        """With no `token_weights`, no gradient is taken."""
-        autodiff, hidden = backend().autodiff, self._hidden
-        tokens, is_training = tuple(hidden.shape[:-1]), token_weights is not None
-        trained = [i for i, v in enumerate(self._head.weights) if v.is_trained and is_training]
-        specs = list(map(self._spec_in_loop, self._weights))
-        weights = list(map(self._constrain, map(ops.stop_gradient, self._weights), specs))
+    def run(self, measures: Sequence[Measure], token_weights: Sequence[Tensor] = ()) -> Results:
+        """`token_weights` weigh the first measures. With none, no gradient is taken."""
+        autodiff, tokens, heads = backend().autodiff, self._tokens, self._heads
+        hidden = [ops.reshape(head.hidden, (*tokens, head.hidden.shape[-1])) for head in heads]
+        given = [weight for head in heads for weight in head.weights]
+        stored = [self._as_stored(weight.value, weight) for weight in given]
+        trained = [i for i, v in enumerate(heads[0].weights) if v.is_trained and token_weights]
+        specs = list(map(self._spec_in_loop, stored))
+        weights = list(map(self._constrain, map(ops.stop_gradient, stored), specs))
 
         def one_group(
-            weights: list[Tensor], hidden: Tensor, labels: list[Tensor], scales: Tensor
+            weights: list[Tensor],
+            hidden: list[Tensor],
+            labels: dict[int, Tensor],
+            scales: list[Tensor],
         ) -> Nested:
-            def total(hidden: Tensor, *own: Tensor) -> tuple[Tensor, list[Tensor]]:
-                given = (dict(enumerate(weights)) | dict(zip(trained, own, strict=True))).values()
-                values = self._measure(measures, labels, hidden, list(given))
-                return ops.sum(values[0] * scales), values
+            def total(first: Tensor, *own: Tensor) -> tuple[Tensor, list[Tensor]]:
+                used = (dict(enumerate(weights)) | dict(zip(trained, own, strict=True))).values()
+                values = self._measure(measures, labels, [first, *hidden[1:]], iter(used))
+                return sum(ops.sum(a * b) for a, b in zip(values, scales, strict=False)), values
 
-            if not is_training:
-                return [], total(hidden)[1]
-            gradients, values = autodiff.gradient(total, [hidden, *(weights[i] for i in trained)])
+            if not scales:
+                return [], total(hidden[0])[1]
+            gradients, values = autodiff.gradient(
+                total, [hidden[0], *(weights[i] for i in trained)]
+            )
             return gradients[1:], [*values, gradients[0]]
 
         def loop(weights: list[Tensor], tiles: Nested) -> Nested:
@@ -103,19 +116,17 @@ class TiledHead:
             sums = [self._per_group(self._zeros_for(weights[i]), specs[i]) for i in trained]
             return autodiff.scan(one_tile, sums, tiles)
 
-        labels = [ops.reshape(measure.labels, tokens) for measure in measures]
-        scales = token_weights if is_training else ops.zeros(tokens)
-        parts = (hidden, labels, ops.reshape(scales, tokens))
+        labels = {n: ops.reshape(x, tokens) for n, (_, x) in enumerate(measures) if x is not None}
+        parts = (hidden, labels, [ops.reshape(x, tokens) for x in token_weights])
         tiles = keras.tree.map_structure(lambda x: self._cut(ops.stop_gradient(x), tokens), parts)
-        with keras.name_scope("fused_loss"), backend().tracer.labelled(self._head.label):
+        with keras.name_scope("fused_loss"), backend().tracer.labelled(heads[0].label):
             run = functools.partial(self._on_shards, loop) if self._runs_on_shards else loop
             sums, stacks = run(weights, tiles)
         joined = [self._join(stack, tokens) for stack in stacks]
         totals = [
-            self._as_stored(ops.sum(total, 0), self._head.weights[i])
-            for i, total in zip(trained, sums, strict=True)
+            self._as_stored(ops.sum(x, 0), given[i]) for i, x in zip(trained, sums, strict=True)
         ]
-        operands = [hidden, *(self._weights[i] for i in trained)] if is_training else []
+        operands = [hidden[0], *(stored[i] for i in trained)] if token_weights else []
         gradients = joined[len(measures) :] + totals
         if totals and self._knows_layouts:  # Or else whole sums are held through the backward pass.
             gradients = autodiff.together(gradients)
@@ -139,22 +150,20 @@ class TiledHead:
     def _measure(
         self,
         measures: Sequence[Measure],
-        labels: list[Tensor],
-        hidden: Tensor,
-        weights: list[Tensor],
+        labels: dict[int, Tensor],
+        hidden: list[Tensor],
+        weights: Iterator[Tensor],
     ) -> list[Tensor]:
-        head, tiling, rows = self._head, self._tiling, hidden.shape[0]
-        tokens = (*[1] * (len(head.hidden.shape) - 2), rows)  # An einsum needs the same rank.
-        logits = head.project(ops.reshape(hidden, (*tokens, -1)), weights)
-        if not backend().autodiff.CAN_VECTORIZE and not self._runs_on_shards:
-            # Or else the projection's gradient is made whole.
-            spec = (*replicated(len(tokens) - 1), tiling.token_axes, tiling.class_axes)
-            logits = constrain_gradient(logits, tiling.mesh, spec)
-        logits = head.finish(logits)
-        return [
-            ops.reshape(measure.function(ops.reshape(own, tokens), logits), (rows,))
-            for measure, own in zip(measures, labels, strict=True)
-        ]
+        tiling, tiles = self._tiling, []
+        for head, x in zip(self._heads, hidden, strict=True):
+            logits = head.project(x, [next(weights) for _ in head.weights])
+            if not backend().autodiff.CAN_VECTORIZE and not self._runs_on_shards:
+                # Or else the projection's gradient is made whole.
+                spec = tiling.token_axes, tiling.class_axes
+                logits = constrain_gradient(logits, tiling.mesh, spec)
+            tiles.append(logits)
+        values = (measure.function(labels.get(n), *tiles) for n, measure in enumerate(measures))
+        return [ops.reshape(x, hidden[0].shape[:1]) for x in values]
 
     def _constrain(self, x: Tensor, spec: Spec) -> Tensor:
         mesh = self._tiling.mesh
@@ -164,7 +173,7 @@ class TiledHead:
         return x if weight.stored is None else self._constrain(x, weight.stored)
 
     def _spec_in_loop(self, weight: Tensor) -> Spec:
-        classes, shape = self._head.classes, tuple(weight.shape)
+        classes, shape = self._heads[0].classes, tuple(weight.shape)
         spec = replicated(len(shape))
         return (
             replace(spec, shape.index(classes), self._tiling.class_axes)
@@ -182,7 +191,7 @@ class TiledHead:
         return self._constrain(x, (self._tiling.token_axes if self._groups > 1 else (), *spec))
 
     def _cut(self, x: Tensor, tokens: Shape) -> Tensor:
-        """To (tiles, shards, rows, ...). Padding has the label 0 and the weight 0."""
+        """Reshapes to (tiles, shards, rows, ...). Padding has the label 0 and the weight 0."""
         tiling, rest = self._tiling, tuple(x.shape[len(tokens) :])
         each = -(-math.prod(tokens) // tiling.shards)
         if blocks := self._blocks(tokens):

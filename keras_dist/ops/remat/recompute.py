@@ -38,7 +38,7 @@ def recomputed(
     inputs, with_inputs = _split(arguments)
     masks, scopes = list(map(compat.get_keras_mask, inputs)), compat.captured_scopes()
     held, outer = places_in([*layers, arguments]), current_trace().side_results
-    earlier = compat.losses_so_far()
+    earlier, trace = compat.losses_so_far(), current_trace()
     updated: list[keras.Variable] = []
     before: list[Tensor] = []
     runs: list[_Run] = []
@@ -53,7 +53,7 @@ def recomputed(
         with (
             scopes() if runs else contextlib.nullcontext(),
             compat.inner_stateless_scope(updated, before, earlier) as scope,
-            tracing(side_results=None if outer is None else []),
+            tracing(**{**trace._asdict(), "side_results": None if outer is None else []}),
         ):
             outputs, aside = function(*args, **kwargs), current_trace().side_results or []
         if not runs:

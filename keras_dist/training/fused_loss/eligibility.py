@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import keras
 
 from keras_dist import compat
+from keras_dist.adapters import overrides, registry
 from keras_dist.adapters.experts.load import ExpertLoad
 from keras_dist.adapters.heads import MANY_CLASSES, classes_of
 from keras_dist.backends import backend
@@ -21,7 +22,7 @@ _TOKENWISE = (
     keras.metrics.sparse_categorical_accuracy,
     keras.metrics.sparse_top_k_categorical_accuracy,
 )
-_READERS = (
+READERS = (
     "train_step",
     "test_step",
     "compute_loss",
@@ -35,11 +36,6 @@ def model_obstacle(model: keras.Model, policy: Policy) -> str | None:
         return "fused_loss=False"
     if all(classes_of(layer) < MANY_CLASSES for layer in compat.all_layers(model)):
         return NO_HEAD
-    for name in _READERS:
-        if name in vars(model) or getattr(type(model), name, None) is not getattr(
-            keras.Model, name, None
-        ):
-            return f"the model's own {name} may read the logits"
     if model.run_eagerly or backend().tracer.runs_op_by_op(model):
         return "the step is not compiled"
     return None
@@ -52,7 +48,15 @@ def loss_obstacle(loss: object) -> str | None:
 
 
 def reads_outputs(metric: object) -> bool:
+    """Whether a metric reads the logits in another way than through Keras's cross-entropy."""
+    kind, entry = registry.find(metric)
+    if entry == registry.CALLS_CROSSENTROPY:
+        return overrides.obstacle(metric, kind, "update_state") is not None
     return not isinstance(metric, ExpertLoad)
+
+
+def is_tokenwise(metric: object) -> bool:
+    return _is_one_of(metric, _TOKENWISE)
 
 
 def metrics_obstacle(metrics: Iterable[object]) -> str | None:
@@ -78,6 +82,8 @@ def expected_obstacle(model: keras.Model, policy: Policy) -> str | None:
     """As far as can be told with no batch."""
     if obstacle := model_obstacle(model, policy):
         return obstacle
+    if name := compat.overridden(model, *READERS):
+        return f"it is not known before a step what the model's own {name} does with the logits"
     graph = compat.graph_of(model)
     if graph and not any(map(_follows_head, graph.outputs)):
         return NO_HEAD

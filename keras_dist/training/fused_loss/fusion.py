@@ -1,9 +1,8 @@
 """Computing a step's loss and metrics from the head's input, which leaves the logits dead code."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import keras
@@ -11,16 +10,16 @@ import numpy as np
 from keras import ops
 
 from keras_dist import compat
-from keras_dist.adapters import heads
 from keras_dist.backends import backend
 from keras_dist.cluster.topology import platform_of
 from keras_dist.core.formatting import format_bytes
+from keras_dist.core.hardware import GIB
 from keras_dist.core.types import Function, Nested, Shape, StepKind, Tensor, Transform
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import padded_axes
+from keras_dist.ops.loss import passes
 from keras_dist.ops.loss.tiles import Measure, Results, TiledHead
-from keras_dist.ops.loss.tiling import FEWEST_LOGITS, Tiling, tiling_for
+from keras_dist.ops.loss.tiling import FEWEST_LOGITS, Tiling
 from keras_dist.runtime.trace import UnknownSizeError, current_trace, tracing
 from keras_dist.training.fused_loss import eligibility
 
@@ -44,6 +43,11 @@ class _Fusion:
     paths: list[str] = field(default_factory=list)
     reducible_bytes: int = 0
     """The most that a loss takes for which there is a path that takes less."""
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether Keras's own code reduces the loss, so that each token's weight is known early."""
+        return not compat.overridden(self.model, *eligibility.READERS)
 
 
 def applies(model: keras.Model, kind: StepKind, policy: Policy) -> bool:
@@ -101,22 +105,6 @@ def _is_fused(path: str) -> bool:
     return path.startswith("fused")
 
 
-def note_logits(
-    original: Function, operation: keras.Operation, /, *args: object, **kw: object
-) -> Nested:
-    return heads.call(functools.partial(original, operation), operation, (args, kw))
-
-
-def note_cast(
-    original: Function, policy: keras.DTypePolicy, /, x: Tensor, autocast: bool, dtype: str
-) -> Tensor:
-    result = original(policy, x, autocast, dtype)
-    if current_trace().fused_loss and result is not x and backend().arrays.is_traced(x):
-        cast = functools.partial(original, policy, autocast=autocast, dtype=dtype)
-        heads.note_function(cast, ((x,), {}), result, True)
-    return result
-
-
 def compute_loss(
     original: Function,
     model: keras.Model,
@@ -129,7 +117,7 @@ def compute_loss(
 ) -> Tensor:
     fusion = current_trace().fused_loss
     with contextlib.ExitStack() as stack:
-        if fusion and fusion.model is model and y is not None:
+        if fusion and fusion.model is model and y is not None and fusion.is_stock:
             fusion.metrics = compat.metrics_by_output(model, y, y_pred)
             if (batch := current_trace().batch) is not None:
                 pairs = zip(*map(keras.tree.flatten, (y, batch[1])), strict=True)
@@ -146,8 +134,16 @@ def call_loss(
     sample_weight: Nested = None,
 ) -> Tensor:
     fusion = current_trace().fused_loss
-    if fusion is None or fusion.metrics is None or not backend().arrays.is_traced(y_pred):
+    if not backend().arrays.is_traced(y_pred):
         return original(loss, y_true, y_pred, sample_weight)
+    if compat.origin_of(y_pred) is not None and eligibility.loss_obstacle(loss):
+        # Keras's cast would lose the note that `keras_dist.ops` need in a user's own loss.
+        y_pred = compat.with_notes_of(y_pred, ops.convert_to_tensor(y_pred, loss.dtype), own=False)
+    if fusion is None or fusion.metrics is None:
+        is_known = not eligibility.loss_obstacle(loss)
+        values = _in_shared_pass(_per_token(loss), y_true, y_pred) if is_known else None
+        own = loss if values is None else _reducing(loss, values, y_true, y_pred)
+        return original(own, y_true, y_pred, sample_weight)
     metrics = [
         (metric, labels)
         for metric, labels, output in fusion.metrics
@@ -160,32 +156,56 @@ def call_loss(
     if (tiling := _choose_tiling(fusion, y_pred, tokens)) is None:
         return original(loss, y_true, y_pred, sample_weight)
 
-    def per_token(labels: Tensor, logits: Tensor) -> Tensor:
-        return loss.call(*(ops.convert_to_tensor(x, loss.dtype) for x in (labels, logits)))
-
-    like = per_token(y_true, y_pred)  # Only its shape and its mask are used.
-
     def reduce(values: Tensor) -> Tensor:
-        twin = compat.with_function(
-            loss, lambda *_: compat.with_notes_of(like, ops.reshape(values, ops.shape(like)))
-        )
-        return original(twin, y_true, y_pred, sample_weight)
+        return original(_reducing(loss, values, y_true, y_pred), y_true, y_pred, sample_weight)
 
     # The reduction is linear, so its gradient anywhere is the weight of each token.
-    weights = scale = None
+    weights: Sequence[Tensor] = ()
+    scale, logits = None, compat.origin_of(y_pred)
     if fusion.loss_scale:
-        scale, zeros = ops.cast(fusion.loss_scale(), like.dtype), ops.zeros(tokens, like.dtype)
-        (weights,), _ = backend().autodiff.gradient(
+        scale, zeros = ops.cast(fusion.loss_scale(), loss.dtype), ops.zeros(tokens, loss.dtype)
+        weights, _ = backend().autodiff.gradient(
             lambda x: (ops.sum(reduce(x)) * scale, ()), [zeros]
         )
-    measures = [Measure(compat.function_of(metric), labels) for metric, labels in metrics]
-    projection = heads.projection_of(compat.origin_of(y_pred), fusion.policy)
-    head = TiledHead(projection, tokens, tiling, not fusion.policy.plans)
-    results = head.run([Measure(per_token, y_true), *measures], weights)
+
+    def measure(function: Function, labels: Tensor) -> Measure:
+        return Measure(lambda own, tile: function(own, logits.finish(tile)), labels)
+
+    measures = [measure(compat.function_of(metric), labels) for metric, labels in metrics]
+    head = TiledHead([logits.head.projection()], tokens, tiling, logits.head.knows_layouts)
+    results = head.run([measure(_per_token(loss), y_true), *measures], weights)
     for (metric, _), values in zip(metrics, results.values[1:], strict=True):
         fusion.values[id(metric)] = values
     total = reduce(results.values[0])
     return total if scale is None else _with_gradients(total, results, scale)
+
+
+def _per_token(loss: keras.Loss) -> Function:
+    return lambda *given: loss.call(*(ops.convert_to_tensor(x, loss.dtype) for x in given))
+
+
+def _reducing(loss: keras.Loss, values: Tensor, y_true: Tensor, y_pred: Tensor) -> keras.Loss:
+    """Returns a twin of the loss that takes the tokens' values as given."""
+    like = _per_token(loss)(y_true, y_pred)  # Only its shape and its mask are used.
+    return compat.with_function(
+        loss, lambda *_: compat.with_notes_of(like, ops.reshape(values, ops.shape(like)))
+    )
+
+
+def _in_shared_pass(function: Function, y_true: Tensor, y_pred: Tensor) -> Tensor | None:
+    """Returns a function's value for each token, where the user's code calls Keras's own."""
+    fusion, logits = current_trace().fused_loss, compat.origin_of(y_pred)
+    if logits is None or not backend().arrays.is_tensor(y_true) or passes.obstacle(y_pred):
+        return None
+    if fusion and fusion.is_stock and not any(map(_is_fused, fusion.paths)):
+        return None  # The logits exist anyway.
+    tokens, mesh = tuple(y_pred.shape[:-1]), logits.head.policy.abstract_mesh
+    is_large = (
+        math.prod(y_pred.shape) // len(mesh.devices) >= FEWEST_LOGITS or logits.head.frozen.terms
+    )
+    if not is_large or tuple(y_true.shape) not in (tokens, (*tokens, 1)):
+        return None
+    return passes.per_token(function, ops.reshape(y_true, tokens), [y_pred])
 
 
 def _obstacle(
@@ -198,6 +218,8 @@ def _obstacle(
     logits = compat.origin_of(y_pred)
     if obstacle := eligibility.NO_HEAD if logits is None else logits.obstacle():
         return obstacle
+    if logits.head is logits.head.frozen and fusion.loss_scale:
+        return "the logits have no gradient"
     readers = (metric for metric, _ in metrics)
     if obstacle := eligibility.loss_obstacle(loss) or eligibility.metrics_obstacle(readers):
         return obstacle
@@ -232,46 +254,23 @@ def _tokens_of(fusion: _Fusion, y_true: Tensor, y_pred: Tensor) -> Shape:
 def _choose_tiling(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> Tiling | None:
     """None for the plain path. It notes the choice."""
     head, policy, classes = compat.origin_of(y_pred).head, fusion.policy, y_pred.shape[-1]
-    count, width, mesh = math.prod(tokens), head.hidden.shape[-1], policy.abstract_mesh
-    itemsize = np.dtype(head.layer.compute_dtype).itemsize
-    is_free = policy.plans and backend().traits.has_uneven_shards
-    gathered, split = (
-        tiling_for(
-            policy.head_roles(),
-            count,
-            width,
-            classes,
-            on_cpus=platform_of(mesh) == "cpu",
-            splits_head=splits_head,
-            padded_axes=None if is_free else padded_axes(head.layer, classes),
-        )
-        for splits_head in (False, True)
-    )
-    if not backend().autodiff.CAN_VECTORIZE and (gathered.class_axes or policy.plans):
-        gathered = split  # Otherwise the head's gradient would be reduced after every tile.
-    # From the fastest path to the smallest.
-    needs: dict[Tiling | None, int] = {}
+    tilings, mesh = head.tilings(tokens), policy.abstract_mesh
+    needs: dict[Tiling | None, int] = {}  # From the fastest path to the smallest.
     if not _prefers_tiles(policy):
-        own_head = 2 * width * classes // mesh.count(gathered.class_axes)
-        needs[None] = (count * classes // len(mesh.devices) + own_head) * itemsize
-    needs |= {each: each.bytes_held(width, classes, itemsize) for each in (gathered, split)}
+        own_head = 2 * head.hidden.shape[-1] * classes // mesh.count(next(iter(tilings)).class_axes)
+        itemsize = np.dtype(head.layer.compute_dtype).itemsize
+        needs[None] = (math.prod(tokens) * classes // len(mesh.devices) + own_head) * itemsize
+    needs.update(tilings.items())
     smallest = min(needs, key=needs.__getitem__)
-    chosen = next((each for each, size in needs.items() if size <= fusion.room), smallest)
+    # Whoever asks for microbatches is trading time for memory.
+    room = fusion.room if policy.microbatches == 1 else min(fusion.room, GIB)
+    chosen = next((each for each, size in needs.items() if size <= room), smallest)
     if chosen != smallest:
         fusion.reducible_bytes = max(fusion.reducible_bytes, needs[chosen])
-    if chosen is None:
-        fusion.paths.append(
-            _plain(
-                "that is faster, and "
-                + ("the logits fit" if smallest else "tiles would save nothing")
-            )
-        )
-    else:
-        how = " that travel to its shards" * bool(chosen.gathered_axes)
-        fusion.paths.append(
-            f"fused with {head.layer.name!r}, in {chosen.tiles} tiles{how}, because its logits "
-            f"would take {format_bytes(4 * count * classes)}"
-        )
+    why = "the logits fit" if smallest else "tiles would save nothing"
+    fusion.paths.append(
+        head.path_for(chosen, tokens) if chosen else _plain(f"that is faster, and {why}")
+    )
     return chosen
 
 
@@ -301,6 +300,8 @@ def update_metric(
 ) -> Nested:
     fusion = current_trace().fused_loss
     values = fusion.values.pop(id(metric), None) if fusion else None
+    if values is None and eligibility.is_tokenwise(metric) and backend().arrays.is_traced(y_pred):
+        values = _in_shared_pass(compat.function_of(metric), y_true, y_pred)
     if values is not None:
         like = compat.function_of(metric)(y_true, y_pred)
         metric = compat.with_function(metric, lambda *_: ops.reshape(values, ops.shape(like)))

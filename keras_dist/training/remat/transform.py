@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import keras
@@ -36,10 +37,12 @@ class Remat:
         levels = ((self.level - index - 1) // count for index in range(count))
         return {b: options[n] for b, n in zip(self.blocks, levels, strict=True) if n >= 0}
 
+    def scope(self) -> AbstractContextManager[None]:
+        return tracing(remat=_Trace(self.keeps(), self.policy, backend().autodiff.rematerializer()))
+
     def __call__(self, step: Function) -> Function:
         def run(*arguments: Nested) -> Nested:
-            trace = _Trace(self.keeps(), self.policy, backend().autodiff.rematerializer())
-            with tracing(remat=trace):
+            with self.scope():
                 return step(*arguments)
 
         return run
@@ -70,7 +73,7 @@ class _Trace:
         refuse = functools.partial(self._refuse, block)
         checkpoint = functools.partial(self._checkpoint, keep=self.keeps[block], refuse=refuse)
         layers = [inner for layer in block.layers for inner in compat.layers_in_order(layer)]
-        with tracing(remat=None):  # A shared layer may be a block elsewhere.
+        with tracing(remat=None, is_in_block=True):  # A shared layer may be a block elsewhere.
             inner = functools.partial(self._with_sharded_gradients, block, function)
             return recomputed(checkpoint, inner, arguments, layers)
 

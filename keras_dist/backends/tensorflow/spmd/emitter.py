@@ -13,7 +13,15 @@ from keras_dist.backends.tensorflow.flops import trips_of
 from keras_dist.backends.tensorflow.spmd import manual_ops, opdefs, padding, variable_ops
 from keras_dist.backends.tensorflow.spmd.buckets import Buckets
 from keras_dist.backends.tensorflow.spmd.builder import TRUE, Builder, Ref, Refs, dtypes_of
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, RESOURCE, Block, Op, Value
+from keras_dist.backends.tensorflow.spmd.ir import (
+    CONSTRAINT,
+    OPAQUE,
+    RESOURCE,
+    TERMS,
+    Block,
+    Op,
+    Value,
+)
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.rule import Results, Site, unchanged
 from keras_dist.backends.tensorflow.spmd.transfers import Network, Sharded, Window, local_shape
@@ -77,7 +85,7 @@ class Emitter:
             if op.blocks:
                 self._control_flow(op)
                 continue
-            by_device = self._write(op, self._inputs(op))
+            by_device = self._terms(op) if op.type == TERMS else self._write(op, self._inputs(op))
             for index, value in enumerate(op.outputs):
                 self.refs[value] = {device: own[index] for device, own in by_device.items()}
                 if value.written_as:
@@ -114,6 +122,19 @@ class Emitter:
             for d, on in self._writers.items():
                 local[d] = variable_ops.keep_own_rows(on, op, local[d], self._mesh, d)
         return {device: self._node(op, device, own) for device, own in local.items()}
+
+    def _terms(self, op: Op) -> Results:
+        """Each replica keeps its own term of a sum. Of a finished sum, only the first has any."""
+        value, axes = op.inputs[0], op.outputs[0].spec[0]
+        kept = tuple(name for name in value.partial if name in axes and value.reducer == "AddN")
+        terms = replace(value, partial=tuple(name for name in value.partial if name not in kept))
+        self.refs[terms] = self.refs.get(value, {})
+        refs, results = self._laid_out(terms, op.wanted[0]), {}
+        for device, on in self._writers.items():
+            is_copy = self._mesh.shard_index(device, tuple(n for n in axes if n not in kept)) > 0
+            own = on.op("ZerosLike", refs[device]) if is_copy else refs[device]
+            results[device] = [on.op("ExpandDims", own, on.ints(0))]
+        return results
 
     def _barrier_of_all(self, op: Op) -> Results:
         """Writes a barrier across processes, which none passes if one has failed before it."""

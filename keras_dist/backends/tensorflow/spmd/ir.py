@@ -21,6 +21,8 @@ RESOURCE: int = tf.resource.as_datatype_enum
 VARIANT: int = tf.variant.as_datatype_enum
 OPAQUE = (RESOURCE, VARIANT, tf.string.as_datatype_enum)
 
+TERMS, TERMS_ATTR = "Terms", "_keras_dist_terms"
+"""The op that stacks the terms of a partial sum along a new dimension, and its mark on a Pad."""
 CONSTRAINT = "Constraint"
 CONSTRAINT_ATTR = "_keras_dist_spec"
 """On an Identity node, the JSON of the spec that its result must have."""

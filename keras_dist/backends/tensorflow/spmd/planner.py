@@ -14,7 +14,15 @@ from dataclasses import dataclass, field
 
 from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
 from keras_dist.backends.tensorflow.spmd.containers import Access, access_of
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, OPAQUE, VARIANT, Block, Op, Value
+from keras_dist.backends.tensorflow.spmd.ir import (
+    CONSTRAINT,
+    OPAQUE,
+    TERMS,
+    VARIANT,
+    Block,
+    Op,
+    Value,
+)
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
 from keras_dist.backends.tensorflow.spmd.rules.rule import LoweredRule
 from keras_dist.backends.tensorflow.spmd.splits import Splitter
@@ -181,6 +189,12 @@ class Plan:
                 op.outputs[0].spec = manual_ops.end_spec(op, "leave") or op.outputs[0].replicated
             elif op.is_local:
                 _check_stays_local(op)
+            elif op.type == TERMS:
+                asked = tuple(map(tuple, json.loads(op.attrs["spec"])))
+                op.outputs[0].spec = self.mesh.without_unit_axes(
+                    self._fit(op.outputs[0].dims, asked)
+                )
+                op.wanted[0] = op.outputs[0].spec[1:]
             elif op.type == CONSTRAINT:
                 op.wanted[0] = op.outputs[0].spec = self._constrained(op, op.inputs[0].spec)
             elif variable_ops.acts_on_shards(op):

@@ -9,7 +9,7 @@ import itertools
 import tensorflow as tf
 
 from keras_dist.backends.tensorflow.spmd import manual_ops, variable_ops
-from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, Block, Op
+from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT, TERMS, Block, Op
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import DIVISIONS
 
@@ -20,7 +20,7 @@ _REFUSING_SOME_VALUES = tuple(
     Cholesky MatrixInverse MatrixSolve Lu SelfAdjointEig Svd
     """.split()
 )
-_NEVER_FAILING = {CONSTRAINT, manual_ops.MANUAL, "Const", *variable_ops.SHARD_BY_SHARD}
+_NEVER_FAILING = {CONSTRAINT, TERMS, manual_ops.MANUAL, "Const", *variable_ops.SHARD_BY_SHARD}
 
 
 def is_barrier(op: Op) -> bool:

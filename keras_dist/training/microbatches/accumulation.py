@@ -1,0 +1,291 @@
+"""Loops over a batch's microbatches, and sums their gradients for one update.
+
+The model's step is traced once for each size of microbatch. That trace serves two loops. The first
+computes only the losses' divisors, which usually need just a mask, and the second computes it all.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_dist import compat
+from keras_dist.backends import backend
+from keras_dist.compat.patch import not_for_autograph
+from keras_dist.core.spec import Axes, Spec, replicated, used_axes
+from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.model.policy import Policy, stored_spec
+from keras_dist.runtime.trace import tracing
+from keras_dist.sharding.batch_layout import lay_out_batch
+from keras_dist.sharding.tensor_layout import constrain
+from keras_dist.training.microbatches import losses
+from keras_dist.training.microbatches.deferral import Deferral
+from keras_dist.training.stages import Update
+
+
+class _Results(NamedTuple):
+    """What the gradient stage gives for one microbatch."""
+
+    divisors: dict[int, Tensor]
+    logs: Nested
+    changed: dict[int, Tensor]
+    gradients: list[Nested]
+    """Each is None, a tensor with a first dimension for the replicas, or sparse values and rows."""
+
+
+class _Run(NamedTuple):
+    """Consecutive microbatches of one size."""
+
+    length: int
+    share: float
+    batch_at: Function
+    like: _Results
+    call: Function
+    divisors: Function
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    model: keras.Model
+    policy: Policy
+
+    def __call__(self, gradients: Function, update: Update, transform: Function) -> Function:
+        return not_for_autograph(lambda *given: self._step(gradients, update, transform, *given))
+
+    def _step(
+        self, gradients: Function, update: Update, transform: Function, *given: Nested
+    ) -> Nested:
+        *state, batch = given
+        rows, deferral, leaves = _rows_of(batch), Deferral(self.model), keras.tree.flatten(state)
+        parts = list(_parts(rows, self.policy.microbatches))
+        axes, totals = (
+            self._replica_axes([size for _, _, size in parts]),
+            ops.ones((losses.MOST_LOSSES,)),
+        )
+        runs = []
+        for start, count, size in parts:
+            one = functools.partial(
+                self._microbatch, gradients, transform, deferral, axes, size, size / rows
+            )
+            batch_at = self._slices(batch, start, count, size)
+            traced = self._once(one, state, batch_at(0), totals)
+            runs.append(_Run(count, size / rows, batch_at, *traced))
+        if any(run.like.divisors for run in runs):
+            totals = sum(_total_divisors(run, state, totals) for run in runs)
+        variables = deferral.variables
+        specs = [(axes, *self._spec_of(variable)) for variable in variables]
+        sums, sparse = (
+            self._zeros(runs[0].like.gradients, specs),
+            [list[Nested]() for _ in variables],
+        )
+        logs = means = keras.tree.map_structure(_zeros_like, runs[0].like.logs)
+        changed = {place: leaves[place] for place in runs[0].like.changed}
+        for run in runs:
+            stacks = [
+                [ops.zeros((run.length, *y.shape), y.dtype) for y in x]
+                if isinstance(x, tuple)
+                else []
+                for x in run.like.gradients
+            ]
+            body = functools.partial(self._accumulate, run, state, totals, variables, specs)
+            sums, stacks, changed, logs, means = _repeat(
+                run, body, (sums, stacks, changed, logs, means)
+            )
+            sparse = [own + [new] * bool(new) for own, new in zip(sparse, stacks, strict=True)]
+        values = [self._total(v, sums.get(n), sparse[n]) for n, v in enumerate(variables)]
+        leaves = deferral.finish(update, [changed.get(n, x) for n, x in enumerate(leaves)], values)
+        state = keras.tree.pack_sequence_as(state, leaves)
+        logs = self._logs(logs, means, state)
+        return (logs, *state) if state else logs
+
+    def _microbatch(
+        self,
+        gradients: Function,
+        transform: Function,
+        deferral: Deferral,
+        axes: Axes,
+        rows: int,
+        share: float,
+        state: Nested,
+        batch: Nested,
+        totals: Tensor,
+    ) -> _Results:
+        def stage(*given: Nested) -> _Results:
+            part = losses.start(self.model, rows, share, totals)
+            with tracing(microbatch=part, batch=None):
+                logs, changed = deferral.run(gradients, list(given[:-1]), given[-1])
+            logs = keras.tree.map_structure(ops.convert_to_tensor, logs)
+            values = list(map(backend().autodiff.parts_of, deferral.values))
+            return _Results(part.divisors, logs, changed, values)
+
+        def by_replica(step: Function) -> Function:
+            def specs() -> list[Spec]:
+                return list(map(self._spec_of, deferral.variables))
+
+            return backend().autodiff.unreduced(step, self.policy.abstract_mesh, axes, rows, specs)
+
+        return transform(stage, by_replica)(*state, lay_out_batch(batch, self.policy.roles))
+
+    def _once(self, one: Function, *arguments: Nested) -> tuple[_Results, Function, Function]:
+        if any(map(backend().arrays.is_traced, keras.tree.flatten(arguments[1]))):
+            return backend().autodiff.trace_once(one, arguments)
+
+        def with_no_effect(*given: Nested) -> _Results:
+            """Eager code really runs, so what it assigns to is put back."""
+            variables = (
+                []
+                if given[0]
+                else self.model.non_trainable_variables + self.model.metrics_variables
+            )
+            before = {id(v): ops.copy(v.value) for v in variables}
+            results = one(*given)
+            for v in variables + ([] if given[0] else self.model.metrics_variables):
+                v.assign(before.get(id(v), ops.zeros(v.shape, v.dtype)))
+            return results
+
+        return with_no_effect(*arguments), one, lambda *given: with_no_effect(*given).divisors
+
+    def _accumulate(
+        self,
+        run: _Run,
+        state: Nested,
+        totals: Tensor,
+        variables: list[keras.Variable],
+        specs: list[Spec],
+        index: Tensor,
+        carry: Nested,
+    ) -> Nested:
+        (sums, stacks, changed, _, means), autodiff = carry, backend().autodiff
+        leaves = [changed.get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
+        # Or else a compiler would all-gather every weight once, before the loop, and hold them all.
+        index, *leaves = autodiff.together([ops.convert_to_tensor(index), *leaves])
+        found = run.call(keras.tree.pack_sequence_as(state, leaves), run.batch_at(index), totals)
+        sums, stacks = dict(sums), list(stacks)
+        for n, gradient in enumerate(found.gradients):
+            if isinstance(gradient, tuple):
+                own = gradient[0] * run.share, gradient[1]
+                stacks[n] = [
+                    autodiff.add_at(a, [index], b) for a, b in zip(stacks[n], own, strict=True)
+                ]
+            elif gradient is not None and variables[n].overwrite_with_gradient:
+                sums[n] = ops.maximum(sums[n], gradient)  # It is float8's largest value so far.
+            elif gradient is not None:
+                total = sums[n] + ops.cast(gradient, sums[n].dtype) * run.share
+                sums[n] = self._constrain(total, specs[n])
+        means = keras.tree.map_structure(
+            lambda total, x: total + x * run.share if "float" in ops.dtype(x) else x,
+            means,
+            found.logs,
+        )
+        return sums, stacks, found.changed, found.logs, means
+
+    def _replica_axes(self, sizes: list[int]) -> Axes:
+        """Returns the plain data axes, over which gradients are summed only once in a step."""
+        roles, specs = self.policy.roles, map(self._spec_of, self.model.trainable_variables)
+        taken = {*roles.weights, *(name for spec in specs for name in used_axes(spec))}
+        axes = tuple(
+            name for name in roles.batch if name not in taken and roles.mesh.sizes[name] > 1
+        )
+        is_even = all(size % roles.batch_shards == 0 for size in sizes)
+        is_float8 = any(v.overwrite_with_gradient for v in self.model.trainable_variables)
+        return axes if is_even and not is_float8 and not self.policy.plans else ()
+
+    def _spec_of(self, variable: keras.Variable) -> Any:
+        unknown = (None,) * variable.ndim if self.policy.plans else replicated(variable.ndim)
+        return stored_spec(variable, self.policy) or unknown
+
+    def _constrain(self, x: Tensor, spec: Spec) -> Tensor:
+        return x if self.policy.plans else constrain(x, self.policy.abstract_mesh, spec)
+
+    def _slices(self, batch: Nested, start: int, count: int, size: int) -> Function:
+        """Returns a function from a microbatch's number to its tensors."""
+        roles = self.policy.roles
+
+        def stacked(x: Tensor) -> Tensor:
+            shape = (size, *x.shape[1:])
+            x = ops.reshape(x[start : start + count * size], (count, *shape))
+            return constrain(x, roles.mesh, ((), *roles.batch_spec(shape)))
+
+        stacks = keras.tree.map_structure(stacked, batch, none_is_leaf=False)
+        return lambda n: keras.tree.map_structure(lambda x: x[n], stacks, none_is_leaf=False)
+
+    def _zeros(self, gradients: list[Nested], specs: list[Spec]) -> dict[int, Tensor]:
+        dense = {
+            n: x for n, x in enumerate(gradients) if x is not None and not isinstance(x, tuple)
+        }
+        wide = {n: keras.backend.result_type(x.dtype, "float32") for n, x in dense.items()}
+        return {
+            n: self._constrain(ops.zeros(tuple(x.shape), wide[n]), specs[n])
+            for n, x in dense.items()
+        }
+
+    def _total(self, variable: keras.Variable, total: Tensor, sparse: list[Nested]) -> Tensor:
+        if sparse:
+            parts = (
+                [ops.reshape(x, (-1, *x.shape[2:])) for x in own]
+                for own in zip(*sparse, strict=True)
+            )
+            values, rows = map(ops.concatenate, parts)
+            return backend().autodiff.sparse_gradient(values, rows, variable.shape)
+        if total is None:
+            return None
+        return ops.cast(self._constrain(ops.sum(total, 0), self._spec_of(variable)), variable.dtype)
+
+    def _logs(self, last: Nested, means: Nested, state: Nested) -> Nested:
+        """A metric's result covers all microbatches by now. Any other value is averaged by rows."""
+        if not compat.overridden(self.model, "train_step", "test_step", "compute_metrics"):
+            return last
+        with backend().trainer.metrics_state(self.model, state):
+            results = keras.tree.flatten(self.model.get_metrics_result())
+
+        def chosen(own: Tensor, mean: Tensor) -> Tensor:
+            alike = (x for x in results if ops.is_tensor(x) and tuple(x.shape) == tuple(own.shape))
+            matches = [ops.all(ops.isclose(own, x, rtol=1e-6, atol=0)) for x in alike]
+            return ops.where(ops.any(ops.stack(matches)), own, mean) if matches else mean
+
+        return keras.tree.map_structure(chosen, last, means)
+
+
+def _rows_of(batch: Nested) -> int:
+    tensors = [x for x in keras.tree.flatten(batch) if x is not None]
+    is_dense = all(backend().arrays.is_tensor(x) or hasattr(x, "__array__") for x in tensors)
+    if is_dense and not all(isinstance(size, int) for x in tensors for size in x.shape):
+        backend().origins.require_sizes(True)
+    shapes = [tuple(getattr(x, "shape", ())) for x in tensors]
+    if not is_dense or len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(
+            "Microbatches need a batch of dense tensors that all have the same number of rows, but "
+            f"its shapes are {shapes}. Give each a row for each example, or pass microbatches=1."
+        )
+    return shapes[0][0]
+
+
+def _parts(rows: int, count: int) -> Iterator[tuple[int, int, int]]:
+    """Yields each run's first row, its microbatches and their rows, as `np.array_split` cuts."""
+    size, larger = divmod(rows, count)
+    if larger:
+        yield 0, larger, size + 1
+    if size:
+        yield larger * (size + 1), count - larger, size
+
+
+def _zeros_like(x: Tensor) -> Tensor:
+    return ops.zeros(tuple(x.shape), keras.backend.standardize_dtype(x.dtype))
+
+
+def _repeat(run: _Run, body: Function, carry: Nested) -> Nested:
+    if run.length > 1 and any(map(backend().arrays.is_traced, keras.tree.flatten(run.batch_at(0)))):
+        return backend().autodiff.repeat(run.length, body, carry)
+    return functools.reduce(lambda own, index: body(index, own), range(run.length), carry)
+
+
+def _total_divisors(run: _Run, state: Nested, unknown: Tensor) -> Tensor:
+    def add(index: Tensor, totals: Tensor) -> Tensor:
+        for number, divisor in run.divisors(state, run.batch_at(index), unknown).items():
+            totals += ops.one_hot(number, losses.MOST_LOSSES) * divisor
+        return totals
+
+    return _repeat(run, add, ops.zeros((losses.MOST_LOSSES,)))
