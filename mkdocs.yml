@@ -38,6 +38,7 @@ nav:
       - long-context.md
       - experts.md
       - attention.md
+      - post-training.md
       - lora.md
   - Where it runs:
       - gpu-machine.md

@@ -20,6 +20,8 @@ DEMO, LLAMA, LAUNCH = "make demo ARGS", "python examples/train_llama.py", "keras
 FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset"
 MPIRUN, SMOLLM2 = "mpirun", "python examples/finetune_smollm2.py"
 LONG, SEARCH = "python examples/finetune_long_context.py", "keras-dist search my_model.py"
+POST = "python examples/post_training/"
+RECIPES = ["chats", "dpo", "distillation"]
 CHECK = "keras-dist check"  # It has a file of its own.
 
 
@@ -48,6 +50,7 @@ def shell(line, folder=ROOT, **environment):
 
 def test_every_command_has_a_test():
     starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2, LONG, SEARCH, CHECK
+    starts += tuple(POST + name for name in RECIPES)
     assert sorted(COMMANDS) == sorted(map(command, starts))
 
 
@@ -75,6 +78,12 @@ def run_snippets(pages, *markers):
 @pytest.mark.parametrize(("pages", "least"), [(PAGES[:1], 1), (PAGES, 8)], ids=["README", "all"])
 def test_python_snippets(pages, least):
     assert len(run_snippets(pages, keras.backend.backend())) >= least
+
+
+@pytest.mark.keras_hub
+@pytest.mark.backend("jax")
+def test_python_snippets_with_keras_hub():
+    assert "keras_hub" in run_snippets([ROOT / "docs/post-training.md"], "keras_hub")
 
 
 def test_launching_the_script_for_many_hosts(tmp_path):
@@ -187,6 +196,41 @@ def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(model, tmp_path):
     if model == "pretrained":
         assert re.search(r"Loss: fused.*Rematerialized: of 30 blocks", second, re.S)
         assert "Paris" in generated
+
+
+def tiny_hugging_face(folder):
+    import tokenizers
+    from keras_hub import models
+
+    backbone = models.Llama3Backbone(300, 2, 2, 16, 32, 2, tie_word_embeddings=True)
+    models.Llama3CausalLM(backbone, None).export_to_transformers(str(folder))
+    (tokenizer := tokenizers.ByteLevelBPETokenizer()).train_from_iterator(
+        ["user\nAdd and.assistant\nTotal: The sum of is"] * 2,
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return {"OPTIONS": f"--model {folder} --steps 4 --backup-every 2"}
+
+
+@pytest.mark.slow(but=["tiny-dpo"])
+@pytest.mark.keras_hub
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("model", ["tiny", "pretrained"])
+def test_post_training_improves_resumes_and_exports(model, recipe, tmp_path):
+    from keras_hub.models import Backbone
+
+    line = f'{command(POST + recipe).rpartition(" ")[0]} "$FOLDER" $OPTIONS'
+    options = OPTIMIZED | {"OPTIONS": "--steps 4 --backup-every 2"}
+    options = tiny_hugging_face(tmp_path / "tiny") if model == "tiny" else options
+    first = shell(f"{line} | sed '/^Step 3/q'", FOLDER=tmp_path, **options)
+    second = shell(line, FOLDER=tmp_path, **options)
+    before, after = (re.findall(r"Step (\d): mean loss (\S+)", text) for text in (first, second))
+    assert [step for step, _ in before + after] == list("12334") and before[-1] == after[0]
+    start, end = map(float, re.findall(r"held-out .* (\S+)\n", second))
+    assert end < start
+    assert Backbone.from_preset(str(tmp_path / "export")).count_params()
+    assert (tmp_path / "export/tokenizer.json").exists()
 
 
 @pytest.mark.slow(only=["pretrained"])
