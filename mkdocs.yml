@@ -39,6 +39,7 @@ nav:
       - experts.md
       - attention.md
       - post-training.md
+      - generation.md
       - lora.md
   - Where it runs:
       - gpu-machine.md

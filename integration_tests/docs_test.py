@@ -50,7 +50,7 @@ def shell(line, folder=ROOT, **environment):
 
 def test_every_command_has_a_test():
     starts = DEMO, LLAMA, LAUNCH, FILE, PRESET, MPIRUN, SMOLLM2, LONG, SEARCH, CHECK
-    starts += tuple(POST + name for name in RECIPES)
+    starts += tuple(POST + name for name in [*RECIPES, "grpo"])
     assert sorted(COMMANDS) == sorted(map(command, starts))
 
 
@@ -83,7 +83,8 @@ def test_python_snippets(pages, least):
 @pytest.mark.keras_hub
 @pytest.mark.backend("jax")
 def test_python_snippets_with_keras_hub():
-    assert "keras_hub" in run_snippets([ROOT / "docs/post-training.md"], "keras_hub")
+    pages = [ROOT / f"docs/{name}.md" for name in ("post-training", "generation")]
+    assert run_snippets(pages, "keras_hub").count("keras_hub") == 5
 
 
 def test_launching_the_script_for_many_hosts(tmp_path):
@@ -196,6 +197,15 @@ def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(model, tmp_path):
     if model == "pretrained":
         assert re.search(r"Loss: fused.*Rematerialized: of 30 blocks", second, re.S)
         assert "Paris" in generated
+
+
+@pytest.mark.slow(but=["10"])
+@pytest.mark.keras_hub
+@pytest.mark.parametrize(("steps", "least"), [(10, 0.2), (40, 0.8)], ids=["10", "40"])
+def test_reward_rises_under_grpo(steps, least):
+    printed = shell(f"{command(POST + 'grpo')} --steps {steps}")
+    rewards = list(map(float, re.findall(r"mean reward (\S+)", printed)))
+    assert rewards[0] < 0.2 and rewards[-1] > least
 
 
 def tiny_hugging_face(folder):

@@ -34,6 +34,7 @@ SCENARIOS += [
     "loops_and_regions",
     "lean_step:fully_sharded",
     "post_training",
+    "generation",
     "one_sequence",
     "experts_across",
     "padded_table",

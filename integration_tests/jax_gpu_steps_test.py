@@ -180,6 +180,19 @@ def test_generate_gets_the_compilers_options(monkeypatch):
         model.generate(batch(8)[0], stop_token_ids=None)
 
 
+@pytest.mark.slow(but=["8"])
+@pytest.mark.keras_hub
+@pytest.mark.parametrize("prompts", [1, 8])
+def test_generate_holds_no_gathered_weights_scores_or_logits(prompts):
+    keras.config.set_dtype_policy("bfloat16")
+    length, words, options = 2048, 2**16, {"distribution": sharded("h100-2"), "verbose": False}
+    x = batch(prompts, length)[0]
+    report = kd.dry_run(lambda: causal_lm("Llama", 1, 512, words), x, step="generate", **options)
+    assert report.temporary_bytes < min(2 * report.weight_bytes, prompts * length * words)
+    assert report.token_bytes < 0.02 * 2 * report.weight_bytes and report.token_seconds > 0
+    assert all("cuDNN" in path for path in report.attention.values()) and report.attention
+
+
 def many_words(words):
     model = keras.Sequential([keras.Input((1024,), dtype="int32")])
     model.add(keras.layers.Embedding(words, 256, dtype="mixed_bfloat16"))

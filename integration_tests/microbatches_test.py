@@ -70,11 +70,10 @@ def tagged(count):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "mean_with_sample_weight"])
 def test_numbers_are_the_whole_batchs(reduction, distribution):
     reference, model = twins(lambda: tagger(reduction), DISTRIBUTIONS[distribution](microbatches=3))
-    data, weights = tagged(12 + 5)  # The last batch has microbatches of 2, 2 and 1 rows.
-    assert_fits_alike(
-        reference, model, *data, batch_size=12, replicated=distribution == "auto", **weights
-    )
-    assert_close(*(m.evaluate(*data, 17, verbose=0, **weights) for m in (model, reference)))
+    for count in (12, 5):  # The second batch has microbatches of 2, 2 and 1 rows.
+        data, weights = tagged(count)
+        assert_fits_alike(reference, model, *data, replicated=distribution == "auto", **weights)
+    assert_close(*(m.evaluate(*data, verbose=0, **weights) for m in (model, reference)))
 
 
 OPTIONS = {

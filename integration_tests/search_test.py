@@ -41,7 +41,7 @@ def test_pasted_lines_train_as_one_device(capsys):
 
 def test_head_is_no_part_of_what_remat_computes_again():
     text, devices = context_test.text(4, 64), resolve_devices(FOUR)
-    job = read_workload(lambda: context_test.transformer(8192, 2), lambda _: text, devices, False)
+    job = read_workload(lambda: context_test.transformer(8192, 2), lambda _: text, devices, "train")
     assert 0 < job.demands.repeated_flops < 0.05 * job.demands.flops  # With the head, a third.
 
 

@@ -10,6 +10,7 @@ from .distributions.auto_parallel import AutoParallel as AutoParallel
 from .distributions.data_parallel import DataParallel as DataParallel
 from .distributions.fully_sharded import FullyShardedDataParallel as FullyShardedDataParallel
 from .distributions.model_parallel import ModelParallel as ModelParallel
+from .model.copying import copy_weights as copy_weights
 from .model.preparation import distribute as distribute
 from .ops.manual.regions import enable_manual_sharding as enable_manual_sharding
 from .ops.manual.regions import disable_manual_sharding as disable_manual_sharding

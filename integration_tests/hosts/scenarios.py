@@ -118,6 +118,21 @@ def post_training():
     assert_fits_alike(reference, model, x, y, 8, sample_weight=weights, tolerance=2e-4)
 
 
+def generation():
+    from keras_hub.samplers import TopKSampler
+
+    from integration_tests import generation_test as own
+    from integration_tests.language_models import batch
+
+    reference, source = twins(own.sharp, fully_sharded())
+    with kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all").scope():
+        model = own.causal_lm("Llama")
+    kd.copy_weights(source, model)
+    own.assert_generates_alike(reference, model, batch(3)[0], lambda: TopKSampler(seed=1))
+    with pytest.raises(ValueError, match="disagree on the prompts"):
+        model.generate(batch(2 + kd.process_id())[0], stop_token_ids=None)
+
+
 def one_sequence():
     """The context axis spans the processes."""
     mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_context_parallelism=2)

@@ -23,6 +23,7 @@ from keras_dist.core.types import Function, Nested, Size, Tensor
 from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.model.records import layer_record
 from keras_dist.ops.attention import op
+from keras_dist.ops.attention.decoding import attend_to_cache
 from keras_dist.ops.attention.formulas import Builder, Cast
 from keras_dist.ops.attention.own_scores import Notes, Recognizer, builder_for, product_of
 from keras_dist.ops.manual.local_tensors import is_local, on_shard
@@ -41,8 +42,11 @@ class _Call:
     """The ops traced so far. None if the call is not being searched for attention."""
     has_kernels: bool = False
     """Whether fused kernels apply, which makes shorter sequences worth recognizing too."""
+    is_decoding: bool = False
     owners: dict[int, keras.Layer] = field(default_factory=dict)
     """The layer that computed each softmax, by the id of its result."""
+    repeats: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """In `generate`: each tensor whose heads are repeats, and its source, by the former's id."""
 
 
 def dot_product_attention(original: Function, /, *args: object, **kwargs: object) -> Tensor:
@@ -60,6 +64,11 @@ def dot_product_attention(original: Function, /, *args: object, **kwargs: object
     if len(query.shape) != 4 or len(key.shape) != 4:
         return original(*args, **kwargs)
     flash, soft_cap = given["flash_attention"], given["attn_logits_soft_cap"]
+    if current_trace().generation and query.shape[1] == 1 and not given["is_causal"]:
+        sources = [call.repeats[id(x)][1] for x in (key, value) if call and id(x) in call.repeats]
+        if len(sources) == 2 and sources[0].shape[2] == sources[1].shape[2]:
+            key, value = sources
+        return attend_to_cache(query, key, value, bias, mask, given["scale"], soft_cap)
     # On an accelerator, Keras would call a kernel whatever the layouts are.
     mesh, kernels = policy.abstract_mesh, backend().kernels
     has_kernels = kernels and (platform_of(mesh) != "cpu" or kernels.exist_for(mesh))
@@ -92,11 +101,14 @@ def dot_product_attention(original: Function, /, *args: object, **kwargs: object
 
 def _split(policy: Policy, batch: int, heads: int) -> op.Split:
     is_whole = not backend().manual.is_in_native_region()
-    axes = (*policy.attention_axes(batch, heads), policy.roles.sequence) if is_whole else None
+    rule = generation.roles if (generation := current_trace().generation) else policy
+    axes = (*rule.attention_axes(batch, heads), policy.roles.sequence) if is_whole else None
     return op.Split(policy.abstract_mesh, axes, policy.strict)
 
 
 def _note_path(path: str) -> None:
+    if (call := current_trace().attention) and call.is_decoding:
+        return  # The prefill's path is the one worth knowing.
     if path and not compat.in_symbolic_scope() and (layer := _attending_layer()) is not None:
         layer_record(layer).attention = path
 
@@ -132,11 +144,13 @@ def layer_call(
     is_read = _knows_sizes(tensors, is_long) and is_large and backend().origins.can_read()
     # Scores that are returned are needed whole, so the tiles would only add work.
     is_read = is_read and not kwargs.get("return_attention_scores")
+    is_decoding = bool(current_trace().generation) and _is_one_token(tensors)
+    is_read = is_read and not is_decoding
     is_read = is_read and layer.built and not is_local()
     if is_read and layer_record(layer).lets_tensors_escape:
         plain_paths.note(layer, "its own scores and masks", ESCAPE)
         is_read = False
-    call = _Call(policy, Notes() if is_read else None, has_kernels)
+    call = _Call(policy, Notes() if is_read else None, has_kernels, is_decoding)
     with tracing(attention=call):
         if call.notes is None:
             return original(layer, *args, **kwargs)
@@ -145,6 +159,10 @@ def layer_call(
     for key, (_, held) in call.notes.softmaxes.items():
         _warn_of_scores(policy, call.owners[key], tuple(held.shape))
     return result
+
+
+def _is_one_token(tensors: Sequence[Tensor]) -> bool:
+    return all(x.shape[1] == 1 for x in tensors if len(x.shape) == 3)
 
 
 def _tokens_in(x: Tensor) -> Size:
@@ -219,6 +237,9 @@ def repeat(original: Function, x: Tensor, repeats: object, axis: int | None = No
     result = original(x, repeats, axis)
     if (call := _reading(result)) and call.notes and isinstance(repeats, int) and axis is not None:
         call.notes.repeats[id(result)] = result, x, axis % len(result.shape)
+    is_decoding = current_trace().generation and isinstance(repeats, int) and axis == 2
+    if is_decoding and (call := current_trace().attention):
+        call.repeats[id(result)] = result, x
     return result
 
 

@@ -14,6 +14,7 @@ from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import VariableInfo, active_policy, policy_of, stored_spec
 from keras_dist.ops.lookup import lookup
 from keras_dist.ops.manual.local_tensors import is_local, on_shard
+from keras_dist.runtime.trace import current_trace
 
 FEWEST_ELEMENTS = 2**24
 """The size from which a table counts as large. A smaller one is cheap to all-gather."""
@@ -55,7 +56,7 @@ def _from_shards(table: keras.Variable, ids: Tensor, dtype: str) -> Tensor | Non
     mesh, roles = policy.abstract_mesh, policy.roles
     by_rows, by_columns = mesh.without_unit_axes(stored)
     travel, rows = tuple(name for name in by_rows if name in roles.tokens), table.shape[0]
-    if not travel or by_columns:
+    if not travel or by_columns or current_trace().generation:
         return None
     if not all(isinstance(size, int) for size in shape):
         if rows >= _ROWS_WORTH_A_TRACE:

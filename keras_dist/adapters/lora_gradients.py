@@ -11,6 +11,7 @@ from keras_dist.adapters import overrides, plain_paths
 from keras_dist.backends import backend
 from keras_dist.core.types import Function, Tensor
 from keras_dist.model.policy import policy_of
+from keras_dist.runtime.trace import current_trace
 
 
 def is_tuned(layer: keras.Layer, base: keras.Variable) -> bool:
@@ -36,12 +37,13 @@ def project_to_words(
     arrays = backend().arrays
     if not (is_wanted and arrays.is_tensor(inputs) and arrays.is_traced(inputs)):
         return original(layer, inputs, reverse)
-    logits = original(compat.with_table(layer, ops.stop_gradient(layer.embeddings)), inputs, True)
+    table = compat.base_table(layer) if _is_decoding() else ops.stop_gradient(layer.embeddings)
+    logits = original(compat.with_table(layer, table), inputs, True)
     operands = ops.stop_gradient(inputs), layer.lora_embeddings_a, layer.lora_embeddings_b
     x, first, second = (ops.cast(each, logits.dtype) for each in operands)
     narrow = ops.matmul(x, ops.transpose(second)) * (layer.lora_alpha / layer.lora_rank)
     update = ops.matmul(narrow, ops.transpose(first))
-    logits, cap = logits + (update - ops.stop_gradient(update)), layer.logit_soft_cap
+    logits, cap = logits + _unless_merged(update), layer.logit_soft_cap
     return logits if cap is None else ops.tanh(logits / cap) * cap
 
 
@@ -61,11 +63,21 @@ def project(
         second = ops.cast(layer.lora_kernel_b, product.dtype)
         narrow = ops.einsum(equations[0], ops.cast(ops.stop_gradient(inputs), product.dtype), first)
         update = ops.einsum(equations[1], narrow, second) * (layer.lora_alpha / layer.lora_rank)
-        product += update - ops.stop_gradient(update)
+        product += _unless_merged(update)
         return layer.activation(product) if layer.activation else product
 
-    twin = compat.with_kernel(layer, ops.stop_gradient(layer.kernel), activation)
+    kernel = compat.base_kernel(layer) if _is_decoding() else ops.stop_gradient(layer.kernel)
+    twin = compat.with_kernel(layer, kernel, activation)
     return original(twin, inputs, *args, **kw)
+
+
+def _is_decoding() -> bool:
+    """Merging the factors for every token would cost far more than applying them."""
+    return current_trace().generation is not None
+
+
+def _unless_merged(update: Tensor) -> Tensor:
+    return update if _is_decoding() else update - ops.stop_gradient(update)
 
 
 def _factored(layer: keras.Layer) -> tuple[str, str] | None:

@@ -16,7 +16,7 @@ from keras_dist.core.job import Job
 from keras_dist.core.mesh import Mesh, Placement
 from keras_dist.core.spec import OpenSpec, Spec
 from keras_dist.core.tpus import Topology
-from keras_dist.core.types import Device, Shape, Size, Tensor
+from keras_dist.core.types import Device, Function, Shape, Size, Tensor
 
 if TYPE_CHECKING:  # The launcher imports this, and must not start a backend.
     import keras
@@ -174,6 +174,11 @@ class Arrays(Protocol):
 
     def create(self, make: Callable[[], Tensor], placement: Placement) -> Tensor:
         """Returns `make()`, computed so that no device holds more than its shard."""
+
+    def copy_into(
+        self, target: keras.Variable, convert: Function, sources: Sequence[keras.Variable]
+    ) -> None:
+        """Assigns `convert` of the sources' values, whatever their meshes, without the host."""
 
     def described(self, shape: Shape, dtype: np.dtype, like: Tensor) -> object:
         """Returns a tensor with no values, in the layout of `like`."""

@@ -54,6 +54,9 @@ class CompiledStep(NamedTuple):
     collectives: list[CollectiveUse]
     timing: Timing | None = None
     """The step's time according to the compiler's schedule, if it has one."""
+    token_collectives: Sequence[CollectiveUse] = ()
+    token_seconds: float | None = None
+    """These two are for one round of the decoding loop, if the step has one."""
 
 
 class LoweredStep(Protocol):
@@ -91,10 +94,14 @@ class Trainer(Protocol):
     ) -> Runner:
         """Returns the step's runner. `stock` makes Keras's own step function."""
 
-    def compiling_for(
-        self, model: keras.Model, roles: AxisRoles, memory_limit: int | None
-    ) -> AbstractContextManager[object]:
-        """Returns a scope in which jitted functions get a predict step's compiler options."""
+    def generator(
+        self,
+        model: keras.Model,
+        roles: AxisRoles,
+        memory_limit: int | None,
+        stock: Callable[[], Function],
+    ) -> Function:
+        """Returns the function that runs `generate`'s step. `stock` makes KerasHub's own."""
 
     def stock_data_parallel(self, devices: Sequence[Device]) -> AbstractContextManager[object]:
         """Returns the scope in which plain Keras trains on one process's devices."""

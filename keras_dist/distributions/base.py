@@ -38,6 +38,7 @@ from keras_dist.model.policy import FusedLossChoice, Policy, RematChoice, Variab
 from keras_dist.model.records import LayoutDecision
 from keras_dist.runtime.activation import patches
 from keras_dist.runtime.reporting import report
+from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding import rules
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh, check_same_mesh
 from keras_dist.sharding.layout_map import specs_of
@@ -312,6 +313,8 @@ class BaseDistribution(Policy):
         if not tensors:
             return outputs
         if pattern is None:
+            if current_trace().generation:  # There each matmul lays out its own operands.
+                return outputs
             return self.default_outputs(layer, path, inputs, outputs)
         spec, ranks = specs[pattern], {len(x.shape) for x in tensors}
         # A rule applies to the outputs of its own rank, or else to those of higher rank.

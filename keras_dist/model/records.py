@@ -96,6 +96,8 @@ class LayerRecord:
     """What its train step rematerializes, and why."""
     loss_paths: dict[str, str] = field(default_factory=dict)
     """For each kind of step, whether its latest trace fused the loss, and why."""
+    cache_bytes: dict[tuple[int, str], int] = field(default_factory=dict)
+    """A device's bytes of each cache, in the latest `generate` that was traced."""
     loss_bytes: int = 0
     """The loss's estimated memory in the latest train step, or 0 if it cannot be reduced."""
     compared: int = -1

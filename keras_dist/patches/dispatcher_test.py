@@ -40,6 +40,7 @@ def test_order_of_the_interceptors():
         "training.remat.transform.call_block",
         "adapters.packed.keep_documents_apart",
         "adapters.experts.blocks.call_block",
+        "training.generation.shard_cache",
         "adapters.attention.layer_call",
         "training.layer_calls.lay_out_outputs",
     ]

@@ -33,7 +33,14 @@ from keras_dist.ops.manual import collectives, interception  # noqa: F401  Model
 from keras_dist.patches import dispatcher
 from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.tensor_layout import distribute_tensor
-from keras_dist.training import entry_points, gradients, layer_calls, stages, step_function
+from keras_dist.training import (
+    entry_points,
+    generation,
+    gradients,
+    layer_calls,
+    stages,
+    step_function,
+)
 from keras_dist.training.fused_loss import fusion
 from keras_dist.training.microbatches import losses
 from keras_dist.training.remat import transform as remat
@@ -82,6 +89,8 @@ PATCHES = [
           applies=packed.is_packed_layer),
     Patch(targets.CALL_OPERATION, experts.call_block, "Checks one of KerasHub's blocks of experts.",
           applies=policy_of),
+    Patch(targets.CALL_OPERATION, generation.shard_cache, "Shards the cache of `generate`.",
+          applies=generation.keeps_a_cache),
     Patch(targets.CALL_OPERATION, attention.layer_call, "Reads the ops of an attention layer.",
           applies=policy_of),
     Patch(targets.CALL_OPERATION, layer_calls.lay_out_outputs, "Shards a layer's outputs.",
@@ -132,10 +141,10 @@ PATCHES = [
     Patch(targets.MAKE_STEP, step_function.make_step_function, "Puts our step in Keras's place."),
     Patch(targets.FIT_AND_EVALUATE + targets.PREDICT, entry_points.under_own_distribution,
           "Prepares the model, and checks that all processes make the same call."),
-    Patch(lambda: hub_models.generating_classes("generate"), entry_points.generate,
+    Patch(lambda: hub_models.generating_classes("generate"), generation.generate,
           "Prepares the model and its sampler's seeds, and generates under its distribution."),
     Patch(lambda: hub_models.generating_classes("make_generate_function"),
-          entry_points.make_generate_function, "Gives `generate` the compiler's options."),
+          generation.make_generate_function, "Puts our step in the place of KerasHub's."),
     Patch(targets.SYMBOLIC_BUILD, entry_points.uninterrupted_build,
           "Ctrl-C must not leave an optimizer half built."),
     Patch(f"{_CALLBACKS}.on_train_begin", entry_points.begin_training,

@@ -36,6 +36,10 @@ class Workload:
     weights: list[Weight]
     blocks: int
     demands: Demands
+    step: str = "train"
+    cache_bytes: int = 0
+    prompt_length: int = 0
+    """These two are for `generate`, and the first is for all devices together."""
 
 
 class Sizes(NamedTuple):

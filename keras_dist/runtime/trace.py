@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras_dist.core.types import Function, Json, Nested, Tensor
+from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.runtime.scoped import Scoped
 
 
@@ -29,8 +29,10 @@ class Trace(NamedTuple):
     """Whether a dynamic size may be a long sequence. None if the step cannot be traced again."""
     size_errors: list[Exception] | None = None
     """Collects each `UnknownSizeError`, since Keras wraps errors and so hides their type."""
-    jit_options: Json = None
-    """The compiler's options for a function that KerasHub is about to give to `jax.jit`."""
+    jit: Function | None = None
+    """Stands in for `jax.jit` while KerasHub makes the function of `generate`."""
+    generation: Any = None
+    """The call of a language model's `generate` that is under way (`training.generation`)."""
     gpu: Any = None
     """The GPU that JAX should check for cuDNN support (`backends.jax.gpus`)."""
     shard: Any = None

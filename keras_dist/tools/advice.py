@@ -25,7 +25,10 @@ def advice_for(
     gathered = min(2 * variable_bytes(largest.variable), report.temporary_bytes) if largest else 0
     parts = [
         (report.weight_bytes + report.optimizer_bytes, _on_state(report, infos)),
-        (report.temporary_bytes - gathered, _on_temporaries(report, layers, policy)),
+        (
+            report.temporary_bytes + report.cache_bytes - gathered,
+            _on_temporaries(report, layers, policy),
+        ),
     ]
     if largest:
         parts.append((gathered, [f"Gather less of {largest.key!r}: use a larger tensor axis."]))
@@ -62,6 +65,8 @@ def _on_state(report: Report, infos: list[VariableInfo]) -> list[str]:
 
 
 def _on_temporaries(report: Report, layers: list[keras.Layer], policy: Policy) -> list[str]:
+    if report.step in ("predict", "generate"):
+        return ["Take fewer or shorter rows at a time."]
     advice = ["Run the batch in more microbatches, which keeps its numbers, or make it smaller."]
     if report.remat.startswith("nothing") and not any(map(compat.was_made_under_remat, layers)):
         by_hand = "remat=lambda layer: ..., or keras.RematScope"

@@ -3,6 +3,8 @@
 import argparse
 import re
 
+STEPS = ("train", "test", "predict", "generate")
+
 
 def positive(text: str) -> int:
     if not re.fullmatch(r"[0-9]+", text) or not int(text):

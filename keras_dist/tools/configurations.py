@@ -117,6 +117,7 @@ class Configurations(list[Configuration]):
 
     title: str
     memory_bytes: int
+    step: str = "train"
     devices_needed: int | None = None
     """How many devices would fit the job, if these do not and some number does."""
     notes: list[str] = field(default_factory=list)
@@ -130,7 +131,8 @@ class Configurations(list[Configuration]):
         }
 
     def __repr__(self) -> str:
-        best, header = self[0], ["Mesh", "Remat", "Peak", "Estimated step", "Limited by"]
+        time = "Estimated token" if self.step == "generate" else "Estimated step"
+        best, header = self[0], ["Mesh", "Remat", "Peak", time, "Limited by"]
         lines = [
             f"{self.title}, with {format_bytes(self.memory_bytes)} each:",
             text_table([header, *(x.cells() for x in self[:_ROWS_SHOWN])]),

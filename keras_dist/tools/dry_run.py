@@ -25,7 +25,9 @@ from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device
 from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.tools.advice import advice_for
+from keras_dist.tools.arguments import STEPS
 from keras_dist.tools.report import Report
+from keras_dist.training import generation
 from keras_dist.training.fused_loss import fusion
 
 
@@ -41,9 +43,10 @@ def dry_run(
     sample_weight: Nested = None,
     *,
     distribution: compat.Distribution,
+    step: str = "train",
     verbose: bool = True,
 ) -> Report:
-    """Compiles the train step that `fit` would run, and reports its memory and its traffic.
+    """Compiles the step that `fit` or another call would run, and reports its memory and traffic.
 
     No weights are allocated, and on JAX the mesh may be of `gpu_devices` or `tpu_devices`. On
     TensorFlow it is for the devices at hand, and the peak is an estimate.
@@ -54,11 +57,14 @@ def dry_run(
         x: With `y` and `sample_weight`, one global batch as `fit` takes it. An array may be
             replaced by anything with its `shape` and `dtype`.
         distribution: One of keras_dist's.
+        step: "train", "test", "predict" or "generate". For "generate", `x` is what that method
+            takes without a preprocessor, padded to the length of the cache.
         verbose: Whether to show progress and print the report.
 
     Returns:
         A report with `.fits`, `.peak_bytes`, `.flops`, `.collectives`, `.step_seconds`,
-        `.exposed_seconds`, `.attention`, `.lowered`, `.compiled` and `.plan`.
+        `.exposed_seconds`, `.attention`, `.lowered`, `.compiled` and `.plan`. For "generate" it
+        also has `.cache_bytes`, `.token_seconds` and `.token_bytes`.
 
     ```python
     def build_model():
@@ -74,7 +80,7 @@ def dry_run(
     check_builder(build_model)
     if not isinstance(distribution, Policy):
         raise TypeError(f"Expected one of keras_dist's distributions, but got {distribution!r}.")
-    report = run_dry(build_model, lambda _: (x, y, sample_weight), distribution, verbose)
+    report = run_dry(build_model, lambda _: (x, y, sample_weight), distribution, verbose, step)
     if verbose:
         print(report)
     return report
@@ -88,18 +94,29 @@ def check_builder(build_model: object) -> None:
         )
 
 
+def check_step(step: object) -> None:
+    if step not in STEPS:
+        raise ValueError(f"step must be one of {STEPS}, but is {step!r}.")
+
+
 def run_dry(
     build_model: Callable[[], keras.Model],
     batch_for: Callable[[keras.Model], Nested],
     distribution: Policy,
     verbose: bool,
+    step: str = "train",
+    inspect: Callable[[keras.Model], None] | None = None,
 ) -> Report:
+    """`inspect` gets the model once its step is traced, and may raise to skip the compile."""
+    check_step(step)
     found: dict[str, Any] = {}
     model = None
 
     def compile_step(lowered: LoweredStep) -> NoReturn:
         if model is None:
             raise ValueError("build_model must only build: in a dry run, steps cannot be run.")
+        if inspect:
+            inspect(model)
         found["lowered"], mesh = lowered, distribution.abstract_mesh
         with progress(f"Compiling for {len(mesh.devices)} devices"):
             chip = _chip_of(distribution)
@@ -110,17 +127,22 @@ def run_dry(
     with compat.names_and_seeds_restored(), using(distribution), shows_progress.set(verbose):
         with dry_run_hook.set(compile_step):
             with progress("Building the model"):
-                model = _checked(build_model(), distribution)
-            shortage = _first_step(model, *_as_arrays(batch_for(model)))
-        return _report(model, distribution, shortage, **found)
+                model = _checked(build_model(), distribution, step)
+            shortage = _first_step(model, step, *_as_arrays(batch_for(model)))
+        return _report(model, distribution, step, shortage, **found)
 
 
-def _checked(model: keras.Model, distribution: Policy) -> keras.Model:
+def _checked(model: keras.Model, distribution: Policy, step: str) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise TypeError(f"build_model must return a Keras model, but returned {model!r}.")
-    if getattr(model, "optimizer", None) is None:
+    if step == "train" and getattr(model, "optimizer", None) is None:
         raise ValueError("build_model must compile the model with an optimizer.")
-    if model.run_eagerly or backend().tracer.runs_op_by_op(model):
+    if step == "generate" and not hasattr(model, "sampler"):
+        raise ValueError(
+            f"step='generate' needs a compiled language model of KerasHub's, but {model.name!r} "
+            f"is a {type(model).__name__} with no sampler."
+        )
+    if model.run_eagerly or (step != "generate" and backend().tracer.runs_op_by_op(model)):
         cause = compat.why_not_jitted(model)
         raise ValueError(f"The model {model.name!r} has no compiled step: {cause}")
     older = [s.key for s in inventory(model) if not is_stand_in(s.variable)]
@@ -152,18 +174,25 @@ def _as_arrays(data: Nested) -> Any:
 
 
 def _first_step(
-    model: keras.Model, x: Tensor, y: Tensor, sample_weight: Nested
+    model: keras.Model, step: str, x: Tensor, y: Tensor, sample_weight: Nested
 ) -> NoRoomError | None:
     first = keras.tree.flatten(x)[0]
     rows = len(x) if isinstance(first, str) and isinstance(x, list | tuple) else None
     rows = first.shape[0] if len(getattr(first, "shape", ())) else rows
     steps = model.steps_per_execution if backend().trainer.stacks_batches(model) else 1
-    if steps > 1 and rows:
+    if steps > 1 and rows and step != "generate":
         x, y, sample_weight = keras.tree.map_structure(
             lambda a: np.concatenate([a] * steps), (x, y, sample_weight), none_is_leaf=False
         )
     try:
-        model.fit(x, y, batch_size=rows, sample_weight=sample_weight, shuffle=False, verbose=0)
+        if step == "generate":
+            generation.generate(_generate, model, x)
+        elif step == "predict":
+            model.predict(x, rows, verbose=0)
+        elif step == "test":
+            model.evaluate(x, y, batch_size=rows, sample_weight=sample_weight, verbose=0)
+        else:
+            model.fit(x, y, batch_size=rows, sample_weight=sample_weight, shuffle=False, verbose=0)
     except _Compiled:
         return None
     except NoRoomError as error:
@@ -172,7 +201,14 @@ def _first_step(
         if shortage := backend().trainer.memory_shortage(error):
             return shortage
         raise
-    raise ValueError(f"The `fit` of {model.name!r} ran no compiled step. Give it one whole batch.")
+    raise ValueError(f"{model.name!r} ran no compiled {step} step. Give it one whole batch.")
+
+
+def _generate(model: keras.Model, x: Nested) -> None:
+    """KerasHub's own method would first send the prompts to devices that may not exist."""
+    model.make_generate_function()(
+        keras.tree.map_structure(keras.ops.array, x), stop_token_ids=None
+    )
 
 
 def _chip_of(policy: Policy) -> Hardware:
@@ -182,11 +218,13 @@ def _chip_of(policy: Policy) -> Hardware:
 def _report(
     model: keras.Model,
     policy: Any,
+    step: str,
     shortage: NoRoomError | None,
     lowered: LoweredStep | None = None,
     compiled: CompiledStep | None = None,
 ) -> Report:
-    mesh, infos = policy.abstract_mesh, inventory(model)
+    mesh = policy.abstract_mesh
+    infos = [x for x in inventory(model) if step == "train" or x.record.role != "slot"]
     devices, hardware = hardware_of(mesh.devices), _chip_of(policy)
     memory = min((policy.memory_limit or hardware.memory), hardware.memory)
     peak = compiled.peak_bytes if compiled else 0
@@ -211,7 +249,9 @@ def _report(
         plan=layer_record(model).plan,
         compiled_for=devices.name,
         platform=platform_of(mesh),
-        loss=fusion.describe(model, policy),
+        loss=fusion.describe(model, policy) if step in ("train", "test") else "",
+        step=step,
+        cache_bytes=sum(layer_record(model).cache_bytes.values()),
         remat=layer_record(model).remat_choice,
         memory_source=_memory_source(policy, hardware, devices),
     )
@@ -240,13 +280,20 @@ def _add_costs(report: Report, compiled: CompiledStep) -> None:
     mesh, chip = report.mesh, report.hardware
     # The compiler counts a loop's body once, and a kernel not at all.
     report.flops, report.collectives = max(compiled.flops, report.flops), compiled.collectives
+    tokens = compiled.token_collectives if report.step == "generate" else ()
+    report.token_bytes = sum(x.bytes for x in tokens)
     if chip.name not in CHIPS and chip.name == report.compiled_for:
         if not is_cpu(chip):
             note = f"There are no figures for the chip {chip.name!r}, so no estimates."
             report.notes.append(note)
     elif compiled.timing:
         report.step_seconds, report.exposed_seconds = compiled.timing
+        report.token_seconds = compiled.token_seconds
     else:
         network = sum(x.seconds(mesh, slices_of(mesh.devices), chip) for x in report.collectives)
         moving = compiled.bytes_accessed / chip.memory_bandwidth
         report.step_seconds = max(report.flops / chip.flops, moving, network)
+        if report.step == "generate":
+            read = (report.weight_bytes + report.cache_bytes) / chip.memory_bandwidth
+            slices = slices_of(mesh.devices)
+            report.token_seconds = read + sum(x.seconds(mesh, slices, chip) for x in tokens)

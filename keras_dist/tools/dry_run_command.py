@@ -7,7 +7,7 @@ import keras_dist
 from keras_dist.tools.arguments import axis_size
 from keras_dist.tools.job_arguments import Job, Verdict, add_job_arguments, run_on_job
 
-SUMMARY = "Compile a train step for GPUs or TPUs. Exits with 0 if it fits, 1 if not, 2 on an error."
+SUMMARY = "Compile a step for GPUs or TPUs. Exits with 0 if it fits, 1 if not, 2 on an error."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +47,6 @@ def _dry_run(arguments: argparse.Namespace, job: Job) -> Verdict:
         distribution = keras_dist.FullyShardedDataParallel(
             mesh, batch_dim_name="fsdp", extra_data_axis="data", tensor_axis="tensor", **options
         )
-    report = run_dry(job.build_model, job.batch_for, distribution, verbose=True)
+    report = run_dry(job.build_model, job.batch_for, distribution, True, arguments.step)
     text = "\n\n".join(map(str, filter(None, (report.plan, report))))
     return Verdict(report.fits, text, report.to_dict())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import keras_dist
 from keras_dist.core.types import Device, Function
-from keras_dist.tools.arguments import named_shape, positive, shape
+from keras_dist.tools.arguments import STEPS, named_shape, positive, shape
 from keras_dist.tools.printing import printing_to_stderr
 
 
@@ -42,6 +42,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=SHAPE",
         help="for an input that --batch-shape does not describe; may be repeated",
     )
+    add("--step", choices=STEPS, default="train", help="the kind of step to compile")
     add("--input-dtype", help="by default the model's own, or float32")
     add("--label-shape", type=shape, help="by default, from the model's output and loss")
     add("--dtype-policy", help="such as mixed_bfloat16")

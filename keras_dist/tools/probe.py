@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import keras
 
@@ -22,7 +23,7 @@ from keras_dist.model.policy import VariableInfo
 from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import item_bytes, variable_bytes
 from keras_dist.ops.attention.shards import SCOPE
-from keras_dist.planner.demands import demands_of
+from keras_dist.planner.demands import Demands, demands_of
 from keras_dist.planner.workload import Weight, Workload
 from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.device_mesh import DeviceMesh
@@ -52,7 +53,7 @@ class _Probe(FullyShardedDataParallel):
         variables, tracer = list(map(_variable, infos)), backend().tracer
         with tracing(labels_ops=True):
             graph, _ = tracer.read_step(model, kind, batch, variables, self.roles, transform)
-        raise _Read(_workload(model, infos, graph))
+        raise _Read(_workload(model, infos, graph, kind))
 
 
 def _variable(info: VariableInfo) -> Variable:
@@ -64,21 +65,36 @@ def read_workload(
     build_model: Callable[[], keras.Model],
     batch_for: Callable[[keras.Model], Nested],
     devices: Sequence[Device],
-    verbose: bool,
+    step: str,
 ) -> Workload:
     own = (x for x in devices if backend().processes.owner_of(x) == process_index())
     mesh = DeviceMesh((1,), ("one",), [next(own, devices[0])])
+    batches = []
+
+    def batch_of(model: keras.Model) -> Nested:
+        batches.append(batch_for(model))
+        return batches[0]
+
+    def read_generation(model: keras.Model) -> None:
+        shapes = (tuple(x.shape) for x in keras.tree.flatten(batches[0][0]))
+        rows, length = (*max(shapes, key=lambda shape: len(shape) == 2), 1)[:2]
+        job, caches = (
+            _workload(model, inventory(model), Graph(), step),
+            layer_record(model).cache_bytes,
+        )
+        raise _Read(replace(job, rows=rows, prompt_length=length, cache_bytes=sum(caches.values())))
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LayoutWarning)  # The winner's dry run gives its own.
             probe = _Probe(mesh, batch_dim_name="one", remat=None, fused_loss=True)
-            run_dry(build_model, batch_for, probe, verbose)
+            run_dry(build_model, batch_of, probe, False, step, read_generation)
     except _Read as read:
         return read.workload
-    raise ValueError("The model's `fit` ran no train step of Keras's, so there is none to read.")
+    raise ValueError(f"The model ran no {step} step of Keras's, so there is none to read.")
 
 
-def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Workload:
+def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph, step: str) -> Workload:
     blocks = repeated_blocks(model)
     paths = {compat.scope_path(x): index for index, each in enumerate(blocks) for x in each.layers}
 
@@ -89,17 +105,23 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
     weights = [info for info in infos if info.record.role != "slot"]
     labels = {op.label for op in graph.ops if op.label and op.label not in (SCOPE, model.name)}
     experts = {info.key for info in weights if expert_count(info)}
-    demands = demands_of(graph, {label: block_of(label) for label in labels}, experts)
+    demands = (
+        demands_of(graph, {label: block_of(label) for label in labels}, experts)
+        if graph.ops
+        else Demands()
+    )
     state = {info.key: variable_bytes(info.variable) for info in weights}
-    for slot in (info for info in infos if info.weight):
+    for slot in (info for info in infos if info.weight and step == "train"):
         state[slot.weight.key] += variable_bytes(slot.variable)  # type: ignore[union-attr]
-    loss_path = layer_record(model).loss_paths.get("train", "")
+    loss_path = layer_record(model).loss_paths.get(step, "")
 
     def described(info: VariableInfo) -> Weight:
         dims = tensor_parallel.role_of(info).dims if len(info.shape) > 1 else ()
         is_head = info.layer and loss_path.startswith(f"fused with {info.layer.name!r}")
         classes = heads.classes_of(info.layer) if is_head else 0
-        is_trained = bool(info.variable.trainable and info.record.role == "weight")
+        is_trained = bool(
+            info.variable.trainable and info.record.role == "weight" and step == "train"
+        )
         return Weight(
             info.shape,
             state[info.key],
@@ -117,4 +139,6 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph) -> Wo
     has_sequence = any(len(each) == 3 and each[:2] == shape for each in shapes)
     is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in compat.all_layers(model))
     length = length if has_sequence and not is_recurrent else 1
-    return Workload(model.name, rows, length, list(map(described, weights)), len(blocks), demands)
+    return Workload(
+        model.name, rows, length, list(map(described, weights)), len(blocks), demands, step
+    )

@@ -73,10 +73,18 @@ class Report:
     """Whether the loss is fused with the output projection, and why."""
     remat: str = ""
     """What is rematerialized, and why."""
+    step: str = "train"
+    """The kind of step. For "generate", its time and collectives are up to the first new token."""
+    cache_bytes: int = 0
+    """The key-value cache of `generate`. Its copies count as temporaries."""
+    token_seconds: float | None = None
+    """The estimated time for each further token of all prompts. None on CPUs."""
+    token_bytes: int = 0
+    """The bytes of the collectives for each further token."""
 
     @property
     def temporary_bytes(self) -> int:
-        return max(self.peak_bytes - self.weight_bytes - self.optimizer_bytes, 0)
+        return max(self.peak_bytes - self.weight_bytes - self.optimizer_bytes - self.cache_bytes, 0)
 
     @property
     def overshoot_bytes(self) -> int:
@@ -92,7 +100,8 @@ class Report:
         """Returns the figures, ready for JSON."""
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
-            memory_source notes loss remat attention plain_paths""".split()
+            memory_source notes loss remat attention plain_paths step cache_bytes
+            token_bytes""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -100,6 +109,7 @@ class Report:
             "collectives": list(map(dataclasses.asdict, self.collectives)),
             "estimated_step_seconds": self.step_seconds,
             "estimated_exposed_seconds": self.exposed_seconds,
+            "estimated_token_seconds": self.token_seconds,
             "estimated_mfu": self.mfu,
             "planned_layouts": self.plan
             and {key: to_public(spec) for key, spec in self.plan.variables.items()},
@@ -109,7 +119,8 @@ class Report:
         verdict = "fits" if self.fits else f"DOES NOT FIT, by {format_bytes(self.overshoot_bytes)}"
         parts = {
             "weights": self.weight_bytes,
-            "optimizer": self.optimizer_bytes,
+            **({"optimizer": self.optimizer_bytes} if self.step == "train" else {}),
+            **({"cache": self.cache_bytes} if self.step == "generate" else {}),
             "temporaries": self.temporary_bytes,
         }
         lines = [
@@ -119,8 +130,8 @@ class Report:
             f"{format_bytes(self.memory_bytes)}: {verdict}",
             text_table([(name, format_bytes(size)) for name, size in parts.items()]),
             f"The limit is {self.memory_source}.",
-            f"Loss: {self.loss}.",
-            f"Rematerialized: {self.remat}.",
+            *[f"Loss: {self.loss}."] * bool(self.loss),
+            *[f"Rematerialized: {self.remat}."] * (self.step == "train"),
             *path_lines(self.attention, self.plain_paths),
             *[_ON_CPUS] * (self.compiled_for == "cpu"),
             *self.notes,
@@ -137,6 +148,12 @@ class Report:
             lines.append(
                 f"Estimates, by {method} and not by a run: {format_seconds(self.step_seconds)} per "
                 f"step{waits}, MFU {self.mfu:.0%}, with the figures of {self.hardware.name}"
+            )
+        if self.step == "generate" and self.compiled is not None:
+            time = f", in about {format_seconds(self.token_seconds)}" if self.token_seconds else ""
+            lines.append(
+                "That is for the prompts and their first new token. Each further token moves "
+                f"{format_bytes(self.token_bytes)} a chip{time}."
             )
         if self.advice:
             lines += ["What to try:", *(f"  - {line}" for line in self.advice)]

@@ -13,13 +13,14 @@ from keras_dist.core.counts import parse_count
 from keras_dist.core.export import export
 from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.types import Device, Nested, Tensor
+from keras_dist.planner.decoding import DecodingEstimator
 from keras_dist.planner.estimates import Estimator
 from keras_dist.planner.workload import arrangements
 from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.sharding.device_mesh import flat_devices, resolve_devices
 from keras_dist.sharding.hybrid_mesh import HybridMesh
 from keras_dist.tools.configurations import Configuration, Configurations
-from keras_dist.tools.dry_run import check_builder, run_dry
+from keras_dist.tools.dry_run import check_builder, check_step, run_dry
 from keras_dist.tools.probe import read_workload
 from keras_dist.tools.report import Report
 
@@ -41,6 +42,7 @@ def search(
     devices: Iterable[Device],
     memory_limit: int | str | None = None,
     microbatches: int | None = None,
+    step: str = "train",
     verbose: bool = True,
 ) -> Configurations:
     """Ranks the meshes and settings with which a job could run, and checks the best by a dry run.
@@ -54,6 +56,7 @@ def search(
         devices: Real ones, or those of `gpu_devices` or `tpu_devices`.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
         microbatches: How many to run a batch in. By default one, or more if nothing fits otherwise.
+        step: As for `dry_run`. For "generate", the ranking is by the time for each new token.
         verbose: Whether to show progress and print the table.
 
     Returns:
@@ -74,7 +77,13 @@ def search(
     """
     check_builder(build_model)
     found = run_search(
-        build_model, lambda _: (x, y, sample_weight), devices, memory_limit, microbatches, verbose
+        build_model,
+        lambda _: (x, y, sample_weight),
+        devices,
+        memory_limit,
+        microbatches,
+        step,
+        verbose,
     )
     if verbose:
         print(found)
@@ -87,12 +96,13 @@ def run_search(
     devices: Iterable[Device],
     memory_limit: int | str | None,
     microbatches: int | None,
+    step: str,
     verbose: bool,
 ) -> Configurations:
     with shows_progress.set(verbose), progress("Ranking the meshes"):
-        ranking = Ranking(build_model, batch_for, devices, memory_limit, microbatches)
+        ranking = Ranking(build_model, batch_for, devices, memory_limit, microbatches, step)
     while each := ranking.next_to_check():
-        ranking.confirm(each, run_dry(build_model, batch_for, each.distribution, verbose))
+        ranking.confirm(each, run_dry(build_model, batch_for, each.distribution, verbose, step))
     return ranking.finished()
 
 
@@ -104,8 +114,11 @@ class Ranking:
         devices: Iterable[Device],
         memory_limit: int | str | None,
         microbatches: int | None = None,
+        step: str = "train",
     ) -> None:
-        self._offers_more = microbatches is None
+        check_step(step)
+        self._offers_more = microbatches is None and step in ("train", "test")
+        self._estimator_class = DecodingEstimator if step == "generate" else Estimator
         count = parse_count(1 if microbatches is None else microbatches, "microbatches")
         asked = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
         self._devices, self._memory_limit = flat_devices(devices), memory_limit
@@ -115,9 +128,9 @@ class Ranking:
         self._chip = hardware_of(resolved)
         report_if_unknown(self._chip, strict=False)
         self._limit = min(asked or self._chip.memory, self._chip.memory)
-        self._job = read_workload(build_model, batch_for, resolved, verbose=False)
+        self._job = read_workload(build_model, batch_for, resolved, step)
         title = f"Configurations for {self._job.model!r} on {len(resolved)} x {self._chip.name}"
-        self.configurations = Configurations(title, self._limit)
+        self.configurations = Configurations(title, self._limit, step)
         self.configurations += self._candidates(count)
         self._sort()
 
@@ -183,7 +196,7 @@ class Ranking:
                 other.fits = other.peak_bytes <= self._limit
                 other.largest_batch = self._largest_batch(self._estimator(other), factor)
         if report.exposed_seconds is not None and report.step_seconds:
-            checked.step_seconds = report.step_seconds
+            checked.step_seconds = report.token_seconds or report.step_seconds
         if finalists := self._finalists():  # The others' predictions are as optimistic.
             slowdown = max(x.step_seconds / x.predicted_step_seconds for x in finalists)
             for other in (x for x in self.configurations if not x.report):
@@ -198,13 +211,17 @@ class Ranking:
         self.configurations.sort(key=rank)
 
     def _estimator(self, x: Configuration) -> Estimator:
-        return Estimator(self._job, x.arrangement, self._chip, bool(x.remat), x.microbatches)
+        return self._estimator_class(
+            self._job, x.arrangement, self._chip, bool(x.remat), x.microbatches
+        )
 
     def _candidates(self, microbatches: int) -> list[Configuration]:
         job, found = self._job, []
         for arrangement in arrangements(job, self._per_node, self._nodes):
-            for remat in _REMATS if job.blocks else (None,):
-                estimator = Estimator(job, arrangement, self._chip, bool(remat), microbatches)
+            for remat in _REMATS if job.blocks and job.step == "train" else (None,):
+                estimator = self._estimator_class(
+                    job, arrangement, self._chip, bool(remat), microbatches
+                )
                 peak, seconds, limited_by = estimator.estimate()
                 plain = peak + estimator.logit_bytes()
                 peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
@@ -215,7 +232,7 @@ class Ranking:
         even = [
             x for x in found if job.rows % (self._estimator(x).batch_shards * microbatches) == 0
         ]
-        return even if any(x.fits for x in even) else found
+        return even if any(x.fits for x in even) and job.step != "generate" else found
 
     def _largest_batch(self, estimator: Estimator, factor: float = 1) -> int:
         def peak(each: int) -> int:
@@ -227,13 +244,14 @@ class Ranking:
     def _devices_needed(self, smallest: Configuration) -> int | None:
         """Returns how many devices would fit the job: doubling a node up to 8, then the nodes."""
         job, per_node, nodes = self._job, self._per_node, self._nodes
+        has_remat = bool(job.blocks) and job.step == "train"
         # Memory that the prediction missed may not shrink with more devices.
         unforeseen = max(smallest.peak_bytes - smallest.predicted_peak_bytes, 0)
         while per_node * nodes < _MOST_DEVICES:
             per_node, nodes = (2 * per_node, nodes) if per_node <= 4 else (per_node, 2 * nodes)
             # The data axis saves no memory, and the split into nodes does not affect it.
             options = (x for x in arrangements(job, per_node * nodes, 1) if x.sizes.data == 1)
-            estimators = (Estimator(job, x, self._chip, bool(job.blocks)) for x in options)
+            estimators = (self._estimator_class(job, x, self._chip, has_remat) for x in options)
             if any(each.peak_bytes(job.rows) + unforeseen <= self._limit for each in estimators):
                 return per_node * nodes
         return None

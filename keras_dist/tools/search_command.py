@@ -12,7 +12,8 @@ def run(arguments: argparse.Namespace) -> int:
     def search(job: Job) -> Verdict:
         from keras_dist.tools.search import run_search  # noqa: PLC0415
 
-        found = run_search(*job, arguments.memory_limit, arguments.microbatches, verbose=True)
+        options = arguments.memory_limit, arguments.microbatches, arguments.step
+        found = run_search(*job, *options, verbose=True)
         return Verdict(found[0].fits, str(found), found.to_dict())
 
     return run_on_job(arguments, search)

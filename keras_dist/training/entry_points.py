@@ -17,9 +17,8 @@ from keras_dist.cluster import calls, meetings
 from keras_dist.cluster.calls import Call
 from keras_dist.cluster.global_batch import check_same_batch, joined
 from keras_dist.core.types import Function, Nested, Tensor
-from keras_dist.model import placing, preparation
+from keras_dist.model import preparation
 from keras_dist.model.agreement import check_new_weights, check_same_call
-from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import tracing
@@ -84,25 +83,6 @@ def for_export(original: Function, /, *args: object, **kwargs: object) -> Nested
     distribution = None if active_policy() else keras.distribution.distribution()
     with tracing(is_export=True), using(distribution):
         return original(*args, **kwargs)
-
-
-def generate(original: Function, model: keras.Model, /, *args: object, **kwargs: object) -> Nested:
-    policy = preparation.prepare(model)
-    if policy is not None:
-        seeds = [info_of(v) for v in getattr(getattr(model, "sampler", None), "variables", ())]
-        if any(seed.record.policy is not policy for seed in seeds):
-            for seed in seeds:
-                seed.record.role, seed.decision = "state", None
-            placing.place_all(seeds, policy)
-            model.generate_function = None
-    return under_own_distribution(original, model, *args, **kwargs)
-
-
-def make_generate_function(original: Function, model: keras.Model) -> Function:
-    if (policy := policy_of(model)) is None or model.generate_function is not None:
-        return original(model)
-    with backend().trainer.compiling_for(model, policy.roles, policy.compiler_memory_limit()):
-        return original(model)
 
 
 @contextlib.contextmanager

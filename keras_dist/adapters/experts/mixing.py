@@ -8,14 +8,15 @@ from keras import ops
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.core.spec import replicated
+from keras_dist.core.spec import replicated, used_axes
 from keras_dist.core.types import Tensor
 from keras_dist.model.policy import active_policy, stored_spec
 from keras_dist.ops.experts.formulas import Formula
-from keras_dist.ops.experts.shards import Split, mix
+from keras_dist.ops.experts.shards import Split, mix, mix_in_place
 from keras_dist.ops.kernel_trials import trusts_on
 from keras_dist.ops.manual.local_tensors import is_local
 from keras_dist.runtime.trace import current_trace
+from keras_dist.sharding.tensor_layout import placement_of
 
 
 def mix_variables(
@@ -33,6 +34,14 @@ def mix_variables(
     mesh = policy.abstract_mesh
     sizes = math.prod(x.shape), sum(math.prod(w.shape) for w in weights)
     stored = [mesh.fit(v.shape, stored_spec(v, policy) or replicated(v.ndim)) for v in variables]
+    if current_trace().generation:
+        held = map(placement_of, variables)
+        stored = [mesh.fit(v.shape, x.spec) for v, x in zip(variables, held, strict=True) if x]
+        pairs, inner = math.prod(x.shape[:-1]) * top_k, mesh.count(used_axes(stored[0][1:]))
+        parts = mesh.count(stored[0][0])
+        # That many pairs' shards take no more memory than all-gathering the experts would.
+        if inner > 1 and pairs * parts <= inner * routing.shape[-1]:
+            return mix_in_place(formula, x, routing, top_k, weights, parts)
     axes = policy.expert_axes(routing.shape[-1], stored[0][0], *sizes)
     split = Split(policy.roles, axes, stored, trusts_on(mesh, policy.strict), not policy.plans)
     return mix(formula, x, routing, top_k, weights, split)

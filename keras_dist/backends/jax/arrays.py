@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.backends.jax import padding, shardings
+from keras_dist.backends.jax.copying import copy_into as copy_into
 from keras_dist.backends.jax.create import create_sharded
 from keras_dist.backends.ownership import is_spread
 from keras_dist.backends.scopes import is_stand_in

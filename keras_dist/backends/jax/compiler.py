@@ -83,9 +83,11 @@ class JaxLoweredStep:
         # The compiler counts a loop's body once. Each byte is at least written and read.
         matmul_flops = program.product_flops() / steps
         accessed = costs.get("bytes accessed", 2 * peak)
+        loop = program.decoding_loop()
+        per_token = program.collectives(mesh, slices, loop) if loop else []
         if not gpus.is_nvidia(self._device):
             flops = max(costs.get("flops", 0), matmul_flops)
-            return CompiledStep(executable, peak, flops, accessed, collectives)
+            return CompiledStep(executable, peak, flops, accessed, collectives, None, per_token)
 
         def link_seconds(collective: hlo.Instruction) -> float:
             use = program.use_of(collective, mesh, slices)
@@ -98,9 +100,10 @@ class JaxLoweredStep:
             self.notes.append(_NO_DURATIONS)
         if repeated := program.count(r"\.remat\d*$"):
             self.notes.append(f"XLA itself rematerializes {repeated} ops, to save memory.")
-        timing = timeline.Replay(program, spans, chip, link_seconds).timing()
-        timing = Timing(*(seconds / steps for seconds in timing))
-        return CompiledStep(executable, peak, matmul_flops, accessed, collectives, timing)
+        replay = timeline.Replay(program, spans, chip, link_seconds)
+        timing = Timing(*(seconds / steps for seconds in replay.timing()))
+        token = per_token, replay.timing(loop).seconds if loop else None
+        return CompiledStep(executable, peak, matmul_flops, accessed, collectives, timing, *token)
 
 
 def step_options(
@@ -121,8 +124,8 @@ def step_options(
 
 
 def jit(original: Function, /, *args: object, **kwargs: object) -> object:
-    options = current_trace().jit_options
-    return original(*args, **({"compiler_options": options} if options else {}) | kwargs)
+    own = current_trace().jit
+    return own(original, *args, **kwargs) if own and args else original(*args, **kwargs)
 
 
 def memory_shortage(error: BaseException) -> NoRoomError | None:

@@ -78,11 +78,11 @@ def _evaluate(
         evaluate(jaxpr, pending, values)
         pending, own = [], {var: values[var] for var in operands}
         if meets_weight:
-            delay = _after(values[others[0]], has_rules)
+            delay = after(values[others[0]], has_rules)
             own |= {var: recipes[var](delay) for var in operands if var in recipes}
         else:
             early, late = sorted(operands, key=lambda var: made_at.get(var, -1))
-            own[early] = _after(own[late], has_rules)(own[early], BatchSplit(0, len(own[early])))
+            own[early] = after(own[late], has_rules)(own[early], BatchSplit(0, len(own[early])))
         evaluate(jaxpr, [equation], own)
         values[equation.outvars[0]] = own[equation.outvars[0]]
     evaluate(jaxpr, pending, values)
@@ -112,7 +112,7 @@ def _derived(jaxpr: core.Jaxpr, equation: Equation, sources: list[_Recipe]) -> _
     return recipe
 
 
-def _after(activation: Tensor, has_rules: bool) -> Delay:
+def after(activation: Tensor, has_rules: bool) -> Delay:
     def delay(weight: Tensor, split: BatchSplit) -> Tensor:
         if not activation.ndim or not activation.size:
             return weight

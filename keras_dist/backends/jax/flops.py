@@ -22,6 +22,8 @@ REPEATED = "computed_again"
 _NOTED = "model FLOPs: "
 KERNEL_SCOPE = re.compile(r"kernel_of_(\d+)_flops")
 TRIPS_SCOPE = re.compile(r"expecting_(\d+)_trips\)*/while$")
+DECODING = "decoding_tokens"
+"""The named scope of the loops in `generate`."""
 FIRST_BRANCH = "expecting_the_first_branch"
 """A named scope, for a `switch` whose other branches are for unusual batches."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_dist.backends.jax.flops import FIRST_BRANCH, KERNEL_SCOPE, TRIPS_SCOPE
+from keras_dist.backends.jax.flops import DECODING, FIRST_BRANCH, KERNEL_SCOPE, TRIPS_SCOPE
 from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
@@ -123,6 +123,8 @@ class Program:
         """Returns a loop's known or expected trip count, or else 1."""
         if known := re.search(r'known_trip_count":\{"n":"(\d+)"', loop.line):
             return int(known[1])
+        if _attribute(loop.line, "op_name").endswith(f"{DECODING}/while"):
+            return 1
         if expected := TRIPS_SCOPE.search(_attribute(loop.line, "op_name")):
             return int(expected[1])
         name = re.findall(r"condition=%?([\w.-]+)", loop.line)[0]
@@ -183,11 +185,20 @@ class Program:
         """Whether device numbers are per slice, as in a program for several TPU slices."""
         return any("_xla_megascale" in instruction.line for instruction in self._instructions)
 
-    def collectives(self, mesh: Mesh, slices: Sequence[int]) -> list[CollectiveUse]:
+    def decoding_loop(self) -> str | None:
+        """Returns the computation that `generate` runs for each token, if the program has one."""
+        loops = (x for x in self.instructions_of() if x.opcode == "while")
+        own = (x for x in loops if _attribute(x.line, "op_name").endswith(f"{DECODING}/while"))
+        bodies = (name for loop in own for name, _ in self.bodies_of(loop))
+        return max(bodies, key=lambda name: len(self.instructions_of(name)), default=None)
+
+    def collectives(
+        self, mesh: Mesh, slices: Sequence[int], computation: str | None = None
+    ) -> list[CollectiveUse]:
         """Totals the collectives by kind and axes. `slices` has each device's slice index."""
         counts: defaultdict[tuple[str, Axes, bool], float] = defaultdict(float)
         sizes = counts.copy()
-        for instruction in _distinct(self._instructions):
+        for instruction in _distinct(list(self._walk(computation or self._entry))):
             if instruction.runs and (use := self.use_of(instruction, mesh, slices)):
                 counts[use.kind, use.axes, use.crosses_slices] += instruction.runs
                 sizes[use.kind, use.axes, use.crosses_slices] += use.bytes * instruction.runs

@@ -31,7 +31,7 @@ PATCHES = [
     Patch(_STATE, trainer_state.PerCall, "Threads that predict would overwrite each other's state.",
           action="add"),
     Patch(targets.PREDICT, trainer_state.with_private_state, "Each prediction gets its own state."),
-    Patch("jax:jit", compiler.jit, "KerasHub compiles `generate` itself, with no compiler options.",
+    Patch("jax:jit", compiler.jit, "KerasHub compiles `generate` itself, and would gather.",
           when=lambda: "keras_hub" in sys.modules),
     Patch(targets.SPARSE_CROSSENTROPY, sparse_crossentropy,
           "Keras one-hot encodes the labels, in a tensor as large as the logits."),

@@ -10,13 +10,12 @@ import numpy as np
 from keras_dist import compat
 from keras_dist.backends.batches import rows_of, take
 from keras_dist.backends.jax import arrays, compiler, trainer_state
+from keras_dist.backends.jax.generation import generator as generator
 from keras_dist.backends.jax.runner import JaxRunner
 from keras_dist.backends.jax.runner import scheduling as scheduling
 from keras_dist.backends.scopes import active_roles, is_dry_run
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
-from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor
-from keras_dist.runtime.trace import tracing
 
 contexts_restored = contextlib.nullcontext
 moving_variables = trainer_state.moving_variables
@@ -82,12 +81,6 @@ def place_batch(
         return jax.device_put(x, layout) if isinstance(x, jax.Array) else original(x, layout)
 
     return keras.tree.map_structure(place, data)
-
-
-def compiling_for(
-    model: keras.Model, roles: AxisRoles, memory_limit: int | None
-) -> contextlib.AbstractContextManager[object]:
-    return tracing(jit_options=compiler.step_options(model, "predict", roles, memory_limit))
 
 
 def stock_data_parallel(devices: Sequence[Device]) -> contextlib.AbstractContextManager[object]:

@@ -69,7 +69,7 @@ def parts_of(gradient: Tensor) -> Nested:
 
 
 def sparse_gradient(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
-    return tf.IndexedSlices(values, rows, tf.constant(shape))
+    return tf.IndexedSlices(values, rows, tf.constant(list(shape)))
 
 
 def watch_variables() -> Callable[[Sequence[keras.Variable]], bool]:

@@ -1,7 +1,7 @@
 """Tensors and variables on TensorFlow."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,8 +16,8 @@ from keras_dist.backends.scopes import is_stand_in
 from keras_dist.backends.tensorflow import devices, execution, meshes, tensors, variables
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Shape
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import OpenSpec
-from keras_dist.core.types import Tensor
+from keras_dist.core.spec import OpenSpec, replicated
+from keras_dist.core.types import Function, Tensor
 from keras_dist.runtime.activation import patches
 
 # A replicated tensor below this size, such as a seed or bound, does not count as a whole variable.
@@ -152,6 +152,14 @@ def _create_sharded(make: Callable[[], Tensor], placement: Placement) -> Tensor:
     if is_padded:
         return tensors.loose_shards(program(call.flat), shape, placement)
     return call.run(program)[0]
+
+
+def copy_into(target: keras.Variable, convert: Function, sources: Sequence[keras.Variable]) -> None:
+    value, home = convert(*(read(v.value) for v in sources)), placement_of(target.value)
+    if (now := placement_of(value)) and (home is None or home.mesh != now.mesh):
+        # A program has one mesh, so this weight is made whole on a device, and then cut anew.
+        value = execution.to_plain(execution.relayout(value, now.mesh, replicated(value.ndim)))
+    target.assign(value)
 
 
 def described(shape: Shape, dtype: np.dtype, like: Tensor) -> tf.TensorSpec:

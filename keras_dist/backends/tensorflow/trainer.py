@@ -17,6 +17,8 @@ from keras_dist.backends.batches import Replay, elements_of, longest_of, shapes_
 from keras_dist.backends.step_protocol import StepInputs, StepSettings
 from keras_dist.backends.tensorflow import arrays, execution, tracer
 from keras_dist.backends.tensorflow.accumulation import watch_variables as watch_variables
+from keras_dist.backends.tensorflow.flops import model_flops
+from keras_dist.backends.tensorflow.generation import generator as generator
 from keras_dist.backends.tensorflow.lowering import Partitioned
 from keras_dist.backends.tensorflow.memory import temporary_bytes
 from keras_dist.core import scores
@@ -74,7 +76,10 @@ class TensorFlowRunner:
 
     def lower(self, inputs: StepInputs) -> Partitioned:
         batch = max(inputs.batches, key=elements_of)
-        return Partitioned(self._model, self._settings, batch)
+        model, (kind, _, transform, *_) = self._model, self._settings
+        block, _ = tracer.trace_step(model, kind, batch)
+        flops = model_flops(block, self._settings.roles.mesh)
+        return Partitioned(tracer.concrete_step(model, kind, batch, transform), flops)
 
     def peak_bytes(self, inputs: StepInputs) -> int:
         model, settings = self._model, self._settings
@@ -161,7 +166,7 @@ def _no_context(*args: object, **kwargs: object) -> AbstractContextManager[None]
     return contextlib.nullcontext()
 
 
-moving_variables = optimizer_state = metrics_state = compiling_for = _no_context
+moving_variables = optimizer_state = metrics_state = _no_context
 
 
 def scheduling(model: keras.Model, settings: StepSettings) -> Transform:

@@ -62,7 +62,7 @@ class Grouped:
         """Mixes by batched matmuls. `agree` syncs the devices' round count; None means no loop."""
         experts, tokens = self._experts, self._tokens
         if isinstance(tokens, int) and 4 * tokens * self._top_k <= experts:
-            return self._pair_by_pair(weights)
+            return self.pair_by_pair(weights)
         rows = tile_rows(tokens, self._top_k, experts * self._shards) if agree else tokens
         pairs = _Sorted(ops.cast(ops.argsort(self._choices), "int32"), self._sizes[:experts])
         rest = 0
@@ -104,14 +104,20 @@ class Grouped:
         with backend().autodiff.counted(self._share_of(rows)):
             return rest + self._sum(groups, weights, own, is_real)
 
-    def _pair_by_pair(self, weights: Sequence[Tensor]) -> Tensor:
-        """Mixes a few tokens, as in generation, by reading only their chosen experts' weights."""
-        pairs = ops.expand_dims(ops.arange(self._tokens * self._top_k, dtype="int32"), 1)
-        chosen = ops.minimum(self._choices, self._experts - 1)
-        # The reshape keeps TensorFlow from handing a variable a sparse gradient.
-        own = [ops.take(ops.reshape(w, (1, *w.shape)), chosen, axis=1)[0] for w in weights]
-        with backend().autodiff.counted(1 / self._shards):
-            return self._sum(_IN_TILES, own, pairs, self._choices[:, None] < self._experts)
+    def pair_by_pair(self, weights: Sequence[Tensor], parts: int = 1) -> Tensor:
+        """Mixes a few tokens, as in generation, by reading only their chosen experts' weights.
+
+        If the experts are sharded in `parts`, each part takes every pair, and masks the others'.
+        """
+        each, pairs = self._experts // parts, self._tokens * self._top_k
+        # The reshape also keeps TensorFlow from handing a variable a sparse gradient.
+        own = (ops.reshape(w, (parts, each, *w.shape[1:])) for w in weights)
+        chosen = [ops.take(w, self._choices % each, axis=1) for w in own]
+        chosen = [ops.reshape(w, (parts * pairs, *w.shape[2:])) for w in chosen]
+        places = ops.expand_dims(ops.arange(parts * pairs, dtype="int32"), 1)
+        is_real = ops.equal(ops.take(self._choices, places % pairs) // each, places // pairs)
+        with backend().autodiff.counted(1 / self._shards / parts):
+            return self._sum(_IN_TILES, chosen, places % pairs, is_real)
 
     def _share_of(self, rows: int) -> float:
         """Returns the share of `rows` that is not padding on an average device, to count FLOPs."""

@@ -58,6 +58,14 @@ def mix(
     return ops.reshape(ops.cast(total, x.dtype), ops.shape(x))
 
 
+def mix_in_place(
+    formula: Formula, x: Tensor, routing: Tensor, top_k: int, weights: Sequence[Tensor], parts: int
+) -> Tensor:
+    """As `mix` for a few tokens, in ops that leave the weights sharded, whatever their layout."""
+    grouped = Grouped(formula, _flat(x), *_chosen(routing, top_k), routing.shape[-1], 1)
+    return ops.reshape(ops.cast(grouped.pair_by_pair(weights, parts), x.dtype), ops.shape(x))
+
+
 def _flat(x: Tensor) -> Tensor:
     return ops.reshape(x, (-1, x.shape[-1]))
 

@@ -331,7 +331,9 @@ class Emitter:
             functions.append(inner.builder.finish(outputs))
             has_collectives |= inner.network.collectives.has_written
             runs = trips_of(op) if is_loop else 1
-            self.network.sent += [x._replace(runs=x.runs * runs) for x in inner.network.sent]
+            for x in inner.network.sent:
+                each = x.runs if is_loop else x.runs_in_a_round
+                self.network.sent.append(x._replace(runs=x.runs * runs, runs_in_a_round=each))
         types = opdefs.attr_values("If", {"Tin": dtypes_of(flat), "Tout": dtypes_of(outputs)})
         if is_loop:
             attrs = {"T": types["Tin"], "cond": functions[0], "body": functions[1]}

@@ -9,11 +9,13 @@ from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Dims, Factor, Split, axes_of, partial_axes, spec_under
 from keras_dist.core.resharding import share_received
 from keras_dist.core.spec import Axes, Spec, used_axes
+from keras_dist.runtime.trace import current_trace
 
 
 class Splitter:
     def __init__(self, mesh: Mesh, batch_axes: Axes, padded: Container[int]) -> None:
         self._mesh, self._batch_axes, self._padded = mesh, batch_axes, padded
+        self._generates = current_trace().generation is not None
 
     def choose(self, op: Op, rule: LoweredRule) -> Split:
         """Gives each sharded input priority in turn, and returns the cheapest resulting split."""
@@ -87,7 +89,9 @@ class Splitter:
         for dims, value in zip(rule.outputs, op.outputs, strict=True):
             terms = self._mesh.count(partial_axes(split, dims))
             moved += 2 * (1 - 1 / terms) * self._shard_bytes(value, spec_under(split, dims))
-        return displaced, moved
+        # A few new tokens go to the weights. With no backward pass, nothing needs them back.
+        meets_weight = self._generates and any(x.from_variables and any(x.spec) for x in op.inputs)
+        return 0 if meets_weight else displaced, moved
 
     def _shard_bytes(self, value: Value, spec: Spec) -> float:
         return value.nbytes / self._mesh.count(used_axes(spec))

@@ -37,6 +37,8 @@ class Sent(NamedTuple):
     nbytes: int
     """The bytes of one device's operand or result, whichever is larger."""
     runs: int = 1
+    runs_in_a_round: int = 0
+    """Its runs in one round of the outermost loop that it is in."""
 
 
 class Network:
