@@ -41,6 +41,7 @@ nav:
       - post-training.md
       - generation.md
       - lora.md
+      - small-gpus.md
   - Where it runs:
       - gpu-machine.md
       - notebooks.md

@@ -21,7 +21,7 @@ FILE, PRESET = "keras-dist dry-run my_model.py", "keras-dist dry-run ./my_preset
 MPIRUN, SMOLLM2 = "mpirun", "python examples/finetune_smollm2.py"
 LONG, SEARCH = "python examples/finetune_long_context.py", "keras-dist search my_model.py"
 POST = "python examples/post_training/"
-RECIPES = ["chats", "dpo", "distillation"]
+RECIPES = ["chats", "dpo", "distillation", "qlora"]
 CHECK = "keras-dist check"  # It has a file of its own.
 
 
@@ -83,8 +83,8 @@ def test_python_snippets(pages, least):
 @pytest.mark.keras_hub
 @pytest.mark.backend("jax")
 def test_python_snippets_with_keras_hub():
-    pages = [ROOT / f"docs/{name}.md" for name in ("post-training", "generation")]
-    assert run_snippets(pages, "keras_hub").count("keras_hub") == 5
+    pages = [ROOT / f"docs/{name}.md" for name in ("post-training", "generation", "small-gpus")]
+    assert run_snippets(pages, "keras_hub").count("keras_hub") == 6
 
 
 def test_launching_the_script_for_many_hosts(tmp_path):
@@ -239,8 +239,8 @@ def test_post_training_improves_resumes_and_exports(model, recipe, tmp_path):
     assert [step for step, _ in before + after] == list("12334") and before[-1] == after[0]
     start, end = map(float, re.findall(r"held-out .* (\S+)\n", second))
     assert end < start
-    assert Backbone.from_preset(str(tmp_path / "export")).count_params()
-    assert (tmp_path / "export/tokenizer.json").exists()
+    assert (tmp_path / ("tuned.lora.h5" if recipe == "qlora" else "export/tokenizer.json")).exists()
+    assert recipe == "qlora" or Backbone.from_preset(str(tmp_path / "export")).count_params()
 
 
 @pytest.mark.slow(only=["pretrained"])

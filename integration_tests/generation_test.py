@@ -32,8 +32,8 @@ def language_model(family):
 
     if family in packed_test.FAMILIES:
         name, options = packed_test.FAMILIES[family]
-        # Stock KerasHub cannot decode with this family's window.
-        options = options | {"use_sliding_window_attention": name != "QwenMoe"}
+        # Stock KerasHub cannot decode with these families' windows.
+        options = options | {"use_sliding_window_attention": name not in ("Qwen", "QwenMoe")}
         return packed_test.causal_lm(name, **options)
     task, options = getattr(models, family), {}
     if family == "BLIP2Seq2SeqLM":
@@ -166,7 +166,7 @@ def test_a_token_moves_no_weights_and_the_cache_is_sharded(kind, count):
 
 @pytest.mark.slow(but=["GPT2"])
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma"])
-def test_prefill_holds_no_scores(name, short_is_long):
+def test_prefill_holds_no_scores(name):
     options = {"max_sequence_length": 1024} if name == "GPT2" else {}
     x, settings = batch(4, 1024)[0], {"distribution": fsdp(), "step": "generate", "verbose": False}
     report = kd.dry_run(lambda: causal_lm(name, 2, **options), x, **settings)

@@ -124,6 +124,12 @@ def test_command_takes_nodes_an_optimizer_and_adapters(tmp_path, capfd):
     assert plain["optimizer_bytes"] == plain["weight_bytes"] == 2 * 4 * (256**2 // 2 + 256)
     adapters = 2 * 4 * (2 * 256 * 4) // 2
     assert tuned["weight_bytes"] - plain["weight_bytes"] == adapters == tuned["optimizer_bytes"] / 2
+    options = (
+        "--quantize int8 --lora 32 --lora-targets d1 --optimizer adamw8bit --offload optimizer"
+    )
+    small, adapters = run(*options.split(), "--microbatches", "2"), 4 * 256 * 32
+    assert small["weight_bytes"] - adapters < 0.3 * plain["weight_bytes"]
+    assert not small["optimizer_bytes"] and 0.5 * adapters < small["host_bytes"] < 0.6 * adapters
 
 
 def test_missing_compiler_and_bad_arguments_are_explained(monkeypatch):

@@ -144,7 +144,7 @@ def packed_lm(name, lora=False):
 
 JOBS = {
     "context": ("Llama", False, lambda: in_context(2, fsdp=2, remat="full")),
-    "LoRA in microbatches": ("Gemma", True, lambda: fsdp(microbatches=2, remat="full")),
+    "LoRA in microbatches": ("Qwen3", True, lambda: fsdp(microbatches=2, remat="full")),
     "experts": ("GptOss", False, lambda: with_experts(2, tensor=2)),
 }
 

@@ -126,7 +126,7 @@ def test_docstring_names_each_argument_and_its_example_runs(name):
 def test_public_name_is_the_one_in_pickles(name):
     public = public_objects()[name]
     assert re.fullmatch(
-        r"keras_dist(\.(callbacks|collectives|layers|metrics|ops))?", public.__module__
+        r"keras_dist(\.(callbacks|collectives|layers|metrics|ops|optimizers))?", public.__module__
     )
     assert pickle.loads(pickle.dumps(public)) is public
 

@@ -25,4 +25,5 @@ _patches.install = _install_patches
 sys.meta_path.insert(0, _MovedModules())
 if "keras" in sys.modules:  # Keras loads a saved model only if its classes are registered.
     import keras_dist.adapters.experts.layer
-    import keras_dist.adapters.packed  # noqa: F401
+    import keras_dist.adapters.packed
+    import keras_dist.training.adamw8bit  # noqa: F401

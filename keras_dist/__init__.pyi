@@ -1,6 +1,7 @@
 # Written by api_gen.py from the export marks in the source. Do not edit.
 
 from .adapters.packed import packed as packed
+from .checkpoint.quantized_loading import quantize_on_load as quantize_on_load
 from .cluster.startup import initialize as initialize
 from .cluster.startup import process_id as process_id
 from .cluster.startup import num_processes as num_processes
@@ -35,5 +36,6 @@ from . import collectives as collectives
 from . import layers as layers
 from . import metrics as metrics
 from . import ops as ops
+from . import optimizers as optimizers
 
 __version__: str

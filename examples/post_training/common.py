@@ -25,7 +25,7 @@ def positive(text: str) -> int:
 class Job:
     """Reads the command line, and sets the distribution."""
 
-    def __init__(self, description: str, microbatches: int = 1) -> None:
+    def __init__(self, description: str, microbatches: int = 1, can_quantize: bool = False) -> None:
         parser = argparse.ArgumentParser(description=description.splitlines()[0])
         parser.add_argument("folder", type=Path, help="for the backups, and then the export")
         parser.add_argument(
@@ -35,6 +35,8 @@ class Job:
         )
         parser.add_argument("--steps", type=positive, default=8)
         parser.add_argument("--backup-every", type=positive, default=4, metavar="STEPS")
+        if can_quantize:
+            parser.add_argument("--quantize", choices=["int4", "int8", "none"], default="int4")
         self.arguments = parser.parse_args()
         self.steps, self.source = self.arguments.steps, Path(self.arguments.model)
         if not self.source.is_dir():
@@ -70,6 +72,12 @@ class Job:
         prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
         prompt, reply = (self.tokenizer.encode(x).ids for x in (prompt, f"{answer}<|im_end|>"))
         return prompt + reply, [0] * len(prompt) + [1] * len(reply)
+
+    def packed_chats(self, length: int) -> list[tuple]:
+        """Returns the rows to train on and the held-out ones, weighted on the answers alone."""
+        chats = [self.chat(ask, short) for ask, short, _ in sums(5 * self.rows * self.steps)]
+        parts = (zip(*own, strict=True) for own in (chats[HELD_OUT:], chats[:HELD_OUT]))
+        return [kd.pack(documents, length, weights=weights) for documents, weights in parts]
 
     def fit(self, model: keras.Model, train: tuple, held_out: tuple, measure: str) -> None:
         """Trains from the last backup on, and prints the held-out loss before and after."""

@@ -17,6 +17,7 @@ from keras_dist.backends import backend
 from keras_dist.backends.kernels import AttentionOptions
 from keras_dist.cluster.topology import platform_of
 from keras_dist.core import scores
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.formatting import format_bytes
 from keras_dist.core.scores import is_long as are_long
 from keras_dist.core.types import Function, Nested, Size, Tensor
@@ -101,7 +102,9 @@ def dot_product_attention(original: Function, /, *args: object, **kwargs: object
 
 def _split(policy: Policy, batch: int, heads: int) -> op.Split:
     is_whole = not backend().manual.is_in_native_region()
-    rule = generation.roles if (generation := current_trace().generation) else policy
+    rule: Policy | AxisRoles = (
+        generation.roles if (generation := current_trace().generation) else policy
+    )
     axes = (*rule.attention_axes(batch, heads), policy.roles.sequence) if is_whole else None
     return op.Split(policy.abstract_mesh, axes, policy.strict)
 

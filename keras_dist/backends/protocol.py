@@ -180,6 +180,12 @@ class Arrays(Protocol):
     ) -> None:
         """Assigns `convert` of the sources' values, whatever their meshes, without the host."""
 
+    def is_on_host(self, stored: Tensor) -> bool:
+        """Whether a variable's storage is offloaded."""
+
+    def to_host_memory(self, stored: Tensor) -> Tensor:
+        """Offloads what a variable is about to store, if `Traits.can_offload`."""
+
     def described(self, shape: Shape, dtype: np.dtype, like: Tensor) -> object:
         """Returns a tensor with no values, in the layout of `like`."""
 
@@ -211,6 +217,7 @@ class Traits(NamedTuple):
     """Whether a lookup gives its table a sparse gradient, which optimizers treat differently."""
     has_uneven_shards: bool
     """Whether tensors inside a step may have shards of unequal size."""
+    can_offload: bool
     tensor_class: str
     """The class of traced tensors, as a patch names it."""
     own_ops: tuple[tuple[str, ...], tuple[str, ...]]

@@ -6,6 +6,7 @@ from keras_dist.compat.graphs import *
 from keras_dist.compat.layers import *
 from keras_dist.compat.lookup import *
 from keras_dist.compat.losses import *
+from keras_dist.compat.quantization import *
 from keras_dist.compat.scopes import *
 from keras_dist.compat.trainer import *
 from keras_dist.compat.variables import *

@@ -32,6 +32,7 @@ ENUMERATE_STEPS = "keras.src.trainers.epoch_iterator:EpochIterator._enumerate_it
 RUN_INITIALIZER = "keras:Variable._initialize_with_initializer(self, initializer)"
 SET_FIRST_VALUE = "keras:Variable._initialize(self, value)"
 CONVERT_FOR_VARIABLE = "keras:Variable._convert_to_tensor(self, value, dtype)"
+UNPACK_INT4 = "keras.src.quantizers:unpack_int4(packed, orig_len, axis)"
 GLOBAL_SEED_GENERATOR = "keras.src.random.seed_generator:global_seed_generator()"
 _OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer"
 ADD_SLOT = f"{_OPTIMIZER}.add_variable_from_reference(self, reference_variable, name)"

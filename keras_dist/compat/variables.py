@@ -63,26 +63,26 @@ def without_storage(
 
 
 @functools.cache
-def with_padding(
+def with_own_storage(
     base: type,
-    trimmed: Callable[[keras.Variable], Tensor],
-    padded: Callable[[keras.Variable, Tensor], Tensor],
+    is_plain: Callable[[keras.Variable], bool],
+    read: Callable[[keras.Variable], Tensor],
+    written: Callable[[keras.Variable, Tensor], Tensor],
     is_as_stored: Callable[[], bool],
 ) -> type:
-    """Returns a variable class whose storage may be padded beyond the variable's shape.
+    """Returns a variable class whose storage may be padded, or in the host's memory.
 
-    While `is_as_stored()` is true, reads and assignments use the padded storage.
+    While `is_as_stored()` is true, reads and assignments use that storage as it is.
     """
 
-    class Padded(base):
-        may_hold_padding = True
+    class Stored(base):
+        has_own_storage = True
 
         @property
         def value(self) -> Tensor:
-            is_plain = self._value.shape == self.shape or is_as_stored()
-            if is_plain or value_in_stateless_scope(self) is not None:
+            if is_plain(self) or is_as_stored() or value_in_stateless_scope(self) is not None:
                 return super().value
-            return self._maybe_autocast(trimmed(self))
+            return self._maybe_autocast(read(self))
 
         def assign(self, value: Tensor) -> Tensor:
             if not is_as_stored():
@@ -91,9 +91,9 @@ def with_padding(
             return value
 
         def _direct_assign(self, value: Tensor) -> None:
-            self._value = padded(self, value)
+            self._value = written(self, value)
 
-        def __deepcopy__(self, memo: dict[int, object]) -> "Padded":
+        def __deepcopy__(self, memo: dict[int, object]) -> "Stored":
             twin = memo[id(self)] = object.__new__(type(self))
             twin.__dict__.update(copy.deepcopy(vars(self), memo))
             return twin
@@ -102,8 +102,8 @@ def with_padding(
             state = {**vars(self), "_value": keras.ops.array(self.numpy())}
             return object.__new__, (base,), state
 
-    Padded.__name__ = base.__name__
-    return Padded
+    Stored.__name__ = base.__name__
+    return Stored
 
 
 class OptimizerView(View):

@@ -38,6 +38,10 @@ _PCIE = (
     "Cores, FLOPs, bandwidth and PCIe: NVIDIA's datasheet. Memory: what the driver gives with ECC. "
     "Network: assumed, 100 Gbit/s for four GPUs."
 )
+_GEFORCE = (
+    "Cores, FLOPs with float32 sums, and bandwidth: NVIDIA's whitepapers. These cards cannot reach "
+    "each other's memory, so data crosses PCIe twice. Network: assumed, 10 Gbit/s."
+)
 _AMPERE = GpuCores("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 2048, 167936, 1.41, 41943040)
 _HOPPER = GpuCores("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 2048, 233472, 1.98, 52428800)
 
@@ -67,19 +71,19 @@ _TABLE = [
         _AMPERE._replace(device_name="NVIDIA A100-SXM4-40GB"),
     ),
     Chip(
-        Hardware(84942979072, 3.352e12, 9.89e14, 2.25e11, 5e10, "h100"),
+        Hardware(84942979072, 3.352e12, 9.89e14, 2.25e11, 5e10, "h100", 5e10),
         "h100(sxm5?)?(80gb)?(hbm3)?",
         _DGX,
         _HOPPER,
     ),
     Chip(
-        Hardware(151397597184, 4.8e12, 9.89e14, 2.25e11, 5e10, "h200"),
+        Hardware(151397597184, 4.8e12, 9.89e14, 2.25e11, 5e10, "h200", 5e10),
         "h200(141gb)?(hbm3e)?",
         _DGX,
         _HOPPER._replace(device_name="NVIDIA H200"),
     ),
     Chip(
-        Hardware(191502876672, 7.672e12, 2.25e15, 4.5e11, 5e10, "b200"),
+        Hardware(191502876672, 7.672e12, 2.25e15, 4.5e11, 5e10, "b200", 5e10),
         "b200",
         _DGX,
         GpuCores("NVIDIA B200", (10, 0), 148, 128, 2048, 233472, 1.965, 132644864),
@@ -91,10 +95,48 @@ _TABLE = [
         GpuCores("NVIDIA L4", (8, 9), 58, 128, 1536, 102400, 2.04, 50331648),
     ),
     Chip(
-        Hardware("14.75GiB", 3.2e11, 6.5e13, 8e9, 3.125e9, "t4"),  # type: ignore[arg-type]
+        Hardware("14.75GiB", 3.2e11, 6.5e13, 8e9, 3.125e9, "t4", 1.2e10),  # type: ignore[arg-type]
         "t4",
         _PCIE,
         GpuCores("Tesla T4", (7, 5), 40, 64, 1024, 65536, 1.59, 4194304),
+    ),
+    Chip(
+        Hardware(int(22.1 * GIB), 6e11, 7e13, 1.6e10, 3.125e9, "a10g"),
+        "a10g",
+        _PCIE,
+        GpuCores("NVIDIA A10G", (8, 6), 80, 128, 1536, 102400, 1.71, 6 * 2**20),
+    ),
+    Chip(
+        Hardware(int(44.4 * GIB), 8.64e11, 3.62e14, 1.6e10, 3.125e9, "l40s"),
+        "l40s",
+        _PCIE,
+        GpuCores("NVIDIA L40S", (8, 9), 142, 128, 1536, 102400, 2.52, 96 * 2**20),
+    ),
+    Chip(
+        Hardware(int(95 * GIB), 1.792e12, 5.04e14, 3.2e10, 3.125e9, "rtxpro6000", 5e10),
+        "rtxpro6000(blackwell.*)?",
+        _PCIE,
+        GpuCores(
+            "NVIDIA RTX PRO 6000 Blackwell", (12, 0), 188, 128, 1536, 102400, 2.617, 128 * 2**20
+        ),
+    ),
+    Chip(
+        Hardware(int(23.6 * GIB), 9.36e11, 7.1e13, 8e9, 1.25e9, "rtx3090"),
+        "(geforce)?rtx3090",
+        _GEFORCE,
+        GpuCores("NVIDIA GeForce RTX 3090", (8, 6), 82, 128, 1536, 102400, 1.695, 6 * 2**20),
+    ),
+    Chip(
+        Hardware(int(23.6 * GIB), 1.008e12, 1.65e14, 8e9, 1.25e9, "rtx4090"),
+        "(geforce)?rtx4090",
+        _GEFORCE,
+        GpuCores("NVIDIA GeForce RTX 4090", (8, 9), 128, 128, 1536, 102400, 2.52, 72 * 2**20),
+    ),
+    Chip(
+        Hardware(int(31.4 * GIB), 1.792e12, 2.095e14, 1.6e10, 1.25e9, "rtx5090", 5e10),
+        "(geforce)?rtx5090",
+        _GEFORCE,
+        GpuCores("NVIDIA GeForce RTX 5090", (12, 0), 170, 128, 1536, 102400, 2.41, 96 * 2**20),
     ),
 ]
 CHIPS = {chip.hardware.name: chip for chip in _TABLE}

@@ -52,6 +52,7 @@ class Hardware:
         link_bandwidth: Bytes per second, one way, to a neighbour in the same slice (ICI).
         dcn_bandwidth: Bytes per second to another slice.
         name: For reports.
+        host_bandwidth: Bytes per second, one way, to the host's memory.
 
     ```python
     chip = keras_dist.Hardware("48GiB", memory_bandwidth=9e11, flops=3e14, link_bandwidth=2e10)
@@ -64,10 +65,17 @@ class Hardware:
     link_bandwidth: float
     dcn_bandwidth: float = 6.25e9
     name: str = "custom"
+    host_bandwidth: float = 2.5e10
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory", parse_bytes(self.memory, "The hardware's memory"))
-        for name in ("memory_bandwidth", "flops", "link_bandwidth", "dcn_bandwidth"):
+        for name in (
+            "memory_bandwidth",
+            "flops",
+            "link_bandwidth",
+            "dcn_bandwidth",
+            "host_bandwidth",
+        ):
             check_rate(getattr(self, name), f"The hardware's {name}")
 
     def gather_seconds(self, nbytes: Any, inside: int, across: int = 1) -> Any:

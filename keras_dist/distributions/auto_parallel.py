@@ -29,7 +29,7 @@ from keras_dist.distributions.base import REPLICATED, BaseDistribution, role_axe
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import check_is_layer, info_of, inventory
-from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
+from keras_dist.model.policy import FusedLossChoice, OffloadChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision, Planned, layer_record
 from keras_dist.model.sizes import item_bytes
 from keras_dist.planner.plan import Plan
@@ -70,6 +70,8 @@ class AutoParallel(BaseDistribution):
             `"auto"` does so where it is faster, or where the memory is needed.
         microbatches: Runs each batch as this many smaller ones, with one update. That takes less
             memory, and gives the whole batch's numbers.
+        offload: On JAX, "optimizer" keeps the optimizer's slots in the host's memory, and "all"
+            also the inputs of rematerialized blocks.
 
     ```python
     mesh = keras_dist.DeviceMesh((2, -1), ("batch", "model"))
@@ -96,6 +98,7 @@ class AutoParallel(BaseDistribution):
         remat: RematChoice = "auto",
         fused_loss: FusedLossChoice = "auto",
         microbatches: int = 1,
+        offload: OffloadChoice = None,
     ):
         mesh = as_mesh(device_mesh)
         named = role_axes(mesh, batch_dim_name, context_axis=context_axis, expert_axis=expert_axis)
@@ -127,6 +130,7 @@ class AutoParallel(BaseDistribution):
             memory_limit=limit,
             fused_loss=fused_loss,
             microbatches=microbatches,
+            offload=offload,
         )
 
     def plan_for(self, model: keras.Model) -> Plan | None:

@@ -34,7 +34,13 @@ from keras_dist.distributions import derived_variables
 from keras_dist.distributions.review import Reviewer
 from keras_dist.model.inventory import info_of
 from keras_dist.model.placing import decide
-from keras_dist.model.policy import FusedLossChoice, Policy, RematChoice, VariableInfo
+from keras_dist.model.policy import (
+    FusedLossChoice,
+    OffloadChoice,
+    Policy,
+    RematChoice,
+    VariableInfo,
+)
 from keras_dist.model.records import LayoutDecision
 from keras_dist.runtime.activation import patches
 from keras_dist.runtime.reporting import report
@@ -90,6 +96,22 @@ def batch_axes(mesh: DeviceMesh, batch_dim_name: AxisNames | None) -> Axes:
     return axes
 
 
+def _check_offload(offload: object, remat: RematChoice) -> None:
+    if offload not in (None, "optimizer", "all"):
+        error = ValueError if isinstance(offload, str) else TypeError
+        raise error(f"offload must be None, 'optimizer' or 'all', but is {offload!r}.")
+    if offload and not backend().traits.can_offload:
+        raise ValueError(
+            f"offload={offload!r} needs JAX, and TensorFlow cannot do it. Use KERAS_BACKEND=jax, "
+            "or keras_dist.optimizers.AdamW8bit to shrink the optimizer's state."
+        )
+    if offload == "all" and remat is None:
+        raise ValueError(
+            "offload='all' moves the inputs of rematerialized blocks, but remat is None. Pass "
+            "remat='full', or offload='optimizer'."
+        )
+
+
 class BaseDistribution(Policy):
     context_axis: str | None = None
     expert_axis: str | None = None
@@ -107,6 +129,7 @@ class BaseDistribution(Policy):
         memory_limit: int | str | None,
         fused_loss: FusedLossChoice,
         microbatches: int,
+        offload: OffloadChoice,
     ):
         if not callable(remat) and remat not in ("auto", "full", None):
             error = ValueError if isinstance(remat, str) else TypeError
@@ -115,7 +138,8 @@ class BaseDistribution(Policy):
             )
         if fused_loss not in ("auto", True, False):
             raise TypeError(f"fused_loss must be 'auto', True or False, but is {fused_loss!r}.")
-        self.remat, self.fused_loss = remat, fused_loss
+        _check_offload(offload, remat)
+        self.remat, self.fused_loss, self.offload = remat, fused_loss, offload
         self.microbatches = parse_count(microbatches, "microbatches")
         if memory_limit is not None:
             self.memory_limit = parse_bytes(memory_limit, "memory_limit")

@@ -10,7 +10,7 @@ from keras_dist.core.padding import spread_padded
 from keras_dist.core.spec import Spec, replicated
 from keras_dist.core.types import Device
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
+from keras_dist.model.policy import FusedLossChoice, OffloadChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 
@@ -33,6 +33,8 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
             `"auto"` does so where it is faster, or where the memory is needed.
         microbatches: Runs each batch as this many smaller ones, with one update. That takes less
             memory, and gives the whole batch's numbers.
+        offload: On JAX, "optimizer" keeps the optimizer's slots in the host's memory, and "all"
+            also the inputs of rematerialized blocks.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -53,6 +55,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
         memory_limit: int | str | None = None,
         fused_loss: FusedLossChoice = "auto",
         microbatches: int = 1,
+        offload: OffloadChoice = None,
     ):
         if device_mesh is not None and devices is not None:
             raise ValueError("Give DataParallel a device_mesh or devices, not both.")
@@ -75,6 +78,7 @@ class DataParallel(BaseDistribution, keras.distribution.DataParallel):
             memory_limit=memory_limit,
             fused_loss=fused_loss,
             microbatches=microbatches,
+            offload=offload,
         )
         self.warn_of_idle_axes(axes)
 

@@ -18,7 +18,7 @@ from keras_dist.core.types import Nested, Shape, Tensor
 from keras_dist.distributions import tensor_parallel
 from keras_dist.distributions.base import BaseDistribution, role_axes
 from keras_dist.model.inventory import info_of
-from keras_dist.model.policy import FusedLossChoice, RematChoice, VariableInfo
+from keras_dist.model.policy import FusedLossChoice, OffloadChoice, RematChoice, VariableInfo
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import padded_axes
 from keras_dist.runtime.reporting import report
@@ -65,6 +65,8 @@ class FullyShardedDataParallel(BaseDistribution):
             `"auto"` does so where it is faster, or where the memory is needed.
         microbatches: Runs each batch as this many smaller ones, with one update. That takes less
             memory, and gives the whole batch's numbers.
+        offload: On JAX, "optimizer" keeps the optimizer's slots in the host's memory, and "all"
+            also the inputs of rematerialized blocks.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -93,6 +95,7 @@ class FullyShardedDataParallel(BaseDistribution):
         memory_limit: int | str | None = None,
         fused_loss: FusedLossChoice = "auto",
         microbatches: int = 1,
+        offload: OffloadChoice = None,
     ):
         mesh = as_mesh(device_mesh)
         named = role_axes(
@@ -124,6 +127,7 @@ class FullyShardedDataParallel(BaseDistribution):
             memory_limit=memory_limit,
             fused_loss=fused_loss,
             microbatches=microbatches,
+            offload=offload,
         )
         in_rules = [name for spec in self.rules.values() for name in used_axes(spec)]
         self.warn_of_idle_axes((*used_axes(named), *in_rules))

@@ -5,7 +5,7 @@ import keras
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.export import export
 from keras_dist.distributions.base import BaseDistribution, batch_axes
-from keras_dist.model.policy import FusedLossChoice, RematChoice
+from keras_dist.model.policy import FusedLossChoice, OffloadChoice, RematChoice
 from keras_dist.sharding.device_mesh import as_mesh
 
 
@@ -25,6 +25,8 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
             `"auto"` does so where it is faster, or where the memory is needed.
         microbatches: Runs each batch as this many smaller ones, with one update. That takes less
             memory, and gives the whole batch's numbers.
+        offload: On JAX, "optimizer" keeps the optimizer's slots in the host's memory, and "all"
+            also the inputs of rematerialized blocks.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
 
     ```python
@@ -47,6 +49,7 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
         memory_limit: int | str | None = None,
         fused_loss: FusedLossChoice = "auto",
         microbatches: int = 1,
+        offload: OffloadChoice = None,
     ):
         if device_mesh is None:
             device_mesh = getattr(layout_map, "device_mesh", None)
@@ -64,4 +67,5 @@ class ModelParallel(BaseDistribution, keras.distribution.ModelParallel):
             memory_limit=memory_limit,
             fused_loss=fused_loss,
             microbatches=microbatches,
+            offload=offload,
         )

@@ -42,7 +42,7 @@ def to_host(
     original: Function, variable: keras.Variable, /, dtype: Any = None, **kwargs: object
 ) -> Nested:
     record = variable_record(variable)
-    if record and record.policy and placing.holds_padding(variable):
+    if record and record.policy and placing.is_read_on_host(variable):
         return np.asarray(backend().arrays.unpadded_on_host(variable), dtype)
     value = variable.value if record and record.policy else None
     if _is_concrete(value):

@@ -15,6 +15,7 @@ from keras_dist.core.types import Tensor
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, VariableInfo
 from keras_dist.model.records import LayoutDecision
+from keras_dist.model.sizes import is_offloaded
 from keras_dist.sharding.tensor_layout import TensorLayout, placement_of
 
 clock = itertools.count(1)
@@ -62,8 +63,13 @@ def install(
     is_new_and_dry = is_dry_run() and compat.stored_value(variable) is None
     stands_in = is_new_and_dry or is_stand_in(variable)
     arrays = backend().arrays
-    arrays.store(variable, arrays.stand_in(variable, to) if stands_in else make(to))
+    value = arrays.stand_in(variable, to) if stands_in else make(to)
+    arrays.store(variable, arrays.to_host_memory(value) if _offloads(variable, policy) else value)
     _note(variable, policy, decision)
+
+
+def _offloads(variable: keras.Variable, policy: Policy) -> bool:
+    return bool(policy.offload and variable.shape) and info_of(variable).record.role == "slot"
 
 
 def _note(variable: keras.Variable, policy: Policy, decision: LayoutDecision) -> None:
@@ -74,17 +80,21 @@ def _note(variable: keras.Variable, policy: Policy, decision: LayoutDecision) ->
     compat.VariableView(variable).layout = layout
 
 
-def holds_padding(variable: keras.Variable) -> bool:
-    """Whether reading the variable would now read real storage that is padded."""
+def is_read_on_host(variable: keras.Variable) -> bool:
+    """Whether reading the variable would now read real storage that is padded or offloaded."""
     placement = placement_of(variable)
-    if placement is None or not placement.mesh.pads(variable.shape, placement.spec):
+    if placement is None or not (
+        is_offloaded(variable) or placement.mesh.pads(variable.shape, placement.spec)
+    ):
         return False
     return not is_stand_in(variable) and compat.value_in_stateless_scope(variable) is None
 
 
 def _moved(variable: keras.Variable, to: Placement) -> Tensor:
     arrays, value = backend().arrays, compat.stored_value(variable)
-    return arrays.place(arrays.unpadded_on_host(variable) if holds_padding(variable) else value, to)
+    return arrays.place(
+        arrays.unpadded_on_host(variable) if is_read_on_host(variable) else value, to
+    )
 
 
 def place_all(infos: Sequence[VariableInfo], policy: Policy, *, override: bool = False) -> None:
@@ -93,9 +103,10 @@ def place_all(infos: Sequence[VariableInfo], policy: Policy, *, override: bool =
         variable, decision = info.variable, info.decision
         if decision is None or compat.stored_value(variable) is None:
             continue
+        is_in_place = placement_of(variable) == Placement(owner.abstract_mesh, decision.spec)
         if info.record.role == "foreign":
             info.record.policy = owner
-        elif placement_of(variable) == Placement(owner.abstract_mesh, decision.spec):
+        elif is_in_place and is_offloaded(variable) == _offloads(variable, owner):
             _note(variable, owner, decision)
         else:
             install(variable, owner, decision, functools.partial(_moved, variable))

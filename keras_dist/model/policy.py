@@ -17,6 +17,7 @@ from keras_dist.core.types import Nested, StepKind, Transform
 from keras_dist.model.records import LayoutDecision, VariableRecord, variable_record
 
 RematChoice: TypeAlias = Literal["auto", "full"] | Callable[[keras.Layer], bool] | None
+OffloadChoice: TypeAlias = Literal["optimizer", "all"] | None
 FusedLossChoice: TypeAlias = Literal["auto"] | bool
 
 
@@ -50,6 +51,7 @@ class Policy(compat.Distribution):
     memory_limit: int | None = None
     fused_loss: FusedLossChoice = "auto"
     microbatches: int = 1
+    offload: OffloadChoice = None
     plans = False
     """Whether it picks layouts by planning the traced step, as `AutoParallel` does."""
 

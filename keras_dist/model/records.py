@@ -98,6 +98,8 @@ class LayerRecord:
     """For each kind of step, whether its latest trace fused the loss, and why."""
     cache_bytes: dict[tuple[int, str], int] = field(default_factory=dict)
     """A device's bytes of each cache, in the latest `generate` that was traced."""
+    offloaded_bytes: int = 0
+    """The blocks' inputs that the train step keeps on the host, for one device."""
     loss_bytes: int = 0
     """The loss's estimated memory in the latest train step, or 0 if it cannot be reduced."""
     compared: int = -1

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from keras_dist import compat
+from keras_dist.backends import backend
 from keras_dist.core.mesh import Placement
 from keras_dist.core.spec import Axes
 from keras_dist.sharding.tensor_layout import placement_of
@@ -21,7 +22,12 @@ def variable_bytes(variable: keras.Variable) -> int:
     return math.prod(variable.shape) * item_bytes(variable)
 
 
+def is_offloaded(variable: keras.Variable) -> bool:
+    return backend().arrays.is_on_host(compat.stored_value(variable))
+
+
 def bytes_per_device(variable: keras.Variable) -> int:
+    """Whether in the device's own memory, or offloaded."""
     placement = placement_of(variable)
     return shard_bytes(variable, placement) if placement else variable_bytes(variable)
 

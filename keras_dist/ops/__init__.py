@@ -2,6 +2,6 @@
 
 """The public ops."""
 
+from keras_dist.ops.loss.functions import token_log_probs as token_log_probs
 from keras_dist.ops.loss.functions import entropy as entropy
 from keras_dist.ops.loss.functions import kl_divergence as kl_divergence
-from keras_dist.ops.loss.functions import token_log_probs as token_log_probs

@@ -21,8 +21,9 @@ from keras_dist.adapters import (
     quantized_heads,
 )
 from keras_dist.adapters.experts import blocks as experts
+from keras_dist.adapters.quantization import layers as quantized
 from keras_dist.backends import backend
-from keras_dist.checkpoint import backups, lora, orbax, orbax_for_keras, saving
+from keras_dist.checkpoint import backups, lora, orbax, orbax_for_keras, quantized_loading, saving
 from keras_dist.cluster import calls, feeds, lifetime, meetings, stopping
 from keras_dist.compat import targets
 from keras_dist.compat.patch import Patch
@@ -51,6 +52,9 @@ _OPERATORS = "add sub mul truediv floordiv mod pow matmul lt le gt ge and or xor
 _BACKUP_EVENTS = "on_epoch_begin on_train_batch_end on_epoch_end on_train_end".split()
 _TENSOR, (_OWN_CASTS, _OWN_STOPS) = backend().traits.tensor_class, backend().traits.own_ops
 _SCALINGS = "__mul__", "__rmul__", "__truediv__"
+_ON_LOAD: dict[str, Any] = {"applies": quantized_loading.is_active}
+_PROJECTIONS = ["keras:layers.Dense", "keras:layers.EinsumDense"]
+_QUANTIZED = [*_PROJECTIONS, "keras:layers.Embedding", "keras:layers.ReversibleEmbedding"]
 _ON_LOGITS: dict[str, Any] = {"applies": logit_ops.is_noted}
 _layer_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -115,6 +119,25 @@ PATCHES = [
           "Keras rounds a quantized head's input with no gradient, so nothing below would learn."),
     Patch("keras:layers.Embedding.call", embeddings.embed, "A lookup would all-gather the table."),
     Patch(targets.ARGMAX, argmax.argmax, "An argmax over sharded classes would all-gather them."),
+    # Quantization
+    Patch([f"{x}.quantize" for x in _QUANTIZED], quantized.quantize,
+          "Keras would put each float weight on one device, even in a dry run.", applies=policy_of),
+    Patch([f"{x}.quantized_call" for x in _PROJECTIONS], quantized.gather_quantized,
+          "Weights travel between devices as integers.", applies=policy_of),
+    Patch(hub_models.preset_loaders, hub_models.keep_quantization,
+          "KerasHub would build a quantized preset's model with floats.", optional=logging.DEBUG),
+    Patch([f"{x}.quantized_build" for x in _QUANTIZED], quantized.with_own_policy,
+          "Keras cannot save a layer that a map of dtype policies has quantized."),
+    Patch(targets.UNPACK_INT4, quantized.shape_only, "A dry run must not unpack a weight."),
+    Patch(f"{_LAYER}.add_weight", quantized_loading.add_weight,
+          "A weight that will be quantized gets no float values.", **_ON_LOAD),
+    Patch(targets.RUN_INITIALIZER, quantized_loading.run_initializer, "Skips such a weight."),
+    Patch(f"{_VARIABLE}.assign", quantized_loading.refuse_floats,
+          "Floats that are loaded twice would be rounded to integers.", **_ON_LOAD),
+    Patch([*targets.FIT_AND_EVALUATE, *targets.PREDICT, *targets.SAVE, f"{_LAYER}.get_weights"],
+          quantized_loading.finish_first, "Quantizes what has not been loaded.", **_ON_LOAD),
+    Patch(lambda: hub_models.generating_classes("generate"), quantized_loading.finish_first,
+          "Quantizes what has not been loaded.", **_ON_LOAD),
     # Variables
     Patch(f"{_VARIABLE}.__init__", allocation.init_variable, "Notes its layer and distribution."),
     Patch(targets.RUN_INITIALIZER, allocation.run_initializer, "Each device makes only its shard."),

@@ -42,8 +42,9 @@ class Estimator:
         hardware: Hardware,
         remat: bool,
         microbatches: int = 1,
+        offload: str | None = None,
     ) -> None:
-        self._microbatches = microbatches
+        self._microbatches, self._offload = microbatches, offload
         self._job, self._arrangement, self._chip = job, arrangement, hardware
         self._sizes, self._remat = arrangement.sizes, remat
         self._weights = Counter(
@@ -69,6 +70,9 @@ class Estimator:
         hidden = 0 if is_cpu(chip) else min(working, (1 - NEVER_HIDDEN) * of_weights)
         parts = {"compute": computing, "memory": reading, "network": of_weights + of_activations}
         seconds = (working + parts["network"] - hidden) * self._microbatches
+        slots = sum(n * self._offloaded(weight) for weight, n in self._weights.items())
+        parts["the host link"] = slots * shares[Share.WEIGHTS] / chip.host_bandwidth
+        seconds += parts["the host link"]
         limited_by = max(parts, key=parts.__getitem__)
         return Estimate(self.peak_bytes(job.rows), float(seconds), limited_by)
 
@@ -81,7 +85,8 @@ class Estimator:
         is_fused = any(weight.classes for weight in self._weights)
         gradients = 0 if is_fused else held[Share.WEIGHTS].max() / shards
         for weight, count in self._weights.items():
-            state += count * weight.state_bytes / (shards if len(weight.shape) > 1 else 1)
+            stored = weight.state_bytes - self._offloaded(weight)
+            state += count * stored / (shards if len(weight.shape) > 1 else 1)
             state += count * weight.gradient_bytes / shards * (self._microbatches > 1)  # Their sum.
             kept = self._count(self._kept_axes(weight, rows))
             copy, gradient = weight.copy_bytes / kept, weight.gradient_bytes / kept
@@ -98,7 +103,15 @@ class Estimator:
         of_block = job.demands.held[Share.TOKENS].max() * shares[Share.TOKENS] / blocks
         of_others = keys + _WHOLE_SEQUENCE * of_block * (sizes.context - 1)
         activations = (shares * _ACTIVATIONS @ held).max()
+        if self._offload == "all":  # What is left is one block's.
+            activations = min(
+                activations, (shares * _ACTIVATIONS @ job.demands.held).max() / blocks
+            )
         return math.ceil(state + copies + gradients + of_others + activations)
+
+    def _offloaded(self, weight: Weight) -> int:
+        is_offloaded = self._offload and weight.gradient_bytes
+        return weight.state_bytes - weight.gradient_bytes if is_offloaded else 0
 
     def logit_bytes(self) -> int:
         """Returns the bytes that an unfused loss adds to `peak_bytes`."""

@@ -53,6 +53,10 @@ class Trace(NamedTuple):
     """Where each token of a packed batch stands (`adapters.packed`)."""
     microbatch: Any = None
     """The microbatch that is being computed (`training.microbatches`)."""
+    quantizing: Any = None
+    """The scope of `quantize_on_load` that is open (`checkpoint.quantized_loading`)."""
+    offload_inputs: Function | None = None
+    """If blocks' inputs go to the host, it gets their bytes on all devices (`training.step`)."""
     side_results: list[Tensor] | None = None
     """Collects tensors for the step's metrics, also from inside rematerialized blocks."""
     inner_traces: dict[str, Any] | None = None

@@ -5,6 +5,7 @@ import math
 import keras
 
 from keras_dist import compat
+from keras_dist.backends import backend
 from keras_dist.core.chips import GPUS, is_cpu
 from keras_dist.core.formatting import format_bytes
 from keras_dist.model.policy import Policy, VariableInfo
@@ -35,6 +36,7 @@ def advice_for(
     parts.sort(key=lambda part: -part[0])
     least = _SHARE_WORTH_ADVICE * report.peak_bytes
     advice = [line for size, lines in parts if size >= least for line in lines]
+    advice += _on_offload(report, policy) + _lossy(report, infos, layers)
     is_chip_limit = report.memory_bytes == report.hardware.memory
     if is_cpu(report.hardware) and is_chip_limit:
         return advice  # More virtual devices would share the same memory.
@@ -59,9 +61,38 @@ def _on_state(report: Report, infos: list[VariableInfo]) -> list[str]:
             "Shard the weights and slots over more axes, as FullyShardedDataParallel does: they "
             f"would take {format_bytes(least)} of each chip, not {format_bytes(held)}."
         )
-    if report.optimizer_bytes >= _SHARE_WORTH_ADVICE * held:
-        return [*advice, "Keep less optimizer state, as Adafactor and LoRA do."]
-    return [*advice, "Store the weights in fewer bits: as bfloat16, or quantized under LoRA."]
+    return advice
+
+
+def _lossy(report: Report, infos: list[VariableInfo], layers: list[keras.Layer]) -> list[str]:
+    """These come last, because they change the numbers."""
+    advice = []
+    is_8bit = any(x.record.role == "slot" and "int8" in x.variable.dtype for x in infos)
+    if report.optimizer_bytes >= _SHARE_WORTH_ADVICE * report.peak_bytes and not is_8bit:
+        advice.append(
+            "With other numbers, keep less optimizer state: keras_dist.optimizers.AdamW8bit, "
+            "Adafactor or LoRA."
+        )
+    held = report.weight_bytes + report.optimizer_bytes
+    is_quantized = any(layer.quantization_mode for layer in layers)
+    if held >= _SHARE_WORTH_ADVICE * report.peak_bytes and not is_quantized:
+        advice.append(
+            "With other numbers, store the weights in fewer bits: as bfloat16, or as QLoRA does, "
+            "by keras_dist.quantize_on_load('int4') and LoRA."
+        )
+    return advice
+
+
+def _on_offload(report: Report, policy: Policy) -> list[str]:
+    if report.step != "train" or not backend().traits.can_offload or is_cpu(report.hardware):
+        return []
+    if report.optimizer_bytes >= _SHARE_WORTH_ADVICE * report.peak_bytes:
+        size = format_bytes(report.optimizer_bytes)
+        return [f"Keep {size} of slots on the host, with the same numbers: offload='optimizer'."]
+    has_blocks = policy.offload != "all" and not report.remat.startswith("nothing")
+    return [
+        "Keep the blocks' inputs on the host, with the same numbers: offload='all'."
+    ] * has_blocks
 
 
 def _on_temporaries(report: Report, layers: list[keras.Layer], policy: Policy) -> list[str]:

@@ -37,8 +37,13 @@ class Configuration:
     devices: list[Device]
     memory_limit: int | str | None
     microbatches: int = 1
+    offload: str | None = None
     report: Report | None = None
     """The dry run's report, if it had one."""
+
+    @property
+    def savings(self) -> tuple[bool, int, str | None]:
+        return bool(self.remat), self.microbatches, self.offload
 
     @cached_property
     def distribution(self) -> BaseDistribution:
@@ -78,6 +83,8 @@ class Configuration:
         options["remat"] = self.remat
         if self.microbatches > 1:
             options["microbatches"] = self.microbatches
+        if self.offload:
+            options["offload"] = self.offload
         if self.memory_limit is not None:
             options["memory_limit"] = self.memory_limit
         axes = tuple(names or ["data"])
@@ -92,7 +99,7 @@ class Configuration:
         return ", ".join(parts + [f"{name}={n}" for name, n in inside if n > 1]) or "one device"
 
     def to_dict(self) -> Json:
-        names = """remat microbatches fits peak_bytes predicted_peak_bytes step_seconds
+        names = """remat microbatches offload fits peak_bytes predicted_peak_bytes step_seconds
             predicted_step_seconds limited_by largest_batch code""".split()
         return {
             "inside": self.arrangement.inside._asdict(),
@@ -108,6 +115,7 @@ class Configuration:
         peak = format_bytes(self.peak_bytes) + " (dry run)" * bool(self.report)
         limit = self.limited_by if self.fits else "does not fit"
         mesh = self.mesh + f", {self.microbatches} microbatches" * (self.microbatches > 1)
+        mesh += f", offload={self.offload!r}" * bool(self.offload)
         return [mesh, str(self.remat), peak, format_seconds(self.step_seconds), limit]
 
 

@@ -22,7 +22,7 @@ from keras_dist.model.inventory import inventory
 from keras_dist.model.policy import Policy
 from keras_dist.model.preparation import remembered_policy
 from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import bytes_per_device
+from keras_dist.model.sizes import bytes_per_device, is_offloaded
 from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.arguments import STEPS
@@ -230,6 +230,8 @@ def _report(
     peak = compiled.peak_bytes if compiled else 0
     if shortage is not None:
         peak, memory = shortage.needed, shortage.available
+    slots = [x.variable for x in infos if x.record.role == "slot"]
+    offloaded = sum(map(bytes_per_device, filter(is_offloaded, slots)))
     report = Report(
         model.name,
         type(policy).__name__,
@@ -239,7 +241,8 @@ def _report(
         peak_bytes=peak,
         memory_bytes=memory,
         weight_bytes=sum(bytes_per_device(s.variable) for s in infos if s.record.role == "weight"),
-        optimizer_bytes=sum(bytes_per_device(s.variable) for s in infos if s.record.role == "slot"),
+        optimizer_bytes=sum(map(bytes_per_device, slots)) - offloaded,
+        host_bytes=offloaded + layer_record(model).offloaded_bytes,
         model_flops=lowered.model_flops if lowered else 0,
         notes=lowered.notes if lowered else [],
         compiled=compiled and compiled.executable,
@@ -258,6 +261,7 @@ def _report(
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
         _add_costs(report, compiled)
+        _add_host_link(report, offloaded, policy.microbatches)
     if not report.fits:
         report.advice = advice_for(report, infos, compat.all_layers(model), policy)
     return report
@@ -274,6 +278,17 @@ def _memory_source(policy: Any, hardware: Hardware, devices: Hardware) -> str:
         source = f"the {share:.0%} of {source} that JAX takes (XLA_PYTHON_CLIENT_MEM_FRACTION)"
     asked = "" if hardware == devices else ", as the distribution's hardware argument asks"
     return source + asked
+
+
+def _add_host_link(report: Report, slots: int, microbatches: int) -> None:
+    """Blocks' inputs travel while the device works. The update waits for the slots."""
+    if report.step_seconds and report.host_bytes:
+        inputs, link = microbatches * (report.host_bytes - slots), report.hardware.host_bandwidth
+        working = max(report.step_seconds, 2 * inputs / link)
+        waiting = working - report.step_seconds + slots / link  # Both directions run at once.
+        report.step_seconds += waiting
+        if report.exposed_seconds is not None:
+            report.exposed_seconds += waiting
 
 
 def _add_costs(report: Report, compiled: CompiledStep) -> None:

@@ -38,7 +38,7 @@ def _dry_run(arguments: argparse.Namespace, job: Job) -> Verdict:
     )
     remat = None if arguments.remat == "none" else arguments.remat
     options: dict[str, Any] = {"remat": remat, "memory_limit": arguments.memory_limit}
-    options["microbatches"] = arguments.microbatches or 1
+    options |= {"microbatches": arguments.microbatches or 1, "offload": arguments.offload}
     options |= {f"{name}_axis": name for name in ("context", "expert") if name in mesh.axis_names}
     distribution: Any
     if arguments.auto:

@@ -1,6 +1,7 @@
 """The arguments that `keras-dist dry-run` and `search` share: a model, a batch and chips."""
 
 import argparse
+import contextlib
 import json
 import os
 import runpy
@@ -46,8 +47,11 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-dtype", help="by default the model's own, or float32")
     add("--label-shape", type=shape, help="by default, from the model's output and loss")
     add("--dtype-policy", help="such as mixed_bfloat16")
-    add("--optimizer", help="a Keras optimizer's name, such as adamw, in place of the model's own")
+    add("--optimizer", help="adamw8bit or the name of one of Keras's, in place of the model's own")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--lora-targets", nargs="+", metavar="NAME", help="the layers that get adapters, by name")
+    add("--quantize", choices=["int8", "int4"], help="quantize the weights, as for QLoRA")
+    add("--offload", choices=["optimizer", "all"], help="what to keep in the host's memory")
     add("--microbatches", type=positive, metavar="N", help="run a batch as this many smaller ones")
     add("--memory-limit", metavar="SIZE", help="such as 32GiB, if less than the chip has")
     add("--json", action="store_true", help="print the report as JSON")
@@ -89,40 +93,54 @@ def _job(arguments: argparse.Namespace) -> Job:
         shapes = arguments.batch_shape, arguments.label_shape
         return sample_batch(model, *shapes, arguments.input_dtype, dict(arguments.input_shape))
 
-    build = _builder(arguments.model)
-    return Job(lambda: _changed(build(), arguments.optimizer, arguments.lora), batch_for, devices)
+    if arguments.lora_targets and not arguments.lora:
+        raise ValueError("--lora-targets needs --lora, which gives the adapters' rank.")
+    build, mode = _builder(arguments.model), arguments.quantize
+
+    def build_model() -> Any:
+        with keras_dist.quantize_on_load(mode) if mode else contextlib.nullcontext():
+            model = build()
+        return _changed(model, arguments.optimizer, arguments.lora, arguments.lora_targets)
+
+    return Job(build_model, batch_for, devices)
 
 
-def _changed(model: Any, optimizer: str | None, rank: int | None) -> Any:
+def _changed(model: Any, optimizer: str | None, rank: int | None, targets: list[str] | None) -> Any:
     """Applies `--optimizer` and `--lora` to a model, and keeps its loss and metrics."""
     import keras  # noqa: PLC0415
 
     if not isinstance(model, keras.Model) or not model.compiled:
         return model  # The dry run says what is wrong with it.
-    if rank and hasattr(model, "backbone"):
+    if rank and hasattr(model, "backbone") and not targets:
         model.backbone.enable_lora(rank)
     elif rank:
-        _enable_lora(model, rank)
+        _enable_lora(model, rank, targets)
     if rank and not any("lora" in weight.name for weight in model.trainable_weights):
         raise ValueError(
             f"--lora needs a built layer that takes adapters: {model.name!r} has none."
         )
     if optimizer:
-        names = {name.lower(): name for name in dir(keras.optimizers) if name[0].isupper()}
-        if optimizer.lower() not in names:
-            raise ValueError(f"--optimizer is {optimizer!r}, and not one of {list(names)}.")
-        model.optimizer = getattr(keras.optimizers, names[optimizer.lower()])()
+        kinds = {name.lower(): x for name, x in vars(keras.optimizers).items() if name[0].isupper()}
+        kinds["adamw8bit"] = keras_dist.optimizers.AdamW8bit
+        if optimizer.lower() not in kinds:
+            raise ValueError(f"--optimizer is {optimizer!r}, and not one of {sorted(kinds)}.")
+        model.optimizer = kinds[optimizer.lower()]()
         if model.dtype_policy.name == "mixed_float16":
             model.optimizer = keras.optimizers.LossScaleOptimizer(model.optimizer)
     return model
 
 
-def _enable_lora(model: Any, rank: int) -> None:
+def _enable_lora(model: Any, rank: int, targets: list[str] | None) -> None:
     from keras_dist import compat  # noqa: PLC0415
 
-    for layer in compat.all_layers(model):
-        if layer is not model and layer.built and hasattr(layer, "enable_lora"):
+    layers = compat.all_layers(model)
+    able = [x for x in layers if x.built and hasattr(x, "enable_lora") and not compat.sublayers(x)]
+    if unknown := set(targets or ()) - (names := {layer.name for layer in able}):
+        raise ValueError(f"--lora-targets has {min(unknown)!r}, which is none of {sorted(names)}.")
+    for layer in able:
+        if not targets or layer.name in targets:
             layer.enable_lora(rank)
+    for layer in layers:
         for weight in compat.own_variables(layer):
             weight.trainable = "lora" in weight.name
 

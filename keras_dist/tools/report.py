@@ -51,7 +51,7 @@ class Report:
     step_seconds: float | None = None
     """The estimated step time: by XLA's schedule on GPUs, a roofline on TPUs, and None on CPUs."""
     exposed_seconds: float | None = None
-    """The time per step spent waiting for collectives. None without XLA's schedule."""
+    """The time per step spent waiting for collectives or the host. None without XLA's schedule."""
     lowered: Any = None
     """JAX's lowered step as the chip would get it, even if stand-ins were compiled."""
     attention: dict[str, str] = field(default_factory=dict)
@@ -75,6 +75,8 @@ class Report:
     """What is rematerialized, and why."""
     step: str = "train"
     """The kind of step. For "generate", its time and collectives are up to the first new token."""
+    host_bytes: int = 0
+    """What is offloaded to the host's memory, for each device."""
     cache_bytes: int = 0
     """The key-value cache of `generate`. Its copies count as temporaries."""
     token_seconds: float | None = None
@@ -101,7 +103,7 @@ class Report:
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
             memory_source notes loss remat attention plain_paths step cache_bytes
-            token_bytes""".split()
+            token_bytes host_bytes""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -129,6 +131,8 @@ class Report:
             f"Peak memory per chip: {format_bytes(self.peak_bytes)} of "
             f"{format_bytes(self.memory_bytes)}: {verdict}",
             text_table([(name, format_bytes(size)) for name, size in parts.items()]),
+            *[f"On the host: {format_bytes(self.host_bytes)} for each chip."]
+            * bool(self.host_bytes),
             f"The limit is {self.memory_source}.",
             *[f"Loss: {self.loss}."] * bool(self.loss),
             *[f"Rematerialized: {self.remat}."] * (self.step == "train"),

@@ -7,6 +7,7 @@ from typing import Literal
 
 import keras
 
+from keras_dist.backends import backend
 from keras_dist.cluster.topology import hardware_of, report_if_unknown
 from keras_dist.core.chips import is_cpu
 from keras_dist.core.counts import parse_count
@@ -25,6 +26,7 @@ from keras_dist.tools.probe import read_workload
 from keras_dist.tools.report import Report
 
 _MOST_DEVICES, _MOST_ROWS_EACH = 2**14, 2**20
+_OFFLOADS = None, "optimizer", "all"
 _REMATS: tuple[Literal["full"] | None, ...] = None, "full"
 _ROOM_WORTH_A_NOTE = 1.15
 _TIE = 1.02
@@ -98,9 +100,12 @@ def run_search(
     microbatches: int | None,
     step: str,
     verbose: bool,
+    offload: str | None = None,
 ) -> Configurations:
     with shows_progress.set(verbose), progress("Ranking the meshes"):
-        ranking = Ranking(build_model, batch_for, devices, memory_limit, microbatches, step)
+        ranking = Ranking(
+            build_model, batch_for, devices, memory_limit, microbatches, step, offload
+        )
     while each := ranking.next_to_check():
         ranking.confirm(each, run_dry(build_model, batch_for, each.distribution, verbose, step))
     return ranking.finished()
@@ -115,9 +120,11 @@ class Ranking:
         memory_limit: int | str | None,
         microbatches: int | None = None,
         step: str = "train",
+        offload: str | None = None,
     ) -> None:
         check_step(step)
-        self._offers_more = microbatches is None and step in ("train", "test")
+        self._offers_more = step in ("train", "test")
+        self._microbatches = microbatches
         self._estimator_class = DecodingEstimator if step == "generate" else Estimator
         count = parse_count(1 if microbatches is None else microbatches, "microbatches")
         asked = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
@@ -131,12 +138,13 @@ class Ranking:
         self._job = read_workload(build_model, batch_for, resolved, step)
         title = f"Configurations for {self._job.model!r} on {len(resolved)} x {self._chip.name}"
         self.configurations = Configurations(title, self._limit, step)
-        self.configurations += self._candidates(count)
+        self.configurations += self._candidates(count, offload)
+        self._offloads = _OFFLOADS[_OFFLOADS.index(offload) :]
         self._sort()
 
     def next_to_check(self) -> Configuration | None:
         if self._offers_more and not self.configurations[0].fits and self.configurations[0].report:
-            self._offer_microbatches()
+            self._offer_more()
         if not self.configurations[0].report:
             return self.configurations[0]
         finalists = self._finalists()
@@ -161,20 +169,27 @@ class Ranking:
             )
         return self.configurations
 
-    def _offer_microbatches(self) -> None:
-        """Adds the configurations with the fewest further microbatches that should fit."""
+    def _offer_more(self) -> None:
+        """Adds the next configurations that should fit: more microbatches, and then offloading."""
         smallest, rows = self.configurations[0], self._job.rows
         unforeseen = max(smallest.peak_bytes - smallest.predicted_peak_bytes, 0)
-        tried = max(x.microbatches for x in self.configurations)
-        for count in (n for n in range(tried + 1, rows + 1) if rows % n == 0):
-            even = (
-                x
-                for x in self._candidates(count)
-                if rows // count % self._estimator(x).batch_shards == 0
-            )
-            if found := [x for x in even if x.peak_bytes + unforeseen <= self._limit]:
-                self.configurations += found
-                return self._sort()
+        tried = {(x.microbatches, x.offload) for x in self.configurations}
+        counts = [n for n in range(1, rows + 1) if rows % n == 0]
+        counts = [self._microbatches] if self._microbatches else counts
+        offloads = (
+            backend().traits.can_offload and self._job.step == "train" and not is_cpu(self._chip)
+        )
+        for offload in self._offloads if offloads else self._offloads[:1]:
+            for count in (n for n in counts if (n, offload) not in tried):
+                options = self._candidates(count, offload)
+                even = (
+                    x
+                    for x in options
+                    if count == 1 or rows // count % self._estimator(x).batch_shards == 0
+                )
+                if found := [x for x in even if x.peak_bytes + unforeseen <= self._limit]:
+                    self.configurations += found
+                    return self._sort()
         self._offers_more = False
         return None
 
@@ -190,7 +205,7 @@ class Ranking:
         largest = self._largest_batch(self._estimator(checked), factor)
         checked.largest_batch = max(largest, rows) if checked.fits else min(largest, rows - 1)
         for other in self.configurations if not checked.fits else ():
-            is_alike = other.remat == checked.remat and other.microbatches == checked.microbatches
+            is_alike = other.savings == checked.savings
             if is_alike and not other.report:  # Likely as far off.
                 other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
                 other.fits = other.peak_bytes <= self._limit
@@ -211,23 +226,24 @@ class Ranking:
         self.configurations.sort(key=rank)
 
     def _estimator(self, x: Configuration) -> Estimator:
-        return self._estimator_class(
-            self._job, x.arrangement, self._chip, bool(x.remat), x.microbatches
-        )
+        return self._estimator_class(self._job, x.arrangement, self._chip, *x.savings)
 
-    def _candidates(self, microbatches: int) -> list[Configuration]:
+    def _candidates(self, microbatches: int, offload: str | None = None) -> list[Configuration]:
         job, found = self._job, []
+        remats = _REMATS if job.blocks and job.step == "train" else (None,)
         for arrangement in arrangements(job, self._per_node, self._nodes):
-            for remat in _REMATS if job.blocks and job.step == "train" else (None,):
+            for remat in ("full",) if offload == "all" else remats:
                 estimator = self._estimator_class(
-                    job, arrangement, self._chip, bool(remat), microbatches
+                    job, arrangement, self._chip, bool(remat), microbatches, offload
                 )
                 peak, seconds, limited_by = estimator.estimate()
                 plain = peak + estimator.logit_bytes()
                 peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
                 figures = peak <= self._limit, peak, peak, seconds, seconds, limited_by
                 rest = self._largest_batch(estimator), self._devices, self._memory_limit
-                found.append(Configuration(arrangement, remat, *figures, *rest, microbatches))
+                found.append(
+                    Configuration(arrangement, remat, *figures, *rest, microbatches, offload)
+                )
         # Meshes that do not divide the batch evenly are a last resort.
         even = [
             x for x in found if job.rows % (self._estimator(x).batch_shards * microbatches) == 0

@@ -22,6 +22,7 @@ from keras_dist.model.agreement import check_new_weights, check_same_call
 from keras_dist.model.policy import Policy, active_policy, policy_of
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import tracing
+from keras_dist.training import host_memory
 
 _MUST_AGREE = "epochs initial_epoch steps steps_per_epoch validation_freq max_length".split()
 
@@ -51,6 +52,8 @@ def uninterrupted_build(
     """Defers Ctrl-C while slots are built, since a half-built optimizer would build them twice."""
     optimizer = getattr(model, "optimizer", None)
     makes_slots = policy_of(model) and optimizer is not None and not optimizer.built
+    if makes_slots and (policy := policy_of(model)) and policy.offload:
+        host_memory.check_slots(model, policy)
     with signals.held() if makes_slots else contextlib.nullcontext():
         return original(model, *args, **kw)
 

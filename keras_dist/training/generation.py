@@ -16,7 +16,7 @@ from keras_dist.cluster import meetings
 from keras_dist.cluster.global_batch import batch_checksum
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.generation import cache_spec, roles_for
-from keras_dist.core.types import Function, Nested, Tensor
+from keras_dist.core.types import Function, Nested, Shape, Tensor
 from keras_dist.model import placing, preparation
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, policy_of
@@ -53,7 +53,7 @@ class GenerateFunction:
         model = self._model
         if model.run_eagerly or not hasattr(model, "sampler"):  # As for models that make images.
             return self._run(inputs, *args, **kwargs)
-        shapes = [getattr(x, "shape", ()) for x in keras.tree.flatten(inputs)]
+        shapes: list[Shape] = [getattr(x, "shape", ()) for x in keras.tree.flatten(inputs)]
         prompts = next((shape[0] for shape in shapes if len(shape)), 1)
         generation = Generation(roles_for(self._policy.roles, prompts))
         layer_record(model).cache_bytes = generation.cache_bytes

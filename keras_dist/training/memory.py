@@ -22,7 +22,7 @@ from keras_dist.core.types import Json, Nested
 from keras_dist.model.inventory import every_variable
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
-from keras_dist.model.sizes import bytes_per_device
+from keras_dist.model.sizes import bytes_per_device, is_offloaded
 from keras_dist.runtime.progress import progress
 from keras_dist.runtime.reporting import report
 from keras_dist.training.fused_loss import fusion
@@ -49,7 +49,7 @@ def unmeasured_loss_room(model: keras.Model, policy: Policy) -> float:
 
 
 def _state_bytes(model: keras.Model) -> int:
-    return sum(map(bytes_per_device, every_variable(model)))
+    return sum(bytes_per_device(v) for v in every_variable(model) if not is_offloaded(v))
 
 
 def _agreed(policy: Policy, value: Json) -> Json:
@@ -68,7 +68,8 @@ class MemoryBudget:
         top = len(self._blocks) * len(backend().autodiff.KEEPS)
         self.is_automatic = policy.remat == "auto"
         every = range(0, top + 1, len(self._blocks) or 1)
-        self._knots = list(every) if self.is_automatic else [top]
+        # Offloading the blocks' inputs asks for the least memory.
+        self._knots = list(every) if self.is_automatic and policy.offload != "all" else [top]
         self.level = self._knots[0]
         self._checked_elements = self._loss_changes = 0
         is_named = isinstance(policy.remat, str | None)
@@ -199,6 +200,8 @@ class MemoryBudget:
     def _refuse(self, needed: int, limit: int) -> None:
         policy, is_exact = self._policy, backend().traits.knows_peak
         remedies = ["more microbatches", "mixed_bfloat16", "LoRA"]
+        if backend().traits.can_offload and policy.offload != "all":
+            remedies.insert(1, "offload='all'" if policy.offload else "offload='optimizer'")
         if not self.level:
             remat = "remat='auto'" if policy.remat is None else "remat=lambda layer: ..."
             remedies.insert(0, remat)

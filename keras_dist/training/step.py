@@ -12,7 +12,10 @@ from keras_dist.backends.scopes import dry_run_hook
 from keras_dist.backends.step_protocol import Runner, StepInputs, StepSettings
 from keras_dist.core.types import Function, Nested, StepKind, Transform, unchanged
 from keras_dist.model.policy import Policy
+from keras_dist.model.records import layer_record
+from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.batch_layout import lay_out_batch
+from keras_dist.training import host_memory
 from keras_dist.training.fused_loss import fusion
 from keras_dist.training.microbatches.accumulation import Microbatches
 from keras_dist.training.remat.transform import Remat
@@ -61,7 +64,17 @@ class Step:
         makes_loops = bool(remat) and not policy.plans
         simplify = functools.partial(backend().tracer.simplify, makes_loops=makes_loops)
         techniques = [after, remat, fused, load.transform(model, kind), schedule]
-        return _composed([simplify if remat or fused else None, *techniques])(step)
+        wrapped = _composed([simplify if remat or fused else None, *techniques])(step)
+        return (
+            tracing(offload_inputs=self._note_offloaded)(wrapped)
+            if policy.offload == "all"
+            else wrapped
+        )
+
+    def _note_offloaded(self, total: int) -> None:
+        each = total // self.policy.abstract_mesh.count(self.policy.roles.tokens)
+        layer_record(self.model).offloaded_bytes = each
+        host_memory.check_room(self.model, self.policy, each, "blocks' inputs")
 
     def with_batch_layout(self, step: Function) -> Function:
         return lambda *given: step(*given[:-1], lay_out_batch(given[-1], self.policy.roles))

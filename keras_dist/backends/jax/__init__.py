@@ -17,6 +17,7 @@ TRAITS = Traits(
     branches_per_device=True,
     has_sparse_gradients=False,
     has_uneven_shards=True,
+    can_offload=True,
     tensor_class="jax.core:Tracer",
     own_ops=(("jax.core:Tracer.astype",), ("jax.lax:stop_gradient",)),
     ops_with_halos=(

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.jax import padding, shardings
+from keras_dist.backends.jax import offload, padding, shardings
 from keras_dist.backends.jax.copying import copy_into as copy_into
 from keras_dist.backends.jax.create import create_sharded
 from keras_dist.backends.ownership import is_spread
@@ -26,6 +26,7 @@ from keras_dist.runtime.trace import current_trace
 
 native_mesh = shardings.jax_mesh
 placement_of = shardings.placement_of
+is_on_host, to_host_memory = offload.is_on_host, offload.to_host
 
 
 def native_layout(placement: Placement) -> NamedSharding:
@@ -115,26 +116,33 @@ def stand_in(variable: keras.Variable, placement: Placement) -> Tensor:
 
 
 def store(variable: keras.Variable, value: Tensor) -> None:
-    is_new = not is_stand_in(variable) and not hasattr(variable, "may_hold_padding")
-    if is_new and value.shape != variable.shape:
-        variable.__class__ = compat.with_padding(
-            variable.__class__, _trimmed, _padded, as_stored.get
+    is_new = not is_stand_in(variable) and not hasattr(variable, "has_own_storage")
+    if is_new and (value.shape != variable.shape or is_on_host(value)):
+        variable.__class__ = compat.with_own_storage(
+            variable.__class__, _is_plain, _read, _written, as_stored.get
         )
     compat.VariableView(variable).storage = value
 
 
-def _trimmed(variable: keras.Variable) -> Tensor:
+def _is_plain(variable: keras.Variable) -> bool:
     stored = compat.stored_value(variable)
-    return padding.trimmer(variable.shape, placement_of(stored))(stored)
+    return stored.shape == variable.shape and not is_on_host(stored)
 
 
-def _padded(variable: keras.Variable, value: Tensor) -> Tensor:
-    placement: Any = placement_of(compat.stored_value(variable))
-    return padding.padder(placement)(value) if is_traced(value) else place(value, placement)
+def _read(variable: keras.Variable) -> Tensor:
+    x = offload.to_device(compat.stored_value(variable))
+    return x if x.shape == variable.shape else padding.trimmer(variable.shape, placement_of(x))(x)
+
+
+def _written(variable: keras.Variable, value: Tensor) -> Tensor:
+    stored = compat.stored_value(variable)
+    placement: Any = placement_of(stored)
+    value = padding.padder(placement)(value) if is_traced(value) else place(value, placement)
+    return offload.to_host(value) if is_on_host(stored) else value
 
 
 def unpadded_on_host(variable: keras.Variable) -> np.ndarray:
-    return to_host(compat.stored_value(variable))[corner(variable.shape)]
+    return to_host(offload.to_device(compat.stored_value(variable)))[corner(variable.shape)]
 
 
 def is_staged(tracer: Any) -> bool:

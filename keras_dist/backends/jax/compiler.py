@@ -14,7 +14,7 @@ from jax._src import core as jax_core
 from jax.interpreters.mlir import ir
 
 from keras_dist import compat
-from keras_dist.backends.jax import gpus, hlo, stand_ins, timeline, tpus
+from keras_dist.backends.jax import gpus, hlo, offload, stand_ins, timeline, tpus
 from keras_dist.backends.jax.flops import model_flops
 from keras_dist.backends.jax.shardings import can_run, own_device
 from keras_dist.backends.jax.trainer_state import state_variables
@@ -118,6 +118,7 @@ def step_options(
     policies = (layer.dtype_policy for layer in compat.all_layers(model))
     has_float8 = any(policy.quantization_mode == "float8" for policy in policies)
     stored = (compat.stored_value(v) for group in state_variables(model, kind) for v in group)
+    stored = (x for x in stored if not offload.is_on_host(x))
     held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in stored)
     shards = roles.mesh.count(roles.tokens)
     return gpus.compiler_options(device, shards, has_float8, held, memory_limit)

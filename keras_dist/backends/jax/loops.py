@@ -15,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from keras_dist.backends.jax import offload
 from keras_dist.backends.jax.flops import Equation, Jaxpr
 from keras_dist.backends.jax.jaxprs import BLOCK, Fingerprints, evaluate, value_of, variables_of
 from keras_dist.core.types import Tensor
+from keras_dist.runtime.trace import current_trace
 
 _FEWEST_ITERATIONS = 2
 _LONGEST_PERIOD = 8
@@ -33,21 +35,24 @@ class _Row(NamedTuple):
     position: int
 
 
-def evaluate_with_loops(closed: core.ClosedJaxpr, arguments: Sequence[Tensor]) -> list[Tensor]:
+def evaluate_with_loops(
+    closed: core.ClosedJaxpr, arguments: Sequence[Tensor], rolls: bool
+) -> list[Tensor]:
     jaxpr = closed.jaxpr
+    unrolled = offload.Parking(jaxpr) if current_trace().offload_inputs else evaluate
     given = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True)
     values, rows, pending = dict(given), dict[core.Var, _Row](), list(jaxpr.eqns)
-    for calls in _runs(jaxpr):
+    for calls in _runs(jaxpr) if rolls else ():
         if len(run := _with_ops_between(pending, calls)) < _FEWEST_ITERATIONS:
             continue
         parts = _around(pending, run)
         loop = _Loop(jaxpr, run)
         if parts and loop.is_regular:
             before, pending = parts
-            evaluate(jaxpr, before, values)
+            unrolled(jaxpr, before, values)
             later = [*jaxpr.outvars, *(var for equation in pending for var in equation.invars)]
             loop.trace(values, rows, set(variables_of(later)))
-    evaluate(jaxpr, pending, values)
+    unrolled(jaxpr, pending, values)
     return [value_of(atom, values) for atom in jaxpr.outvars]
 
 
@@ -169,6 +174,9 @@ class _Loop:
             if place not in self._carried.values() and used.intersection(column)
         ]
 
+        offloads = current_trace().offload_inputs
+        parked = [p for p in kept if offloads and offload.is_activation(self._operands[p][0])]
+
         def body(state: tuple[dict[int, Tensor], list[Tensor]], index: Tensor) -> tuple[Any, Any]:
             carry, positions = state
             results = self._iteration({**_pick(given, index), **carry})
@@ -177,7 +185,8 @@ class _Loop:
             positions = jax.lax.platform_dependent(
                 positions, cpu=lambda own: [jnp.maximum(x, -index) for x in own], default=list
             )
-            own = [carry[place] for place in kept], [results[place] for place in stacked]
+            inputs = [offload.to_host(carry[p]) if p in parked else carry[p] for p in kept]
+            own = inputs, [results[place] for place in stacked]
             return (new, positions), own
 
         start = {place: value_of(self._operands[place][0], values) for place in self._carried}
@@ -215,7 +224,14 @@ def _row_of(stack: Tensor, position: Tensor) -> Tensor:
     The barrier keeps XLA from fusing a stack's readers into large kernels that differ.
     """
     stack, index = jax.lax.optimization_barrier((stack, position))
-    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+    return _read(stack, index)
+
+
+def _read(stack: Tensor, index: Tensor) -> Tensor:
+    row = jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+    return (
+        offload.to_device(row) if jax.typeof(stack).memory_space == jax.memory.Space.Host else row
+    )
 
 
 def _pick(columns: dict[int, list[Tensor | _Row]], index: Tensor) -> dict[int, Tensor]:
@@ -242,4 +258,4 @@ def _entry(column: list[Tensor | _Row], first: int, index: Tensor) -> Tensor:
     if not isinstance(source := column[first], _Row):
         return source
     positions = np.array([x.position if isinstance(x, _Row) else 0 for x in column])
-    return jax.lax.dynamic_index_in_dim(source.stack, jnp.asarray(positions)[index], keepdims=False)
+    return _read(source.stack, jnp.asarray(positions)[index])

@@ -39,7 +39,11 @@ class ResidentWeights:
         pending: list[Equation] = []
 
         def spec_of(atom: Any) -> Spec | None:
-            return replicated(atom.aval.ndim) if isinstance(atom, core.Literal) else known.get(atom)
+            return (
+                replicated(jax.numpy.ndim(atom.val))
+                if isinstance(atom, core.Literal)
+                else known.get(atom)
+            )
 
         for equation in jaxpr.eqns:
             own, rule = list(map(spec_of, equation.invars)), _rule(equation)

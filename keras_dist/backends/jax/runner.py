@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_dist import compat
 from keras_dist.backends.batches import shapes_of
-from keras_dist.backends.jax import arrays, cpu_schedule, padding
+from keras_dist.backends.jax import arrays, cpu_schedule, offload, padding
 from keras_dist.backends.jax.compiler import JaxLoweredStep, memory_shortage, step_options
 from keras_dist.backends.jax.cpu_schedule import BatchSplit
 from keras_dist.backends.jax.trainer_state import set_state, state_variables
@@ -36,6 +36,9 @@ class JaxRunner:
         step = self._predict_step if predicts else getattr(model, f"{settings.kind}_step")
         groups = state_variables(model, settings.kind)
         step = padding.on_padded_state(settings.transform(step), groups, is_compiled)
+        stored = (compat.stored_value(v) for group in groups for v in group)
+        on_host = [place for place, x in enumerate(stored) if offload.is_on_host(x)]
+        step = offload.streaming(step, on_host, is_compiled)
         if is_compiled:
             step = self._jit(step, f"{settings.kind}_step", is_outermost=not is_stacked)
         if is_compiled and is_stacked:
@@ -94,7 +97,9 @@ class JaxRunner:
 
         step.__name__ = changes.__name__ = name
         groups = state_variables(self._model, self._settings.kind)
-        layouts = tuple([compat.stored_value(v).sharding for v in group] for group in groups)
+        layouts = tuple(
+            [offload.result_layout(compat.stored_value(v)) for v in group] for group in groups
+        )
         # Only the outermost jitted function may have options.
         jit = functools.partial(jax.jit, compiler_options=self._options() if is_outermost else None)
         if self._settings.kind != "train":  # The weights are neither donated nor copied.

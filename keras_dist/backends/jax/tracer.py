@@ -76,8 +76,8 @@ apply_plan = plan_constraints.apply_plan
 def simplify(step: Function, makes_loops: bool) -> Function:
     def run(*arguments: Nested) -> Nested:
         (closed, structure), leaves = simplified(step, arguments), jax.tree.leaves(arguments)
-        if makes_loops:
-            return jax.tree.unflatten(structure, evaluate_with_loops(closed, leaves))
+        if makes_loops or current_trace().offload_inputs:
+            return jax.tree.unflatten(structure, evaluate_with_loops(closed, leaves, makes_loops))
         return jax.tree.unflatten(structure, core.jaxpr_as_fun(closed)(*leaves))
 
     return run

@@ -17,6 +17,7 @@ _TRAITS = Traits(
     branches_per_device=False,
     has_sparse_gradients=True,
     has_uneven_shards=False,
+    can_offload=False,
     tensor_class="tensorflow:Tensor",
     own_ops=(("tensorflow:cast",), ("tensorflow:stop_gradient",)),
     ops_with_halos=("StridedSlice", "Slice", "Reshape"),

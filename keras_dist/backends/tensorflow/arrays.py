@@ -162,6 +162,14 @@ def copy_into(target: keras.Variable, convert: Function, sources: Sequence[keras
     target.assign(value)
 
 
+def is_on_host(stored: Tensor) -> bool:
+    return False
+
+
+def to_host_memory(stored: Tensor) -> Tensor:
+    raise ValueError("TensorFlow cannot offload. Use KERAS_BACKEND=jax, or offload=None.")
+
+
 def described(shape: Shape, dtype: np.dtype, like: Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(shape, dtype)
 

@@ -1,6 +1,7 @@
 """Runs the `tf.function` that KerasHub makes for `generate`, or lowers it for a dry run."""
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -15,7 +16,7 @@ from keras_dist.core.types import Function, Nested
 def generator(
     model: keras.Model, roles: AxisRoles, memory_limit: int | None, stock: Callable[[], Function]
 ) -> Function:
-    made = stock()
+    made: Any = stock()
 
     def run(inputs: Nested, /, *args: Nested, **kwargs: Nested) -> Nested:
         if hook := dry_run_hook.get():

@@ -161,7 +161,8 @@ class Microbatches:
         (sums, stacks, changed, _, means), autodiff = carry, backend().autodiff
         leaves = [changed.get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
         # Or else a compiler would all-gather every weight once, before the loop, and hold them all.
-        index, *leaves = autodiff.together([ops.convert_to_tensor(index), *leaves])
+        count = len(self.model.variables)  # Slots follow those, and may be offloaded.
+        index, *leaves[:count] = autodiff.together([ops.convert_to_tensor(index), *leaves[:count]])
         found = run.call(keras.tree.pack_sequence_as(state, leaves), run.batch_at(index), totals)
         sums, stacks = dict(sums), list(stacks)
         for n, gradient in enumerate(found.gradients):

@@ -1,0 +1,1 @@
+"""Quantizes layers without ever holding their float weights together."""
