@@ -88,6 +88,9 @@ def test_lora_is_merged_from_device_to_device(name, monkeypatch):
 
 def test_adapters_stay_apart_and_floats_are_cast():
     source, target = build(None, 0, rank=2), build(fsdp_2d(), 9, "bfloat16", rank=2)
+    for model, value in ((source, "ones"), (target, "zeros")):
+        model._tracker.unlock()
+        model.add_weight((2,), value, name="lora_A")  # A user's own adapter.
     kd.copy_weights(source, target)
     expected = [
         x.astype(w.numpy().dtype) for x, w in zip(source.get_weights(), target.weights, strict=True)

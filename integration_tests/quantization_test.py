@@ -58,6 +58,7 @@ def assert_same_model(model, expected):
 def test_every_way_gives_what_keras_gives(mode, dtype, tmp_path):
     expected, sharded = twins(lambda: every_kind(dtype), fsdp())
     expected.save_weights(path := tmp_path / "float.weights.h5")
+    expected.compile("adam", "mse")
     expected.save(whole := tmp_path / "float.keras")
     expected.quantize(mode)
     sharded.quantize(mode)
@@ -68,6 +69,7 @@ def test_every_way_gives_what_keras_gives(mode, dtype, tmp_path):
     for model in (sharded, loaded, alone):
         assert_same_model(model, expected)
     assert_shards(loaded)
+    assert all(slot.ndim < 2 or slot.shape == (4, 9) for slot in alone.optimizer.variables)
     assert_close(loaded.predict_on_batch(X), expected.predict_on_batch(X), 0.05 if dtype else 1e-3)
 
 
@@ -78,6 +80,14 @@ def test_model_that_is_only_built_is_initialized_and_quantized():
     with kd.quantize_on_load("int8"):
         model = every_kind()
     assert_same_model(model, expected)
+    with kd.quantize_on_load("int8"):
+        dense = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
+        with pytest.raises(ValueError, match="Orbax"):
+            dense.get_state_tree()
+        dense.set_weights([np.eye(2), np.ones(2)])
+    assert_close(dense(np.eye(2)), np.eye(2) + 1, 1e-2)
+    with pytest.warns(UserWarning, match="No layer was built"), kd.quantize_on_load("int8"):
+        keras.Sequential([layers.Dense(2)])
     with pytest.raises(ValueError, match="mode must be"):
         kd.quantize_on_load("float8")
 

@@ -19,6 +19,7 @@ from keras_dist.model import optimizers
 from keras_dist.model.inventory import is_built
 from keras_dist.model.placing import is_read_on_host
 from keras_dist.model.policy import active_policy, policy_of
+from keras_dist.model.sizes import is_offloaded
 
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
 _SLOTS, _METRICS = "optimizer_variables", "metrics_variables"
@@ -51,8 +52,11 @@ def get_state_tree(
         return original(model, value_format)
     named: dict[str, list[Nested]] = {group: [] for group in (*_WEIGHTS, _SLOTS, _METRICS)}
     for (group, name), variable in _variables(model).items():
-        # A padded tensor would be whole on each device, and offloaded ones must stay off them.
-        value = variable.numpy() if is_read_on_host(variable) else variable.value
+        stored = compat.stored_value(variable)
+        if is_offloaded(variable) and stored.shape == variable.shape:
+            value = stored
+        else:  # Without its padding, a tensor could only be whole on each device.
+            value = variable.numpy() if is_read_on_host(variable) else variable.value
         named[group].append(SimpleNamespace(path=name, value=value, numpy=variable.numpy))
     nest = compat.ModelView(model).nested_state
     return {group: nest(own, value_format) for group, own in named.items()}

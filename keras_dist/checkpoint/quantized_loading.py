@@ -53,6 +53,7 @@ class _Deferred:
 class _Scope:
     config: Any
     layers: dict[int, _Pending] = field(default_factory=dict)
+    has_built: bool = False
 
 
 @export
@@ -84,9 +85,14 @@ def _scope(mode: str) -> Iterator[None]:
     kind = (
         quantizers.Int8QuantizationConfig if mode == "int8" else quantizers.Int4QuantizationConfig
     )
-    with tracing(quantizing=_Scope(kind())):
+    with tracing(quantizing=(scope := _Scope(kind()))):
         yield
         _finish()
+    if not scope.has_built:
+        message = (
+            "No layer was built inside quantize_on_load, so none is quantized. Build it there."
+        )
+        warnings.warn(message, stacklevel=users_stacklevel())
 
 
 def is_active(_: object = None) -> bool:
@@ -95,11 +101,12 @@ def is_active(_: object = None) -> bool:
 
 def add_weight(original: Function, layer: keras.Layer, /, *args: Nested, **kwargs: Any) -> Nested:
     scope = current_trace().quantizing
+    scope.has_built = True
     if layer.quantization_mode or (layer.built and id(layer) not in scope.layers):
         return original(layer, *args, **kwargs)
     owner = scope.layers.setdefault(id(layer), _Pending(layer, scope.config))
     name = next((x for x in float_weights(layer) if x.lstrip("_") == kwargs.get("name")), None)
-    if name is None or "int" in str(kwargs.get("dtype")):
+    if name is None or "int" in str(kwargs.get("dtype")) or compat.sublayers(layer):
         return original(layer, *args, **kwargs)
     if scope.config.mode == "int8" and layer.compute_dtype == "float16":
         raise ValueError(
@@ -107,8 +114,7 @@ def add_weight(original: Function, layer: keras.Layer, /, *args: Nested, **kwarg
             "another dtype policy."
         )
     deferred = _Deferred(owner, name, keras.initializers.get(kwargs["initializer"]))
-    # Frozen, it gets no slots from an optimizer that a file brings along.
-    variable = original(layer, *args, **kwargs | {"initializer": deferred, "trainable": False})
+    variable = original(layer, *args, **kwargs | {"initializer": deferred})
     setattr(variable, _NOTE, deferred)
     variable.__class__ = compat.without_value(variable.__class__, _read, _write)
     return variable
@@ -164,6 +170,28 @@ def refuse_floats(original: Function, variable: keras.Variable, value: Tensor) -
     return original(variable, value)
 
 
+def _deferred_in(model: keras.Model) -> list[keras.Variable]:
+    return [weight for weight in model.weights if _NOTE in vars(weight)]
+
+
+def without_slots(original: Function, model: keras.Model, /, config: Nested) -> Nested:
+    """The optimizer that a file brings along would make float slots for every weight."""
+    with contextlib.ExitStack() as stack:
+        for weight in _deferred_in(model):
+            stack.callback(setattr, weight, "trainable", weight.trainable)
+            weight.trainable = False
+        return original(model, config)
+
+
+def refuse_state_tree(original: Function, model: keras.Model, /, *args: Any, **kw: Any) -> Nested:
+    if _deferred_in(model):
+        raise ValueError(
+            f"An Orbax checkpoint or a state tree of {model.name!r} holds all its floats together. "
+            "Inside quantize_on_load, load a preset, a .weights.h5 or a .keras file."
+        )
+    return original(model, *args, **kw)
+
+
 def finish_first(original: Function, /, *args: Nested, **kwargs: Nested) -> Nested:
     _finish()
     return original(*args, **kwargs)
@@ -178,12 +206,14 @@ def _finish() -> None:
         del scope.layers[key]
         if layer.quantization_mode:
             continue
-        if float_weights(layer):
+        if float_weights(layer) and not compat.sublayers(layer):
             for name in set(float_weights(layer)) - set(owner.values):
                 if not is_dry_run():
                     getattr(layer, name).assign(getattr(layer, name).numpy())
             install(layer, owner.config, {})
-        elif not compat.sublayers(layer):
+        elif compat.sublayers(layer):  # `Model.quantize` leaves such a layer's own weights alone.
+            kept += [layer.path] * any(v.ndim > 1 for v in compat.own_variables(layer))
+        else:
             try:
                 layer.quantize(mode)
             except (NotImplementedError, AttributeError):  # As `Model.quantize` does.

@@ -68,8 +68,11 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
     """
     for role, model in (("source", source), ("target", target)):
         check_is_layer(model)
-        if not is_built(model):
-            raise ValueError(f"The {role} {model.name!r} has no weights yet. Build it first.")
+        if not is_built(model) or any(compat.stored_value(v) is None for v in model.weights):
+            raise ValueError(
+                f"The {role} {model.name!r} has no weights yet. Build it first, and leave any "
+                "scope of quantize_on_load."
+            )
         preparation.sync(model)
     pairs = list(itertools.zip_longest(_weights_of(source), _weights_of(target)))
     for given, own in pairs:
@@ -93,11 +96,16 @@ def _weights_of(model: keras.Layer) -> Iterator[_Weight]:
     for layer in compat.layers_in_order(model):
         own = sorted(compat.own_variables(layer), key=lambda v: v.name.rstrip("_0123456789"))
         named = {v.name: v for v in own}
+        factors = {
+            id(v): [named[x] for side in "ab" if (x := f"lora_{v.name}_{side}") in named]
+            for v in own
+            if getattr(layer, "lora_enabled", False)
+        }
+        weights -= {id(factor) for pair in factors.values() for factor in pair}
         for variable in own:
-            if id(variable) in weights and not variable.name.startswith("lora_"):
+            if id(variable) in weights:
                 weights.remove(id(variable))
-                names = (f"lora_{variable.name}_{side}" for side in "ab")
-                yield _Weight(layer, variable, [named[name] for name in names if name in named])
+                yield _Weight(layer, variable, factors.get(id(variable), []))
 
 
 def _mismatch(given: _Weight | None, own: _Weight | None) -> str | None:

@@ -12,10 +12,11 @@ from keras_dist.backends.scopes import is_dry_run, is_stand_in
 from keras_dist.core.mesh import Placement
 from keras_dist.core.spec import to_public
 from keras_dist.core.types import Tensor
+from keras_dist.model import host_memory
 from keras_dist.model.inventory import info_of
 from keras_dist.model.policy import Policy, VariableInfo
 from keras_dist.model.records import LayoutDecision
-from keras_dist.model.sizes import is_offloaded
+from keras_dist.model.sizes import is_offloaded, shard_bytes
 from keras_dist.sharding.tensor_layout import TensorLayout, placement_of
 
 clock = itertools.count(1)
@@ -63,6 +64,8 @@ def install(
     is_new_and_dry = is_dry_run() and compat.stored_value(variable) is None
     stands_in = is_new_and_dry or is_stand_in(variable)
     arrays = backend().arrays
+    if _offloads(variable, policy):
+        host_memory.check_room(policy, shard_bytes(variable, to), f"the slot {variable.path!r}")
     value = arrays.stand_in(variable, to) if stands_in else make(to)
     arrays.store(variable, arrays.to_host_memory(value) if _offloads(variable, policy) else value)
     _note(variable, policy, decision)

@@ -35,6 +35,7 @@ from keras_dist.patches import dispatcher
 from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.tensor_layout import distribute_tensor
 from keras_dist.training import (
+    adamw8bit,  # noqa: F401  Saved models name it.
     entry_points,
     generation,
     gradients,
@@ -70,6 +71,11 @@ def _install_again(call: Function, layer: keras.Layer, /, *args: object, **kwarg
     _layer_classes.add(type(layer))
     install()
     call(layer, *args, **kwargs)
+
+
+def _install_first(call: Function, /, *args: object, **kwargs: object) -> object:
+    install()
+    return call(*args, **kwargs)
 
 
 def _each(owner: str, *names: str) -> list[str]:
@@ -124,6 +130,8 @@ PATCHES = [
           "Keras would put each float weight on one device, even in a dry run.", applies=policy_of),
     Patch([f"{x}.quantized_call" for x in _PROJECTIONS], quantized.gather_quantized,
           "Weights travel between devices as integers.", applies=policy_of),
+    Patch("keras:saving.get_registered_object", _install_first,
+          "Patches a KerasHub that was imported later, before it loads a preset."),
     Patch(hub_models.preset_loaders, hub_models.keep_quantization,
           "KerasHub would build a quantized preset's model with floats.", optional=logging.DEBUG),
     Patch([f"{x}.quantized_build" for x in _QUANTIZED], quantized.with_own_policy,
@@ -134,6 +142,10 @@ PATCHES = [
     Patch(targets.RUN_INITIALIZER, quantized_loading.run_initializer, "Skips such a weight."),
     Patch(f"{_VARIABLE}.assign", quantized_loading.refuse_floats,
           "Floats that are loaded twice would be rounded to integers.", **_ON_LOAD),
+    Patch(f"{_MODEL}.compile_from_config", quantized_loading.without_slots,
+          "A weight that will be quantized needs no slots.", **_ON_LOAD),
+    Patch(f"{_MODEL}.get_state_tree", quantized_loading.refuse_state_tree,
+          "It would initialize all float weights together.", **_ON_LOAD),
     Patch([*targets.FIT_AND_EVALUATE, *targets.PREDICT, *targets.SAVE, f"{_LAYER}.get_weights"],
           quantized_loading.finish_first, "Quantizes what has not been loaded.", **_ON_LOAD),
     Patch(lambda: hub_models.generating_classes("generate"), quantized_loading.finish_first,

@@ -16,13 +16,15 @@ from keras_dist.checkpoint.staging import check_destination
 from keras_dist.cluster import calls, meetings
 from keras_dist.cluster.calls import Call
 from keras_dist.cluster.global_batch import check_same_batch, joined
+from keras_dist.core.mesh import Placement
 from keras_dist.core.types import Function, Nested, Tensor
-from keras_dist.model import preparation
+from keras_dist.model import host_memory, placing, preparation
 from keras_dist.model.agreement import check_new_weights, check_same_call
+from keras_dist.model.inventory import with_future_slots
 from keras_dist.model.policy import Policy, active_policy, policy_of
+from keras_dist.model.sizes import shard_bytes
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import tracing
-from keras_dist.training import host_memory
 
 _MUST_AGREE = "epochs initial_epoch steps steps_per_epoch validation_freq max_length".split()
 
@@ -53,9 +55,20 @@ def uninterrupted_build(
     optimizer = getattr(model, "optimizer", None)
     makes_slots = policy_of(model) and optimizer is not None and not optimizer.built
     if makes_slots and (policy := policy_of(model)) and policy.offload:
-        host_memory.check_slots(model, policy)
+        _check_room_for_slots(model, policy)
     with signals.held() if makes_slots else contextlib.nullcontext():
         return original(model, *args, **kw)
+
+
+def _check_room_for_slots(model: keras.Model, policy: Policy) -> None:
+    with with_future_slots(model) as infos:
+        slots = [info for info in infos if info.record.role == "slot"]
+        placing.decide(slots, policy)
+        mesh = policy.abstract_mesh
+        each = sum(
+            shard_bytes(x.variable, Placement(mesh, x.decision.spec)) for x in slots if x.decision
+        )
+    host_memory.check_room(policy, each, f"the optimizer state of {model.name!r}")
 
 
 def _with_global_batch(
@@ -64,13 +77,13 @@ def _with_global_batch(
     bound = inspect.signature(method).bind(model, *args, **kw)
     parts = {name: x for name, x in bound.arguments.items() if name in ("x", "y", "sample_weight")}
     if policy.auto_shard_dataset:
-        check_same_batch([x for x in keras.tree.flatten(parts) if not _is_on_mesh(x)])
+        check_same_batch([x for x in keras.tree.flatten(parts) if not is_on_mesh(x)])
     else:
         bound.arguments.update(joined(parts, policy.roles))
     return bound.args[1:], bound.kwargs
 
 
-def _is_on_mesh(x: Tensor) -> bool:
+def is_on_mesh(x: Tensor) -> bool:
     placement = backend().arrays.placement_of(x) if backend().arrays.is_tensor(x) else None
     return placement is not None and spans_processes(placement.mesh)
 

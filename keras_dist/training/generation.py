@@ -23,7 +23,7 @@ from keras_dist.model.policy import Policy, policy_of
 from keras_dist.model.records import layer_record
 from keras_dist.runtime.trace import current_trace, tracing
 from keras_dist.sharding.tensor_layout import constrain
-from keras_dist.training.entry_points import under_own_distribution
+from keras_dist.training.entry_points import is_on_mesh, under_own_distribution
 
 _CACHES = ("cache", "past", "state")
 """KerasHub's names for the arguments that hold a cache have one of these words."""
@@ -71,14 +71,18 @@ def generate(original: Function, model: keras.Model, /, *args: object, **kwargs:
             placing.place_all(seeds, policy)
             model.generate_function = None
         if spans_processes(policy.abstract_mesh):
-            _check_same_prompts(args[0] if args else kwargs.get("inputs"))
+            _check_same_prompts([args, kwargs])
     return under_own_distribution(original, model, *args, **kwargs)
 
 
 def _check_same_prompts(inputs: Nested) -> None:
-    leaves = keras.tree.flatten(inputs)
+    def read(x: Nested) -> Nested:
+        return list(x.as_numpy_iterator()) if hasattr(x, "as_numpy_iterator") else x
+
+    leaves = keras.tree.flatten(list(map(read, keras.tree.flatten(inputs))))
     texts = [x for x in leaves if isinstance(x, str | bytes | int)]
-    own = batch_checksum([x for x in leaves if hasattr(x, "__array__")]), meetings.checksum(texts)
+    arrays = [x for x in leaves if hasattr(x, "__array__") and not is_on_mesh(x)]
+    own = batch_checksum(arrays), meetings.checksum(texts)
     remedy = "Every process must call generate with the same prompts, and gets all the results."
     meetings.agree("the prompts", f"checksums {own}", remedy)
 

@@ -11,11 +11,11 @@ from keras_dist.backends import backend
 from keras_dist.backends.scopes import dry_run_hook
 from keras_dist.backends.step_protocol import Runner, StepInputs, StepSettings
 from keras_dist.core.types import Function, Nested, StepKind, Transform, unchanged
+from keras_dist.model import host_memory
 from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
 from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.batch_layout import lay_out_batch
-from keras_dist.training import host_memory
 from keras_dist.training.fused_loss import fusion
 from keras_dist.training.microbatches.accumulation import Microbatches
 from keras_dist.training.remat.transform import Remat
@@ -74,7 +74,7 @@ class Step:
     def _note_offloaded(self, total: int) -> None:
         each = total // self.policy.abstract_mesh.count(self.policy.roles.tokens)
         layer_record(self.model).offloaded_bytes = each
-        host_memory.check_room(self.model, self.policy, each, "blocks' inputs")
+        host_memory.check_room(self.policy, each, f"the blocks' inputs of {self.model.name!r}")
 
     def with_batch_layout(self, step: Function) -> Function:
         return lambda *given: step(*given[:-1], lay_out_batch(given[-1], self.policy.roles))
