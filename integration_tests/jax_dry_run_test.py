@@ -204,7 +204,7 @@ def test_advice_leaves_out_what_the_model_already_does():
     for build, is_advised in ((wide, True), (thrifty, False)):
         auto = kd.AutoParallel(on_gpus("h100-4"), batch_dim_name="fsdp", memory_limit="1MiB")
         advice = " ".join(kd.dry_run(build, x, x, distribution=auto).advice)
-        assert "batch smaller" in advice
+        assert "more microbatches" in advice
         assert ("RematScope" in advice) == ("bfloat16" in advice) == is_advised
 
 
@@ -253,5 +253,5 @@ def test_report_says_what_it_compiled_for_and_advises_on_the_largest_part():
 
     by_rows, by_weights = dry_run(8, 2**18), dry_run(1024, 4)
     assert re.search("compiled for 4 x cpu.*limit is the memory of one custom", str(by_rows), re.S)
-    assert "batch smaller" in by_rows.advice[0] and "optimizer" not in str(by_rows.advice)
+    assert "more microbatches" in by_rows.advice[0] and "optimizer" not in str(by_rows.advice)
     assert re.search("Gather less of '.*/d1/kernel'.*optimizer state", str(by_weights.advice[:2]))

@@ -22,14 +22,15 @@ def dry_run(build, x, y, distribution):
     return kd.dry_run(build, x, y, distribution=distribution, verbose=False)
 
 
-@pytest.mark.slow(only=["a100-40gb", "h200", "l4"])
+@pytest.mark.slow(but=["a100", "b200", "t4", "rtx5090"])
 @pytest.mark.parametrize("name", GPUS)
 def test_every_gpu_compiles_and_has_its_own_figures(name):
     x = shaped(8, 64)
     report = dry_run(lambda: wide(64), x, x, fully_sharded(on_gpus(f"{name}-2")))
-    advertised = {"a100-40gb": 40, "h200": 141, "b200": 180, "l4": 24, "t4": 16}.get(name, 80)
+    advertised = {"a100-40gb": 40, "h200": 141, "b200": 180, "l4": 24, "t4": 16, "l40s": 48}
+    advertised |= {"a10g": 24, "rtx3090": 24, "rtx4090": 24, "rtx5090": 32, "rtxpro6000": 96}
     assert report.fits and report.hardware.name == report.compiled_for == name
-    assert 0.9 < report.memory_bytes / 0.75 / GIB / advertised <= 1.01
+    assert 0.9 < report.memory_bytes / 0.75 / GIB / advertised.get(name, 80) <= 1.01
 
 
 @pytest.mark.versions

@@ -91,8 +91,8 @@ def test_unknown_chip_is_said_and_a_known_one_has_the_memory_that_it_reports(mon
 
     known = planned_for("NVIDIA A100-SXM4-40GB")
     assert (known.hardware.name, known.memory_limit) == ("a100-40gb", 30 * 2**30)
-    with pytest.warns(kd.LayoutWarning, match="no figures for the chip 'NVIDIA L40S'"):
-        planned_for("NVIDIA L40S")
+    with pytest.warns(kd.LayoutWarning, match="no figures for the chip 'NVIDIA A40'"):
+        planned_for("NVIDIA A40")
 
 
 def test_bucket_that_cannot_be_reached_is_refused_before_the_first_step(monkeypatch):

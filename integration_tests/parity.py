@@ -54,6 +54,14 @@ def with_experts(expert=4, fsdp=1, context=1, tensor=1, **options):
     return kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", **axes, **options)
 
 
+def in_stages(stages=2, microbatches=4, data=1, fsdp=1, expert=1, context=1, tensor=1, **options):
+    sizes = {"fsdp": fsdp, "expert": expert, "context": context, "tensor": tensor}
+    mesh = mesh_of(data=data, pipeline=stages, **sizes)
+    axes = {f"{name}_axis": name for name in ("pipeline", "expert", "context", "tensor")}
+    axes |= {"batch_dim_name": "fsdp", "extra_data_axis": "data"}
+    return kd.FullyShardedDataParallel(mesh, microbatches=microbatches, **axes, **options)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 

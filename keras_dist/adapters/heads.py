@@ -72,6 +72,14 @@ class Head(Source):
                 )
         return self._parts[key]
 
+    def with_hidden(self, hidden: Tensor) -> "Head":
+        frozen: Any = self.frozen
+        if frozen is self:
+            return Head(
+                self.layer, backend().autodiff.primal_of(hidden), self._call, self._scopes, None
+            )
+        return Head(self.layer, hidden, self._call, self._scopes, frozen.with_hidden(hidden))
+
     def projection(self) -> Projection:
         if (scope := backend().autodiff.scope()) not in self._projections:
             self._projections[scope] = self._describe()

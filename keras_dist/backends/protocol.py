@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_dist.backends.analysis import NoAnalysis, Origins, Tracer
 from keras_dist.backends.kernels import Kernels
+from keras_dist.backends.pipelines import Pipelines
 from keras_dist.core.chips import Chip
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.job import Job
@@ -240,3 +241,4 @@ class Backend(NamedTuple):
     origins: Origins = NoAnalysis()
     kernels: Kernels | None = None
     """Fused kernels. Without them, Keras's own attention must be safe on any device."""
+    pipelines: Pipelines | None = None

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import Axes, Spec, pad, replicated
+from keras_dist.core.spec import Axes, Spec, pad, replicated, without
 from keras_dist.core.types import Size
 
 
@@ -24,6 +24,10 @@ class AxisRoles:
     """Context-parallel axes, which shard a batch's second dimension."""
     experts: Axes = ()
     """Expert-parallel axes. They are also in `batch` and `weights`."""
+    stages: Axes = ()
+    """The pipeline axis. It is also the minor axis of `batch` and of `weights`."""
+    lanes: Axes = ()
+    """Inside a stage: the axes along which devices run other blocks or other microbatches."""
 
     @property
     def batch_shards(self) -> int:
@@ -37,7 +41,13 @@ class AxisRoles:
     @property
     def outside_batch(self) -> Axes:
         """The axes along which devices hold the same tokens."""
-        return tuple(name for name in self.mesh.axis_names if name not in self.tokens)
+        return without(self.mesh.axis_names, self.tokens + self.lanes)
+
+    def in_stage(self) -> "AxisRoles":
+        """Returns the roles inside a stage. Each data-parallel replica has its own pipeline."""
+        lanes = without(self.batch, self.weights) + self.stages
+        batch, weights = without(self.batch, lanes), without(self.weights, lanes)
+        return replace(self, batch=batch, weights=weights, stages=(), lanes=lanes)
 
     def batch_spec(self, shape: Sequence[Size]) -> Spec:
         """Returns the layout of a batch's tensor. Its shards may be uneven."""

@@ -24,7 +24,7 @@ def test_chips_are_known_by_their_own_names_and_their_drivers():
 
 
 @pytest.mark.parametrize(
-    "name", ["L40S", "NVIDIA A10", "RTX A1000", "GH200", "T400", "H100 PCIe", "A100 MIG 1g.5gb"]
+    "name", ["L40", "NVIDIA A10", "RTX A1000", "GH200", "T400", "H100 PCIe", "A100 MIG 1g.5gb"]
 )
 def test_similar_name_is_not_taken_for_a_known_chip(name):
     assert chip_named(name) is None

@@ -73,3 +73,7 @@ def close(spec: OpenSpec, current: Spec) -> Spec:
         tuple(name for name in now if name not in taken) if axes is None else axes
         for axes, now in zip(spec, current, strict=True)
     )
+
+
+def without(axes: Axes, others: Axes) -> Axes:
+    return tuple(name for name in axes if name not in others)

@@ -22,6 +22,7 @@ from keras_dist.model.policy import FusedLossChoice, OffloadChoice, RematChoice,
 from keras_dist.model.records import LayoutDecision
 from keras_dist.model.sizes import padded_axes
 from keras_dist.runtime.reporting import report
+from keras_dist.runtime.trace import current_trace
 from keras_dist.sharding.device_mesh import DeviceMesh, as_mesh
 from keras_dist.sharding.hybrid_mesh import HybridMesh, warn_of_tensor_axis_across_slices
 from keras_dist.sharding.tensor_layout import constrain
@@ -52,6 +53,8 @@ class FullyShardedDataParallel(BaseDistribution):
             tensors. Weights are stored sharded over it too.
         expert_axis: An axis that splits the experts, so that tokens travel and experts stay.
             Outside layers of experts it is one more axis of FSDP, and it splits the batch too.
+        pipeline_axis: On JAX, an axis that splits the repeated blocks into stages, through which
+            the `microbatches` pass. Outside those blocks it is one more axis of FSDP.
         layout_map: Rules that override single variables and outputs.
         shard_output: `shard_output(output, mesh) -> output` lays out the selected layers' outputs.
             By default they are constrained to the batch's layout.
@@ -77,6 +80,8 @@ class FullyShardedDataParallel(BaseDistribution):
     ```
     """
 
+    pipeline_axis: str | None = None
+
     def __init__(
         self,
         device_mesh: keras.distribution.DeviceMesh,
@@ -86,6 +91,7 @@ class FullyShardedDataParallel(BaseDistribution):
         tensor_axis: str | None = None,
         context_axis: str | None = None,
         expert_axis: str | None = None,
+        pipeline_axis: str | None = None,
         layout_map: keras.distribution.LayoutMap = None,
         shard_output: Callable[[Nested, DeviceMesh], Nested] | None = None,
         auto_wrap_policy: Callable[[keras.Layer], bool] | None = None,
@@ -105,21 +111,30 @@ class FullyShardedDataParallel(BaseDistribution):
             tensor_axis=tensor_axis,
             context_axis=context_axis,
             expert_axis=expert_axis,
+            pipeline_axis=pipeline_axis,
         )
+        if pipeline_axis is not None and backend().pipelines is None:
+            raise ValueError(
+                f"pipeline_axis={pipeline_axis!r} needs JAX, and TensorFlow cannot do it. Use "
+                "KERAS_BACKEND=jax, or give that axis to batch_dim_name or extra_data_axis."
+            )
+        if len(named[-1]) > 1:
+            raise ValueError(f"pipeline_axis must name one axis, but is {pipeline_axis!r}.")
         for name, given in (("shard_output", shard_output), ("auto_wrap_policy", auto_wrap_policy)):
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, but is {given!r}.")
         self.extra_data_axis, self.tensor_axis = extra_data_axis, tensor_axis
         self.context_axis, self.expert_axis = context_axis, expert_axis
+        self.pipeline_axis = pipeline_axis
         self.shard_output, self.auto_wrap_policy = shard_output, auto_wrap_policy
         weights, data = named[:2]
-        features, sequence, experts = mesh.abstract_mesh.without_unit_axes(named[2:])
+        features, sequence, experts, stages = mesh.abstract_mesh.without_unit_axes(named[2:])
         weights += experts
-        batch, stored = data + weights, weights + sequence
+        batch, stored = data + weights + stages, weights + sequence + stages
         super().__init__(
             mesh,
             batch_dim_name,
-            roles=AxisRoles(mesh.abstract_mesh, batch, stored, features, sequence, experts),
+            roles=AxisRoles(mesh.abstract_mesh, batch, stored, features, sequence, experts, stages),
             layout_map=layout_map,
             auto_shard_dataset=auto_shard_dataset,
             strict=strict,
@@ -143,6 +158,15 @@ class FullyShardedDataParallel(BaseDistribution):
             said_by_mesh = isinstance(mesh, HybridMesh) and name == "tensor" and not strict
             if slices_along(self.abstract_mesh, (name,)) > 1 and not said_by_mesh:
                 warn_of_tensor_axis_across_slices(name, strict=strict)
+
+    @property
+    def roles(self) -> AxisRoles:
+        roles: AxisRoles = vars(self)["roles"]
+        return roles.in_stage() if roles.stages and current_trace().is_in_stage else roles
+
+    @roles.setter
+    def roles(self, roles: AxisRoles) -> None:
+        vars(self)["roles"] = roles
 
     def weight_decision(
         self, info: VariableInfo, inherited: LayoutDecision | None

@@ -12,7 +12,7 @@ from keras_dist import compat
 from keras_dist.backends.scopes import NOTE
 from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, Spec
+from keras_dist.core.spec import Axes, Spec, without
 from keras_dist.core.types import Nested, StepKind, Transform
 from keras_dist.model.records import LayoutDecision, VariableRecord, variable_record
 
@@ -138,4 +138,6 @@ def stored_spec(variable: keras.Variable, policy: Policy) -> Spec | None:
     """Returns the layout that the policy gives the variable, unless a plan may still change it."""
     record = variable_record(variable)
     is_settled = record and record.policy is policy and not policy.plans
-    return record.decision.spec if record and record.decision and is_settled else None
+    if not (record and record.decision and is_settled):
+        return None
+    return tuple(without(axes, policy.roles.lanes) for axes in record.decision.spec)

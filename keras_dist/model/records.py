@@ -94,6 +94,9 @@ class LayerRecord:
     was_config_checked: bool = False
     remat_choice: str = ""
     """What its train step rematerializes, and why."""
+    pipelines: list[str] = field(default_factory=list)
+    """How the step that was traced for the largest batch runs its blocks as stages."""
+    pipelined_rows: int = 0
     loss_paths: dict[str, str] = field(default_factory=dict)
     """For each kind of step, whether its latest trace fused the loss, and why."""
     cache_bytes: dict[tuple[int, str], int] = field(default_factory=dict)

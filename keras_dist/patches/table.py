@@ -40,6 +40,7 @@ from keras_dist.training import (
     generation,
     gradients,
     layer_calls,
+    pipeline,
     stages,
     step_function,
 )
@@ -90,6 +91,8 @@ PATCHES = [
           applies=experts.is_running_bank),
     Patch(f"{_LAYER}.__call__", layer_calls.call_layer, "Runs a layer under its own distribution.",
           applies=lambda layer: policy_of(layer) or not layer.built),
+    Patch(targets.CALL_OPERATION, pipeline.call_with_stages, "Runs a layer's blocks as stages.",
+          applies=pipeline.has_stages),
     Patch(targets.CALL_OPERATION, heads.note_logits, "Notes how logits follow from a head.",
           applies=heads.applies),
     Patch(targets.CALL_OPERATION, remat.call_block, "Rematerializes a layer that the step chose.",
@@ -109,6 +112,8 @@ PATCHES = [
     Patch(f"{_LAYER}.stateless_call", layer_calls.stateless_call,
           "JAX's trainer calls a model without `__call__`, which sets the distribution.",
           applies=policy_of),
+    Patch(f"{_LAYER}.stateless_call", pipeline.call_with_stages, "Runs a model's blocks as stages.",
+          applies=pipeline.has_stages),
     # Layers and ops
     Patch(f"{_LAYER}.__init__", _install_again, "Patches KerasHub even if it is imported later.",
           applies=lambda layer: type(layer) not in _layer_classes),

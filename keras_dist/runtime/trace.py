@@ -53,6 +53,10 @@ class Trace(NamedTuple):
     """Where each token of a packed batch stands (`adapters.packed`)."""
     microbatch: Any = None
     """The microbatch that is being computed (`training.microbatches`)."""
+    pipeline: Any = None
+    """The trace of a step whose blocks run as stages (`training.pipeline`)."""
+    is_in_stage: bool = False
+    """Whether one microbatch is being traced, on the mesh axes that a single stage has."""
     quantizing: Any = None
     """The scope of `quantize_on_load` that is open (`checkpoint.quantized_loading`)."""
     offload_inputs: Function | None = None

@@ -81,11 +81,14 @@ class HybridMesh(DeviceMesh):
         dcn_context_parallelism: int = 1,
         ici_expert_parallelism: int = 1,
         dcn_expert_parallelism: int = 1,
+        ici_pipeline_parallelism: int = 1,
+        dcn_pipeline_parallelism: int = 1,
     ) -> HybridMesh:
         """A mesh with the axes `("data", "fsdp", "tensor")`. One size in each group may be -1.
 
         By default, FSDP takes the devices of a slice and only the data axis crosses slices. The
-        axes `"expert"` and `"context"` come before `"tensor"`, each only if its size is above 1.
+        axis `"pipeline"` comes before `"fsdp"`, and `"expert"` and `"context"` before `"tensor"`,
+        each only if its size is above 1.
 
         ```python
         mesh = keras_dist.HybridMesh.from_parallelism(ici_tensor_parallelism=2)
@@ -93,6 +96,7 @@ class HybridMesh(DeviceMesh):
         """
         sizes = {
             "data": (ici_data_parallelism, dcn_data_parallelism),
+            "pipeline": (ici_pipeline_parallelism, dcn_pipeline_parallelism),
             "fsdp": (ici_fsdp_parallelism, dcn_fsdp_parallelism),
             "expert": (ici_expert_parallelism, dcn_expert_parallelism),
             "context": (ici_context_parallelism, dcn_context_parallelism),

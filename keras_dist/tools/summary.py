@@ -26,6 +26,7 @@ from keras_dist.model.sizes import shard_bytes, variable_bytes
 from keras_dist.sharding.tensor_layout import placement_of
 from keras_dist.tools.printing import plain, show
 from keras_dist.tools.report import path_lines
+from keras_dist.training import pipeline
 from keras_dist.training.fused_loss import fusion
 
 _LARGEST_SHOWN = 5
@@ -201,7 +202,7 @@ def _totals(rows: list[_Row], model: keras.Model) -> list[str]:
 def _step_lines(model: keras.Model, policy: Policy | None) -> list[str]:
     if policy is None:
         return []
-    paths = path_lines(paths_in(model), plain_paths_in(model))
+    paths = pipeline.describe(model, policy) + path_lines(paths_in(model), plain_paths_in(model))
     if not getattr(model, "compiled", False):
         return paths
     remat = model.train_function and layer_record(model).remat_choice

@@ -25,6 +25,7 @@ from keras_dist.model.records import layer_record
 from keras_dist.model.sizes import bytes_per_device, is_offloaded
 from keras_dist.runtime.progress import progress
 from keras_dist.runtime.reporting import report
+from keras_dist.training import pipeline
 from keras_dist.training.fused_loss import fusion
 from keras_dist.training.remat.blocks import Block, repeated_blocks, selected_blocks
 from keras_dist.training.remat.transform import Remat
@@ -70,6 +71,8 @@ class MemoryBudget:
         every = range(0, top + 1, len(self._blocks) or 1)
         # Offloading the blocks' inputs asks for the least memory.
         self._knots = list(every) if self.is_automatic and policy.offload != "all" else [top]
+        if policy.roles.stages:  # Stages always compute their cheap ops again, and all save alike.
+            self._knots = [len(self._blocks)] if policy.remat is None else self._knots[-2:]
         self.level = self._knots[0]
         self._checked_elements = self._loss_changes = 0
         is_named = isinstance(policy.remat, str | None)
@@ -77,6 +80,8 @@ class MemoryBudget:
 
     def _find_blocks(self) -> list[Block]:
         model, asked = self._model, self._policy.remat
+        if self._policy.roles.stages:
+            return pipeline.checked_blocks_of(model, self._policy)
         if asked is None:
             return []
         if model.run_eagerly or backend().tracer.runs_op_by_op(model):
@@ -155,7 +160,7 @@ class MemoryBudget:
             self.loss_room, self._loss_changes = record.loss_bytes - excess, self._loss_changes + 1
             peaks.clear()
         knots = knots[needs_loop:]
-        found = _lowest_that_fits(knots, peak_at, limit)
+        found = _lowest_that_fits(knots, peak_at, limit, refines=not self._policy.roles.stages)
         self.level = min(peaks, key=peaks.__getitem__) if found is None else found
         figures = f"{format_bytes(peaks[self.level])} of {format_bytes(limit)} a device"
         if found is None:
@@ -192,7 +197,7 @@ class MemoryBudget:
 
     def log(self) -> None:
         # Automatic checkpointing is a warning, so that it shows without configuring logging.
-        loudness = logging.WARNING if self.level and self.is_automatic else logging.INFO
+        loudness = logging.WARNING if self.level > self._knots[0] else logging.INFO
         if is_first_process() and not is_dry_run():
             choice = layer_record(self._model).remat_choice
             _logger.log(loudness, "Rematerialized in %r: %s.", self._model.name, choice)
@@ -225,7 +230,12 @@ class MemoryBudget:
 
 
 def _lowest_that_fits(
-    knots: Sequence[int], peak_at: Callable[[int], int], limit: int, *, is_linear: bool = True
+    knots: Sequence[int],
+    peak_at: Callable[[int], int],
+    limit: int,
+    *,
+    is_linear: bool = True,
+    refines: bool = True,
 ) -> int | None:
     """Returns a low checkpointing level that fits `limit`, or None if none of `knots` does.
 
@@ -236,7 +246,7 @@ def _lowest_that_fits(
     if not position:
         return None if position is None else knots[0]
     low, high = knots[position - 1], knots[position]
-    for _ in range(_REFINEMENTS):
+    for _ in range(_REFINEMENTS * refines):
         share = (peak_at(low) - limit) / (peak_at(low) - peak_at(high)) if is_linear else 0.5
         guess = low + math.ceil(share * (high - low))
         if guess >= high:

@@ -16,6 +16,7 @@ from keras_dist.model.policy import Policy
 from keras_dist.model.records import layer_record
 from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.batch_layout import lay_out_batch
+from keras_dist.training import pipeline
 from keras_dist.training.fused_loss import fusion
 from keras_dist.training.microbatches.accumulation import Microbatches
 from keras_dist.training.remat.transform import Remat
@@ -42,7 +43,7 @@ class Step:
     def transform(self, step: Function, schedule: Transform = unchanged) -> Function:
         """Wraps the model's step in all that changes which ops it has. A plan lays those out."""
         inside, stages = functools.partial(self.inside, schedule), self.stages
-        if self.policy.microbatches > 1 and self.kind != "predict":
+        if self.policy.microbatches > 1 and self.kind != "predict" and not self.policy.roles.stages:
             stages = stages._replace(accumulation=Microbatches(self.model, self.policy))
         elif self.kind != "train":
             return inside(step)
@@ -52,29 +53,29 @@ class Step:
         self, schedule: Transform, step: Function, after: Transform | None = None
     ) -> Function:
         """Wraps what runs once for each microbatch. `after` gets that before it is simplified."""
-        model, kind, policy, remat, room = (
-            self.model,
-            self.kind,
-            self.policy,
-            self.remat,
-            self.loss_room,
-        )
+        model, kind, policy, room = self.model, self.kind, self.policy, self.loss_room
+        remat, staging = self.remat, None
+        if policy.roles.stages:  # Checkpointing is what marks the blocks, in any kind of step.
+            blocks = remat.blocks if remat else pipeline.checked_blocks_of(model, policy)
+            remat = remat or Remat(blocks, len(blocks), policy)
+            staging = pipeline.Pipeline(model, policy, blocks, remat.keeps()[blocks[0]])
         fused = None if room is None else fusion.transform(model, kind, policy, room)
         # A plan sets the layouts of single ops, which the blocks of a loop would have to share.
         makes_loops = bool(remat) and not policy.plans
         simplify = functools.partial(backend().tracer.simplify, makes_loops=makes_loops)
-        techniques = [after, remat, fused, load.transform(model, kind), schedule]
+        techniques = [after, staging, remat, fused, load.transform(model, kind), schedule]
         wrapped = _composed([simplify if remat or fused else None, *techniques])(step)
-        return (
-            tracing(offload_inputs=self._note_offloaded)(wrapped)
-            if policy.offload == "all"
-            else wrapped
-        )
+        return functools.partial(self._offloading, wrapped) if policy.offload == "all" else wrapped
 
-    def _note_offloaded(self, total: int) -> None:
-        each = total // self.policy.abstract_mesh.count(self.policy.roles.tokens)
-        layer_record(self.model).offloaded_bytes = each
+    def _offloading(self, step: Function, *given: Nested) -> Nested:
+        sizes: list[int] = []
+        with tracing(offload_inputs=sizes.append):
+            results = step(*given)
+        each = sum(sizes) // self.policy.abstract_mesh.count(self.policy.roles.tokens)
+        if self.kind == "train":
+            layer_record(self.model).offloaded_bytes = each
         host_memory.check_room(self.policy, each, f"the blocks' inputs of {self.model.name!r}")
+        return results
 
     def with_batch_layout(self, step: Function) -> Function:
         return lambda *given: step(*given[:-1], lay_out_batch(given[-1], self.policy.roles))

@@ -77,7 +77,7 @@ class StepFunction:
         with layer_record(model).lock:
             if policy.roles.sequence:
                 context_review.review(model, kind, inputs.batches[0], policy)
-            if kind == "train" and policy.microbatches > 1:
+            if kind == "train" and policy.microbatches > 1 and not policy.roles.stages:
                 review.review(model, inputs.batches[0], policy)
             if kind == "train" and self._budget is None:
                 self._budget = memory.MemoryBudget(model, policy)

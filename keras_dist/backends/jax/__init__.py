@@ -3,6 +3,7 @@
 from keras_dist.backends.jax import arrays, autodiff, devices, manual, origins, tracer, trainer
 from keras_dist.backends.jax.kernels import catalog
 from keras_dist.backends.jax.patches import PATCHES
+from keras_dist.backends.jax.pipeline import staging
 from keras_dist.backends.jax.processes import PROCESSES
 from keras_dist.backends.protocol import Backend, Traits
 
@@ -26,5 +27,6 @@ TRAITS = Traits(
     ),
 )
 BACKEND = Backend(
-    devices, arrays, manual, PROCESSES, trainer, autodiff, TRAITS, PATCHES, tracer, origins, catalog
+    *(devices, arrays, manual, PROCESSES, trainer, autodiff, TRAITS, PATCHES),
+    *(tracer, origins, catalog, staging),
 )

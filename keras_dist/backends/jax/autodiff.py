@@ -30,13 +30,13 @@ from keras_dist.core.types import Function, Nested, Tensor
 _KEPT = "kept like a product"
 
 _policies = jax.checkpoint_policies
-_POLICIES: dict[Keep, Function | None] = {
+POLICIES: dict[Keep, Function | None] = {
     "products": _policies.save_from_both_policies(
         _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(_KEPT)
     ),
     "inputs": None,
 }
-KEEPS = tuple(_POLICIES)
+KEEPS = tuple(POLICIES)
 CAN_VECTORIZE = PRUNES_LOOPS = True
 scan, vmap, together = jax.lax.scan, jax.vmap, jax.lax.optimization_barrier
 
@@ -191,7 +191,7 @@ class SharedBlocks:
                 return jax.core.eval_jaxpr(jaxpr, operands)
 
             block.__name__ = BLOCK
-            self._jitted[key] = jax.jit(jax.checkpoint(block, policy=_POLICIES[keep]))
+            self._jitted[key] = jax.jit(jax.checkpoint(block, policy=POLICIES[keep]))
         return with_recipes(self._jitted[key](*closed.consts), closed)
 
 

@@ -5,7 +5,7 @@ import graphlib
 import heapq
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,8 @@ BLOCK = "rematerialized_block"
 """The name of the jitted function that wraps a checkpointed block."""
 SUPERSEDES = "superseding_value"
 """The name of the jitted function whose second argument may stand for its first."""
+WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
+CALLS = ("jit", "remat2", "checkpoint", "closed_call")
 _JAX_SOURCE = os.path.dirname(jax.__file__)
 
 
@@ -121,23 +123,70 @@ def value_of(atom: Any, values: dict[core.Var, Tensor]) -> Tensor:
     return atom.val if isinstance(atom, core.Literal) else values[atom]
 
 
-def evaluate(parent: Jaxpr, equations: Sequence[Equation], values: dict[core.Var, Tensor]) -> None:
-    """Traces some of a jaxpr's equations again, and adds their results to `values`."""
+def part_of(parent: Jaxpr, equations: Sequence[Equation]) -> Jaxpr:
+    """Returns some of a jaxpr's equations as a jaxpr, from all they read to all they make."""
     made = [var for equation in equations for var in equation.outvars]
     used = dict.fromkeys(var for equation in equations for var in variables_of(equation.invars))
     own = set(made)
     needed = [var for var in used if var not in own]
-    part = parent.replace(
+    return parent.replace(
         constvars=[], invars=needed, outvars=made, eqns=list(equations), debug_info=_open(parent)
     )
-    results = jax.core.eval_jaxpr(part, [], *map(values.__getitem__, needed))
-    values.update(zip(made, results, strict=True))
+
+
+def evaluate(parent: Jaxpr, equations: Sequence[Equation], values: dict[core.Var, Tensor]) -> None:
+    """Traces some of a jaxpr's equations again, and adds their results to `values`."""
+    part = part_of(parent, equations)
+    results = jax.core.eval_jaxpr(part, [], *map(values.__getitem__, part.invars))
+    values.update(zip(part.outvars, results, strict=True))
+
+
+def behind(
+    equations: Sequence[Equation], wanted: Iterable[Any], known: Collection[Any] = ()
+) -> list[Equation]:
+    """Returns, in order, the equations that compute `wanted` from the `known` variables."""
+    needed, found = set(variables_of(list(wanted))), []
+    for equation in reversed(equations):
+        if any(x in needed and x not in known for x in equation.outvars):
+            found.append(equation)
+            needed.update(variables_of(equation.invars))
+    return found[::-1]
+
+
+def interpret(
+    jaxpr: Jaxpr,
+    given: Sequence[Tensor],
+    inlined: Collection[str],
+    stand_in: Callable[[Equation], Function | None],
+) -> list[Tensor]:
+    """Evaluates a jaxpr, with the `inlined` kinds of calls opened and some equations replaced."""
+    values, pending = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True)), []
+    for equation in jaxpr.eqns:
+        if (function := stand_in(equation)) is None and equation.primitive.name not in inlined:
+            pending.append(equation)
+            continue
+        if pending:
+            evaluate(jaxpr, pending, values)
+        pending, operands = [], [value_of(x, values) for x in equation.invars]
+        if function is None:
+            body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            operands[:0] = getattr(body, "consts", ())
+            results = interpret(getattr(body, "jaxpr", body), operands, inlined, stand_in)
+        else:
+            results = function(*operands)
+        values.update(zip(equation.outvars, results, strict=True))
+    evaluate(jaxpr, pending, values)
+    return [value_of(x, values) for x in jaxpr.outvars]
 
 
 class Fingerprints:
-    """Gives two jaxprs the same number only if they compute the same, gradients included."""
+    """Gives two jaxprs the same number only if they compute the same, gradients included.
 
-    def __init__(self) -> None:
+    With `ignores_rules`, a function with its own rule for gradients counts by its values alone.
+    """
+
+    def __init__(self, ignores_rules: bool = False) -> None:
+        self._ignores_rules = ignores_rules
         self._numbers: dict[Hashable, int] = {}
         self._known: dict[int, tuple[Jaxpr, int]] = {}
 
@@ -175,7 +224,9 @@ class Fingerprints:
 
     def _params(self, equation: Equation) -> Hashable:
         params = equation.params
-        if equation.primitive.name == "custom_jvp_call":
+        if self._ignores_rules and equation.primitive.name in WITH_RULES:
+            params = {"call": params["call_jaxpr"]}
+        elif equation.primitive.name == "custom_jvp_call":
             # The JVP rule is a new object in every trace. Only JAX's own are surely stateless.
             source = params["call_jaxpr"].jaxpr.debug_info.func_src_info
             if _JAX_SOURCE in source:

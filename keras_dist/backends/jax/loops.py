@@ -22,7 +22,7 @@ from keras_dist.core.types import Tensor
 from keras_dist.runtime.trace import current_trace
 
 _FEWEST_ITERATIONS = 2
-_LONGEST_PERIOD = 8
+LONGEST_PERIOD = 8
 """The most blocks per iteration. A model may repeat five local attentions and one global."""
 
 Iteration: TypeAlias = Sequence[Equation]
@@ -73,7 +73,7 @@ def _runs(jaxpr: Jaxpr) -> Iterator[list[Iteration]]:
         return end - start if end - start >= _FEWEST_ITERATIONS * period else 0
 
     while start < len(calls):
-        period = max(range(1, _LONGEST_PERIOD + 1), key=covered)
+        period = max(range(1, LONGEST_PERIOD + 1), key=covered)
         if length := covered(period):
             yield [calls[first : first + period] for first in range(start, start + length, period)]
         start += length or 1

@@ -27,6 +27,7 @@ from keras_dist.backends.origins import (
     same_as,
 )
 from keras_dist.core.types import Tensor
+from keras_dist.runtime.trace import current_trace
 
 _KINDS: dict[str, Any] = {
     "convert_element_type": "cast",
@@ -37,6 +38,8 @@ _KINDS: dict[str, Any] = {
     "add": "add",
     "tanh": "tanh",
 }
+DRAWN_ROWS = "rows_of_a_draw"
+"""Names the op that numbers a draw's rows, which a pipeline renumbers for each microbatch."""
 _COPIES = ("name", "copy", "copy_p", "sharding_constraint", "reshard")
 
 
@@ -50,7 +53,7 @@ class _Primitive:
 
 
 @dataclass(frozen=True)
-class _RandomBits:
+class RandomBits:
     """Recomputes partitionable Threefry's bits, a hash of each element's 64-bit flat index."""
 
     shape: tuple[int, ...]
@@ -115,14 +118,18 @@ def _made(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Origin:
     if is_forward_sum and (step := constant_of(operands[0])) is not None:
         counts = jnp.arange(1, x.shape[params["axis"]] + 1, dtype=x.dtype)
         return View(counts * jnp.asarray(step, x.dtype), [params["axis"]])
-    if name == "random_bits" and _is_drawn_by_place(operands[0], x):
-        index = (jnp.arange(n).reshape(along(dim, x.shape)) for dim, n in enumerate(x.shape))
+    if name == "random_bits" and is_drawn_by_place(operands[0], x):
+        places = list(map(jnp.arange, x.shape))
+        if places and current_trace().pipeline:
+            with jax.named_scope(DRAWN_ROWS):
+                places[0] = jax.lax.optimization_barrier(places[0])
+        index = (own.reshape(along(dim, x.shape)) for dim, own in enumerate(places))
         keys = jax.random.key_data(operands[0])
-        return Elementwise(_RandomBits(x.shape, x.dtype), [keys[0], keys[1], *index])
+        return Elementwise(RandomBits(x.shape, x.dtype), [keys[0], keys[1], *index])
     return Opaque(name)
 
 
-def _is_drawn_by_place(key: Tensor, bits: Tensor) -> bool:
+def is_drawn_by_place(key: Tensor, bits: Tensor) -> bool:
     is_threefry = not key.ndim and "threefry2x32" in str(jax.random.key_impl(key))
     is_narrow = bits.dtype.itemsize <= 4 and math.prod(bits.shape[:-1]) < 2**32
     return is_threefry and is_narrow and jax.config.values["jax_threefry_partitionable"]

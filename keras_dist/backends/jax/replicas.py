@@ -16,7 +16,14 @@ from jax.extend import core
 
 from keras_dist.backends.jax import arrays
 from keras_dist.backends.jax.flops import Equation, Jaxpr, inner_jaxprs
-from keras_dist.backends.jax.jaxprs import BLOCK, evaluate, simplified, value_of, variables_of
+from keras_dist.backends.jax.jaxprs import (
+    BLOCK,
+    CALLS,
+    evaluate,
+    simplified,
+    value_of,
+    variables_of,
+)
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 from keras_dist.core.types import Function, Nested, Tensor
@@ -25,7 +32,6 @@ _LINEAR = """
     add add_any sub neg concatenate convert_element_type copy name reshape rev slice squeeze
     transpose broadcast_in_dim sharding_constraint
 """.split()
-_CALLS = ("jit", "remat2", "checkpoint")
 
 
 def unreduced(step: Function, mesh: Mesh, axes: Axes, rows: int, specs: object) -> Function:
@@ -101,7 +107,7 @@ class _Rewriter:
 
     @staticmethod
     def _inner(equation: Equation) -> Jaxpr | None:
-        is_call = equation.primitive.name in _CALLS and not equation.effects
+        is_call = equation.primitive.name in CALLS and not equation.effects
         inner = next(inner_jaxprs(equation)) if is_call else None
         return None if inner is None or inner.constvars else inner
 

@@ -39,6 +39,10 @@ class Source:
         self.anchors: dict[object, tuple[Tensor, list[Nested]]] = {}
         """Both are kept for each traced function, since a tensor cannot leave the one it is in."""
 
+    def with_hidden(self, hidden: Tensor) -> Source:
+        """Returns the same source outside the inner trace that it was made in."""
+        return Source(hidden)
+
     def projection(self) -> Projection:
         return Projection(self.hidden, (), self.hidden.shape[-1], lambda logits, _: logits)
 

@@ -59,7 +59,7 @@ class Microbatches:
         self, gradients: Function, update: Update, transform: Function, *given: Nested
     ) -> Nested:
         *state, batch = given
-        rows, deferral, leaves = _rows_of(batch), Deferral(self.model), keras.tree.flatten(state)
+        rows, deferral, leaves = rows_of(batch), Deferral(self.model), keras.tree.flatten(state)
         parts = list(_parts(rows, self.policy.microbatches))
         axes, totals = (
             self._replica_axes([size for _, _, size in parts]),
@@ -250,7 +250,7 @@ class Microbatches:
         return keras.tree.map_structure(chosen, last, means)
 
 
-def _rows_of(batch: Nested) -> int:
+def rows_of(batch: Nested) -> int:
     tensors = [x for x in keras.tree.flatten(batch) if x is not None]
     is_dense = all(backend().arrays.is_tensor(x) or hasattr(x, "__array__") for x in tensors)
     if is_dense and not all(isinstance(size, int) for x in tensors for size in x.shape):

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import keras
@@ -67,6 +67,11 @@ class _Trace:
         is_local = on_shard() or any(isinstance(x, keras.KerasTensor) for x in leaves)
         if is_local or compat.in_symbolic_scope() or not all(x.built for x in block.layers):
             return function(*arguments[0], **arguments[1])
+        pipeline = current_trace().pipeline
+        with pipeline.entering(block) if pipeline else nullcontext():
+            return self._checkpointed(block, function, arguments)
+
+    def _checkpointed(self, block: Block, function: Function, arguments: Nested) -> Nested:
         if layer_record(block.layers[0]).lets_tensors_escape:
             self._refuse(block, ESCAPE)
             return function(*arguments[0], **arguments[1])
