@@ -87,6 +87,15 @@ def gemma(optimizer, rank=None):
     return _compiled(GemmaCausalLM(backbone, preprocessor=None, compile=False), optimizer)
 
 
+def hub_model(family, sizes, optimizer, **options):
+    from keras_hub import models
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    backbone = getattr(models, f"{family}Backbone")(*sizes, **options)
+    task = getattr(models, f"{family}CausalLM")(backbone, preprocessor=None, compile=False)
+    return _compiled(task, optimizer)
+
+
 def resnet(optimizer):
     """ResNet-18."""
     keras.config.set_dtype_policy("mixed_bfloat16")
@@ -138,11 +147,24 @@ GPU_JOBS = {
     ),
     "8B": llama_job("h100-8", 8, 8192, 32, 4096, 32, 14336, **_EIGHT_BILLION),
     "70B": llama_job("h100-8", 64, 8192, 80, 8192, 64, 28672, **_EIGHT_BILLION),
+    "405B": llama_job("h100-8", 256, 4096, 126, 16384, 128, 53248, **_EIGHT_BILLION),
     "9B": Job(gemma, token_batch(8, 8192), "h100-8"),
     "9B with LoRA": Job(functools.partial(gemma, rank=16), token_batch(8, 8192), "h100-8"),
     "8B at 128k": llama_job("h100-8", 1, 2**17, 32, 4096, 32, 14336, **_EIGHT_BILLION),
     "8B at 256k": llama_job("h100-8", 1, 2**18, 32, 4096, 32, 14336, **_EIGHT_BILLION),
 }
+UNFITTED = {
+    "Gemma 2B": functools.partial(
+        hub_model,
+        "Gemma",
+        (256000, 26, 8, 4, 2304, 18432, 256),
+        use_sliding_window_attention=True,
+        sliding_window_size=1024,
+    ),
+    "GPT-2 XL": functools.partial(hub_model, "GPT2", (50257, 48, 25, 1600, 6400, 0.0, 2048)),
+    "Qwen 14B": functools.partial(hub_model, "Qwen", (152064, 48, 40, 8, 5120, 13824)),
+}
+"""Models that no constant of `search` was fitted to."""
 for chips in (64, 256, 1024):
     for depth in (4, 8):
         # One sequence for each group of four chips.

@@ -81,7 +81,7 @@ def tokens(count, length=6):
 
 def blocks_in_stages(model):
     lines = layer_record(model).pipelines
-    return [int(line.split()[0]) for line in lines if "stages" in line]
+    return [int(re.search(r"(\d+) blocks on", line)[1]) for line in lines if "stages" in line]
 
 
 @pytest.mark.versions(only=["rounds"])
@@ -377,4 +377,6 @@ def test_bubble_and_mixed_rows_are_said(capsys):
     bubble, mixing = (str(x.message) for x in caught)
     assert "idle for 60%" in bubble and "mix the rows" in mixing and "b3" in mixing
     kd.summary(model)
-    assert "the bubble is 60%, from 'b0' on" in " ".join(capsys.readouterr().out.split())
+    assert "'b0' on, 4 blocks on 4 stages, for 2 microbatches; the bubble is 60%" in " ".join(
+        capsys.readouterr().out.split()
+    )

@@ -11,7 +11,7 @@ from keras_dist.backends.ownership import process_count
 from keras_dist.cluster import meetings
 from keras_dist.core.chips import CHIPS, GPUS, chip_named, is_cpu, rough_figures
 from keras_dist.core.formatting import format_bytes
-from keras_dist.core.hardware import GIB, Hardware
+from keras_dist.core.hardware import GIB, Hardware, parse_bandwidth
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes
 from keras_dist.core.types import Device
@@ -30,6 +30,16 @@ def hardware_of(devices: Sequence[Device]) -> Hardware:
         sharing = slices_of(devices).count(slices_of(devices)[0])
         memory = psutil.virtual_memory().total // sharing
     return rough_figures(kind, memory or _MEMORY_IF_UNREPORTED)
+
+
+def with_node_bandwidth(
+    chip: Hardware, rate: float | str | None, devices: Sequence[Device]
+) -> Hardware:
+    """Returns `chip` with its share of a node's link to the other nodes, if `rate` gives that."""
+    if rate is None:
+        return chip
+    each = parse_bandwidth(rate, "node_bandwidth") * len(set(slices_of(devices))) / len(devices)
+    return dataclasses.replace(chip, dcn_bandwidth=each)
 
 
 def known_memory(devices: Sequence[Device]) -> int | None:

@@ -107,6 +107,8 @@ class CollectiveUse:
 
     def seconds(self, mesh: Mesh, slices: Sequence[int], chip: Hardware) -> float:
         """Returns their time at full link speed. `slices` has each device's slice."""
+        if self.kind == "collective-permute":
+            return self.count * chip.send_seconds(self.bytes / self.count, self.crosses_slices)
         group = (mesh.holder(0, self.axes, index) for index in range(mesh.count(self.axes)))
         across = len({slices[device] for device in group}) if self.crosses_slices else 1
         once = chip.gather_seconds(self.bytes / self.count, mesh.count(self.axes) // across, across)

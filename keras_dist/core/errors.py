@@ -31,3 +31,7 @@ class ProcessError(RuntimeError):
 
 class DisagreementError(ProcessError, ValueError):
     """The processes have different models, meshes or data."""
+
+
+class NoPipelineError(ValueError):
+    """Raised when a model's blocks cannot run as pipeline stages."""

@@ -14,6 +14,8 @@ DCN_LATENCY_SECONDS = 2e-5
 SUBLANES, LANES = 8, 128
 """The shape of the tiles in which a TPU stores a tensor."""
 
+_SLOWEST_LINK = 1e6
+"""Any smaller number has surely lost its unit."""
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -31,6 +33,24 @@ def parse_bytes(size: Any, subject: str) -> int:
     if not 1 <= count < math.inf:
         raise ValueError(f"{expected}, but is {size!r}.")
     return int(count)
+
+
+def parse_bandwidth(rate: Any, subject: str) -> float:
+    """Parses bytes per second, or a string such as "100Gbps" (bits) or "12.5GB/s" (bytes)."""
+    number = rate
+    if isinstance(rate, str):
+        unit = r"(?i:([kmgt]i?)?)(b|B|(?i:bits?|bytes?))(?i:/s|ps)?"
+        match = re.fullmatch(rf"\s*((?:\d+\.?\d*|\.\d+)(?:[eE]\+?\d+)?)\s*(?:{unit})?\s*", rate)
+        number = float(match[1]) * _UNITS[f"{match[2] or ''}b".lower()] if match else 0
+        number /= 8 if match and (match[3] == "b" or "bit" in (match[3] or "").lower()) else 1
+    elif isinstance(rate, bool) or not isinstance(rate, Real):
+        raise TypeError(f"{subject} must be a number or a string, but is {rate!r}.")
+    if not _SLOWEST_LINK <= number < math.inf:
+        raise ValueError(
+            f"{subject} must be a speed such as '100Gbps' or '12.5GB/s', or a million or more "
+            f"bytes per second, but is {rate!r}."
+        )
+    return float(number)
 
 
 def check_rate(rate: Any, subject: str) -> None:
@@ -86,3 +106,9 @@ class Hardware:
         seconds = nbytes * (1 - 1 / inside) / (2 * self.link_bandwidth)
         seconds += nbytes / inside * (1 - 1 / across) / self.dcn_bandwidth
         return seconds + (inside // 2) * HOP_SECONDS + (across > 1) * DCN_LATENCY_SECONDS
+
+    def send_seconds(self, nbytes: float, crosses: bool) -> float:
+        """Returns the time for each device to send `nbytes` to one other."""
+        if crosses:
+            return nbytes / self.dcn_bandwidth + DCN_LATENCY_SECONDS
+        return nbytes / (2 * self.link_bandwidth) + HOP_SECONDS

@@ -33,7 +33,7 @@ class Demands:
     touched: np.ndarray = field(default_factory=lambda: np.zeros(len(Share)))
     """The bytes read and written, by `Share`."""
     held: np.ndarray = field(default_factory=lambda: np.zeros((len(Share), 1)))
-    """The bytes of live temporaries, by `Share` and position in the step."""
+    """The bytes of live temporaries, by `Share`, at each moment that could be the peak."""
     held_with_remat: np.ndarray = field(default_factory=lambda: np.zeros((len(Share), 1)))
     summed: float = 0
     """The bytes of the partial sums that tensor parallelism all-reduces."""
@@ -41,6 +41,12 @@ class Demands:
     """The bytes of the keys and values, which a context axis all-gathers."""
     routed: float = 0
     """The bytes of the inputs to mixture-of-experts layers."""
+    block_flops: float = 0
+    """The FLOPs of the repeated blocks, in both passes."""
+    passed: float = 0
+    """The bytes that one block passes to the next."""
+    products: float = 0
+    """The bytes of the results of the blocks' matmuls and attention."""
     copies: dict[str, int] = field(default_factory=dict)
     """Each weight's bytes per element as matmuls read it, by its key."""
 
@@ -74,6 +80,16 @@ def demands_of(
     turn = int(demands.held[: Share.WEIGHTS].sum(0).argmax())
     forward = [op for op in blocks if moments[op] <= turn]
     demands.repeated_flops = sum(op.flops * op.runs for op in forward)
+    demands.block_flops = sum(op.flops * op.runs for op in blocks)
+    demands.products = sum(op.outputs[0].nbytes for op in forward if op.flops)
+    taken = (
+        x
+        for op in forward
+        for x in op.inputs
+        if blocks.get(makers.get(x, op), blocks[op]) != blocks[op]
+    )
+    passed = {x for x in taken if flow.shares.get(x, Share.WEIGHTS) != Share.WEIGHTS}
+    demands.passed = sum(x.nbytes for x in passed) / max(len(set(blocks.values())) - 1, 1)
 
     # With remat, a block's internal activations live only during its own backward pass.
     readers = defaultdict(list)
@@ -86,7 +102,8 @@ def demands_of(
         is_own = all(blocks.get(op) == block for op in readers[value] if moments[op] <= turn)
         if block in returns and is_own and start <= turn < stop:
             lifetimes[value] = min(returns[block], stop), stop
-    demands.held_with_remat = _profile(lifetimes, flow.shares)
+    demands.held = _possible_peaks(demands.held)
+    demands.held_with_remat = _possible_peaks(_profile(lifetimes, flow.shares))
     return demands
 
 
@@ -109,6 +126,15 @@ def _profile(lifetimes: dict[Value, tuple[int, int]], shares: dict[Value, Share]
     for value, (start, stop) in lifetimes.items():
         changes[shares.get(value, Share.WEIGHTS), [start, stop + 1]] += value.nbytes, -value.nbytes
     return np.cumsum(changes, 1)
+
+
+def _possible_peaks(profile: np.ndarray) -> np.ndarray:
+    """Drops each moment at which no `Share` holds more than at some one other moment."""
+    moments, kept = profile.T[np.argsort(-profile.sum(0))], []
+    while len(moments):
+        kept.append(moments[0])
+        moments = moments[(moments > moments[0]).any(1)]
+    return np.transpose(kept)
 
 
 class _Flow:

@@ -1,7 +1,6 @@
 """The cost model of `search`: a step's peak memory and time on a mesh, without compiling."""
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -47,13 +46,15 @@ class Estimator:
         self._microbatches, self._offload = microbatches, offload
         self._job, self._arrangement, self._chip = job, arrangement, hardware
         self._sizes, self._remat = arrangement.sizes, remat
-        self._weights = Counter(
-            weight._replace(block=weight.block is not None) for weight in job.weights
-        )
+        self._weights = job.alike_weights
         self._storing = self._count(_STORING)
         self.batch_shards = self._count(("data", "fsdp", "expert"))
 
     def estimate(self) -> Estimate:
+        return Estimate(self.peak_bytes(self._job.rows), *self.seconds())
+
+    def seconds(self) -> tuple[float, str]:
+        """Returns a step's time, and what takes the most of it."""
         job, chip = self._job, self._chip
         demands, shares = job.demands, self._shares(job.rows)
         more = 1 + self._remat * demands.repeated_flops / (demands.flops or 1)
@@ -73,8 +74,7 @@ class Estimator:
         slots = sum(n * self._offloaded(weight) for weight, n in self._weights.items())
         parts["the host link"] = slots * shares[Share.WEIGHTS] / chip.host_bandwidth
         seconds += parts["the host link"]
-        limited_by = max(parts, key=parts.__getitem__)
-        return Estimate(self.peak_bytes(job.rows), float(seconds), limited_by)
+        return float(seconds), max(parts, key=parts.__getitem__)
 
     def peak_bytes(self, rows: int) -> int:
         job, sizes, shares = self._job, self._sizes, self._shares(rows)

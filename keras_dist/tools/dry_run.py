@@ -12,7 +12,7 @@ from keras_dist.adapters.plain_paths import plain_paths_in
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import dry_run_hook, is_stand_in, using
 from keras_dist.backends.step_protocol import CompiledStep, LoweredStep
-from keras_dist.cluster.topology import hardware_of, platform_of, slices_of
+from keras_dist.cluster.topology import hardware_of, platform_of, slices_of, with_node_bandwidth
 from keras_dist.core.chips import CHIPS, GPUS, is_cpu
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.export import export
@@ -27,7 +27,7 @@ from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.tools.advice import advice_for
 from keras_dist.tools.arguments import STEPS
 from keras_dist.tools.report import Report
-from keras_dist.training import generation
+from keras_dist.training import generation, pipeline
 from keras_dist.training.fused_loss import fusion
 
 
@@ -44,6 +44,7 @@ def dry_run(
     *,
     distribution: compat.Distribution,
     step: str = "train",
+    node_bandwidth: float | str | None = None,
     verbose: bool = True,
 ) -> Report:
     """Compiles the step that `fit` or another call would run, and reports its memory and traffic.
@@ -59,6 +60,8 @@ def dry_run(
         distribution: One of keras_dist's.
         step: "train", "test", "predict" or "generate". For "generate", `x` is what that method
             takes without a preprocessor, padded to the length of the cache.
+        node_bandwidth: One node's link to the others, one way, as in `"100Gbps"` or `"12.5GB/s"`.
+            By default, what is usual for the chip.
         verbose: Whether to show progress and print the report.
 
     Returns:
@@ -80,7 +83,14 @@ def dry_run(
     check_builder(build_model)
     if not isinstance(distribution, Policy):
         raise TypeError(f"Expected one of keras_dist's distributions, but got {distribution!r}.")
-    report = run_dry(build_model, lambda _: (x, y, sample_weight), distribution, verbose, step)
+    report = run_dry(
+        build_model,
+        lambda _: (x, y, sample_weight),
+        distribution,
+        verbose,
+        step,
+        node_bandwidth=node_bandwidth,
+    )
     if verbose:
         print(report)
     return report
@@ -106,9 +116,13 @@ def run_dry(
     verbose: bool,
     step: str = "train",
     inspect: Callable[[keras.Model], None] | None = None,
+    node_bandwidth: float | str | None = None,
 ) -> Report:
     """`inspect` gets the model once its step is traced, and may raise to skip the compile."""
     check_step(step)
+    chip = with_node_bandwidth(
+        _chip_of(distribution), node_bandwidth, distribution.abstract_mesh.devices
+    )
     found: dict[str, Any] = {}
     model = None
 
@@ -119,7 +133,6 @@ def run_dry(
             inspect(model)
         found["lowered"], mesh = lowered, distribution.abstract_mesh
         with progress(f"Compiling for {len(mesh.devices)} devices"):
-            chip = _chip_of(distribution)
             found["compiled"] = lowered.compile(mesh, slices_of(mesh.devices), chip)
         raise _Compiled
 
@@ -129,7 +142,7 @@ def run_dry(
             with progress("Building the model"):
                 model = _checked(build_model(), distribution, step)
             shortage = _first_step(model, step, *_as_arrays(batch_for(model)))
-        return _report(model, distribution, step, shortage, **found)
+        return _report(model, distribution, chip, step, shortage, **found)
 
 
 def _checked(model: keras.Model, distribution: Policy, step: str) -> keras.Model:
@@ -218,6 +231,7 @@ def _chip_of(policy: Policy) -> Hardware:
 def _report(
     model: keras.Model,
     policy: Any,
+    hardware: Hardware,
     step: str,
     shortage: NoRoomError | None,
     lowered: LoweredStep | None = None,
@@ -225,7 +239,7 @@ def _report(
 ) -> Report:
     mesh = policy.abstract_mesh
     infos = [x for x in inventory(model) if step == "train" or x.record.role != "slot"]
-    devices, hardware = hardware_of(mesh.devices), _chip_of(policy)
+    devices = hardware_of(mesh.devices)
     memory = min((policy.memory_limit or hardware.memory), hardware.memory)
     peak = compiled.peak_bytes if compiled else 0
     if shortage is not None:
@@ -256,12 +270,13 @@ def _report(
         step=step,
         cache_bytes=sum(layer_record(model).cache_bytes.values()),
         remat=layer_record(model).remat_choice,
-        memory_source=_memory_source(policy, hardware, devices),
+        memory_source=_memory_source(policy, _chip_of(policy), devices),
+        pipeline=pipeline.describe(model, policy) * (step != "generate"),
     )
     report.flops = report.model_flops / len(mesh.devices)
     if compiled is not None:
         _add_costs(report, compiled)
-        _add_host_link(report, offloaded, policy.microbatches)
+        _add_host_link(report, offloaded, 1 if policy.roles.stages else policy.microbatches)
     if not report.fits:
         report.advice = advice_for(report, infos, compat.all_layers(model), policy)
     return report

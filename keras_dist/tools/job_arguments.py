@@ -34,6 +34,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="file.py:function, which returns a compiled model, or a KerasHub preset")
     add("--topology", required=True, help="one node or slice, such as h100-8 or v5e-8")
     add("--nodes", "--slices", dest="slices", type=positive, default=1, help="how many of them")
+    add("--node-bandwidth", metavar="SPEED", help="of a node's link to the others, such as 100Gbps")
     add("--batch-shape", type=shape, required=True, help="of the global input, such as 64x2048")
     add(
         "--input-shape",

@@ -28,7 +28,7 @@ from keras_dist.planner.workload import Weight, Workload
 from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.device_mesh import DeviceMesh
 from keras_dist.tools.dry_run import run_dry
-from keras_dist.training.remat.blocks import repeated_blocks
+from keras_dist.training.remat.blocks import Block, repeated_blocks
 
 
 class _Read(BaseException):
@@ -139,6 +139,15 @@ def _workload(model: keras.Model, infos: list[VariableInfo], graph: Graph, step:
     has_sequence = any(len(each) == 3 and each[:2] == shape for each in shapes)
     is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in compat.all_layers(model))
     length = length if has_sequence and not is_recurrent else 1
-    return Workload(
-        model.name, rows, length, list(map(described, weights)), len(blocks), demands, step
-    )
+    period = _period(blocks) if backend().pipelines and demands.passed else 0
+    own = list(map(described, weights))
+    return Workload(model.name, rows, length, own, len(blocks), demands, step, period=period)
+
+
+def _period(blocks: list[Block]) -> int:
+    """Returns after how many blocks their weights repeat, or 0 if they suit no pipeline."""
+    inside = (x for block in blocks for layer in block.layers for x in compat.all_layers(layer))
+    if any(isinstance(x, keras.layers.BatchNormalization) and x.trainable for x in inside):
+        return 0  # Microbatches would change the numbers.
+    kinds = [[tuple(x.shape) for layer in block.layers for x in layer.weights] for block in blocks]
+    return next((n for n in range(1, len(kinds) // 2 + 1) if kinds[n:] == kinds[:-n]), 0)

@@ -73,6 +73,8 @@ class Report:
     """Whether the loss is fused with the output projection, and why."""
     remat: str = ""
     """What is rematerialized, and why."""
+    pipeline: list[str] = field(default_factory=list)
+    """Lines that give each pipeline's stages and bubble."""
     step: str = "train"
     """The kind of step. For "generate", its time and collectives are up to the first new token."""
     host_bytes: int = 0
@@ -103,7 +105,7 @@ class Report:
         names = """model distribution fits peak_bytes memory_bytes overshoot_bytes weight_bytes
             optimizer_bytes temporary_bytes flops model_flops advice compiled_for
             memory_source notes loss remat attention plain_paths step cache_bytes
-            token_bytes host_bytes""".split()
+            token_bytes host_bytes pipeline""".split()
         return {
             **{name: getattr(self, name) for name in names},
             "mesh": self.mesh.sizes,
@@ -136,6 +138,7 @@ class Report:
             f"The limit is {self.memory_source}.",
             *[f"Loss: {self.loss}."] * bool(self.loss),
             *[f"Rematerialized: {self.remat}."] * (self.step == "train"),
+            *self.pipeline,
             *path_lines(self.attention, self.plain_paths),
             *[_ON_CPUS] * (self.compiled_for == "cpu"),
             *self.notes,

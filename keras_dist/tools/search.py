@@ -1,22 +1,25 @@
 """`search`: a cost model ranks a job's configurations, and dry runs check the best."""
 
 import bisect
+import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
 
 import keras
 
 from keras_dist.backends import backend
-from keras_dist.cluster.topology import hardware_of, report_if_unknown
+from keras_dist.cluster.topology import hardware_of, report_if_unknown, with_node_bandwidth
 from keras_dist.core.chips import is_cpu
 from keras_dist.core.counts import parse_count
+from keras_dist.core.errors import NoPipelineError
 from keras_dist.core.export import export
 from keras_dist.core.hardware import parse_bytes
 from keras_dist.core.types import Device, Nested, Tensor
 from keras_dist.planner.decoding import DecodingEstimator
 from keras_dist.planner.estimates import Estimator
-from keras_dist.planner.workload import arrangements
+from keras_dist.planner.pipelines import PipelineEstimator
+from keras_dist.planner.workload import Arrangement, arrangements, divisors
 from keras_dist.runtime.progress import progress, shows_progress
 from keras_dist.sharding.device_mesh import flat_devices, resolve_devices
 from keras_dist.sharding.hybrid_mesh import HybridMesh
@@ -45,6 +48,7 @@ def search(
     memory_limit: int | str | None = None,
     microbatches: int | None = None,
     step: str = "train",
+    node_bandwidth: float | str | None = None,
     verbose: bool = True,
 ) -> Configurations:
     """Ranks the meshes and settings with which a job could run, and checks the best by a dry run.
@@ -57,8 +61,10 @@ def search(
         x: With `y` and `sample_weight`, one global batch.
         devices: Real ones, or those of `gpu_devices` or `tpu_devices`.
         memory_limit: Peak bytes per device, or a size such as `"32GiB"`. By default the device's.
-        microbatches: How many to run a batch in. By default one, or more if nothing fits otherwise.
+        microbatches: How many to run a batch in. By default a pipeline gets its best number, and
+            other meshes one. Those get more to fit on several nodes, or if nothing else fits.
         step: As for `dry_run`. For "generate", the ranking is by the time for each new token.
+        node_bandwidth: As for `dry_run`. Where it is low, a pipeline across the nodes wins.
         verbose: Whether to show progress and print the table.
 
     Returns:
@@ -86,6 +92,7 @@ def search(
         microbatches,
         step,
         verbose,
+        node_bandwidth=node_bandwidth,
     )
     if verbose:
         print(found)
@@ -101,13 +108,28 @@ def run_search(
     step: str,
     verbose: bool,
     offload: str | None = None,
+    node_bandwidth: float | str | None = None,
 ) -> Configurations:
     with shows_progress.set(verbose), progress("Ranking the meshes"):
         ranking = Ranking(
-            build_model, batch_for, devices, memory_limit, microbatches, step, offload
+            build_model,
+            batch_for,
+            devices,
+            memory_limit,
+            microbatches,
+            step,
+            offload,
+            node_bandwidth,
         )
     while each := ranking.next_to_check():
-        ranking.confirm(each, run_dry(build_model, batch_for, each.distribution, verbose, step))
+        try:
+            report = run_dry(
+                build_model, batch_for, each.distribution, verbose, step, None, node_bandwidth
+            )
+        except NoPipelineError as error:
+            ranking.drop_pipelines(error)
+        else:
+            ranking.confirm(each, report)
     return ranking.finished()
 
 
@@ -121,24 +143,29 @@ class Ranking:
         microbatches: int | None = None,
         step: str = "train",
         offload: str | None = None,
+        node_bandwidth: float | str | None = None,
     ) -> None:
         check_step(step)
         self._offers_more = step in ("train", "test")
         self._microbatches = microbatches
-        self._estimator_class = DecodingEstimator if step == "generate" else Estimator
         count = parse_count(1 if microbatches is None else microbatches, "microbatches")
         asked = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
         self._devices, self._memory_limit = flat_devices(devices), memory_limit
         whole = HybridMesh((-1,), (-1,), ("all",), self._devices)
         (self._per_node,), (self._nodes,) = whole.ici_mesh_shape, whole.dcn_mesh_shape
         resolved = resolve_devices(self._devices)
-        self._chip = hardware_of(resolved)
+        self._chip = with_node_bandwidth(hardware_of(resolved), node_bandwidth, resolved)
         report_if_unknown(self._chip, strict=False)
         self._limit = min(asked or self._chip.memory, self._chip.memory)
         self._job = read_workload(build_model, batch_for, resolved, step)
         title = f"Configurations for {self._job.model!r} on {len(resolved)} x {self._chip.name}"
         self.configurations = Configurations(title, self._limit, step)
+        self._arrangements = list(arrangements(self._job, self._per_node, self._nodes))
         self.configurations += self._candidates(count, offload)
+        is_tight = self._nodes > 1 or not any(x.fits for x in self.configurations)
+        if is_tight and self._offers_more and microbatches is None:
+            self.configurations += self._with_microbatches(list(self.configurations))
+        self.configurations += self._pipelines(offload)
         self._offloads = _OFFLOADS[_OFFLOADS.index(offload) :]
         self._sort()
 
@@ -169,25 +196,34 @@ class Ranking:
             )
         return self.configurations
 
+    def drop_pipelines(self, error: NoPipelineError) -> None:
+        self.configurations[:] = (
+            x for x in self.configurations if x.arrangement.sizes.pipeline == 1
+        )
+        self._arrangements = [x for x in self._arrangements if x.sizes.pipeline == 1]
+        self.configurations.notes.append(f"Pipelines are left out. {error}")
+
     def _offer_more(self) -> None:
         """Adds the next configurations that should fit: more microbatches, and then offloading."""
         smallest, rows = self.configurations[0], self._job.rows
         unforeseen = max(smallest.peak_bytes - smallest.predicted_peak_bytes, 0)
-        tried = {(x.microbatches, x.offload) for x in self.configurations}
+        known = {(x.arrangement, x.savings) for x in self.configurations}
         counts = [n for n in range(1, rows + 1) if rows % n == 0]
         counts = [self._microbatches] if self._microbatches else counts
         offloads = (
             backend().traits.can_offload and self._job.step == "train" and not is_cpu(self._chip)
         )
         for offload in self._offloads if offloads else self._offloads[:1]:
-            for count in (n for n in counts if (n, offload) not in tried):
+            for count in counts:
                 options = self._candidates(count, offload)
                 even = (
                     x
                     for x in options
                     if count == 1 or rows // count % self._estimator(x).batch_shards == 0
                 )
-                if found := [x for x in even if x.peak_bytes + unforeseen <= self._limit]:
+                even = itertools.chain(even, self._pipelines(offload) if count == counts[0] else ())
+                new = (x for x in even if (x.arrangement, x.savings) not in known)
+                if found := [x for x in new if x.peak_bytes + unforeseen <= self._limit]:
                     self.configurations += found
                     return self._sort()
         self._offers_more = False
@@ -205,7 +241,9 @@ class Ranking:
         largest = self._largest_batch(self._estimator(checked), factor)
         checked.largest_batch = max(largest, rows) if checked.fits else min(largest, rows - 1)
         for other in self.configurations if not checked.fits else ():
-            is_alike = other.savings == checked.savings
+            has_stages = [x.arrangement.sizes.pipeline > 1 for x in (other, checked)]
+            is_alike = other.savings == checked.savings and not any(has_stages)
+            is_alike |= all(has_stages) and other.savings[::2] == checked.savings[::2]
             if is_alike and not other.report:  # Likely as far off.
                 other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
                 other.fits = other.peak_bytes <= self._limit
@@ -226,35 +264,74 @@ class Ranking:
         self.configurations.sort(key=rank)
 
     def _estimator(self, x: Configuration) -> Estimator:
-        return self._estimator_class(self._job, x.arrangement, self._chip, *x.savings)
+        return self._estimator_of(x.arrangement, *x.savings)
+
+    def _estimator_of(self, arrangement: Arrangement, *savings: Any) -> Estimator:
+        kind = PipelineEstimator if arrangement.sizes.pipeline > 1 else Estimator
+        kind = DecodingEstimator if self._job.step == "generate" else kind
+        return kind(self._job, arrangement, self._chip, *savings)
+
+    def _remats(self, offload: str | None) -> tuple[Literal["full"] | None, ...]:
+        if offload == "all":
+            return ("full",)
+        return _REMATS if self._job.blocks and self._job.step == "train" else (None,)
+
+    def _configuration(
+        self, arrangement: Arrangement, remat: Any, microbatches: int, offload: str | None
+    ) -> Configuration:
+        estimator = self._estimator_of(arrangement, bool(remat), microbatches, offload)
+        peak, seconds, limited_by = estimator.estimate()
+        plain = peak + estimator.logit_bytes()
+        peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
+        figures = peak <= self._limit, peak, peak, seconds, seconds, limited_by
+        rest = self._largest_batch(estimator), self._devices, self._memory_limit
+        return Configuration(arrangement, remat, *figures, *rest, microbatches, offload)
 
     def _candidates(self, microbatches: int, offload: str | None = None) -> list[Configuration]:
-        job, found = self._job, []
-        remats = _REMATS if job.blocks and job.step == "train" else (None,)
-        for arrangement in arrangements(job, self._per_node, self._nodes):
-            for remat in ("full",) if offload == "all" else remats:
-                estimator = self._estimator_class(
-                    job, arrangement, self._chip, bool(remat), microbatches, offload
-                )
-                peak, seconds, limited_by = estimator.estimate()
-                plain = peak + estimator.logit_bytes()
-                peak = plain if plain <= self._limit and not is_cpu(self._chip) else peak
-                figures = peak <= self._limit, peak, peak, seconds, seconds, limited_by
-                rest = self._largest_batch(estimator), self._devices, self._memory_limit
-                found.append(
-                    Configuration(arrangement, remat, *figures, *rest, microbatches, offload)
-                )
+        job, plain = self._job, (x for x in self._arrangements if x.sizes.pipeline == 1)
+        options = itertools.product(plain, self._remats(offload))
+        found = [self._configuration(*option, microbatches, offload) for option in options]
         # Meshes that do not divide the batch evenly are a last resort.
-        even = [
-            x for x in found if job.rows % (self._estimator(x).batch_shards * microbatches) == 0
-        ]
+        even = [x for x in found if microbatches in self._even_counts(x.arrangement)]
         return even if any(x.fits for x in even) and job.step != "generate" else found
+
+    def _even_counts(self, arrangement: Arrangement) -> list[int]:
+        """Returns the numbers of microbatches that give every device equally many rows."""
+        sizes = arrangement.sizes
+        each, rest = divmod(self._job.rows, sizes.data * sizes.fsdp * sizes.expert)
+        return [] if rest else divisors(each)
+
+    def _with_microbatches(self, given: list[Configuration]) -> Iterator[Configuration]:
+        """Yields each of those that do not fit with the fewest microbatches that do."""
+        for x in (x for x in given if not x.fits):
+            for count in self._even_counts(x.arrangement)[1:]:
+                estimator = self._estimator_of(x.arrangement, bool(x.remat), count, x.offload)
+                if estimator.peak_bytes(self._job.rows) <= self._limit:
+                    yield self._configuration(x.arrangement, x.remat, count, x.offload)
+                    break
+
+    def _pipelines(self, offload: str | None) -> Iterator[Configuration]:
+        """Yields each mesh that has stages, with its best number of microbatches."""
+        staged = (x for x in self._arrangements if x.sizes.pipeline > 1)
+        for arrangement, remat in itertools.product(staged, self._remats(offload)):
+            enough = (n for n in self._even_counts(arrangement) if n >= arrangement.sizes.pipeline)
+            costs = {}
+            for count in (n for n in enough if self._microbatches in (None, n)):
+                own = self._estimator_of(arrangement, bool(remat), count, offload).estimate()
+                costs[count] = max(own.peak_bytes, self._limit), own.seconds
+            if costs:
+                yield self._configuration(
+                    arrangement, remat, min(costs, key=costs.__getitem__), offload
+                )
 
     def _largest_batch(self, estimator: Estimator, factor: float = 1) -> int:
         def peak(each: int) -> int:
             return int(factor * estimator.peak_bytes(each * estimator.batch_shards))
 
-        each = bisect.bisect(range(1, _MOST_ROWS_EACH), self._limit, key=peak)
+        most = 1
+        while most < _MOST_ROWS_EACH and peak(most) <= self._limit:
+            most *= 2
+        each = bisect.bisect(range(1, most), self._limit, lo=most // 2, key=peak)
         return each * estimator.batch_shards
 
     def _devices_needed(self, smallest: Configuration) -> int | None:
@@ -266,8 +343,9 @@ class Ranking:
         while per_node * nodes < _MOST_DEVICES:
             per_node, nodes = (2 * per_node, nodes) if per_node <= 4 else (per_node, 2 * nodes)
             # The data axis saves no memory, and the split into nodes does not affect it.
-            options = (x for x in arrangements(job, per_node * nodes, 1) if x.sizes.data == 1)
-            estimators = (self._estimator_class(job, x, self._chip, has_remat) for x in options)
+            every = arrangements(job, per_node * nodes, 1)
+            options = (x for x in every if x.sizes.data == x.sizes.pipeline == 1)
+            estimators = (self._estimator_of(x, has_remat) for x in options)
             if any(each.peak_bytes(job.rows) + unforeseen <= self._limit for each in estimators):
                 return per_node * nodes
         return None

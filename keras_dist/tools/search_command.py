@@ -13,7 +13,13 @@ def run(arguments: argparse.Namespace) -> int:
         from keras_dist.tools.search import run_search  # noqa: PLC0415
 
         options = arguments.memory_limit, arguments.microbatches, arguments.step
-        found = run_search(*job, *options, verbose=True, offload=arguments.offload)
+        found = run_search(
+            *job,
+            *options,
+            verbose=True,
+            offload=arguments.offload,
+            node_bandwidth=arguments.node_bandwidth,
+        )
         return Verdict(found[0].fits, str(found), found.to_dict())
 
     return run_on_job(arguments, search)

@@ -17,6 +17,7 @@ from keras_dist.adapters import plain_paths
 from keras_dist.backends import backend
 from keras_dist.backends.pipelines import Blocks, BlockWeight, Cut, Staged
 from keras_dist.backends.step_protocol import Keep
+from keras_dist.core.errors import NoPipelineError
 from keras_dist.core.formatting import bullet_list
 from keras_dist.core.schedule import schedule_for
 from keras_dist.core.types import Function, Nested, Tensor
@@ -38,7 +39,7 @@ def blocks_of(model: keras.Layer, policy: Policy) -> list[Block]:
 
 def checked_blocks_of(model: keras.Model, policy: Policy) -> list[Block]:
     if model.run_eagerly or backend().tracer.runs_op_by_op(model):
-        raise ValueError(
+        raise NoPipelineError(
             f"A pipeline needs a compiled step, and {model.name!r} has none: "
             f"{compat.why_not_jitted(model)} Or else {_REMEDY}."
         )
@@ -47,8 +48,8 @@ def checked_blocks_of(model: keras.Model, policy: Policy) -> list[Block]:
     return found
 
 
-def _no_run(model: keras.Model, names: list[str]) -> ValueError:
-    return ValueError(
+def _no_run(model: keras.Model, names: list[str]) -> NoPipelineError:
+    return NoPipelineError(
         f"The model {model.name!r} has no run of blocks to split into pipeline stages. That takes "
         f"layers of the same kind and shapes, each of which feeds the next. It has:"
         f"{bullet_list(names or [model.name])}Select its blocks with remat=lambda layer: ..., or "
@@ -79,7 +80,7 @@ class _Trace:
                 self.programs.append(program)
                 return results
             if not self.programs:
-                raise ValueError(
+                raise NoPipelineError(
                     f"The step calls other layers for fewer rows. Change that, or {_REMEDY}."
                 )
             given = blocks, self.programs.pop(0), self.cut, self.keep
@@ -107,7 +108,7 @@ class _Trace:
 
 def _check_holds_its_tensors(layer: keras.Layer) -> None:
     if layer_record(layer).lets_tensors_escape:
-        raise ValueError(
+        raise NoPipelineError(
             f"The layer {layer.name!r} cannot run in a pipeline: {ESCAPE}. Return that tensor or "
             f"store it on the layer, or {_REMEDY}."
         )
@@ -154,7 +155,7 @@ class Pipeline:
         record, stages = layer_record(model), staged[0].schedule.stages
         if trace.cut.rows >= record.pipelined_rows:
             inside = {name for run in staged for name in run.names}
-            lines = [f"{run.schedule}, from {run.names[0]!r} on" for run in staged]
+            lines = [f"from {run.names[0]!r} on, {run.schedule}" for run in staged]
             lines += [
                 f"{name!r} is in no run, and stays under FSDP"
                 for name in trace.called
@@ -196,7 +197,7 @@ def describe(model: keras.Layer, policy: Policy) -> list[str]:
         count = len(blocks_of(model, policy))
         expected = count > 1 and schedule_for(stages, policy.microbatches, count)
         lines = [f"expected to be {expected}" if expected else "the model has no run of blocks"]
-    return [f"Pipeline: {line}" for line in lines]
+    return [f"Pipeline: {line}." for line in lines]
 
 
 def has_stages(layer: keras.Operation) -> bool:

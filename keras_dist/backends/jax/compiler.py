@@ -89,9 +89,9 @@ class JaxLoweredStep:
             flops = max(costs.get("flops", 0), matmul_flops)
             return CompiledStep(executable, peak, flops, accessed, collectives, None, per_token)
 
-        def link_seconds(collective: hlo.Instruction) -> float:
+        def link_seconds(collective: hlo.Instruction) -> tuple[float, bool]:
             use = program.use_of(collective, mesh, slices)
-            return use.seconds(mesh, slices, chip) if use else 0
+            return (use.seconds(mesh, slices, chip), use.crosses_slices) if use else (0, False)
 
         # XLA's durations are for the chip that it compiled for.
         is_same_chip = chip.name == getattr(chip_named(self._device.device_kind), "name", None)

@@ -75,9 +75,9 @@ class Replay:
         program: Program,
         spans: dict[str, Span],
         chip: Hardware,
-        link_seconds: Callable[[Instruction], float],
+        link_seconds: Callable[[Instruction], tuple[float, bool]],
     ) -> None:
-        """`link_seconds` gives a collective's time at full link speed."""
+        """`link_seconds` gives a collective's time at full speed, and whether it crosses nodes."""
         self._program, self._spans, self._chip = program, spans, chip
         self._link_seconds = link_seconds
 
@@ -125,7 +125,10 @@ class Replay:
         self, start: Instruction, collective: Instruction, done: Instruction | None
     ) -> float:
         """Estimates a collective's duration. XLA's timeline shows it only if an op waits for it."""
-        ours = self._link_seconds(collective) / _LINK_SHARE
+        seconds, crosses = self._link_seconds(collective)
+        ours = seconds / _LINK_SHARE
+        if crosses:  # XLA knows nothing of the links between nodes.
+            return ours
         name = start.scheduling_name
         begun = self._spans.get(name)
         ended = self._spans.get(done.scheduling_name if done else name.replace("-start", "-done"))

@@ -262,8 +262,9 @@ def _choose_tiling(fusion: _Fusion, y_pred: Tensor, tokens: Shape) -> Tiling | N
         needs[None] = (math.prod(tokens) * classes // len(mesh.devices) + own_head) * itemsize
     needs.update(tilings.items())
     smallest = min(needs, key=needs.__getitem__)
-    # Whoever asks for microbatches or offloading is trading time for memory.
-    room = min(fusion.room, GIB) if policy.microbatches > 1 or policy.offload else fusion.room
+    # Whoever asks for microbatches or offloading is trading time for memory, unless for a pipeline.
+    is_tight = policy.offload or (policy.microbatches > 1 and not policy.roles.stages)
+    room = min(fusion.room, GIB) if is_tight else fusion.room
     chosen = next((each for each, size in needs.items() if size <= room), smallest)
     if chosen != smallest:
         fusion.reducible_bytes = max(fusion.reducible_bytes, needs[chosen])

@@ -25,6 +25,7 @@ from keras_dist.backends.jax.origins import DRAWN_ROWS, RandomBits, is_drawn_by_
 from keras_dist.backends.jax.pipeline.lanes import Lanes, is_float
 from keras_dist.backends.origins import along
 from keras_dist.backends.pipelines import BlockWeight
+from keras_dist.core.errors import NoPipelineError
 from keras_dist.core.spec import parse_axes, without
 from keras_dist.core.types import Function, Tensor
 
@@ -39,7 +40,7 @@ _COMBINERS: dict[str, Function] = {
 """How the microbatches' results of a reduction over rows give the whole batch's."""
 
 
-class CannotCarryError(ValueError):
+class CannotCarryError(NoPipelineError):
     def __init__(self, name: str, fault: str) -> None:
         super().__init__(
             f"The block {name!r} cannot run in a pipeline: {fault}. A stage passes on only tensors "
