@@ -37,6 +37,7 @@ nav:
       - dry-runs.md
       - long-context.md
       - experts.md
+      - pipelines.md
       - attention.md
       - post-training.md
       - generation.md

@@ -11,6 +11,7 @@ from integration_tests.parity import (
     assert_fits_alike,
     fsdp,
     fsdp_2d,
+    in_stages,
     integers,
     mesh_of,
     mlp,
@@ -196,3 +197,9 @@ def test_no_option_silently_cancels_another():
         kd.FullyShardedDataParallel(mesh, batch_dim_name="a")
     with pytest.raises(TypeError, match="auto_wrap_policy"):
         fsdp(auto_wrap_policy={layers.Dense})
+
+
+@pytest.mark.backend("tensorflow")
+def test_tensorflow_refuses_a_pipeline_by_name():
+    with pytest.raises(ValueError, match="pipeline_axis='pipeline' needs JAX"):
+        in_stages()

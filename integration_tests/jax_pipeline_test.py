@@ -24,6 +24,8 @@ from integration_tests.parity import (
 )
 from integration_tests.programs import shapes_in_step
 from keras_dist.model.records import layer_record
+from keras_dist.planner.pipelines import PipelineEstimator
+from keras_dist.tools.search import Ranking
 
 pytestmark = pytest.mark.filterwarnings("error::keras_dist.LayoutWarning")
 
@@ -58,7 +60,7 @@ class Stack(keras.Model):
         super().__init__(name="stack")
         self.embedding, self.blocks = layers.Embedding(12, 8, mask_zero=True), blocks
         self.head, self.run = layers.Dense(classes), run or in_turn
-        self(tokens(2)[0])
+        self(keras.Input((6,), dtype="int32"))
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         self.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), loss)
 
@@ -380,3 +382,41 @@ def test_bubble_and_mixed_rows_are_said(capsys):
     assert "'b0' on, 4 blocks on 4 stages, for 2 microbatches; the bubble is 60%" in " ".join(
         capsys.readouterr().out.split()
     )
+
+
+def deep():
+    x = inputs = keras.Input((1024,))
+    for _ in range(16):
+        x = x + layers.Dense(1024)(layers.Dense(8192, "gelu")(x))
+    model = keras.Model(inputs, x)
+    model.compile("adam", "mse")
+    return model
+
+
+def test_search_picks_a_pipeline_only_where_the_links_are_slow():
+    x, devices = np.zeros((8192, 1024), "float32"), kd.gpu_devices("h100-2", 4)
+    fast = Ranking(deep, lambda _: (x, x, None), devices, None, node_bandwidth="1000TB/s")
+    assert not fast.configurations[0].has_stages
+    slow = Ranking(deep, lambda _: (x, x, None), devices, None, node_bandwidth="1Gbps")
+    best = slow.configurations[0]
+    assert best.arrangement.across.pipeline == 4 and "pipeline_axis" in best.code
+    options = {"distribution": best.distribution, "node_bandwidth": "1Gbps", "verbose": False}
+    report = kd.dry_run(deep, x, x, **options)
+    assert "16 blocks on 4 stages" in str(report) and "bubble" in report.to_dict()["pipeline"][0]
+    assert 0.7 < best.predicted_step_seconds / report.step_seconds < 1.3
+    crossing = {
+        each.axes for each in report.collectives if each.crosses_slices and each.bytes > 2**20
+    }
+    assert crossing == {("pipeline",)}
+
+
+def test_search_goes_on_without_pipelines_that_the_model_refuses(monkeypatch):
+    def estimate(self, original=PipelineEstimator.estimate):
+        return original(self)._replace(seconds=0)
+
+    def build():
+        return Stack([Summing() for _ in range(4)], with_total)
+
+    monkeypatch.setattr(PipelineEstimator, "estimate", estimate)
+    found = kd.search(build, *tokens(8), devices=kd.gpu_devices("h100-1", 2), verbose=False)
+    assert found[0].report.fits and "Pipelines are left out" in str(found)

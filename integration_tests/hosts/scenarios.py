@@ -133,6 +133,17 @@ def generation():
         model.generate(batch(2 + kd.process_id())[0], stop_token_ids=None)
 
 
+def pipeline():
+    from integration_tests import jax_pipeline_test as own
+
+    mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_pipeline_parallelism=2)
+    options = {"pipeline_axis": "pipeline", "microbatches": 2, "offload": "all"}
+    distribution = kd.FullyShardedDataParallel(mesh, batch_dim_name="fsdp", **options)
+    reference, model = twins(lambda: own.Stack([own.Block(0.1) for _ in range(3)]), distribution)
+    assert_fits_alike(reference, model, *own.tokens(8))
+    assert_close(*(m.predict(own.tokens(3)[0], verbose=0) for m in (model, reference)))
+
+
 def one_sequence():
     """The context axis spans the processes."""
     mesh = kd.HybridMesh.from_parallelism(dcn_data_parallelism=1, dcn_context_parallelism=2)

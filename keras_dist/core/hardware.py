@@ -11,6 +11,8 @@ from keras_dist.core.export import export
 GIB = 2**30
 HOP_SECONDS = 1e-6
 DCN_LATENCY_SECONDS = 2e-5
+LINK_SHARE = 0.6
+"""The fraction of a link's speed that a large collective reaches on an H100, by XLA's tables."""
 SUBLANES, LANES = 8, 128
 """The shape of the tiles in which a TPU stores a tensor."""
 

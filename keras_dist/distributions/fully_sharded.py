@@ -166,7 +166,7 @@ class FullyShardedDataParallel(BaseDistribution):
 
     @roles.setter
     def roles(self, roles: AxisRoles) -> None:
-        vars(self)["roles"] = roles
+        self.__dict__["roles"] = roles
 
     def weight_decision(
         self, info: VariableInfo, inherited: LayoutDecision | None

@@ -36,6 +36,7 @@ def test_order_of_the_interceptors():
         "training.layer_calls.call_layer",
     ]
     assert order(keras.Operation, "__call__") == [
+        "training.pipeline.call_with_stages",
         "adapters.heads.note_logits",
         "training.remat.transform.call_block",
         "adapters.packed.keep_documents_apart",
@@ -47,6 +48,7 @@ def test_order_of_the_interceptors():
     assert order(keras.Layer, "stateless_call") == [
         "ops.manual.interception.keep_locals_in",
         "training.layer_calls.stateless_call",
+        "training.pipeline.call_with_stages",
     ]
     assert order(keras.Model, "export") == [
         "checkpoint.saving.export",

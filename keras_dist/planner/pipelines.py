@@ -41,8 +41,10 @@ class PipelineEstimator(Estimator):
         passes, passed = 1 + (self._job.step == "train"), self._passed(rows)
         crosses = self._arrangement.across.pipeline > 1
         sending = passes * schedule.ticks * self._chip.send_seconds(passed, crosses)
-        sending += 3 * passes * self._gather(passed * schedule.microbatches, ("pipeline",))
-        weights = sum(count * (x.copy_bytes + x.gradient_bytes) for x, count in self._blocks)
+        sending += 2 * passes * self._gather(passed * schedule.microbatches, ("pipeline",))
+        weights = sum(
+            count * x.copy_bytes * (1 + bool(x.gradient_bytes)) for x, count in self._blocks
+        )
         sending += self._gather(weights / self._shards, ("pipeline",))
         parts = {limited_by: working, "the bubble": working * (schedule.slowdown - 1)}
         parts["network"] = parts.get("network", 0) + sending
@@ -70,10 +72,7 @@ class PipelineEstimator(Estimator):
         one_block = (shares[:2] @ job.demands.held[:2]).max() / job.blocks
         in_loop = saved * (job.step == "train") + job.period * (copies + one_block)
         in_loop += _WAITING * schedule.microbatches * self._passed(rows)
-        # Gradients exist twice while they go back from the stages to the layout of FSDP.
-        return math.ceil(
-            state + gradients + max(stacks + in_loop, gradients)
-        ) + self._outside.peak_bytes(rows)
+        return math.ceil(state + gradients + stacks + in_loop) + self._outside.peak_bytes(rows)
 
     def logit_bytes(self) -> int:
         return 0

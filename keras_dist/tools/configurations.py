@@ -45,6 +45,10 @@ class Configuration:
     def savings(self) -> tuple[bool, int, str | None]:
         return bool(self.remat), self.microbatches, self.offload
 
+    @property
+    def has_stages(self) -> bool:
+        return self.arrangement.sizes.pipeline > 1
+
     @cached_property
     def distribution(self) -> BaseDistribution:
         mesh_arguments, kind, options = self._recipe()

@@ -1,6 +1,7 @@
 """`search`: a cost model ranks a job's configurations, and dry runs check the best."""
 
 import bisect
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +11,11 @@ import keras
 
 from keras_dist.backends import backend
 from keras_dist.cluster.topology import hardware_of, report_if_unknown, with_node_bandwidth
-from keras_dist.core.chips import is_cpu
+from keras_dist.core.chips import GPUS, is_cpu
 from keras_dist.core.counts import parse_count
 from keras_dist.core.errors import NoPipelineError
 from keras_dist.core.export import export
-from keras_dist.core.hardware import parse_bytes
+from keras_dist.core.hardware import LINK_SHARE, parse_bytes
 from keras_dist.core.types import Device, Nested, Tensor
 from keras_dist.planner.decoding import DecodingEstimator
 from keras_dist.planner.estimates import Estimator
@@ -33,6 +34,8 @@ _OFFLOADS = None, "optimizer", "all"
 _REMATS: tuple[Literal["full"] | None, ...] = None, "full"
 _ROOM_WORTH_A_NOTE = 1.15
 _TIE = 1.02
+_SLOWEST_NVLINK = 5e10
+"""Only GPUs with slower links to their neighbours get stages inside a node."""
 _MOST_FINALISTS, _CLOSE_ENOUGH = 3, 1.25
 """On GPUs: how many configurations are compiled, and within what factor of the best prediction."""
 
@@ -154,13 +157,16 @@ class Ranking:
         whole = HybridMesh((-1,), (-1,), ("all",), self._devices)
         (self._per_node,), (self._nodes,) = whole.ici_mesh_shape, whole.dcn_mesh_shape
         resolved = resolve_devices(self._devices)
-        self._chip = with_node_bandwidth(hardware_of(resolved), node_bandwidth, resolved)
+        chip = with_node_bandwidth(hardware_of(resolved), node_bandwidth, resolved)
+        self._chip = dataclasses.replace(chip, dcn_bandwidth=LINK_SHARE * chip.dcn_bandwidth)
         report_if_unknown(self._chip, strict=False)
         self._limit = min(asked or self._chip.memory, self._chip.memory)
         self._job = read_workload(build_model, batch_for, resolved, step)
         title = f"Configurations for {self._job.model!r} on {len(resolved)} x {self._chip.name}"
         self.configurations = Configurations(title, self._limit, step)
-        self._arrangements = list(arrangements(self._job, self._per_node, self._nodes))
+        has_slow_links = chip.link_bandwidth < _SLOWEST_NVLINK and chip.name in GPUS
+        every = arrangements(self._job, self._per_node, self._nodes)
+        self._arrangements = [x for x in every if x.inside.pipeline == 1 or has_slow_links]
         self.configurations += self._candidates(count, offload)
         is_tight = self._nodes > 1 or not any(x.fits for x in self.configurations)
         if is_tight and self._offers_more and microbatches is None:
@@ -182,6 +188,9 @@ class Ranking:
         meshes = [x.arrangement for x in finalists]
         others = (x for x in self.configurations if x.arrangement not in meshes)
         close = [x for x in others if x.fits and not x.report and x.predicted_step_seconds <= bound]
+        # A pipeline and a plain mesh err in different ways, so the best of each is checked.
+        kinds = {x.has_stages for x in finalists}
+        close = [x for x in close if x.has_stages not in kinds] or close
         # Of those that the cost model cannot tell apart, the most sharded has the shortest update.
         tied = (x for x in close if x.step_seconds <= _TIE * close[0].step_seconds)
         return min(tied, key=lambda x: x.predicted_peak_bytes, default=None)
@@ -197,9 +206,7 @@ class Ranking:
         return self.configurations
 
     def drop_pipelines(self, error: NoPipelineError) -> None:
-        self.configurations[:] = (
-            x for x in self.configurations if x.arrangement.sizes.pipeline == 1
-        )
+        self.configurations[:] = (x for x in self.configurations if not x.has_stages)
         self._arrangements = [x for x in self._arrangements if x.sizes.pipeline == 1]
         self.configurations.notes.append(f"Pipelines are left out. {error}")
 
@@ -221,8 +228,8 @@ class Ranking:
                     for x in options
                     if count == 1 or rows // count % self._estimator(x).batch_shards == 0
                 )
-                even = itertools.chain(even, self._pipelines(offload) if count == counts[0] else ())
-                new = (x for x in even if (x.arrangement, x.savings) not in known)
+                staged = self._pipelines(offload) if count == counts[0] else ()
+                new = (x for x in (*even, *staged) if (x.arrangement, x.savings) not in known)
                 if found := [x for x in new if x.peak_bytes + unforeseen <= self._limit]:
                     self.configurations += found
                     return self._sort()
@@ -241,9 +248,8 @@ class Ranking:
         largest = self._largest_batch(self._estimator(checked), factor)
         checked.largest_batch = max(largest, rows) if checked.fits else min(largest, rows - 1)
         for other in self.configurations if not checked.fits else ():
-            has_stages = [x.arrangement.sizes.pipeline > 1 for x in (other, checked)]
-            is_alike = other.savings == checked.savings and not any(has_stages)
-            is_alike |= all(has_stages) and other.savings[::2] == checked.savings[::2]
+            is_alike = len({(x.has_stages, x.remat, x.offload) for x in (other, checked)}) == 1
+            is_alike &= other.has_stages or other.microbatches == checked.microbatches
             if is_alike and not other.report:  # Likely as far off.
                 other.peak_bytes = math.ceil(other.predicted_peak_bytes * factor)
                 other.fits = other.peak_bytes <= self._limit

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from keras_dist.backends.jax.hlo import Instruction, Program
 from keras_dist.backends.step_protocol import Timing
-from keras_dist.core.hardware import Hardware
+from keras_dist.core.hardware import LINK_SHARE, Hardware
 
 _KERNEL_SHARE = 0.5
 """A kernel's share of peak FLOPs. cuDNN gets 400 to 600 TFLOPs on an H100 (FlashAttention-3)."""
 # Fractions of the data sheet's figures that large ops reach on an H100, by XLA's measured tables.
-_MATMUL_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.75, 0.9, 0.6
+_MATMUL_SHARE, _MEMORY_SHARE = 0.75, 0.9
 _WORST_TUNED = 2
 """Caps a matmul's time over our estimate. Untuned, XLA prices some at 50 times their roofline."""
 _LAUNCH_SECONDS, _HOST_TRIP_SECONDS = 1e-6, 1e-5
@@ -126,7 +126,7 @@ class Replay:
     ) -> float:
         """Estimates a collective's duration. XLA's timeline shows it only if an op waits for it."""
         seconds, crosses = self._link_seconds(collective)
-        ours = seconds / _LINK_SHARE
+        ours = seconds / LINK_SHARE
         if crosses:  # XLA knows nothing of the links between nodes.
             return ours
         name = start.scheduling_name

@@ -5,7 +5,7 @@ A lane is one stage of one data-parallel replica. Tensors get a sharded dimensio
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,12 @@ from keras_dist.backends.jax.jaxprs import CALLS, WITH_RULES, interpret
 from keras_dist.backends.pipelines import Cut
 from keras_dist.core.spec import OpenSpec, Spec, parse_axes, replace, replicated, without
 from keras_dist.core.types import Function, Shape, Tensor
+
+
+class Layout(NamedTuple):
+    working: Spec
+    resting: Spec
+    """While it is saved or sent, the devices of a tensor axis have a part of the features each."""
 
 
 class Lanes:
@@ -81,26 +87,52 @@ class Lanes:
         spec = (None,) * (x.ndim - leading - 1) if spec is None else spec
         return arrays.constrain(x, self.mesh, (*replicated(leading), self.axes, *spec))
 
-    def spec_of(self, like: Tensor, dim: int | None, at_rest: bool = False) -> Spec:
-        """Returns the layout of a microbatch's tensor, whose rows are along `dim`.
-
-        At rest and between stages, the devices of a tensor axis have a part of the features each.
-        """
+    def layout_of(self, like: Tensor, dim: int | None) -> Layout:
+        """Returns the layouts of a microbatch's tensor, whose rows are along `dim`."""
         shape, spec = like.shape, replicated(like.ndim)
         if dim == 0 and (like.ndim != 2 or not is_float(like)):
             spec = self.inner.batch_spec(shape)
         elif dim is not None:
             spec = replace(spec, dim, self.inner.batch)
-        if at_rest and is_float(like) and dim is not None and dim < like.ndim - 1:
-            spec = replace(spec, -1, self.mesh.dividing_axes(shape[-1], self.inner.features))
-        return spec
+        if not is_float(like) or dim is None or dim == like.ndim - 1 or spec[-1]:
+            return Layout(spec, spec)
+        return Layout(
+            spec, replace(spec, -1, self.mesh.dividing_axes(shape[-1], self.inner.features))
+        )
 
     def shifted(self, x: Tensor, spec: Spec, by: int) -> Tensor:
         pairs = [(stage, (stage + by) % self.stages) for stage in range(self.stages)]
-        layout = PartitionSpec(self.axes, *self.mesh.fit(x.shape[1:], spec))
         send = functools.partial(jax.lax.ppermute, axis_name=self.axes[-1], perm=pairs)
+        return self._on_shards(send, x, spec, spec)
+
+    def to_rest(self, x: Tensor, layout: Layout) -> Tensor:
+        """A mere constraint would spread into the block, and add all-gathers there."""
+        if layout.working == layout.resting:
+            return self.constrain(x, layout.resting)
+        axes = layout.resting[-1]
+        size = x.shape[-1] // self.mesh.count(axes)
+
+        def own_part(x: Tensor) -> Tensor:
+            return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(axes) * size, size, -1)
+
+        return self._on_shards(own_part, x, *layout)
+
+    def to_work(self, x: Tensor, layout: Layout) -> Tensor:
+        if layout.working == layout.resting:
+            return self.constrain(x, layout.working)
+        gather = functools.partial(
+            jax.lax.all_gather, axis_name=layout.resting[-1], axis=x.ndim - 1, tiled=True
+        )
+        return self._on_shards(gather, x, *layout[::-1])
+
+    def _on_shards(self, function: Function, x: Tensor, before: Spec, after: Spec) -> Tensor:
+        taken, given = (
+            PartitionSpec(self.axes, *self.mesh.fit(x.shape[1:], own)) for own in (before, after)
+        )
         native = shardings.jax_mesh(self.mesh)
-        return jax.shard_map(send, mesh=native, in_specs=layout, out_specs=layout)(x)
+        return jax.shard_map(
+            function, mesh=native, in_specs=taken, out_specs=given, check_vma=False
+        )(x)
 
     def to_all_stages(self, x: Tensor) -> Tensor:
         """From (count, replicas, ...) to (count, lanes, ...)."""
@@ -127,7 +159,7 @@ class Lanes:
         if dim is None or cut.size == cut.rows:
             return jnp.broadcast_to(x, (cut.microbatches, self.replicas, *x.shape))
         before, after = x.shape[:dim], x.shape[dim + 1 :]
-        x = self._by_rows(x, dim, cut.roles.batch[:-1]).reshape(*before, cut.rows, -1, *after)
+        x = self._laid_out(x, self._layouts(x, dim)).reshape(*before, cut.rows, -1, *after)
         if cut.padding:
             x = jnp.pad(x, [(0, cut.padding * (n == dim)) for n in range(x.ndim)], "edge")
         x = x.reshape(*before, self.replicas, cut.size, cut.microbatches, -1, *after)
@@ -145,10 +177,17 @@ class Lanes:
         )
         x = x.reshape(*before, cut.rows + cut.padding, -1, *after)
         x = jax.lax.slice_in_dim(x, 0, cut.rows, axis=dim).reshape(*before, -1, *after)
-        return self._by_rows(self._by_rows(x, dim, cut.roles.batch[:-1]), dim, cut.roles.batch)
+        return self._laid_out(x, self._layouts(x, dim)[::-1])
 
-    def _by_rows(self, x: Tensor, dim: int, axes: tuple[str, ...]) -> Tensor:
-        return arrays.constrain(x, self.mesh, (*[None] * dim, axes, *[None] * (x.ndim - dim - 1)))
+    def _layouts(self, x: Tensor, dim: int) -> list[Spec]:
+        """Returns the steps from a batch's layout to the stages'. XLA needs them one by one."""
+        working, resting = self.layout_of(x, dim)
+        steps = (working, 0), (resting, 0), (resting, 1)
+        axes = self.cut.roles.batch
+        return [replace(spec, dim, axes[: len(axes) - fewer]) for spec, fewer in steps]
+
+    def _laid_out(self, x: Tensor, specs: list[Spec]) -> Tensor:
+        return functools.reduce(lambda own, spec: arrays.constrain(own, self.mesh, spec), specs, x)
 
     def places_in_batch(self, first_row: Tensor, size: int) -> Tensor:
         """Returns where the entries of a microbatch's dimension of rows lie in the whole batch."""

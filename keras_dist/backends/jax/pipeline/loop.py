@@ -12,8 +12,9 @@ from jax.extend import core
 
 from keras_dist.backends.jax import arrays, offload
 from keras_dist.backends.jax.autodiff import POLICIES, add_at
+from keras_dist.backends.jax.flops import Jaxpr
 from keras_dist.backends.jax.jaxprs import only_results
-from keras_dist.backends.jax.pipeline.lanes import Lanes, is_float, where
+from keras_dist.backends.jax.pipeline.lanes import Lanes, Layout, is_float, where
 from keras_dist.backends.step_protocol import Keep
 from keras_dist.core.schedule import Place, Schedule
 from keras_dist.core.spec import Spec, without
@@ -37,7 +38,7 @@ class Storage(NamedTuple):
 
     spec: Spec | None
     dtype: np.dtype
-    """A type that loses nothing that the block reads, so that the weight travels in that one."""
+    """A type that loses nothing that the block reads, in which it and its gradient travel."""
 
 
 class _Turn(NamedTuple):
@@ -54,13 +55,13 @@ class Loop:
         unit: Function,
         schedule: Schedule,
         lanes: Lanes,
-        specs: Sequence[Spec],
+        layouts: Sequence[Layout],
         storage: Sequence[Storage],
         keep: Keep,
     ) -> None:
-        """`unit` maps `Operands` to the carried tensors, which rest in `specs`, and to others."""
+        """`unit` maps `Operands` to the carried tensors, which have `layouts`, and to others."""
         self._unit, self._schedule, self._lanes = unit, schedule, lanes
-        self._specs, self._storage, self._keep = list(specs), storage, keep
+        self._layouts, self._storage, self._keep = list(layouts), storage, keep
 
     def __call__(self, operands: Operands) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the last unit's carried tensors, and each turn's other results."""
@@ -125,15 +126,23 @@ class Loop:
 
         def step(carried: Nested, sums: Nested, turn: _Turn, timed: Nested) -> Nested:
             results = run(*carried, *self._picked(stacks, turn), *timed)
-            return results[:count], sums, [self._lanes.constrain(x, None) for x in results[count:]]
+            pairs = zip(results[count:], closed.jaxpr.outvars[count:], strict=True)
+            return results[:count], sums, [self._resting(x, var, closed.jaxpr) for x, var in pairs]
 
         def leaving(results: list[Tensor]) -> list[Tensor]:
             return [offload.to_host(x) if n in on_host else x for n, x in enumerate(results)]
 
         found = self._circulate(
-            step, operands.carried, self._specs, {}, lambda t: _at(operands.timed, t), leaving, 1
+            step, operands.carried, self._layouts, {}, lambda t: _at(operands.timed, t), leaving, 1
         )
         return found[0], found[2]
+
+    def _resting(self, x: Tensor, var: Any, jaxpr: Jaxpr) -> Tensor:
+        """Lays out a result of a unit's jaxpr. Only a saved input has a layout that we know."""
+        layout = next(
+            (own for y, own in zip(jaxpr.invars, self._layouts, strict=False) if y is var), None
+        )
+        return self._lanes.constrain(x, None) if layout is None else self._lanes.to_rest(x, layout)
 
     def _backward_pass(self, saved: Nested, upstream: Nested) -> tuple[Operands]:
         (stacks, timed, kept), like, lanes = saved, self._like, self._lanes
@@ -150,7 +159,12 @@ class Loop:
         run = lanes.mapped(jax.make_jaxpr(self._pulled)(*arguments))
 
         def step(carried: Nested, sums: Nested, turn: _Turn, own: Nested) -> Nested:
-            found = run(*carried, *own[0], *own[1], *self._picked(stacks, turn), *own[2])
+            inputs = dict(zip(self._closed.jaxpr.invars, self._layouts, strict=False))
+            saved = [
+                lanes.to_work(x, inputs[var]) if var in inputs else x
+                for x, var in zip(own[1], self._saved, strict=True)
+            ]
+            found = run(*carried, *own[0], *saved, *self._picked(stacks, turn), *own[2])
             gradients = dict(zip(learned, found[len(moving) :], strict=False))
             sums = {n: self._added(n, sums[n], turn, x) for n, x in gradients.items()}
             return found[: len(moving)], sums, found[len(moving) + len(learned) :]
@@ -164,8 +178,8 @@ class Loop:
         sums = {n: self._in_stages(n, jnp.zeros(stacks[n].shape, wide[n])) for n in learned}
         feed = [upstream[0][n] for n in moving]
         feed = [jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in feed]
-        specs = [self._specs[n] for n in moving]
-        carried, sums, rest = self._circulate(step, feed, specs, sums, entering, list, -1)
+        layouts = [self._layouts[n] for n in moving]
+        carried, sums, rest = self._circulate(step, feed, layouts, sums, entering, list, -1)
         weights = [self._unstacked(n, sums[n]) for n in learned]
         found = dict(zip(self._varied, [*carried, *weights, *rest], strict=True))
         return (
@@ -192,7 +206,7 @@ class Loop:
         self,
         step: Function,
         feed: list[Tensor],
-        specs: list[Spec],
+        layouts: list[Layout],
         sums: Nested,
         entering: Function,
         leaving: Function,
@@ -203,7 +217,13 @@ class Loop:
         entry, count = (schedule.stages - 1) * reverse, schedule.microbatches
 
         def at_rest(tensors: list[Tensor], leading: int = 0) -> list[Tensor]:
-            return [lanes.constrain(x, own, leading) for x, own in zip(tensors, specs, strict=True)]
+            pairs = zip(tensors, layouts, strict=True)
+            return [lanes.constrain(x, own.resting, leading) for x, own in pairs]
+
+        def at_work(tensors: list[Tensor]) -> list[Tensor]:
+            return [
+                lanes.constrain(x, own.working) for x, own in zip(tensors, layouts, strict=True)
+            ]
 
         def tick(state: Nested, now: Tensor) -> Nested:
             moving, waiting, sums = state
@@ -213,17 +233,22 @@ class Loop:
 
             def turn(state: Nested, given: Nested) -> Nested:
                 places = rounds * schedule.turns + given[0]
-                moving, sums, results = step(*state, _Turn(*places, is_ahead), given[1])
-                return (at_rest(moving), sums), results
+                moving, sums, results = step(
+                    *state, _Turn(places[0], places[1], is_ahead), given[1]
+                )
+                return (at_work(moving), sums), results
 
             new = _at(waiting, (now - entry) % count)
             moving = at_rest(
                 list(map(functools.partial(where, lanes.stage_of == entry), new, moving))
             )
             turns = np.arange(schedule.turns, dtype="int32"), entering(now)
-            (moving, sums), results = jax.lax.scan(turn, (moving, sums), turns, reverse=reverse)
+            (moving, sums), results = jax.lax.scan(
+                turn, (list(map(lanes.to_work, moving, layouts)), sums), turns, reverse=reverse
+            )
             moving = [
-                lanes.shifted(x, own, direction) for x, own in zip(moving, specs, strict=True)
+                lanes.shifted(x, own.resting, direction)
+                for x, own in zip(map(lanes.to_rest, moving, layouts), layouts, strict=True)
             ]
             done = now - (schedule.stages - 1 - entry)
             is_done = (done >= 0) & (done < schedule.rounds * count)
@@ -266,7 +291,7 @@ class Loop:
         return self._in_stages(column, lanes.to_all_replicas(stack))
 
     def _unstacked(self, column: int, total: Tensor) -> list[Tensor]:
-        like = self._like.weights[column]
+        like, total = self._like.weights[column], total.astype(self._storage[column].dtype)
         tensors = [jax.ShapeDtypeStruct(like.shape, total.dtype)] * self._counts[column]
         (parts,) = jax.linear_transpose(functools.partial(self._stacked, column), tensors)(total)
         return [x.astype(like.dtype) for x in parts]

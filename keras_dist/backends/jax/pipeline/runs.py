@@ -205,8 +205,10 @@ class Runs:
                 if x not in made:
                     fault = f"it takes a result of {source!r}, which skips the blocks between them"
                     raise CannotCarryError(segment.name, fault)
-                if x.aval.shape == own.aval.shape and cut.size < cut.rows:
-                    fault = f"its input of shape {x.aval.shape} from {source!r} has no rows"
+                if (shape := own.aval.shape) == getattr(
+                    x.aval, "shape", None
+                ) and cut.size < cut.rows:
+                    fault = f"its input of shape {shape} from {source!r} has no rows"
                     raise CannotCarryError(segment.name, fault)
             inside |= 1 << number
 

@@ -152,14 +152,11 @@ class Unit:
             delays = [(stage, schedule.stages - 1 - stage), *[(0, 0)] * (own.ndim - 1)]
             stages.append(jnp.pad(own, delays, "edge"))
         stack = jnp.stack(stages, 3).reshape(schedule.ticks, schedule.turns, -1, *like.shape)
-        return lanes.constrain(stack, lanes.spec_of(like, dim), leading=2)
+        return lanes.constrain(stack, lanes.layout_of(like, dim).working, leading=2)
 
     def _period_of_blocks(self, operands: Operands) -> Nested:
-        lanes, (has_work, first_row), tapped = self._lanes, operands.timed[:2], []
-        carried = [
-            arrays.constrain(x, lanes.mesh, lanes.spec_of(*kind))
-            for x, kind in zip(operands.carried, self._carried, strict=True)
-        ]
+        (has_work, first_row), tapped = operands.timed[:2], []
+        carried = list(operands.carried)
         for number, slot in enumerate(self._slots):
             own, count = operands._replace(carried=carried), len(self._gives(number))
             given = [_if_working(has_work[number], source(own)) for source in slot.sources]
@@ -173,8 +170,8 @@ class Unit:
     def run(self, keep: Keep) -> None:
         """Adds the wanted outputs to the values."""
         lanes, segments = self._lanes, self._run.segments
-        specs = [lanes.spec_of(*kind, at_rest=True) for kind in self._carried]
-        loop = Loop(self._period_of_blocks, self.schedule, lanes, specs, self._storage, keep)
+        layouts = [lanes.layout_of(*kind) for kind in self._carried]
+        loop = Loop(self._period_of_blocks, self.schedule, lanes, layouts, self._storage, keep)
         carried, tapped = loop(self._operands)
         for x, (_, dim), place in zip(
             carried, self._carried, self._gives(len(segments) - 1), strict=False
