@@ -385,7 +385,8 @@ def test_bubble_and_mixed_rows_are_said(capsys):
 
 
 def deep():
-    x = inputs = keras.Input((1024,))
+    inputs = keras.Input((1024,))
+    x = layers.Dense(1024)(inputs)
     for _ in range(16):
         x = x + layers.Dense(1024)(layers.Dense(8192, "gelu")(x))
     model = keras.Model(inputs, x)
@@ -418,5 +419,5 @@ def test_search_goes_on_without_pipelines_that_the_model_refuses(monkeypatch):
         return Stack([Summing() for _ in range(4)], with_total)
 
     monkeypatch.setattr(PipelineEstimator, "estimate", estimate)
-    found = kd.search(build, *tokens(8), devices=kd.gpu_devices("h100-1", 2), verbose=False)
+    found = kd.search(build, *tokens(8), devices=kd.gpu_devices("l4-2"), verbose=False)
     assert found[0].report.fits and "Pipelines are left out" in str(found)

@@ -82,14 +82,9 @@ def demands_of(
     demands.repeated_flops = sum(op.flops * op.runs for op in forward)
     demands.block_flops = sum(op.flops * op.runs for op in blocks)
     demands.products = sum(op.outputs[0].nbytes for op in forward if op.flops)
-    taken = (
-        x
-        for op in forward
-        for x in op.inputs
-        if blocks.get(makers.get(x, op), blocks[op]) != blocks[op]
-    )
+    taken = (x for op in forward for x in op.inputs if blocks.get(makers.get(x, op)) != blocks[op])
     passed = {x for x in taken if flow.shares.get(x, Share.WEIGHTS) != Share.WEIGHTS}
-    demands.passed = sum(x.nbytes for x in passed) / max(len(set(blocks.values())) - 1, 1)
+    demands.passed = sum(x.nbytes for x in passed) / max(len(set(blocks.values())), 1)
 
     # With remat, a block's internal activations live only during its own backward pass.
     readers = defaultdict(list)
@@ -188,7 +183,8 @@ class _Flow:
             return Share.FEATURES
         if share == Share.TOKENS and op.flops and op.name not in LOOKUPS:
             return Share.FEATURES
-        self._partial.update(x for x in op.outputs[:1] if _sizes(x) not in self._shapes)
+        may_be_gradient = op.kind == "opaque" and _sizes(op.outputs[0]) in self._shapes
+        self._partial.update(op.outputs[: not may_be_gradient])
         return Share.TOKENS
 
     def _note_attention(self, given: list[Value]) -> None:
