@@ -84,7 +84,7 @@ sweep-remat-%: $(READY)
 	KERAS_BACKEND=$* $(BIN)/python -m integration_tests.backbones --remat --jobs $(JOBS)
 
 benchmarks: compilers
-	for name in gpu large_models post_training generation small_gpus pipelines \
+	for name in gpu large_models post_training generation small_gpus small_models pipelines \
 		long_context experts padding search lean_step compile_time \
 		dry_run_memory jax_overhead tensorflow_speed fully_sharded checkpoints long_job \
 		$$(test -e $(VENV)/.tpu-compiler && echo planning_time tpu planner); do \

@@ -11,7 +11,7 @@ WIDTH = 2048
 DEPTHS = (2, 20)
 
 
-def _measured(action):
+def measured(action):
     """Seconds, and the MiB by which the process grew at most."""
     import psutil
 
@@ -51,7 +51,7 @@ def run(side, depth, name):
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/{name}"
         save = model.save if name.endswith(".keras") else model.save_weights
-        figures = *_measured(lambda: save(path)), *_measured(lambda: model.load_weights(path))
+        figures = *measured(lambda: save(path)), *measured(lambda: model.load_weights(path))
     return dict(zip(("save", "save memory", "load", "load memory"), figures, strict=True))
 
 

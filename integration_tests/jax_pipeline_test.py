@@ -52,6 +52,8 @@ class Regularized(Block):
         self.add_loss(ops.sum(ops.mean(hidden, (0, 1)) * ops.max(hidden, (0, 1))))
         self.add_loss(0.01 * ops.sum(ops.square(hidden) * real / ops.sum(real)))
         self.add_loss(0.1 * ops.mean(ops.var(hidden, 0)))
+        first = hidden[:, 0]
+        self.add_loss(ops.mean(ops.square(first @ first.T)) + ops.mean(first * ops.flip(first, 0)))
         return x + self.down(hidden * real)
 
 
@@ -60,7 +62,7 @@ class Stack(keras.Model):
         super().__init__(name="stack")
         self.embedding, self.blocks = layers.Embedding(12, 8, mask_zero=True), blocks
         self.head, self.run = layers.Dense(classes), run or in_turn
-        self(keras.Input((6,), dtype="int32"))
+        self(keras.Input((6,), 4, dtype="int32"))
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         self.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), loss)
 
@@ -140,6 +142,12 @@ def with_all_outputs(blocks, x):
     return sum([x := block(x) for block in blocks])
 
 
+def with_groups(blocks, x):
+    """The blocks get a row for each token, and the code after them needs four examples."""
+    groups = ops.reshape(in_turn(blocks, ops.reshape(x, (-1, 8))), (-1, 4, 6, 8))
+    return ops.reshape(groups - ops.mean(groups, 1, keepdims=True), x.shape)
+
+
 class Conditioned(Block):
     def call(self, x, own, shared):
         return x + self.down(self.up(x * own + shared))
@@ -183,11 +191,18 @@ MODELS = {
     "two runs": (lambda: Stack([Block(0, ("tanh", "gelu")[n > 2]) for n in range(6)]), [3, 3]),
     "shared blocks": (lambda: Stack([Block(0.1), Block(0.1)] * 2), [4]),
     "own gradients": (lambda: Stack([Reversed(x) for x in (2.0, -1.0, 2.0, -1.0)]), [4]),
+    "models": (
+        lambda: Stack([keras.Sequential([layers.Dense(16), layers.Dense(8)]) for _ in range(2)]),
+        [2],
+    ),
+    "groups of rows": (lambda: Stack([Block(), Block()], with_groups), [2]),
     "a flat graph": (flat_graph, [4]),
 }
 
 
-@pytest.mark.slow(but=["ops between blocks", "inputs for each block", "own gradients"])
+@pytest.mark.slow(
+    but=["ops between blocks", "inputs for each block", "own gradients", "groups of rows"]
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_ways_to_chain_blocks(name):
     build, expected = MODELS[name]
@@ -281,6 +296,47 @@ def test_packed_documents_and_then_generation():
     assert blocks_in_stages(pair[1]) == [2]
     prompts = language_models.batch(4)[0]
     assert_close(*(m.generate(prompts, stop_token_ids=None) for m in (model, reference)))
+
+
+def test_float8_scales_follow_the_whole_batch():
+    def build():
+        blocks = [Block(), Block()]
+        for block in blocks:  # Keras would round a bias, and its gradient, to bfloat16.
+            block.up = layers.Dense(16, use_bias=False, dtype="float8_from_float32")
+        return Stack(blocks)
+
+    reference, model = twins(build, in_stages(data=2, microbatches=2))
+    assert_fits_alike(reference, model, *tokens(8), batch_size=4)
+
+
+@pytest.mark.slow(but=["mixup"])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        pytest.param(lambda x: ops.roll(x, 1, 0), id="mixup"),
+        pytest.param(lambda x: ops.einsum("atd,btd,bte->ate", x, x, x), id="pairs"),
+        pytest.param(lambda x: x / x.shape[0], id="size"),
+    ],
+)
+def test_blocks_that_mix_rows_are_named(mix):
+    class Mixing(Block):
+        def call(self, x):
+            return super().call(mix(x))
+
+    with in_stages(microbatches=2).scope():
+        model = Stack([Mixing(name=f"b{n}") for n in range(2)])
+    with pytest.warns(kd.LayoutWarning, match="(?s)mix the rows.*b1"):
+        model.predict(tokens(4)[0], verbose=0)
+
+
+def test_remat_selects_the_blocks():
+    def build():
+        return Stack([layers.Dense(8, "tanh") for _ in range(3)])
+
+    distribution = in_stages(remat=lambda x: getattr(x, "units", 0) == 8)
+    reference, model = twins(build, distribution)
+    assert_fits_alike(reference, model, *tokens(4))
+    assert blocks_in_stages(model) == [3]
 
 
 def test_own_train_step():

@@ -17,6 +17,8 @@ class BlockWeight(NamedTuple):
     key: int
     """The same for one variable in every trace."""
     spec: Spec | None
+    takes_largest: bool
+    """Whether its gradient is no sum but float8's largest value."""
 
 
 @dataclass
@@ -68,8 +70,11 @@ class Pipelines(Protocol):
 
     def read(
         self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], blocks: Blocks
-    ) -> tuple[object, list[Tensor]]:
-        """Returns the program of a call on one microbatch, and zeros in place of its results."""
+    ) -> tuple[object, list[Tensor] | Exception]:
+        """Returns the program of a call on one microbatch, and zeros in place of its results.
+
+        If the call fails, the program has its ops until then, and the error stands for the results.
+        """
 
     def run(
         self,

@@ -50,7 +50,8 @@ def call_layer(
     if is_dry_run() and not compat.in_stateless_scope() and not compat.open_scope_owners():
         return _dry_call(original, layer, *args, **kwargs)
     is_outermost = not compat.open_scope_owners() and not on_shard()
-    if args and isinstance(layer, keras.Model) and is_outermost:
+    # A pipeline's blocks may be models, and a constraint between them would set the last apart.
+    if args and isinstance(layer, keras.Model) and is_outermost and not current_trace().pipeline:
         return _outermost_call(original, layer, policy, *args, **kwargs)
     if policy is keras.distribution.distribution() and not is_outermost:
         return original(layer, *args, **kwargs)

@@ -32,9 +32,9 @@ _REMEDY = "give the axis to batch_dim_name instead of pipeline_axis"
 
 
 def blocks_of(model: keras.Layer, policy: Policy) -> list[Block]:
-    """Returns the blocks that may become stages. `remat` can name them where none repeat."""
-    found = repeated_blocks(model)
-    return found or (selected_blocks(model, policy.remat) if callable(policy.remat) else [])
+    """Returns the blocks that may become stages. A function as `remat` can name them."""
+    selected = selected_blocks(model, policy.remat) if callable(policy.remat) else []
+    return selected or repeated_blocks(model)
 
 
 def checked_blocks_of(model: keras.Model, policy: Policy) -> list[Block]:
@@ -51,7 +51,8 @@ def checked_blocks_of(model: keras.Model, policy: Policy) -> list[Block]:
 def _no_run(model: keras.Model, names: list[str]) -> NoPipelineError:
     return NoPipelineError(
         f"The model {model.name!r} has no run of blocks to split into pipeline stages. That takes "
-        f"layers of the same kind and shapes, each of which feeds the next. It has:"
+        f"layers of the same kind and shapes, each of which feeds the next. A layer with one "
+        "matrix is a block only if it is selected. It has:"
         f"{bullet_list(names or [model.name])}Select its blocks with remat=lambda layer: ..., or "
         f"{_REMEDY}."
     )
@@ -75,14 +76,17 @@ class _Trace:
         pipelines: Any = backend().pipelines
         self.blocks = blocks = Blocks()
         try:
-            if current_trace().is_in_stage:
+            if current_trace().is_in_stage or not self.programs:
                 program, results = pipelines.read(function, tensors, blocks)
+                if isinstance(results, Exception):
+                    self.programs.append(program)
+                    raise results
+                if not current_trace().is_in_stage:
+                    raise NoPipelineError(
+                        f"The step calls fewer blocks for fewer rows. Change that, or {_REMEDY}."
+                    )
                 self.programs.append(program)
                 return results
-            if not self.programs:
-                raise NoPipelineError(
-                    f"The step calls other layers for fewer rows. Change that, or {_REMEDY}."
-                )
             given = blocks, self.programs.pop(0), self.cut, self.keep
             results, staged = pipelines.run(function, tensors, *given)
         finally:
@@ -99,7 +103,10 @@ class _Trace:
         for weight in (x for layer in block.layers for x in layer.weights) if scope else ():
             if (value := scope.get_current_value(weight)) is not None:
                 blocks.weights[id(value)] = BlockWeight(
-                    value, id(weight), stored_spec(weight, self.policy)
+                    value,
+                    id(weight),
+                    stored_spec(weight, self.policy),
+                    weight.overwrite_with_gradient,
                 )
         blocks.names.append(block.name)
         with pipelines.marking(len(blocks.names) - 1):
@@ -141,10 +148,24 @@ class Pipeline:
                 state, keras.tree.map_structure(lambda x: x[: cut.size], batch, none_is_leaf=False)
             )
 
+        failure = None
         with tracing(pipeline=trace):
-            with tracing(is_in_stage=True, receive_gradients=lambda x: (x.weights, x.slots)):
-                pipelines.rehearse(on_microbatch)
-            results = step(state, batch)
+            try:
+                with tracing(is_in_stage=True, receive_gradients=lambda x: (x.weights, x.slots)):
+                    pipelines.rehearse(on_microbatch)
+            except NoPipelineError:
+                raise
+            except Exception as error:  # noqa: BLE001  After the blocks, code may need all rows.
+                failure = error
+            try:
+                results = step(state, batch)
+            except NoPipelineError as error:
+                if failure is None:
+                    raise
+                raise NoPipelineError(
+                    f"{error} Up to its last block, {self.model.name!r} must work on a microbatch "
+                    f"of {cut.size} rows, where it failed: {failure}"
+                ) from failure
         self._review(trace)
         return results
 

@@ -79,7 +79,8 @@ def _kind(operation: keras.Operation) -> tuple[type, Hashable]:
 
 def _is_composite(operation: keras.Operation) -> bool:
     """Whether it has several matrices. With only one, checkpointing would save little."""
-    return sum(len(weight.shape) > 1 for weight in getattr(operation, "weights", ())) > 1
+    weights = getattr(operation, "weights", ())
+    return sum(len(weight.shape) > 1 and weight.name != "bias" for weight in weights) > 1
 
 
 def _repeated_stretches(graph: keras.Function) -> list[Block]:

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from keras_dist.backends.jax import arrays, offload
-from keras_dist.backends.jax.autodiff import POLICIES, add_at
+from keras_dist.backends.jax.autodiff import POLICIES
 from keras_dist.backends.jax.flops import Jaxpr
 from keras_dist.backends.jax.jaxprs import only_results
 from keras_dist.backends.jax.pipeline.lanes import Lanes, Layout, is_float, where
@@ -39,6 +39,7 @@ class Storage(NamedTuple):
     spec: Spec | None
     dtype: np.dtype
     """A type that loses nothing that the block reads, in which it and its gradient travel."""
+    takes_largest: bool
 
 
 class _Turn(NamedTuple):
@@ -292,6 +293,10 @@ class Loop:
 
     def _unstacked(self, column: int, total: Tensor) -> list[Tensor]:
         like, total = self._like.weights[column], total.astype(self._storage[column].dtype)
+        if self._storage[column].takes_largest:  # The replicas' parts are summed below.
+            lanes = self._lanes
+            largest = total.reshape(len(total), lanes.replicas, lanes.stages, *like.shape).max(1)
+            total = where(lanes.replica_of == 0, lanes.to_all_replicas(largest), 0, leading=1)
         tensors = [jax.ShapeDtypeStruct(like.shape, total.dtype)] * self._counts[column]
         (parts,) = jax.linear_transpose(functools.partial(self._stacked, column), tensors)(total)
         return [x.astype(like.dtype) for x in parts]
@@ -316,10 +321,19 @@ class Loop:
 
     def _added(self, column: int, total: Tensor, turn: _Turn, x: Tensor) -> Tensor:
         x = self._lanes.constrain(x, self._spec_of(column)).astype(total.dtype)
+        combine = jnp.maximum if self._storage[column].takes_largest else jnp.add
+        parts = [(turn.ahead, x)]
         if self._schedule.rounds > 1:
-            total = add_at(total, [turn.behind], where(~turn.is_ahead, x, 0))
-            x = where(turn.is_ahead, x, 0)
-        return self._in_stages(column, add_at(total, [turn.ahead], x))
+            parts = [
+                (turn.ahead, where(turn.is_ahead, x, 0)),
+                (turn.behind, where(~turn.is_ahead, x, 0)),
+            ]
+        for place, part in parts:
+            new = combine(_at([total], place)[0], part)
+            total = jax.lax.dynamic_update_index_in_dim(
+                total, new, place, 0, allow_negative_indices=False
+            )
+        return self._in_stages(column, total)
 
 
 def _at(stacks: Sequence[Tensor], index: Tensor) -> list[Tensor]:

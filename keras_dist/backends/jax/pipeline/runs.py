@@ -110,7 +110,7 @@ class Runs:
             if x in whole.weights or x in whole.constants:
                 return False
             has_rows = x.aval.shape != twins[id(x)].aval.shape
-            has_rows |= self._lanes.cut.size == rows and x.aval.shape[:1] == (rows,)
+            has_rows |= self._lanes.cut.size == rows and x.aval.ndim > 0
             return bool(self._flow.of([x])) or (has_rows and is_float(x.aval))
 
         return sum(is_late(x) << place for place, x in enumerate(segment.inputs))

@@ -23,6 +23,7 @@ from keras_dist.backends.jax.jaxprs import (
 )
 from keras_dist.backends.jax.origins import DRAWN_ROWS, RandomBits, is_drawn_by_place
 from keras_dist.backends.jax.pipeline.lanes import Lanes, is_float
+from keras_dist.backends.jax.pipeline.mixing import differ_in_numbers, mixing_ops
 from keras_dist.backends.origins import along
 from keras_dist.backends.pipelines import BlockWeight
 from keras_dist.core.errors import NoPipelineError
@@ -69,9 +70,13 @@ class Tap(NamedTuple):
 class Code:
     """The ops of a segment in both traces, with their calls inlined."""
 
-    def __init__(self, name: str, whole: Jaxpr, part: Jaxpr, lanes: Lanes) -> None:
+    def __init__(
+        self, name: str, whole: Jaxpr, part: Jaxpr, dims: Sequence[int | None], lanes: Lanes
+    ) -> None:
+        """`dims` has the dimension of rows of each of the whole batch's inputs."""
         self._name, self._lanes = name, lanes
         self.whole, self.part = self._flat(whole), self._flat(part)
+        self._mixed, self._unclear = mixing_ops(self.whole.jaxpr, dims)
         jaxpr, literals = self.part.jaxpr, list[tuple[core.Var, Tensor]]()
 
         def named(atom: Any) -> Any:
@@ -113,7 +118,7 @@ class Code:
         try:
             return self._lanes.dim_of_rows(whole.shape, part.shape)
         except LookupError:
-            fault = f"it uses a tensor of shape {whole.shape}, which does not split by rows"
+            fault = f"it uses a tensor of shape {whole.shape}, which lacks a row for each example"
             raise CannotCarryError(self._name, fault) from None
 
     def taps(self, output: int, late: int, carried: Sequence[int]) -> list[Tap]:
@@ -166,21 +171,21 @@ class Code:
                 seen.add(big)
                 dim = makers[0].params["dimension"] if makers[0].primitive.name == "iota" else None
                 counts_rows = dim is not None and big.aval.shape[dim] != small.aval.shape[dim]
-                if counts_rows or _loses_rows(*makers):
+                if (
+                    counts_rows
+                    or _loses_rows(*makers)
+                    or big in self._mixed
+                    or big in self._unclear
+                ):
                     return False
                 pending += zip(makers[0].invars, makers[1].invars, strict=True)
         return True
 
     def mixes_rows(self, carried: Sequence[int]) -> bool:
-        whole, part = (
-            [
-                e
-                for e in behind(x.eqns, [x.outvars[n] for n in carried])
-                if e.primitive.name in _COMBINERS
-            ]
-            for x in (self.whole.jaxpr, self.part.jaxpr)
-        )
-        return len(whole) == len(part) and any(map(_reduces_rows, whole, part))
+        jaxprs = self.whole.jaxpr, self.part.jaxpr
+        whole, part = (behind(x.eqns, [x.outvars[n] for n in carried]) for x in jaxprs)
+        is_mixed = any(x in self._mixed for equation in whole for x in equation.outvars)
+        return is_mixed or differ_in_numbers(whole, part)
 
     def function(self, results: Sequence[Any]) -> tuple[Function, Jaxpr]:
         """Returns a function of the first row's number and the inputs, and the ops that it runs."""
@@ -285,6 +290,10 @@ def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
     return [x.aval.shape for x in atoms]
 
 
+def _first_difference(whole: Sequence[int], part: Sequence[int]) -> int | None:
+    return next((n for n, (a, b) in enumerate(zip(whole, part, strict=False)) if a != b), None)
+
+
 def _loses_rows(whole: Equation, part: Equation) -> bool:
     return _shapes(whole.outvars) == _shapes(part.outvars) and _shapes(whole.invars) != _shapes(
         part.invars
@@ -318,11 +327,6 @@ class Segments:
 
     def make(self, name: str, equations: list[Equation], twins: list[Equation]) -> Segment:
         whole, part = part_of(self._whole.jaxpr, equations), part_of(self._part.jaxpr, twins)
-        key = self._exact.of(whole), self._exact.of(part)
-        if key not in self._known:
-            code = Code(name, whole, part, self._lanes)
-            self._known[key] = code, self._kind_of(code.open)
-        code, kind = self._known[key]
         own, others = (
             [x for x in jaxpr.invars if x not in program.weights and x not in program.constants]
             for jaxpr, program in ((part, self._part), (whole, self._whole))
@@ -337,6 +341,15 @@ class Segments:
         found |= {
             x: by_key[self._part.weights[x].key] for x in part.invars if x in self._part.weights
         }
+        key = self._exact.of(whole), self._exact.of(part)
+        if key not in self._known:
+            twins_of = dict(zip(others, own, strict=True))
+            dims = [
+                _first_difference(x.aval.shape, twins_of.get(x, x).aval.shape) for x in whole.invars
+            ]
+            code = Code(name, whole, part, dims, self._lanes)
+            self._known[key] = code, self._kind_of(code.open)
+        code, kind = self._known[key]
         operands = [found[x] if x in found else self._part.constants[x] for x in part.invars]
         return Segment(
             name, equations, code, kind, whole.invars, whole.outvars, operands + code.constants

@@ -1,5 +1,6 @@
 """The `Pipelines` protocol: evaluates a traced call, with its runs of blocks as pipelines."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -30,9 +31,20 @@ def rehearse(step: Callable[..., object], *arguments: object) -> None:
 
 def read(
     function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], blocks: Blocks
-) -> tuple[Program, list[Tensor]]:
-    closed = jax.make_jaxpr(with_arguments(function, tensors))()
-    return _program(closed, blocks), [jnp.zeros(x.shape, x.dtype) for x in closed.out_avals]
+) -> tuple[Program, list[Tensor] | Exception]:
+    errors = []
+
+    @functools.wraps(function)
+    def until_it_fails() -> list[Tensor]:
+        try:
+            return function(*tensors)
+        except Exception as error:  # noqa: BLE001
+            errors.append(error)
+            return []
+
+    closed = jax.make_jaxpr(until_it_fails)()
+    zeros = [jnp.zeros(x.shape, x.dtype) for x in closed.out_avals]
+    return _program(closed, blocks), errors[0] if errors else zeros
 
 
 def _program(closed: core.ClosedJaxpr, blocks: Blocks) -> Program:

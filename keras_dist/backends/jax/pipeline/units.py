@@ -130,7 +130,13 @@ class Unit:
             )
             own = values[:1] if is_shared else values
             operands.weights.append([jnp.asarray(x, var.aval.dtype) for x in own])
-            self._storage.append(Storage(weight and weight.spec, _narrowest(var, jaxpr)))
+            self._storage.append(
+                Storage(
+                    weight and weight.spec,
+                    _narrowest(var, jaxpr),
+                    bool(weight and weight.takes_largest),
+                )
+            )
             return _reading("weights", len(self._storage) - 1)
         if is_shared:  # A mask, say, or an encoder's output. It travels with its microbatch.
             if id(values[0]) not in self._passengers:
