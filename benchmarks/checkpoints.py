@@ -11,16 +11,20 @@ WIDTH = 2048
 DEPTHS = (2, 20)
 
 
-def measured(action):
+def measured(action, mapped_files=True):
     """Seconds, and the MiB by which the process grew at most."""
     import psutil
 
+    def size():
+        info = process.memory_info()
+        return info.rss - info.shared * (not mapped_files)
+
     process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+    sizes = [size()]
 
     def watch():
         while not done.wait(0.002):
-            sizes.append(process.memory_info().rss)
+            sizes.append(size())
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()

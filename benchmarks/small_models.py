@@ -38,7 +38,7 @@ def loaded(on_load):
         if not on_load:
             models[0].quantize("int4")
 
-    _, growth = measured(load)
+    _, growth = measured(load, mapped_files=False)  # The file is only mapped.
     held = sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in models[0].weights)
     largest = 4 * models[0].vocabulary_size * models[0].hidden_dim
     return [f"{x:.0f}" for x in (growth, held / 2**20, (held + 2 * largest) / 2**20)]

@@ -9,7 +9,7 @@ import pytest
 from keras import layers, ops
 
 import keras_dist as kd
-from integration_tests import language_models
+from integration_tests import language_models, packed_test
 from integration_tests.language_models import causal_lm
 from integration_tests.parity import (
     assert_close,
@@ -283,6 +283,25 @@ def test_language_models(name):
     reference, model = twins(build, in_stages(microbatches=2, **options))
     assert_fits_alike(reference, model, *language_models.batch(8))
     assert blocks_in_stages(model) == [model.backbone.num_layers]
+
+
+@pytest.mark.keras_hub
+@pytest.mark.slow(but=["Qwen3Moe"])
+@pytest.mark.parametrize("family", [x for x in packed_test.FAMILIES if " " not in x])
+def test_families_with_packed_documents(family):
+    options = {"num_layers": 4}
+    if family in ("Gemma3n", "SmolLM3"):
+        options |= {"layer_types": ["full_attention"] * 4, "rope_layer_enabled_list": [True] * 4}
+    if family == "Gemma3n":
+        options |= {"num_hidden_layers": 4, "intermediate_size": [48] * 4}
+
+    def build():
+        return kd.packed(packed_test.causal_lm(family, **options))
+
+    reference, model = twins(build, in_stages(microbatches=2))
+    x = kd.pack(packed_test.DOCUMENTS, 16)[0]
+    assert_close(*(m.predict(x, verbose=0) for m in (model, reference)), 2e-4)
+    assert blocks_in_stages(model) == [4]
 
 
 @pytest.mark.keras_hub

@@ -56,7 +56,8 @@ _TENSOR, (_OWN_CASTS, _OWN_STOPS) = backend().traits.tensor_class, backend().tra
 _SCALINGS = "__mul__", "__rmul__", "__truediv__"
 _ON_LOAD: dict[str, Any] = {"applies": quantized_loading.is_active}
 _PROJECTIONS = ["keras:layers.Dense", "keras:layers.EinsumDense"]
-_QUANTIZED = [*_PROJECTIONS, "keras:layers.Embedding", "keras:layers.ReversibleEmbedding"]
+# The subclass comes first, or it would inherit its parent's wrapper and be wrapped twice.
+_QUANTIZED = [*_PROJECTIONS, "keras:layers.ReversibleEmbedding", "keras:layers.Embedding"]
 _ON_LOGITS: dict[str, Any] = {"applies": logit_ops.is_noted}
 _layer_classes: weakref.WeakSet[type] = weakref.WeakSet()
 

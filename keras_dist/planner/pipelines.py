@@ -1,6 +1,7 @@
 """The cost model of `search` for a pipeline: its stages, and all else under FSDP."""
 
 import math
+from typing import Any
 
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.schedule import schedule_for
@@ -14,15 +15,10 @@ _WAITING = 3
 
 class PipelineEstimator(Estimator):
     def __init__(
-        self,
-        job: Workload,
-        arrangement: Arrangement,
-        hardware: Hardware,
-        remat: bool,
-        microbatches: int = 1,
-        offload: str | None = None,
+        self, job: Workload, arrangement: Arrangement, hardware: Hardware, *savings: Any
     ) -> None:
-        super().__init__(job, arrangement, hardware, remat, microbatches, offload)
+        super().__init__(job, arrangement, hardware, *savings)
+        remat, microbatches, offload = self._remat, self._microbatches, self._offload
         self._stages, (inside, outside) = self._sizes.pipeline, job.in_and_outside_blocks
         self._schedule = schedule_for(self._stages, microbatches, job.blocks, job.period)
         one_stage = Arrangement(*(x._replace(pipeline=1) for x in arrangement))

@@ -53,6 +53,13 @@ def inner_jaxprs(equation: Equation) -> Iterator[Any]:
                 yield getattr(item, "jaxpr", item)
 
 
+def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in inner_jaxprs(equation):
+            yield from all_equations(inner)
+
+
 def manual_specs(equation: Equation) -> list[Any]:
     """Returns the `PartitionSpec`s of a `shard_map`'s operands and then of its results."""
     return [*equation.params["in_specs"], *equation.params["out_specs"]]

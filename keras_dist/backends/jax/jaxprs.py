@@ -226,6 +226,8 @@ class Fingerprints:
         params = equation.params
         if self._ignores_rules and equation.primitive.name in WITH_RULES:
             params = {"call": params["call_jaxpr"]}
+        elif equation.primitive.name == "reduce":  # Its jaxpr says all that its closure does.
+            params = {**params, "computation": None}
         elif equation.primitive.name == "custom_jvp_call":
             # The JVP rule is a new object in every trace. Only JAX's own are surely stateless.
             source = params["call_jaxpr"].jaxpr.debug_info.func_src_info

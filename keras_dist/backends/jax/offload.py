@@ -1,5 +1,6 @@
 """Keeps optimizer slots and blocks' inputs in the host's pinned memory while a step runs."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +55,13 @@ def to_host(x: Tensor) -> Tensor:
 def to_device(x: Tensor) -> Tensor:
     if isinstance(x, jax.core.Tracer):
         return jax.device_put(x, jax.memory.Space.Device)
-    return jax.device_put(x, x.sharding.with_memory_kind("device")) if is_on_host(x) else x
+    return _fetcher(x.sharding.with_memory_kind("device"))(x) if is_on_host(x) else x
+
+
+@functools.cache
+def _fetcher(layout: jax.sharding.Sharding) -> Function:
+    """On a CPU, JAX 0.12's `device_put` refuses an array that a step has left on the host."""
+    return jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device), out_shardings=layout)
 
 
 def streaming(step: Function, on_host: Sequence[int], is_compiled: bool) -> Function:

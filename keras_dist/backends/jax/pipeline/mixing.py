@@ -34,7 +34,7 @@ def mixing_ops(jaxpr: Jaxpr, dims: Sequence[int | None]) -> tuple[set[Any], set[
         factors = {rule.inputs[n][dim] for n, dim in given.items() if n < len(rule.inputs)}
         for x, own in zip(equation.outvars, rule.outputs, strict=False):
             if len(factors) == 1 and None not in factors and factors <= set(own):
-                rows[x] = own.index(*factors)
+                rows[x] = own.index(factors.copy().pop())
             else:
                 (maybe if name in _UNCLEAR else surely).add(x)
     return surely, maybe

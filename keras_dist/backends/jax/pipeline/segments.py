@@ -1,7 +1,7 @@
 """A block and the ops that follow it, as traced for the whole batch and for one microbatch."""
 
 import functools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_dist.backends.jax.flops import Equation, Jaxpr, inner_jaxprs, manual_specs
+from keras_dist.backends.jax.flops import Equation, Jaxpr, all_equations, inner_jaxprs, manual_specs
 from keras_dist.backends.jax.jaxprs import (
     CALLS,
     WITH_RULES,
@@ -21,10 +21,9 @@ from keras_dist.backends.jax.jaxprs import (
     part_of,
     variables_of,
 )
-from keras_dist.backends.jax.origins import DRAWN_ROWS, RandomBits, is_drawn_by_place
+from keras_dist.backends.jax.pipeline import draws
 from keras_dist.backends.jax.pipeline.lanes import Lanes, is_float
 from keras_dist.backends.jax.pipeline.mixing import differ_in_numbers, mixing_ops
-from keras_dist.backends.origins import along
 from keras_dist.backends.pipelines import BlockWeight
 from keras_dist.core.errors import NoPipelineError
 from keras_dist.core.spec import parse_axes, without
@@ -194,15 +193,21 @@ class Code:
         inputs = [x for x in self.open.invars if x in used]
         jaxpr = self.open.replace(invars=inputs, eqns=equations, outvars=list(results))
         self._check_regions(jaxpr, in_control_flow=False)
-        draws = self._draws()
+        if (pairs := draws.with_rows(self.whole.jaxpr, self.open)) is None:
+            raise CannotCarryError(
+                self._name, "it draws random numbers in a loop, a branch or a region"
+            )
 
         def run(first_row: Tensor, *given: Tensor) -> list[Tensor]:
             def stand_in(equation: Equation) -> Function | None:
                 if equation.primitive.name == "sharding_constraint":
                     return functools.partial(self._constrained, equation.params["sharding"])
-                if id(equation) not in draws:
+                if id(equation) not in pairs:
                     return None
-                return functools.partial(self._drawn, *draws[id(equation)], first_row)
+                whole = pairs[id(equation)]
+                dim: Any = self.dim_of_rows(whole.outvars[0].aval, equation.outvars[0].aval)
+                rows = self._lanes.places_in_batch(first_row, equation.outvars[0].aval.shape[dim])
+                return functools.partial(draws.of_rows, whole, dim, rows)
 
             return interpret(jaxpr, given, (), stand_in)
 
@@ -215,7 +220,7 @@ class Code:
                     self._check_regions(inner, in_control_flow or name not in CALLS + WITH_RULES)
                 continue
             axes = set(jax.tree.leaves(list(map(tuple, manual_specs(equation)))))
-            axes.update(x for e in _everywhere(equation.params["jaxpr"]) for x in _axes_of(e))
+            axes.update(x for e in all_equations(equation.params["jaxpr"]) for x in _axes_of(e))
             if named := axes.intersection(self._lanes.axes):
                 raise CannotCarryError(
                     self._name, f"its manual region uses the axis {min(named)!r}"
@@ -237,53 +242,9 @@ class Code:
             jax.lax.with_sharding_constraint(x, NamedSharding(layout.mesh, PartitionSpec(*spec)))
         ]
 
-    def _draws(self) -> dict[int, tuple[Equation, Equation]]:
-        """Pairs the random draws that have rows with the whole batch's, by the former's id."""
-        whole, part = (
-            [e for e in _everywhere(x) if _is_draw(e)] for x in (self.whole.jaxpr, self.open)
-        )
-        pairs = [
-            (a, b)
-            for a, b in zip(whole, part, strict=False)
-            if _shapes(a.outvars) != _shapes(b.outvars)
-        ]
-        outermost = set(map(id, self.open.eqns))
-        if len(whole) != len(part) or any(id(own) not in outermost for _, own in pairs):
-            raise CannotCarryError(
-                self._name, "it draws random numbers in a loop, a branch or a region"
-            )
-        return {id(own): (other, own) for other, own in pairs}
-
-    def _drawn(
-        self, whole: Equation, part: Equation, first_row: Tensor, key: Tensor
-    ) -> list[Tensor]:
-        """Returns this microbatch's rows of the bits that the whole batch would draw."""
-        big, small = whole.outvars[0].aval, part.outvars[0].aval
-        dim: Any = self.dim_of_rows(big, small)
-        rows = self._lanes.places_in_batch(first_row, small.shape[dim])
-        if part.primitive.name != "random_bits":
-            return [rows.astype(small.dtype)]
-        if not is_drawn_by_place(key, big):
-            return [jnp.take(whole.primitive.bind(key, **whole.params), rows, dim, mode="clip")]
-        places = (rows if n == dim else jnp.arange(size) for n, size in enumerate(small.shape))
-        index = (own.reshape(along(n, small.shape)) for n, own in enumerate(places))
-        return [RandomBits(big.shape, big.dtype)(*jax.random.key_data(key), *index)]
-
-
-def _everywhere(jaxpr: Jaxpr) -> Iterator[Equation]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in inner_jaxprs(equation):
-            yield from _everywhere(inner)
-
 
 def _axes_of(equation: Equation) -> list[object]:
     return jax.tree.leaves([equation.params.get(name) for name in ("axes", "axis_name")])
-
-
-def _is_draw(equation: Equation) -> bool:
-    name = equation.primitive.name
-    return name == "random_bits" or DRAWN_ROWS in str(equation.source_info.name_stack)
 
 
 def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -357,7 +318,7 @@ class Segments:
 
     def _kind_of(self, jaxpr: Jaxpr) -> Hashable:
         """Each trace has new objects for rules of gradients, so these are compared by their ops."""
-        if not any(e.primitive.name in WITH_RULES for e in _everywhere(jaxpr)):
+        if not any(e.primitive.name in WITH_RULES for e in all_equations(jaxpr)):
             return self._exact.of(jaxpr)
 
         def gradients(floats: dict[int, Tensor], others: dict[int, Tensor]) -> Any:
