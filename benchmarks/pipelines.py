@@ -11,14 +11,14 @@ import time
 from benchmarks import measure
 
 _GIB = 2**30
-_RATES = ["100mbit", "1gbit", None]
+_RATES = ["300mbit", "1gbit", None]
 
 
-def _across(devices, axis, microbatches, **options):
+def _across(devices, nodes, axis, microbatches, **options):
     import keras_dist as kd
 
-    sizes = {"dcn_data_parallelism": 1, f"dcn_{axis}_parallelism": -1}
-    mesh = kd.HybridMesh.from_parallelism(devices=devices, **sizes)
+    shape = (1, -1), (nodes, 1) if axis == "pipeline" else (1, nodes)
+    mesh = kd.HybridMesh(*shape, ("pipeline", "fsdp"), devices)
     options |= {"pipeline_axis": axis} if axis == "pipeline" else {}
     return kd.FullyShardedDataParallel(
         mesh, batch_dim_name="fsdp", microbatches=microbatches, **options
@@ -46,7 +46,7 @@ def compiled(axis, microbatches, remat):
     import keras_dist as kd
 
     build, batch = _job("8B", 128, 4096)
-    distribution = _across(kd.gpu_devices("h100-8", 4), axis, microbatches, remat=remat)
+    distribution = _across(kd.gpu_devices("h100-8", 4), 4, axis, microbatches, remat=remat)
     report = kd.dry_run(build, *batch, distribution=distribution, node_bandwidth="100Gbps")
     print(report, file=sys.stderr)
     crossing = [x for x in report.collectives if x.crosses_slices]
@@ -72,7 +72,7 @@ def traffic():
             ]
 
 
-def _time_both_in_this_process():
+def _time_all_in_this_process():
     import keras
 
     import keras_dist as kd
@@ -80,11 +80,11 @@ def _time_both_in_this_process():
     kd.initialize()
     from benchmarks import models
 
-    steps = {}
-    for axis, count in (("fsdp", 1), ("pipeline", 8)):
-        keras.distribution.set_distribution(_across(None, axis, count))
-        job = models.transformer(depth=8, width=384, batch=16, length=32, vocabulary=256)
-        steps[axis] = measure.time_fit(*job, steps=4)["step"]
+    steps = []
+    for axis, count in (("fsdp", 1), ("fsdp", 4), ("pipeline", 8)):
+        keras.distribution.set_distribution(_across(None, 2, axis, count))
+        job = models.transformer(depth=8, width=256, batch=16, length=32, vocabulary=256)
+        steps.append(measure.time_fit(*job, steps=4)["step"])
     print("STEPS", json.dumps(steps), flush=True)
 
 
@@ -104,8 +104,7 @@ def slowed():
         if done.returncode:
             raise RuntimeError(f"The job at {rate} failed:\n{(done.stdout + done.stderr)[-3000:]}")
         steps = json.loads(done.stdout.partition("STEPS")[2].splitlines()[0])
-        ratio = steps["pipeline"] / steps["fsdp"]
-        yield [rate or "not slowed", *(f"{x:.2f}" for x in (*steps.values(), ratio))]
+        yield [rate or "not slowed", *(f"{x:.2f} ({x / steps[0]:.2f})" for x in steps)]
 
 
 def _ranked(name, nodes, rows, length, bandwidth):
@@ -169,7 +168,7 @@ def planning():
 
 TABLES = {
     traffic: "Across, microbatches|Remat|GiB a chip|GiB a node|TFLOPs|Step, s|Peak, GiB",
-    slowed: "Link|FSDP, s|Pipeline, s|Ratio",
+    slowed: "Link|FSDP, s|FSDP in 4 microbatches|Pipeline in 8",
     predictions: "Model|Plan|Peak, GiB (error)|Step, s (error)",
     planning: "Nodes|Links|Plan|Peak, GiB|MFU|Ranking, s|Dry run, s|Host, GB",
 }
@@ -182,7 +181,7 @@ def main():
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        return _time_both_in_this_process()
+        return _time_all_in_this_process()
     for function, header in TABLES.items():
         if function.__name__ in arguments.only:
             measure.print_table(header.split("|"), function())
