@@ -1,5 +1,6 @@
 """Runs every test on eight virtual devices, with the backend that KERAS_BACKEND names."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -89,6 +90,9 @@ def pytest_runtest_setup(item):
 def _fresh_keras():
     yield
     keras.backend.clear_session(free_memory=False)
+    # Each full collection would otherwise scan all that earlier tests have left in caches.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -254,4 +254,4 @@ def test_report_says_what_it_compiled_for_and_advises_on_the_largest_part():
     by_rows, by_weights = dry_run(8, 2**18), dry_run(1024, 4)
     assert re.search("compiled for 4 x cpu.*limit is the memory of one custom", str(by_rows), re.S)
     assert "more microbatches" in by_rows.advice[0] and "optimizer" not in str(by_rows.advice)
-    assert re.search("Gather less of '.*/d1/kernel'.*optimizer state", str(by_weights.advice[:2]))
+    assert re.search("Gather less of '.*/d1/kernel'.*slots on the host", str(by_weights.advice[:2]))

@@ -114,7 +114,7 @@ def test_numbers_are_one_devices(count, options):
     assert_close(*(m.predict(tokens(1)[0], verbose=0) for m in (model, reference)))
 
 
-@pytest.mark.slow(but=[8])
+@pytest.mark.slow(but=["8"])
 @pytest.mark.parametrize("count", [8, 7, 1])
 def test_added_losses_are_the_whole_batchs(count):
     def build():
@@ -211,7 +211,7 @@ def test_ways_to_chain_blocks(name):
     assert blocks_in_stages(model) == expected
 
 
-@pytest.mark.slow(but=[4])
+@pytest.mark.slow(but=["4"])
 @pytest.mark.parametrize("count", [4, 2])
 def test_dropout_in_tiles_of_attention(short_is_long, count):
     def build():

@@ -65,7 +65,7 @@ def tagged(count):
 
 
 @pytest.mark.versions(only=["mean-data and FSDP"])
-@pytest.mark.slow(but=["mean-data and FSDP", "mean_with_sample_weight-data"])
+@pytest.mark.slow(but=["mean-data and FSDP"])
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "mean_with_sample_weight"])
 def test_numbers_are_the_whole_batchs(reduction, distribution):

@@ -72,7 +72,7 @@ def test_tiled_loss(roles, splits_head):
         weights = [Weight(kernel, None, True)]
         head = Projection(hidden, weights, 20, lambda x, own: ops.matmul(x, own[0]))
         found = TiledHead([head], (4, 9), tiling, True).run(
-            [Measure(entropy, labels)], normal(4, 9, seed=9)
+            [Measure(entropy, labels)], [normal(4, 9, seed=9)]
         )
         return ops.concatenate([ops.ravel(x) for x in (*found.values, *found.gradients)])
 

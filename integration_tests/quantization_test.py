@@ -51,8 +51,7 @@ def assert_same_model(model, expected):
 
 
 @pytest.mark.versions(only=["int4-None"])
-@pytest.mark.slow(but=["int4-None", "int8-bfloat16"], on="jax")
-@pytest.mark.slow(but=["int4-None"], on="tensorflow")
+@pytest.mark.slow(but=["int4-None"])
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_every_way_gives_what_keras_gives(mode, dtype, tmp_path):

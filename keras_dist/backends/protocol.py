@@ -10,7 +10,6 @@ import numpy as np
 
 from keras_dist.backends.analysis import NoAnalysis, Origins, Tracer
 from keras_dist.backends.kernels import Kernels
-from keras_dist.backends.pipelines import Pipelines
 from keras_dist.core.chips import Chip
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.job import Job
@@ -22,6 +21,7 @@ from keras_dist.core.types import Device, Function, Shape, Size, Tensor
 if TYPE_CHECKING:  # The launcher imports this, and must not start a backend.
     import keras
 
+    from keras_dist.backends.pipelines import Pipelines
     from keras_dist.backends.step_protocol import Autodiff, Trainer
     from keras_dist.compat.patch import Patch
 
