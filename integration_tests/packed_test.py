@@ -155,10 +155,12 @@ def test_training_keeps_its_savings(job, short_is_long, monkeypatch):
     monkeypatch.setattr(fusion, "FEWEST_LOGITS", 1)
     name, lora, distribution = JOBS[job]
     reference, model = twins(lambda: packed_lm(name, lora), distribution())
-    x, y, weights = kd.pack(DOCUMENTS * 3, 26)
+    # TensorFlow makes a constant of Qwen3's window if it has under 1,000 entries.
+    length = 34 if name == "Qwen3" else 26
+    x, y, weights = kd.pack(DOCUMENTS * 3, length)
     assert_fits_alike(reference, model, x, y, sample_weight=weights, tolerance=2e-4)
-    assert not squares_in_step(model, (x, y, weights), 26)
-    assert not any(shape[-2:] == (26, 4096) for shape in shapes_in_step(model, (x, y, weights)))
+    assert not squares_in_step(model, (x, y, weights), length)
+    assert not any(shape[-2:] == (length, 4096) for shape in shapes_in_step(model, (x, y, weights)))
 
 
 @pytest.mark.slow(but=[".keras"], on="jax")
