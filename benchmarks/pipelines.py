@@ -128,7 +128,7 @@ def _plan(x):
 def predicted(name):
     """The winner, and the best configuration of the other kind."""
     found, dry_run = _ranked(name, 4, 128, 2048, "100Gbps")
-    kinds = {x.arrangement.sizes.pipeline > 1: x for x in reversed(found) if x.fits}
+    kinds = {x.has_stages: x for x in reversed(found) if x.fits}
     rows = []
     for x in sorted(kinds.values(), key=lambda x: x.step_seconds):
         report = dry_run(x)

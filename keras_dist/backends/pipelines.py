@@ -65,7 +65,7 @@ class Pipelines(Protocol):
     def marking(self, number: int) -> AbstractContextManager[object]:
         """Marks the rematerialized block that is traced in this scope as `Blocks.names[number]`."""
 
-    def rehearse(self, step: Callable[..., object], *arguments: object) -> None:
+    def rehearse(self, step: Callable[[], None]) -> None:
         """Traces a step and drops its ops."""
 
     def read(

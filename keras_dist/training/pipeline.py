@@ -78,14 +78,13 @@ class _Trace:
         try:
             if current_trace().is_in_stage or not self.programs:
                 program, results = pipelines.read(function, tensors, blocks)
+                self.programs.append(program)
                 if isinstance(results, Exception):
-                    self.programs.append(program)
                     raise results
                 if not current_trace().is_in_stage:
                     raise NoPipelineError(
                         f"The step calls fewer blocks for fewer rows. Change that, or {_REMEDY}."
                     )
-                self.programs.append(program)
                 return results
             given = blocks, self.programs.pop(0), self.cut, self.keep
             results, staged = pipelines.run(function, tensors, *given)

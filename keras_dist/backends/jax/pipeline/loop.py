@@ -124,11 +124,17 @@ class Loop:
         self, closed: core.ClosedJaxpr, operands: Operands, stacks: Nested, on_host: Sequence[int]
     ) -> Nested:
         run, count = self._lanes.mapped(closed), len(operands.carried)
+        inputs = self._input_layouts(closed.jaxpr)
+
+        def resting(x: Tensor, var: Any) -> Tensor:
+            if isinstance(var, core.Var) and var in inputs:
+                return self._lanes.to_rest(x, inputs[var])
+            return self._lanes.constrain(x, None)
 
         def step(carried: Nested, sums: Nested, turn: _Turn, timed: Nested) -> Nested:
             results = run(*carried, *self._picked(stacks, turn), *timed)
             pairs = zip(results[count:], closed.jaxpr.outvars[count:], strict=True)
-            return results[:count], sums, [self._resting(x, var, closed.jaxpr) for x, var in pairs]
+            return results[:count], sums, [resting(x, var) for x, var in pairs]
 
         def leaving(results: list[Tensor]) -> list[Tensor]:
             return [offload.to_host(x) if n in on_host else x for n, x in enumerate(results)]
@@ -138,12 +144,9 @@ class Loop:
         )
         return found[0], found[2]
 
-    def _resting(self, x: Tensor, var: Any, jaxpr: Jaxpr) -> Tensor:
-        """Lays out a result of a unit's jaxpr. Only a saved input has a layout that we know."""
-        layout = next(
-            (own for y, own in zip(jaxpr.invars, self._layouts, strict=False) if y is var), None
-        )
-        return self._lanes.constrain(x, None) if layout is None else self._lanes.to_rest(x, layout)
+    def _input_layouts(self, jaxpr: Jaxpr) -> dict[Any, Layout]:
+        """Of what a unit saves, only its carried inputs have a layout that we know."""
+        return dict(zip(jaxpr.invars, self._layouts, strict=False))
 
     def _backward_pass(self, saved: Nested, upstream: Nested) -> tuple[Operands]:
         (stacks, timed, kept), like, lanes = saved, self._like, self._lanes
@@ -158,9 +161,9 @@ class Loop:
         from_outputs = {n: self._results[n] for n in [*moving, *given]}
         arguments = from_outputs, [x.aval for x in self._saved], [*like.weights, *like.timed]
         run = lanes.mapped(jax.make_jaxpr(self._pulled)(*arguments))
+        inputs = self._input_layouts(self._closed.jaxpr)
 
         def step(carried: Nested, sums: Nested, turn: _Turn, own: Nested) -> Nested:
-            inputs = dict(zip(self._closed.jaxpr.invars, self._layouts, strict=False))
             saved = [
                 lanes.to_work(x, inputs[var]) if var in inputs else x
                 for x, var in zip(own[1], self._saved, strict=True)

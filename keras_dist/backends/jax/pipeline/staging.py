@@ -25,8 +25,8 @@ def marking(number: int) -> AbstractContextManager[object]:
     return jax.named_scope(f"{MARK}{number}")
 
 
-def rehearse(step: Callable[..., object], *arguments: object) -> None:
-    jax.make_jaxpr(lambda: step(*arguments))()
+def rehearse(step: Callable[[], None]) -> None:
+    jax.make_jaxpr(step)()
 
 
 def read(
