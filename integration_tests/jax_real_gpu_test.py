@@ -24,8 +24,8 @@ from integration_tests.kernel_cases import (
     check_layer,
     in_half_precision,
 )
-from integration_tests.language_models import batch, causal_lm
-from integration_tests.parity import mesh_of, normal, twins
+from integration_tests.language_models import batch, causal_lm, compiled
+from integration_tests.parity import assert_fits_alike, mesh_of, normal, twins
 from keras_dist.backends import backend
 
 pytestmark = pytest.mark.gpu
@@ -107,6 +107,34 @@ def test_float8_model_trains_as_on_one_device():
     expected, actual = (m.fit(x, x, 256, 3, verbose=0).history["loss"] for m in models)
     assert_near(actual, expected)
     assert actual[-1] < actual[0]
+
+
+SAVINGS = {
+    "fused loss": {"fused_loss": True},
+    "remat": {"remat": "full"},
+    "microbatches": {"microbatches": 2, "fused_loss": True},
+    "slots offloaded": {"offload": "optimizer"},
+    "all offloaded": {"offload": "all", "microbatches": 2},
+    "int8": {"remat": "full"},
+    "int4": {"remat": "full"},
+}
+
+
+@pytest.mark.slow(but=["slots offloaded"])
+@pytest.mark.keras_hub
+@pytest.mark.parametrize("name", SAVINGS)
+def test_saving_memory_keeps_the_numbers(name):
+    def build():
+        model = causal_lm("Llama", 3 if SAVINGS[name].get("remat") or "all" in name else 1)
+        if name.startswith("int"):
+            model.quantize(name, filters=lambda layer: "embedding" not in layer.name)
+            model.backbone.enable_lora(2)
+        return compiled(model)
+
+    count = math.gcd(jax.device_count(), 4)
+    with jax.default_matmul_precision("highest"):
+        models = twins(build, sharded(**SAVINGS[name]))
+        assert_fits_alike(*models, *batch(16), batch_size=8, tolerance=1e-3, replicated=count == 1)
 
 
 @pytest.mark.keras_hub

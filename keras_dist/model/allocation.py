@@ -165,19 +165,21 @@ def convert_for_variable(
     if not record or not record.policy or record.role == "foreign":
         return original(variable, value, dtype)
     arrays, mesh, decision = backend().arrays, record.policy.abstract_mesh, record.decision
-    is_shared = spans_processes(mesh)
+    # On a mesh of one device Keras would store the value as it comes, and the step compile again.
+    is_lone = len(mesh.devices) == 1 and not is_dry_run()
+    always_places = is_lone or spans_processes(mesh)
     shape = compat.VariableView(variable).shape  # None while the first value is converted.
     if decision and shape and mesh.pads(shape, decision.spec):
         is_host_data = _is_host_data(value) and not compat.in_stateless_scope()  # Assigning pads.
         return arrays.host_array(value, dtype) if is_host_data else original(variable, value, dtype)
     if not _is_host_data(value):
         value = original(variable, value, dtype)
-        if is_shared and _is_concrete(value) and decision and tuple(value.shape) == shape:
+        if always_places and _is_concrete(value) and decision and tuple(value.shape) == shape:
             return arrays.place(value, Placement(mesh, decision.spec))
         return value
     if shape is None or is_dry_run():
         return arrays.host_array(value, dtype and keras.backend.standardize_dtype(dtype))
-    if decision and (any(decision.spec) or is_shared) and not compat.in_stateless_scope():
+    if decision and (any(decision.spec) or always_places) and not compat.in_stateless_scope():
         array = arrays.host_array(value, dtype)
         fits = array.shape == shape
         return arrays.place(array, Placement(mesh, decision.spec)) if fits else array
