@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks import measure
 
-_STEPS, _PROMPT = 12, 16
+_STEPS, _PROMPT = 24, 16
 
 
 class Job(NamedTuple):
@@ -169,8 +169,16 @@ def runner(job, by_hand=False, **options):
             times.append((time.perf_counter() - start) / (job.length - _PROMPT))
         return statistics.median(times), None
 
+    def fit(steps):
+        data = jax.tree.map(lambda a: np.concatenate([a] * steps), (x, labels))
+        start = time.perf_counter()
+        history = model.fit(*data, batch_size=len(labels), shuffle=False, verbose=0).history
+        return time.perf_counter() - start, history["loss"][0]
+
     def train(steps):
-        return measure.time_fit(model, x, labels, steps)["step"], model.history.history["loss"][0]
+        """The difference of two calls of `fit` leaves out the time to start one."""
+        (short, _), (long, loss) = fit(2), fit(2 + steps)
+        return (long - short) / steps, loss
 
     return generate if options.get("generates") else train
 

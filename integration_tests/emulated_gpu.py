@@ -18,42 +18,28 @@ from keras_dist.ops import kernel_trials
 H100 = Gpu((9, 0), 91200)
 
 
-def cudnn_mask(shape, mask_type, window, q_seqlen, kv_seqlen, offsets):
-    """What cuDNN's arguments mean: the mask, the rows and keys in use, and where `lse` lies."""
+def cudnn_mask(shape, mask_type, window, q_seqlen, kv_seqlen):
+    """What cuDNN's arguments mean: the mask, and the rows and keys in use."""
     batch, rows, columns = shape
     row, column = jnp.arange(rows)[None], jnp.arange(columns)[None]
     is_row, is_key = jnp.ones((batch, rows), bool), jnp.ones((batch, columns), bool)
-    sees, place = jnp.ones(shape, bool), (jnp.arange(batch)[:, None] + 0 * row, row + 0 * is_row)
-    if offsets is not None:
-        starts = offsets[:, :-1, None]
-        inside = (starts >= 0) & (row[None] >= starts) & (row[None] < starts + q_seqlen[..., None])
-        is_row = is_key = inside.any(1)
-        sees = (inside[..., None] & inside[:, :, None]).any(1)
-        numbers = (jnp.cumsum(q_seqlen >= 0) - 1).reshape(batch, -1, 1)
-        place = (inside * numbers).sum(1), row - (inside * starts).sum(1)
-    elif "PADDING" in mask_type:
+    sees = jnp.ones(shape, bool)
+    if "PADDING" in mask_type:
         is_row, is_key = row < q_seqlen[:, None], column < kv_seqlen[:, None]
     if "CAUSAL" in mask_type:
         sees &= column[:, None] <= row[..., None]
     if window is not None:
         sees &= column[:, None] > row[..., None] - window
-    return sees & is_row[..., None] & is_key[:, None], is_row, is_key, place
+    return sees & is_row[..., None] & is_key[:, None], is_row, is_key
 
 
-def cudnn_attention(query, key, value, bias, *, mask, q_seqlen, kv_seqlen, q_offsets, **options):
+def cudnn_attention(query, key, value, bias, *, mask, q_seqlen, kv_seqlen, **options):
     (batch, rows, heads, width), columns = query.shape, key.shape[1]
-    assert rows % 2 == columns % 2 == width % 8 == 0 and (q_offsets is None or bias is None)
+    assert rows % 2 == columns % 2 == width % 8 == 0
     kind, scale = options["mask_type"].name, options["scale"]
-    sees, is_row, is_key, (document, place) = cudnn_mask(
-        (batch, rows, columns),
-        kind,
-        options["sliding_window_length"],
-        q_seqlen,
-        kv_seqlen,
-        q_offsets,
-    )
+    window = options["sliding_window_length"]
+    layout = cudnn_mask((batch, rows, columns), kind, window, q_seqlen, kv_seqlen)
     bias = library.combine_bias_and_mask(bias, mask, query.dtype)
-    statistics = (batch * (1 if q_offsets is None else q_seqlen.shape[1]), heads, rows)
 
     def repeated(x):
         return jnp.repeat(x.astype("float32"), heads // x.shape[2], 2)
@@ -66,25 +52,20 @@ def cudnn_attention(query, key, value, bias, *, mask, q_seqlen, kv_seqlen, q_off
         return jnp.where(flags[..., None, None], x, jnp.nan).astype(query.dtype)
 
     def forward(query, key, value, bias, layout):
-        sees, is_row, _, document, place = layout
+        sees, is_row, _ = layout
         scores = scores_of(query, key, bias, sees)
         output = jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), repeated(value))
-        lse = jnp.where(is_row[:, None], jax.nn.logsumexp(scores, -1), jnp.nan).swapaxes(1, 2)
-        lse = (
-            jnp.full(statistics, jnp.nan, "float32")
-            .at[document, :, jnp.where(is_row, place, rows)]
-            .set(lse)
-        )
+        lse = jnp.where(is_row[:, None], jax.nn.logsumexp(scores, -1), jnp.nan)
         output = unwritten(output, is_row)
         return (output, lse), (query, key, value, bias, layout, output, lse)
 
     def backward(saved, upstreams):
-        query, key, value, bias, (sees, is_row, is_key, document, place), output, lse = saved
+        query, key, value, bias, (sees, is_row, is_key), output, lse = saved
         upstream, output = (
             jnp.where(is_row[..., None, None], repeated(x), 0) for x in (upstreams[0], output)
         )
         scores, pull_back = jax.vjp(functools.partial(scores_of, sees=sees), query, key, bias)
-        lse = jnp.where(is_row[..., None], lse[document, :, place], 0).swapaxes(1, 2)
+        lse = jnp.where(is_row[:, None], lse, 0)
         weights = jnp.exp(scores - lse[..., None])
         gains = jnp.einsum("bthd,bshd->bhts", upstream, repeated(value))
         means = jnp.einsum("bthd,bthd->bht", upstream, output)[..., None]
@@ -100,7 +81,7 @@ def cudnn_attention(query, key, value, bias, *, mask, q_seqlen, kv_seqlen, q_off
 
     attend = jax.custom_vjp(lambda *x: forward(*x)[0])
     attend.defvjp(forward, backward)
-    results = attend(query, key, value, bias, (sees, is_row, is_key, document, place))
+    results = attend(query, key, value, bias, layout)
     return results if options["return_residual"] else results[0]
 
 

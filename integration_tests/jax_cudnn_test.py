@@ -20,7 +20,7 @@ from keras_dist.backends.jax.kernels.attention.masks import Band, Range
     length=st.sampled_from([64, 1024, 30, 17, 1025]),
     widths=st.sampled_from([(64, 64), (128, 128), (256, 256), (20, 20), (192, 128), (24, 16)]),
     groups=st.sampled_from([1, 4]),
-    form=st.sampled_from(["band", "lengths", "spans", "segments", "dense"]),
+    form=st.sampled_from(["band", "lengths", "spans", "dense"]),
     band=st.sampled_from([Band(), Band(None, 0), Band(8, 0)]),
     bias_dtype=st.sampled_from([None, None, "bfloat16", "float32"]),
     capability=st.sampled_from([(9, 0), (8, 0), (8, 9), (10, 0), (10, 3)]),
@@ -39,7 +39,7 @@ def test_jax_accepts_every_call_that_we_do_not_refuse(
         *(shaped(2, length, groups, width, dtype="bfloat16") for width in widths),
         bias_dtype and shaped(1, 4, length, length, dtype=bias_dtype),
         shaped(2, 1, length, length, dtype="bool") if form == "dense" else None,
-        {"lengths": keys, "spans": keys, "segments": shaped(2, length, dtype="int32")}.get(form),
+        keys if form in ("lengths", "spans") else None,
     )
 
     def gradients(x):
@@ -59,7 +59,7 @@ def test_jax_accepts_every_call_that_we_do_not_refuse(
         ((9, 0), {"soft_cap": 2.0}, "takes no soft cap"),
         ((9, 0), {"dtype": "float32"}, "needs half precision"),
         ((8, 0), {"width": 256}, "takes no heads of 256"),
-        ((8, 0), {"form": "segments"}, "packs only from Hopper on"),
+        ((9, 0), {"form": "segments"}, "needs too large a workspace for documents"),
     ],
 )
 def test_refusal_names_what_cudnn_lacks(capability, changes, reason):

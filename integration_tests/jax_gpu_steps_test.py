@@ -102,7 +102,7 @@ def test_tokamax_lowers_at_any_length(rows, columns, width, dense):
 @pytest.mark.slow(but=["GPT2"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
-def test_packed_model_gives_cudnn_its_documents(family):
+def test_packed_model_gives_a_kernel_its_documents(family):
     def model():
         own = kd.packed(packed_test.causal_lm(family, **sizes))
         own.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -114,7 +114,7 @@ def test_packed_model_gives_cudnn_its_documents(family):
     built, (x, y, _) = [], kd.pack([np.arange(1, 61).repeat(5)] * 24, 1024)
     lowered_steps(model, sharded(remat=None), lambda own: own.train_on_batch(x, y))
     (path,) = set(paths_in(built[0]).values())
-    assert "cuDNN" in path and "packed documents" in path
+    assert path.startswith("tokamax, causal, with packed documents")
 
 
 @pytest.mark.slow(but=["packed"])

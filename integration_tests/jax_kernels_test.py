@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,15 +11,18 @@ from integration_tests.emulated_gpu import emulate, without_trials
 from integration_tests.kernel_cases import (
     CASES,
     assert_same_gradients,
+    batches,
     check_case,
     check_layer,
     in_half_precision,
+    long_case,
 )
 from integration_tests.parity import fsdp, fsdp_2d, in_context, twins
 from keras_dist.adapters.attention import paths_in
-from keras_dist.backends.jax.kernels.attention import fused, paths
+from keras_dist.backends.jax.kernels.attention import fused, mosaic, paths
 
 PADDED, RANGES = "with the lengths of padded rows", "with each query's range of keys"
+PACKED = "with packed documents, because cuDNN needs too large a workspace for documents"
 PATHS = {
     "unmasked": "cuDNN, full",
     "causal": "cuDNN, causal",
@@ -28,13 +32,13 @@ PATHS = {
     "window": f"cuDNN, causal in a window of 9, {PADDED}",
     "encoder": f"cuDNN, full, {PADDED}",
     "cross": f"cuDNN, full, {PADDED}",
-    "packed": "cuDNN, causal, with packed documents",
-    "packed window": "cuDNN, causal in a window of 5, with packed documents",
-    "packed encoder": "cuDNN, full, with packed documents",
+    "packed": f"tokamax, causal, {PACKED}",
+    "packed window": f"tokamax, causal in a window of 5, {PACKED}",
+    "packed encoder": f"tokamax, full, {RANGES}",
     "both ways": f"tokamax, in a window from -5 to +5, {RANGES}, because cuDNN takes no window",
     "prefix": f"tokamax, {RANGES}, because cuDNN takes no range for each query",
     "bias": f"cuDNN, causal, {PADDED} and a bias",
-    "capped": f"tokamax, causal in a window of 20, {RANGES} and a soft cap, because cuDNN",
+    "capped": "tokamax, causal in a window of 20, with packed documents and a soft cap, because",
 }
 
 
@@ -89,6 +93,25 @@ def test_kernel_under_a_context_axis(name, context, path, on_h100, monkeypatch):
 )
 def test_keras_layer_takes_a_kernel_with_one_devices_gradients(name, path, on_h100):
     assert check_layer(name, fsdp_2d(), length=128) == path
+
+
+@pytest.mark.slow(but=["packed"])
+@pytest.mark.parametrize("name", ["packed", "padded window", "prefix"])
+def test_long_backward_pass_takes_only_the_chunks_that_meet(name, monkeypatch):
+    def recording(*operands, original=mosaic._gradients):
+        jax.debug.callback(lambda: pairs.append(1))
+        return original(*operands)
+
+    emulate(monkeypatch, "tokamax")
+    without_trials(monkeypatch)
+    settings = {"CHUNK": 128, "FILLING_KEYS": 0, "_gradients": recording}
+    for setting, value in settings.items():
+        monkeypatch.setattr(mosaic, setting, value)
+    pairs, case = [], long_case(name, 600)
+    check_case(case, in_context(1), monkeypatch)
+    jax.effects_barrier()
+    jax.clear_caches()  # They hold these settings.
+    assert 5 <= len(pairs) / len(batches()) < (25 if name == "prefix" else 15)
 
 
 @pytest.mark.slow(but=["bias"])

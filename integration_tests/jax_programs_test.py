@@ -36,8 +36,9 @@ def collectives(executable, kind):
     return [tuple(map(int, filter(None, dims.split(",")))) for dims in shapes]
 
 
-def test_step_is_compiled_once_per_batch_shape(compiled):
-    with with_rules(MLP_RULES).scope():
+@pytest.mark.parametrize("size", [1, 2])
+def test_step_is_compiled_once_per_batch_shape(size, compiled):
+    with with_rules(MLP_RULES if size > 1 else {}, mesh_of(batch=size, model=size)).scope():
         model = mlp("adam", keras.layers.Dropout(0.1), metrics=["mae"])
     x, y = rows(21)
     for _ in range(2):

@@ -23,10 +23,14 @@ from integration_tests.kernel_cases import (
     check_case,
     check_layer,
     in_half_precision,
+    long_case,
 )
 from integration_tests.language_models import batch, causal_lm, compiled
-from integration_tests.parity import assert_fits_alike, mesh_of, normal, twins
+from integration_tests.parity import assert_fits_alike, integers, mesh_of, normal, twins
 from keras_dist.backends import backend
+from keras_dist.backends.jax.kernels import grouped_matmul
+from keras_dist.backends.jax.kernels.attention import mosaic
+from keras_dist.backends.jax.kernels.ragged_dot import RaggedDot
 
 pytestmark = pytest.mark.gpu
 
@@ -68,10 +72,58 @@ def test_attention_equals_the_formula(name, axis, monkeypatch):
     assert is_by_kernel(path) or "takes no soft cap and tokamax" in path
 
 
+LONG = {
+    "cuDNN": ("padded", 128, {}),
+    "documents": ("packed", 128, {}),
+    "capped": ("padded window", 256, {"cap": 5.0}),
+}
+
+
+@pytest.mark.slow(but=["cuDNN"])
+@pytest.mark.parametrize("name", [*LONG, "chunks"])
+def test_attention_that_fills_the_gpu_equals_the_formula(name, request, monkeypatch):
+    """A race in a kernel shows only when its blocks compete."""
+    mask, width, options = LONG.get(name, LONG["documents"])
+    length, heads = (2200, (8, 4)) if request.config.option.gpu else (48, (2, 2))
+    if name == "chunks":
+        monkeypatch.setattr(mosaic, "CHUNK", 512)
+        monkeypatch.setattr(mosaic, "FILLING_KEYS", 0)
+        length += 2
+    case = long_case(mask, length, heads=heads, widths=(width, width), options=options)
+    path = check_case(case, sharded(), monkeypatch)
+    assert is_by_kernel(path) or "takes no soft cap and tokamax" in path
+
+
+def test_grouped_matmul_that_fills_the_gpu_equals_numpy(request):
+    device = jax.devices()[0]
+    kernel = grouped_matmul.kernel_for(device, "bfloat16") or RaggedDot(device, "xla")
+
+    @jax.jit
+    def run(sizes, rows, matrices, upstream):
+        result, pull_back = jax.vjp(lambda *own: kernel(*own, sizes, 1), rows, matrices)
+        return result, *pull_back(upstream)
+
+    for mean in (20, 400, 1500) if request.config.option.gpu else (3,):
+        sizes = integers(2 * mean, 17) * (np.arange(17) != 3)
+        shapes = (sizes.sum(), 1024), (16, 1024, 640), (sizes.sum(), 640)
+        given = [normal(*shape, seed=n).astype("bfloat16") for n, shape in enumerate(shapes)]
+        rows, matrices, upstream = (x.astype("float32") for x in given)
+        expected = np.zeros_like(upstream), np.zeros_like(rows), np.zeros_like(matrices)
+        for group, (end, size) in enumerate(zip(sizes.cumsum(), sizes[:-1], strict=False)):
+            own = slice(end - size, end)
+            expected[0][own] = rows[own] @ matrices[group]
+            expected[1][own] = upstream[own] @ matrices[group].T
+            expected[2][group] = rows[own].T @ upstream[own]
+        for _ in range(3):
+            for found, right in zip(run(sizes, *given), expected, strict=True):
+                bound = 2**-7 * np.abs(right).max()
+                np.testing.assert_allclose(np.asarray(found, "float32"), right, 0, bound)
+
+
 @pytest.mark.slow(but=["packed"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_has_one_devices_gradients(name, request):
-    assert is_by_kernel(check_layer(name, sharded(), 1024 if request.config.option.gpu else 128))
+    assert is_by_kernel(check_layer(name, sharded(), 256 if request.config.option.gpu else 128))
 
 
 @pytest.mark.slow(but=["Gemma"])

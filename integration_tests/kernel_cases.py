@@ -78,6 +78,16 @@ CASES = {
 }
 
 
+def long_case(name, length, **sizes):
+    masks = {
+        "padded": lambda ids: keys(ids) & causal(length),
+        "packed": lambda ids: packed(ids) & causal(length),
+        "padded window": lambda ids: keys(ids) & causal(length, length // 7),
+        "prefix": lambda ids: causal(length) | (ids[:, None, None, :] == 1),
+    }
+    return Case(masks[name], length, **sizes)
+
+
 def attending(layer, dtype, length=LENGTH):
     """A model around a function of the embedded tokens and their ids, and of a dtype."""
     ids, x = keras.Input((length,), dtype="int32"), keras.Input((length, 32))

@@ -72,7 +72,7 @@ class Estimator:
         parts = {"compute": computing, "memory": reading, "network": of_weights + of_activations}
         seconds = (working + parts["network"] - hidden) * self._microbatches
         slots = sum(n * self._offloaded(weight) for weight, n in self._weights.items())
-        parts["the host link"] = slots * shares[Share.WEIGHTS] / chip.host_bandwidth
+        parts["the host link"] = 2 * slots * shares[Share.WEIGHTS] / chip.host_bandwidth
         seconds += parts["the host link"]
         return float(seconds), max(parts, key=parts.__getitem__)
 

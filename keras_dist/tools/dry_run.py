@@ -300,7 +300,7 @@ def _add_host_link(report: Report, slots: int, microbatches: int) -> None:
     if report.step_seconds and report.host_bytes:
         inputs, link = microbatches * (report.host_bytes - slots), report.hardware.host_bandwidth
         working = max(report.step_seconds, 2 * inputs / link)
-        waiting = working - report.step_seconds + slots / link  # Both directions run at once.
+        waiting = working - report.step_seconds + 2 * slots / link  # They come, and then go.
         report.step_seconds += waiting
         if report.exposed_seconds is not None:
             report.exposed_seconds += waiting

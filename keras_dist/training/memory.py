@@ -34,7 +34,7 @@ _logger = logging.getLogger("keras_dist")
 _BYTES_PER_UNIT = 64
 """An upper bound on a layer's activation bytes, per batch element and unit of weight width."""
 _UNMEASURED_SHARE = 0.25
-_REFINEMENTS = 3
+_REFINEMENTS, _FEW_BLOCKS = 3, 8
 
 
 def limit_of(policy: Policy) -> int | None:
@@ -149,8 +149,9 @@ class MemoryBudget:
             return peaks[level]
 
         knots, record = self._knots, layer_record(self._model)
-        # A large step compiles far sooner as a loop of blocks, and is never smaller without one.
-        is_large = len(knots) > 2 and _state_bytes(self._model) > GIB
+        # A deep step compiles far sooner as a loop of blocks, and is never smaller without one.
+        is_deep = len(knots) > 2 and len(self._blocks) > _FEW_BLOCKS
+        is_large = is_deep and _state_bytes(self._model) > GIB
         while True:
             needs_loop = is_large and peak_at(knots[1]) > limit
             excess = peak_at(knots[needs_loop]) - limit

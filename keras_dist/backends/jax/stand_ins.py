@@ -57,6 +57,5 @@ def _workspace_bytes(op: Any) -> int:
     """Sizes cuDNN 9.26's workspace: float32 query gradients, and key and value ones per head."""
     query, key, value, statistics = (x.type.shape for x in list(op.operands)[:4])
     keys = (math.prod(key) + math.prod(value)) * query[2] // key[2]
-    is_general = "Bias" in _target(op) or statistics[0] > query[0]
-    each = 4 if is_general else 2 * (query[2] > key[2])
+    each = 4 if "Bias" in _target(op) else 2 * (query[2] > key[2])
     return 4 * (math.prod(query) + math.prod(statistics)) + each * keys

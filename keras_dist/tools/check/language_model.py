@@ -80,12 +80,14 @@ class _Block(layers.Layer):
 
     def call(self, x: Tensor, documents: Tensor) -> Tensor:
         if self.attention:
-            sees = documents[:, None, :] > 0
+            # XLA takes a minute to fold the constants of `use_causal_mask` at 1,024 tokens.
+            places = ops.arange(x.shape[1])
+            sees = ops.logical_and(documents[:, None, :] > 0, places[:, None] >= places)
             if self.is_packed:
                 same_document = ops.equal(documents[:, :, None], documents[:, None, :])
                 sees = ops.logical_and(sees, same_document)
             y = self.attention_norm(x)
-            x = x + self.attention(y, y, attention_mask=sees, use_causal_mask=True)
+            x = x + self.attention(y, y, attention_mask=sees)
         y = self.norm(x)
         y = self.experts(y) if self.experts else self.down(ops.silu(self.gate(y)) * self.up(y))
         return x + y

@@ -27,7 +27,7 @@ _CHANGES: list[dict] = [
     {"form": "lengths", "bias_dtype": "bfloat16"},
     {"form": "lengths", "band": _CAUSAL, "has_dropout": True},
     {"form": "band", "band": _CAUSAL, "width": 192},
-    {"form": "band", "band": _WINDOWED, "soft_cap": 5.0, "width": 256, "value_width": 256},
+    {"form": "spans", "band": _WINDOWED, "soft_cap": 5.0, "width": 256, "value_width": 256},
 ]
 """The configurations to try, as changes to a bfloat16 call with heads of width 128."""
 

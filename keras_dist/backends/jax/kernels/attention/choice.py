@@ -1,7 +1,6 @@
 """Choosing the kernels for a layer's attention, from the device and the mask's structure."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -98,7 +97,12 @@ def choose(problem: Problem, mesh: Mesh, trusts: Trusts) -> Fused | str:
     is_unmasked = guess == Guess("certain")
     if not problem.has_whole_rows and not is_unmasked:
         forms = ("ranges",) if forms else ()
-    found = list(itertools.islice(options(forms), _MOST_STRUCTURED))
+    found = []
+    for option in options(forms):
+        found.append(option)
+        # Each call of tokamax takes seconds to compile.
+        if len(found) == _MOST_STRUCTURED or isinstance(option.kernel, Mosaic):
+            break
     is_certain = guess.kind == "certain" and bool(found) and found[0].call.form == "band"
     found += [] if guess.kind == "certain" and found else options(["dense"])
     if not found:

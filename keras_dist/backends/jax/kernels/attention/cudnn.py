@@ -10,7 +10,7 @@ from jax._src.cudnn import fused_attention_stablehlo as library
 
 from keras_dist.backends.jax import gpus
 from keras_dist.backends.jax.kernels.attention.calls import Call, Operands, backward_from
-from keras_dist.backends.jax.kernels.attention.masks import Band, Range, most_segments
+from keras_dist.backends.jax.kernels.attention.masks import Band, Range
 from keras_dist.backends.jax.kernels.shapes import padded, rounded_up
 from keras_dist.core.types import Tensor
 from keras_dist.runtime.trace import tracing
@@ -37,8 +37,9 @@ class Cudnn:
             f"takes no heads of {call.width}": max(widths) > 256 or (is_wide and not takes_width),
             "takes no window that looks ahead": band.right != 0 and band != Band(),
             "takes no range for each query": call.form == "ranges",
-            "packs only from Hopper on": call.form == "segments" and major < 9,
-            "moves no bias with the tokens": call.form in ("spans", "segments") and call.is_dense,
+            # XLA sizes it as if each document filled a row: 32 GiB for one of an 8B model.
+            "needs too large a workspace for documents": call.form == "segments",
+            "moves no bias with the tokens": call.form == "spans" and call.is_dense,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -73,11 +74,10 @@ class Cudnn:
 
 
 class Lengths(NamedTuple):
-    """cuDNN's arguments for a batch's padding or documents. None where there are none."""
+    """cuDNN's arguments for a batch's padding. None if there is none."""
 
     queries: Tensor = None
     keys: Tensor = None
-    offsets: Tensor = None
 
 
 def lengths_of_padding(keys: Range, band: Band, rows: int) -> Lengths:
@@ -85,13 +85,6 @@ def lengths_of_padding(keys: Range, band: Band, rows: int) -> Lengths:
     last = rows if band.left is None else jnp.minimum(keys.end + band.left, rows)
     queries = last - keys.first if band.right == 0 else jnp.full_like(keys.end, rows)
     return Lengths(queries, keys.end - keys.first)
-
-
-def lengths_of_documents(ids: Tensor) -> Lengths:
-    numbers = jnp.arange(most_segments(ids.shape[1]) + 1, dtype="int32")
-    starts = (ids[:, None, :] < numbers[:, None]).sum(-1, dtype="int32")
-    sizes = jnp.where(jnp.diff(starts) > 0, jnp.diff(starts), -1)
-    return Lengths(sizes, sizes, jnp.where(starts < ids.shape[1], starts, -1))
 
 
 class _Layout:
@@ -104,12 +97,9 @@ class _Layout:
         self._call, self.widths = call, widths
         (batch, self._rows, *_), self._columns = x.query.shape, x.key.shape[1]
         self._even = rounded_up(self._rows, 2), rounded_up(self._columns, 2)
-        self._ids: Tensor = None
         self._key_shift = self._row_shift = None
         self._lengths, keys = Lengths(), x.structure
-        if call.form == "segments":
-            self._ids, self._lengths = keys, lengths_of_documents(keys)
-        elif keys is not None or self._even[1] != self._columns:
+        if keys is not None or self._even[1] != self._columns:
             keys = keys or Range(jnp.zeros(batch, "int32"), jnp.full(batch, self._columns, "int32"))
             self._lengths = lengths_of_padding(keys, call.band, self._rows)
         if call.form == "spans":
@@ -126,7 +116,7 @@ class _Layout:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, return_residual: bool = False
     ) -> Tensor:
-        band, (queries, keys, offsets) = self._call.band, self._lengths
+        band, (queries, keys) = self._call.band, self._lengths
         kinds = ["PADDING"] * (keys is not None) + ["CAUSAL"] * (band.right == 0)
         return library.dot_product_attention(
             query,
@@ -136,8 +126,6 @@ class _Layout:
             mask=self._mask,
             q_seqlen=queries,
             kv_seqlen=keys,
-            q_offsets=offsets,
-            kv_offsets=offsets,
             scale=self._call.scale,
             mask_type=library.MaskType["_".join(kinds) or "NO_MASK"],
             sliding_window_length=None if band.left is None else band.left + 1,
@@ -159,7 +147,7 @@ class _Layout:
         gradient = gradient[:, :, : self._rows, : self._columns]
         if self._lengths.keys is None:
             return gradient
-        counts = (x if len(gradient) > 1 else x.max(keepdims=True) for x in self._lengths[:2])
+        counts = (x if len(gradient) > 1 else x.max(keepdims=True) for x in self._lengths)
         rows, columns = (
             jnp.arange(size) < count[:, None]
             for size, count in zip(gradient.shape[2:], counts, strict=True)
@@ -167,27 +155,13 @@ class _Layout:
         return jnp.where(rows[:, None, :, None] & columns[:, None, None, :], gradient, 0)
 
     def lse_from_kernel(self, lse: Tensor) -> Tensor:
-        if self._ids is None:
-            return self.from_rows(lse.swapaxes(1, 2)).swapaxes(1, 2)
-        documents, places = self._places()
-        return lse[documents, :, places].swapaxes(1, 2)
+        return self.from_rows(lse.swapaxes(1, 2)).swapaxes(1, 2)
 
     def lse_to_kernel(self, lse: Tensor) -> Tensor:
-        if self._ids is None:
-            return self.to_rows(lse.swapaxes(1, 2)[..., None], 1)[..., 0].swapaxes(1, 2)
-        documents, places = self._places()
-        shape = (self._lengths.keys.size, lse.shape[1], self._even[0])
-        spread = jnp.zeros(shape, lse.dtype).at[documents, :, places]
-        return spread.set(lse.swapaxes(1, 2), unique_indices=True)
-
-    def _places(self) -> tuple[Tensor, Tensor]:
-        """Returns each token's document, numbered across the batch, and its position in it."""
-        counts = self._ids[:, -1] + 1
-        starts = jnp.take_along_axis(self._lengths.offsets, self._ids, 1)
-        return (jnp.cumsum(counts) - counts)[:, None] + self._ids, jnp.arange(self._rows) - starts
+        return self.to_rows(lse.swapaxes(1, 2)[..., None], 1)[..., 0].swapaxes(1, 2)
 
     def _restored(self, x: Tensor, lengths: Tensor, shift: Tensor) -> Tensor:
-        if lengths is not None and self._ids is None:
+        if lengths is not None:
             is_written = jnp.arange(x.shape[1]) < lengths[:, None]
             x = jnp.where(jnp.expand_dims(is_written, range(2, x.ndim)), x, 0)
         return _rolled(x, None if shift is None else -shift)

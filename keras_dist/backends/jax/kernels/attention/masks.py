@@ -78,11 +78,6 @@ def rows_of(sees: Tensor, columns: int, is_irregular: Tensor = None) -> Rows:
     return Rows(first, jnp.minimum(end, columns), jnp.where(end > columns, -1, seen))
 
 
-def most_segments(rows: int) -> int:
-    """Returns the most documents that cuDNN is compiled for. Each costs statistics for all rows."""
-    return max(min(rows // 32, 128), 8)
-
-
 def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor, Tensor]:
     """Returns the kernel's argument for a mask of this form, and whether the mask fits it.
 
@@ -103,9 +98,10 @@ def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor,
         lowest = jnp.where(is_blind, nearest, first)
         found = expected = Range(lowest, jnp.where(is_blind, nearest + 1, end))
     elif form == "segments":
-        found, bounds = _segments(first, is_blind)
-        expected = band.around(position, *bounds)
-        fits = found.max() < most_segments(len(position))
+        # A run of padding counts as a document.
+        begins = (first == position) | (is_blind != jnp.roll(is_blind, 1, 1)) | (position == 0)
+        found = jnp.cumsum(begins, 1, dtype="int32") - 1
+        expected = band.around(position, *bounds_of_documents(found))
     else:
         stop = jnp.maximum(end.max(-1), 1)
         found = Range(jnp.minimum(first.min(-1), stop - 1) * (form == "spans"), stop)
@@ -114,12 +110,11 @@ def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor,
     return found, fits & (is_expected | is_blind).all()
 
 
-def _segments(first: Tensor, is_blind: Tensor) -> tuple[Tensor, Range]:
-    """Returns each token's document and its bounds. A run of padding counts as a document."""
-    length = first.shape[1]
+def bounds_of_documents(ids: Tensor) -> Range:
+    """Returns where each token's document starts and ends."""
+    length = ids.shape[1]
     position = jnp.arange(length, dtype="int32")
-    begins = (first == position) | (is_blind != jnp.roll(is_blind, 1, 1)) | (position == 0)
+    begins = (ids != jnp.roll(ids, 1, 1)) | (position == 0)
     start = jax.lax.cummax(jnp.where(begins, position, 0), 1)
     is_last = jnp.roll(begins, -1, 1)
-    stop = jax.lax.cummin(jnp.where(is_last, position + 1, length), 1, reverse=True)
-    return jnp.cumsum(begins, 1, dtype="int32") - 1, Range(start, stop)
+    return Range(start, jax.lax.cummin(jnp.where(is_last, position + 1, length), 1, reverse=True))

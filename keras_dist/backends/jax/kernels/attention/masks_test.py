@@ -77,16 +77,13 @@ def test_padding_in_front_is_moved_to_the_end_for_cudnn(band, first, end):
     assert_same_where_any_is_seen(np.stack(moved_back), mask)
 
 
-@hypothesis.given(cudnn_bands, pairs(lists(st.integers(1, 6))), ends)
-def test_offsets_give_cudnn_the_packed_mask(band, ids, end):
+@hypothesis.given(bands, pairs(lists(st.integers(1, 6))), ends)
+def test_bounds_of_documents_give_the_packed_mask(band, ids, end):
     mask = dense(band) & documents(np.sort(ids) * (end[:, None] > PLACES))
     found, fits = structure("segments", mask, band)
-    sees, is_computed = as_cudnn_reads(cudnn.lengths_of_documents(found), band)
-    # A window of one key makes every token a document, and there may be too many of those.
-    assert fits or band.left == 0
-    if fits:
-        assert is_computed.all()
-        assert_same_where_any_is_seen(sees, mask)
+    keys = jax.device_get(band.around(PLACES, *masks.bounds_of_documents(found)))
+    assert fits
+    assert_same_where_any_is_seen(between(*keys), mask)
 
 
 @hypothesis.given(bands, ends, ends)
@@ -121,7 +118,7 @@ def test_mask_that_is_said_to_fit_is_exactly_the_structure(form, band, ids, arra
     else:
         described = dense(band) & (between(*found)[:, None] if found else np.ones_like(mask))
     is_exact = (described == mask)[mask.any(-1)].all()
-    assert fits == is_exact or (form == "segments" and found.max() >= masks.most_segments(LENGTH))
+    assert fits == is_exact
 
 
 @hypothesis.given(bands, st.sampled_from([1, 2, 4]))
