@@ -31,12 +31,17 @@ from keras_dist.backends import backend
 from keras_dist.backends.jax.kernels import grouped_matmul
 from keras_dist.backends.jax.kernels.attention import mosaic
 from keras_dist.backends.jax.kernels.ragged_dot import RaggedDot
+from keras_dist.compat import IS_KERAS_3_15
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
 def _kernels(request, monkeypatch):
+    # The reference takes the plain formula. Keras's call of cuDNN has gradients that are far too
+    # large where a query sees no key.
+    module = "keras.src.backend.jax.nn" if IS_KERAS_3_15 else "keras.src.backend.jax.ops.nn"
+    monkeypatch.setattr(f"{module}._can_use_flash_attention", lambda *_, **__: False)
     if not request.config.option.gpu:
         emulated_gpu.emulate(monkeypatch, "cudnn", "tokamax")
         emulated_gpu.without_trials(monkeypatch)

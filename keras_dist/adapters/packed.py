@@ -92,7 +92,8 @@ class PackedModel(keras.Model):
         }
         layers = set(map(id, _text_layers(self.model)))
         with tracing(documents=_Documents(segments, positions, layers)):
-            return self.model(own, training=training)
+            # A second `__call__` would open a scope in which the head multiplies in float32.
+            return self.model.call(own, training=training)
 
     def compute_output_spec(
         self, inputs: dict[str, Tensor], training: bool | None = None

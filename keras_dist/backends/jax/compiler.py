@@ -16,6 +16,7 @@ from jax.interpreters.mlir import ir
 from keras_dist import compat
 from keras_dist.backends.jax import gpus, hlo, offload, stand_ins, timeline, tpus
 from keras_dist.backends.jax.flops import model_flops
+from keras_dist.backends.jax.kernels import tokamax_library
 from keras_dist.backends.jax.shardings import can_run, own_device
 from keras_dist.backends.jax.trainer_state import state_variables
 from keras_dist.backends.scopes import is_dry_run
@@ -115,7 +116,9 @@ def step_options(
         return tpus.compiler_options(len(model.weights), memory_limit)
     if not gpus.is_nvidia(device):
         return None
-    policies = (layer.dtype_policy for layer in compat.all_layers(model))
+    policies = [layer.dtype_policy for layer in compat.all_layers(model)]
+    if can_run(device) and any(x.compute_dtype in ("bfloat16", "float16") for x in policies):
+        tokamax_library.import_ahead()
     has_float8 = any(policy.quantization_mode == "float8" for policy in policies)
     stored = (compat.stored_value(v) for group in state_variables(model, kind) for v in group)
     stored = (x for x in stored if not offload.is_on_host(x))

@@ -25,6 +25,9 @@ def fault_of(
     Both return a dict of named results. On a compile-only device, the kernel is only lowered.
     """
     on_device = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ("one",)), jax.P())
+    # A step calls kernels in a region, and Pallas lowers some only there.
+    specs = {"in_specs": jax.P(), "out_specs": jax.P()}
+    kernel = jax.shard_map(kernel, mesh=on_device.mesh, check_vma=False, **specs)
     jit = functools.partial(jax.jit, compiler_options=_UNTUNED if gpus.is_nvidia(device) else None)
     with jax.core.eval_context():
         try:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from keras_dist.core.types import Tensor
 
-_TILE, ROWS_AT_ONCE, STAGES = 128, 64, 3
+_TILE, ROWS_AT_ONCE, _STAGES = 128, 64, 3
 _SWIZZLE_BYTES = 128
 
 
@@ -55,7 +55,7 @@ def grouped_gradient(rows: Tensor, upstream: Tensor, sizes: Tensor) -> Tensor:
                     add_rows,
                     grid=(pl.cdiv(end, ROWS_AT_ONCE) - first,),
                     in_specs=[blocks(down), blocks(across)],
-                    max_concurrent_steps=STAGES,
+                    max_concurrent_steps=_STAGES,
                 )(left, right)
 
             return total[...]

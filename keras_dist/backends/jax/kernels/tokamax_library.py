@@ -23,6 +23,13 @@ def version() -> tuple[int, ...]:
         return ()
 
 
+def import_ahead() -> None:
+    """tokamax adds to the keys of JAX's caches, so a step that imported it would compile twice."""
+    if version() > (0, 0, 12):
+        with contextlib.suppress(ImportError):  # A kernel's trial reports that.
+            internal("config")
+
+
 def internal(module: str) -> Any:
     return importlib.import_module(f"tokamax._src.{module}")
 
