@@ -1,6 +1,7 @@
 """Real steps on this machine's GPUs, beside stock Keras and a hand-written step.
 
 Each row has a process. Those of a model compile side by side, and are then timed in turn.
+It needs 80 GB on each GPU.
 """
 
 import argparse
@@ -13,7 +14,6 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["KERAS_BACKEND"] = "jax"
 
 import numpy as np
@@ -54,7 +54,7 @@ _GEMMA = _llama(4, 2304, 8, 4, 18432, 32768) | {
     "attention_logit_soft_cap": 50,
     "final_logit_soft_cap": 30,
     "use_sliding_window_attention": True,
-    "sliding_window_size": 2048,
+    "sliding_window_size": 4096,
 }
 _EXPERTS = _llama(2, 2048, 16, 4, 8192, 32768) | {
     "head_dim": 128,
@@ -62,14 +62,13 @@ _EXPERTS = _llama(2, 2048, 16, 4, 8192, 32768) | {
     "num_experts": 32,
     "top_k": 4,
 }
+_OTHERS = {"Packed documents": {"packed": True}, "fused_loss=True": {"fused_loss": True}}
 _SAVINGS = {
-    "fused_loss=True": {"fused_loss": True},
     'remat="full"': {"remat": "full"},
     "2 microbatches": {"microbatches": 2},
     'offload="optimizer"': {"offload": "optimizer"},
     'offload="all"': {"offload": "all"},
     "AdamW8bit": {"eight_bit": True},
-    "Packed documents": {"packed": True},
 }
 
 
@@ -78,10 +77,10 @@ def _beside_stock(**options):
 
 
 JOBS = {
-    "small": Job("Llama", _SMALL, 2, 4096, _STOCK | _HAND | _OURS),
+    "small": Job("Llama", _SMALL, 2, 4096, _STOCK | _HAND | _OURS | _OTHERS),
     "savings": Job("Llama", _SMALL, 2, 4096, _OURS | _SAVINGS),
     "wide": Job("Llama", _WIDE, 1, 8192, _HAND | _OURS),
-    "gemma": Job("Gemma", _GEMMA, 1, 4096, _beside_stock()),
+    "gemma": Job("Gemma", _GEMMA, 1, 8192, _beside_stock()),
     "experts": Job("Qwen3Moe", _EXPERTS, 2, 2048, _beside_stock()),
     "float8": Job("Llama", _SMALL, 2, 4096, _beside_stock(quantize="float8")),
     "qlora": Job("Llama", _SMALL, 2, 4096, _beside_stock(quantize="int4")),
@@ -133,8 +132,10 @@ def _by_hand(job, tokens, labels):
     shapes, layouts = step.args_info[0][0], step.input_shardings[0][0]
 
     def filled(scale, part):
-        draw = lambda x: scale * jax.random.normal(jax.random.key(0), x.shape)  # noqa: E731
-        return jax.tree.map(lambda x, to: jax.device_put(draw(x), to), shapes[part], layouts[part])
+        def drawn(x, layout):
+            return jax.device_put(scale * jax.random.normal(jax.random.key(0), x.shape), layout)
+
+        return jax.tree.map(drawn, shapes[part], layouts[part])
 
     state = [(filled(0.02, 0), filled(0, 1), filled(0, 2))]
 
@@ -199,6 +200,7 @@ def timed(name, variant, compiled, turn):
 def rows_for(name):
     job, spawning = JOBS[name], multiprocessing.get_context("spawn")
     count = len(job.variants)
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{0.9 / count:.2f}"
     with contextlib.ExitStack() as stack:
         manager = stack.enter_context(spawning.Manager())
         pool = stack.enter_context(ProcessPoolExecutor(count, spawning))

@@ -71,13 +71,14 @@ def tuned(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["loading", "tuning"])
-    only = parser.parse_args().only
+    parser.add_argument("--backend", choices=["jax", "tensorflow"], default="jax")
+    only, backend = parser.parse_args().only, parser.parse_args().backend
     if only != "tuning":
         ways = {"Loading, then quantize": False, "quantize_on_load": True}
-        rows = ([x, *measure.in_process(loaded, "jax", on_load=own)] for x, own in ways.items())
+        rows = ([x, *measure.in_process(loaded, backend, on_load=own)] for x, own in ways.items())
         measure.print_table(["Way", "Growth, MiB", "Model", "With two float tables"], rows)
     if only != "loading":
-        rows = ([x, *measure.in_process(tuned, "jax", name=x)] for x in ("AdamW", "AdamW8bit"))
+        rows = ([x, *measure.in_process(tuned, backend, name=x)] for x in ("AdamW", "AdamW8bit"))
         measure.print_table(["Optimizer", "First 20 steps", "Last 20", "State, MiB"], rows)
 
 

@@ -35,6 +35,7 @@ SCENARIOS += [
     "lean_step:fully_sharded",
     "post_training",
     "generation",
+    "small_gpus",
     *["pipeline"] * ON_JAX,
     "one_sequence",
     "experts_across",

@@ -96,6 +96,68 @@ def test_options(name):
     assert_fits_alike(reference, model, *data, batch_size=8, **weights)
 
 
+class Noisy(layers.Layer):
+    """It has noise for attention, for whole features, for odd sizes, and for a weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.attend = layers.MultiHeadAttention(2, 4, dropout=0.3)
+        self.noises = [layers.SpatialDropout1D(0.2), layers.GaussianNoise(0.5), layers.Dropout(0.3)]
+        self.seeds = keras.random.SeedGenerator(3)
+
+    def build(self, shape):
+        self.attend.build(shape, shape)
+        self.gain = self.add_weight(shape[-1:], "ones")
+
+    def call(self, x, training=False):
+        for noise in self.noises:
+            x = noise(x, training=training)
+        x *= keras.random.dropout(1 * self.gain, 0.3, seed=self.seeds) if training else self.gain
+        return x + self.attend(x, x, training=training)
+
+
+NOISY = {
+    "short": lambda: fsdp(microbatches=2),
+    "long": lambda: replicas_of_fsdp(microbatches=2),
+    "remat": lambda: in_context(2, microbatches=3, remat="full"),
+    "eager": lambda: fsdp(microbatches=2),
+}
+
+
+@pytest.mark.versions(only=["short"])
+@pytest.mark.slow(but=["short"])
+@pytest.mark.parametrize("name", NOISY)
+def test_noise_is_the_whole_batchs(name, request):
+    def build():
+        blocks = [Noisy() for _ in range(2 if name == "remat" else 1)]
+        model = keras.Sequential([keras.Input((16, 7)), *blocks, layers.Dense(8)])
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse", run_eagerly=name == "eager")
+        return model
+
+    if name in ("long", "remat"):  # A mask of dropout that attention had to store would warn.
+        request.getfixturevalue("short_is_long")
+    reference, model = twins(build, NOISY[name]())
+    x, y = normal(16, 16, 7), normal(16, 16, 8, seed=1)
+    assert_fits_alike(reference, model, x, y, batch_size=8, tolerance=1e-4)
+    assert_close(*([x.numpy() for x in m.non_trainable_variables] for m in (model, reference)), 0)
+
+
+def test_other_draws_differ_between_microbatches():
+    class Gamma(layers.Layer):
+        def build(self, shape):
+            self.seeds, self.table = keras.random.SeedGenerator(1), self.add_weight((8, 4), "zeros")
+
+        def call(self, ids):
+            noise = keras.random.gamma((ops.shape(ids)[0], 4), 2.0, seed=self.seeds)
+            return ops.one_hot(ids, 8) @ self.table * noise
+
+    with fsdp(microbatches=2).scope():
+        model = keras.Sequential([keras.Input((), dtype="int32"), Gamma()])
+        model.compile("sgd", "mse")
+    model.train_on_batch(np.arange(8), np.ones((8, 4)))
+    assert len(np.unique(model.get_weights()[0])) == 32
+
+
 class OwnStep(keras.Sequential):
     """Its loss is no mean over rows, and its logs come from no metric."""
 
@@ -177,29 +239,44 @@ def test_bad_count(count, error):
         kd.DataParallel(microbatches=count)
 
 
-@pytest.mark.slow(but=["full"])
-@pytest.mark.parametrize("remat", ["full", None])
-def test_gradients_cross_the_data_axis_once(remat):
-    def build():
-        blocks = [keras.Sequential([layers.Dense(64, "relu"), layers.Dense(32)]) for _ in range(3)]
-        model = keras.Sequential([keras.Input((32,)), *blocks])
-        model.compile(keras.optimizers.Adam(0.01), "mse")
-        return model
+def blocks():
+    stack = [keras.Sequential([layers.Dense(64, "relu"), layers.Dense(32)]) for _ in range(3)]
+    model = keras.Sequential([keras.Input((32,)), *stack])
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    return model
 
-    def bytes_across(count):
-        report = kd.dry_run(
-            build,
-            x,
-            x,
-            distribution=replicas_of_fsdp(microbatches=count, remat=remat),
-            verbose=False,
-        )
-        return sum(
-            each.bytes
-            for each in report.collectives
-            if "data" in each.axes and each.kind == "all-reduce"
-        )
 
-    x = normal(16, 32)
-    assert 0 < bytes_across(4) < 1.1 * bytes_across(1)
-    assert_fits_alike(*twins(build, replicas_of_fsdp(microbatches=4, remat=remat)), x, x, epochs=2)
+def language_model(words=8192, experts=False, dtype="float32"):
+    tokens, table = keras.Input((32,), dtype="int32"), layers.ReversibleEmbedding(words, 32)
+    inner = kd.layers.MixtureOfExperts(4, 2, 64) if experts else layers.Dense(512, dtype=dtype)
+    model = keras.Model(tokens, table(layers.Dense(32)(inner(table(tokens))), reverse=True))
+    model.compile(keras.optimizers.SGD(0.1, 0.9), losses.SparseCategoricalCrossentropy(True))
+    return model
+
+
+CROSSING = {
+    "remat": (blocks, {}, {"remat": "full"}),
+    "plain": (blocks, {}, {"remat": None}),
+    "tied head": (language_model, {}, {"fused_loss": True}),
+    "sharded head": (language_model, {"tensor": 2}, {"fused_loss": True, "tensor_axis": "tensor"}),
+    "experts": (lambda: language_model(16, experts=True), {"expert": 2}, {"expert_axis": "expert"}),
+    "half precision": (lambda: language_model(16, dtype="mixed_bfloat16"), {}, {}),
+}
+
+
+@pytest.mark.slow(but=["tied head"])
+@pytest.mark.parametrize("name", CROSSING)
+def test_gradients_cross_the_data_axis_once(name):
+    def distribution(count):
+        axes = {"batch_dim_name": "fsdp", "extra_data_axis": "data"}
+        mesh = mesh_of(data=2, fsdp=2, **sizes)
+        return kd.FullyShardedDataParallel(mesh, microbatches=count, **axes, **options)
+
+    build, sizes, options = CROSSING[name]
+    x = normal(32, 32) if build is blocks else integers(16, 32, 32)
+    report = kd.dry_run(build, x, x, distribution=distribution(4), verbose=False)
+    sums = (each for each in report.collectives if each.kind in ("all-reduce", "reduce-scatter"))
+    crossing = sum(each.bytes for each in sums if "data" in each.axes)
+    assert 0.9 < crossing / report.weight_bytes < 1.1
+    tolerance = 0.01 if name == "half precision" else 1e-5
+    assert_fits_alike(*twins(build, distribution(4)), x, x, tolerance=tolerance)

@@ -1,6 +1,7 @@
 """Quantizing in shards and while loading, against stock Keras on one device."""
 
 import contextlib
+import re
 import tracemalloc
 
 import keras
@@ -10,6 +11,7 @@ from keras import layers
 
 import keras_dist as kd
 from integration_tests.parity import (
+    ON_JAX,
     assert_close,
     assert_fits_alike,
     assert_shards,
@@ -37,6 +39,7 @@ def every_kind(dtype=None):
     x = table(tokens := keras.Input((3,), dtype="int32")) + layers.Embedding(33, 131)(tokens)
     x = layers.EinsumDense("abc,cde->abde", (3, 4, 9), bias_axes="de")(x)
     x = layers.EinsumDense("abde,def->abf", (3, 40))(x)
+    x = layers.Reshape((3, 24))(layers.EinsumDense("abf,nfh->abnh", (3, 4, 6))(x))
     return keras.Model(tokens, table(layers.Dense(131)(x), reverse=True))
 
 
@@ -70,6 +73,42 @@ def test_every_way_gives_what_keras_gives(mode, dtype, tmp_path):
     assert_shards(loaded)
     assert all(slot.ndim < 2 or slot.shape == (4, 9) for slot in alone.optimizer.variables)
     assert_close(loaded.predict_on_batch(X), expected.predict_on_batch(X), 0.05 if dtype else 1e-3)
+
+
+def quantized_columns(model, mode, monkeypatch):
+    """Quantizes the model, and returns the shapes of the floats that reach this host."""
+
+    def recording(self, matrix, original=values.Columns.quantize):
+        shapes.append(matrix.shape)
+        return original(self, matrix)
+
+    shapes = []
+    monkeypatch.setattr(values.Columns, "quantize", recording)
+    model.quantize(mode)
+    return shapes
+
+
+@pytest.mark.slow(but=["int8"])
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_quantize_goes_shard_by_shard(mode, monkeypatch, request):
+    def build():
+        stack = [layers.Embedding(1001, 256), layers.Dense(512), layers.Dense(256)]
+        return keras.Sequential([keras.Input((3,), dtype="int32"), *stack])
+
+    expected, model = twins(build, fsdp_2d())
+    expected.quantize(mode)
+    programs = request.getfixturevalue("compiled") if ON_JAX else {}
+    shapes = quantized_columns(model, mode, monkeypatch)
+    assert shapes == 4 * [(256, 252)] + 4 * [(256, 128)] + 4 * [(512, 64)]
+    for program in (x for found in programs.values() for x in found):
+        assert not re.search(r"\[(100\d,256|256,100\d|256,512|512,256)\]", text_of(program))
+    assert_same_model(model, expected)
+    assert_shards(model)
+
+
+def text_of(executable):
+    """Without the header, which has the whole program's shapes."""
+    return executable.hlo_modules()[0].to_string().partition("\n")[2]
 
 
 def test_model_that_is_only_built_is_initialized_and_quantized():
@@ -137,7 +176,7 @@ def test_qlora_trains_alike_and_resumes_on_another_mesh(mode, tmp_path):
 @pytest.mark.slow(but=["int4"])
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_weights_travel_quantized_and_a_dry_run_computes_none(mode, monkeypatch):
-    monkeypatch.delattr(values, "_in_slices")
+    monkeypatch.delattr(values.Columns, "quantize")
 
     def build():
         model = keras.Sequential([keras.Input((1024,)), layers.Dense(1024)])

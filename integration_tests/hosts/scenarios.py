@@ -34,6 +34,7 @@ from integration_tests.parity import (
 from keras_dist.backends import backend
 from keras_dist.core import scores
 from keras_dist.model.records import layer_record
+from keras_dist.model.sizes import is_offloaded
 
 X, Y = rows(19)
 FOLDER = Path(os.environ.get("SHARED_FOLDER", "."))
@@ -142,6 +143,26 @@ def pipeline():
     reference, model = twins(lambda: own.Stack([own.Block(0.1) for _ in range(3)]), distribution)
     assert_fits_alike(reference, model, *own.tokens(8))
     assert_close(*(m.predict(own.tokens(3)[0], verbose=0) for m in (model, reference)))
+
+
+def small_gpus():
+    """Every weight spans the processes."""
+    from integration_tests import quantization_test as own
+
+    offload = "optimizer" if ON_JAX else None
+    fsdp = kd.FullyShardedDataParallel(mesh_of(all=4), batch_dim_name="all", offload=offload)
+    expected, model = twins(mlp, fsdp)
+    expected.quantize("int4")
+    with pytest.MonkeyPatch.context() as patch:
+        assert own.quantized_columns(model, "int4", patch) == 2 * [(8, 4)] + 2 * [(16, 2)]
+    own.assert_same_model(model, expected)
+    (reference, model), (_, resumed) = twins(mlp, fsdp), twins(mlp, fsdp)
+    assert_fits_alike(reference, model, X, Y, batch_size=8)
+    model.save_weights(path := FOLDER / "offloaded.weights.h5")
+    resumed.optimizer.build(resumed.trainable_variables)
+    resumed.load_weights(path)
+    assert_fits_alike(reference, resumed, X, Y, batch_size=8)
+    assert all(is_offloaded(x) == ON_JAX for x in resumed.optimizer.variables if x.ndim)
 
 
 def one_sequence():

@@ -176,6 +176,12 @@ class Arrays(Protocol):
     def create(self, make: Callable[[], Tensor], placement: Placement) -> Tensor:
         """Returns `make()`, computed so that no device holds more than its shard."""
 
+    def compute(self, function: Function, x: Tensor, placement: Placement) -> Tensor:
+        """Returns `function(x)` from one partitioned program. `x` may be a variable's value."""
+
+    def map_on_host(self, function: Function, x: Tensor) -> list[Tensor]:
+        """Maps each local shard in NumPy to a list of arrays, the shards of tensors like `x`."""
+
     def copy_into(
         self, target: keras.Variable, convert: Function, sources: Sequence[keras.Variable]
     ) -> None:

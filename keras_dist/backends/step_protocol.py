@@ -256,6 +256,12 @@ class Autodiff(Protocol):
         The first computes all results. The second computes only `results[0]`, with no side effect.
         """
 
+    def from_row(self, first: Tensor, draw: Function, seed: Tensor) -> Tensor:
+        """Returns `draw` of a seed, with the numbers that a taller draw has from row `first` on."""
+
+    def by_replica(self, x: Tensor, mesh: Mesh, axes: Axes, spec: Spec) -> Tensor:
+        """Returns a stack that sums to `x`. Where it can, it skips a reduction over `axes`."""
+
     def unreduced(
         self, step: Function, mesh: Mesh, axes: Axes, rows: int, specs: Callable[[], Sequence[Spec]]
     ) -> Function:

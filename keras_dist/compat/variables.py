@@ -14,6 +14,7 @@ from keras_dist.core.types import Tensor
 
 BaseOptimizer: Any = internal("optimizers.base_optimizer", "BaseOptimizer")
 Distribution: Any = internal("distribution.distribution_lib", "Distribution")
+draw_seed: Any = internal("random.seed_generator", "draw_seed")
 MESH_DEVICES = "_devices"
 OPTIMIZER_VARIABLES = "_variables"
 ADAFACTOR_SLOTS = {"_r": "row", "_c": "column"}

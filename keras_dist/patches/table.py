@@ -45,7 +45,7 @@ from keras_dist.training import (
     step_function,
 )
 from keras_dist.training.fused_loss import fusion
-from keras_dist.training.microbatches import losses
+from keras_dist.training.microbatches import draws, losses
 from keras_dist.training.remat import transform as remat
 
 _LAYER, _VARIABLE, _MODEL = "keras:Layer", "keras:Variable", "keras:Model"
@@ -219,6 +219,10 @@ PATCHES = [
           applies=lambda _: current_trace().microbatch),
     Patch(f"{_MODEL}.compute_metrics", losses.leave_metrics_alone,
           "A loss that serves as a metric must not be rescaled for a microbatch.",
+          applies=lambda _: current_trace().microbatch),
+    Patch(targets.DRAWS, draws.draw, "A microbatch gets its rows of the whole batch's noise."),
+    Patch("keras:random.SeedGenerator.next", draws.next_seed,
+          "Microbatches start from equal seeds, and must not repeat each other's noise.",
           applies=lambda _: current_trace().microbatch),
     Patch(f"{_MODEL}.compute_loss", fusion.compute_loss, "Finds the metrics that read the logits."),
     Patch("keras:Loss.__call__", fusion.call_loss, "Computes the loss and those metrics in tiles."),

@@ -53,6 +53,8 @@ class Trace(NamedTuple):
     """Where each token of a packed batch stands (`adapters.packed`)."""
     microbatch: Any = None
     """The microbatch that is being computed (`training.microbatches`)."""
+    first_row: Tensor = None
+    """The row of a taller draw from which TensorFlow's random ops start."""
     pipeline: Any = None
     """The trace of a step whose blocks run as stages (`training.pipeline`)."""
     is_in_stage: bool = False

@@ -8,7 +8,12 @@ import keras
 import numpy as np
 
 from keras_dist import compat
-from keras_dist.adapters.quantization.values import float_weights, quantized
+from keras_dist.adapters.quantization.values import (
+    ShardedValues,
+    float_weights,
+    quantized,
+    quantized_by_shards,
+)
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import is_dry_run, is_stand_in, using
 from keras_dist.core.types import Function, Nested, Tensor
@@ -16,7 +21,7 @@ from keras_dist.model.policy import policy_of, stored_spec
 from keras_dist.ops.manual.local_tensors import on_shard
 from keras_dist.runtime import signals
 from keras_dist.runtime.trace import current_trace
-from keras_dist.sharding.tensor_layout import constrain
+from keras_dist.sharding.tensor_layout import constrain, placement_of
 
 MODES = ("int8", "int4")
 
@@ -32,21 +37,32 @@ def quantize(
     names = float_weights(layer)
     if not names or mode not in MODES or config is None or config.weight_quantizer is not None:
         return original(layer, mode, type_check, config)
-    values: dict[str, np.ndarray] = {}
+    values: dict[str, Any] = {}
     for name in names:
-        if not is_stand_in(weight := getattr(layer, name)):
+        weight = getattr(layer, name)
+        if is_stand_in(weight):
+            continue
+        if (placement := placement_of(weight)) and placement.mesh.splits(placement.spec):
+            values |= quantized_by_shards(layer, name, placement, config)
+        else:
             values |= quantized(layer, name, weight.numpy(), weight.dtype, config)
     return install(layer, config, values)
 
 
-def install(layer: keras.Layer, config: Any, values: Mapping[str, np.ndarray]) -> None:
+def install(
+    layer: keras.Layer, config: Any, values: Mapping[str, np.ndarray | ShardedValues]
+) -> None:
     """Gives a layer its quantized variables, and those these values."""
     policy = policy_of(layer)
     with signals.held(), using(policy) if policy else contextlib.nullcontext():
         if not layer.quantization_mode:
             compat.rebuild_quantized(layer, float_weights(layer), config.mode, config)
         for name, value in values.items():
-            getattr(layer, name).assign(value)
+            variable = getattr(layer, name)
+            if isinstance(value, ShardedValues):
+                backend().arrays.store(variable, value.laid_out(placement_of(variable)))
+            else:
+                variable.assign(value)
 
 
 def with_own_policy(original: Function, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:

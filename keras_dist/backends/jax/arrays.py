@@ -103,6 +103,32 @@ def create(make: Callable[[], Tensor], placement: Placement) -> Tensor:
         return create_sharded(make, placement)
 
 
+def compute(function: Function, x: Tensor, placement: Placement) -> Tensor:
+    with jax.core.eval_context():
+        return _program(function, placement)(x)
+
+
+@functools.lru_cache(maxsize=256)
+def _program(function: Function, placement: Placement) -> Function:
+    target = native_layout(placement)
+    return jax.jit(lambda x: padding.pad(function(x), placement), out_shardings=target)
+
+
+def map_on_host(function: Function, x: Tensor) -> list[Tensor]:
+    placement: Any = placement_of(x)
+    counts, done, parts = list(map(placement.mesh.count, placement.spec)), {}, []
+    for shard in x.addressable_shards:
+        if (box := repr(shard.index)) not in done:
+            done[box] = function(np.asarray(shard.data))
+        parts.append(jax.device_put(done[box], shard.device))
+
+    def joined(own: list[Tensor]) -> Tensor:
+        shape = tuple(map(int, np.multiply(own[0].shape, counts)))
+        return jax.make_array_from_single_device_arrays(shape, x.sharding, own)
+
+    return [joined(list(own)) for own in zip(*parts, strict=True)]
+
+
 def described(shape: Shape, dtype: np.dtype, like: Tensor) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=like.sharding) if is_tensor(like) else like
 

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist.backends.jax import op_rules
+from keras_dist.backends.jax.draws import from_row as from_row
 from keras_dist.backends.jax.flops import REPEATED, expecting, inner_jaxprs
 from keras_dist.backends.jax.jaxprs import (
     BLOCK,
@@ -22,6 +23,7 @@ from keras_dist.backends.jax.jaxprs import (
     with_arguments,
 )
 from keras_dist.backends.jax.origins import with_recipes
+from keras_dist.backends.jax.replicas import by_replica as by_replica
 from keras_dist.backends.jax.replicas import unreduced as unreduced
 from keras_dist.backends.step_protocol import Keep
 from keras_dist.core.flop_shares import scope_for

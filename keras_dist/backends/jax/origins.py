@@ -123,8 +123,10 @@ def _made(name: str, params: Any, operands: list[Tensor], x: Tensor) -> Origin:
         if places and current_trace().pipeline:
             with jax.named_scope(DRAWN_ROWS):
                 places[0] = jax.lax.optimization_barrier(places[0])
-        index = (own.reshape(along(dim, x.shape)) for dim, own in enumerate(places))
         keys = jax.random.key_data(operands[0])
+        if len(keys) > 2:  # A microbatch's key, with its first row.
+            places[0] += keys[2].astype("int32")
+        index = (own.reshape(along(dim, x.shape)) for dim, own in enumerate(places))
         return Elementwise(RandomBits(x.shape, x.dtype), [keys[0], keys[1], *index])
     return Opaque(name)
 

@@ -32,6 +32,7 @@ _LINEAR = """
     add add_any sub neg concatenate convert_element_type copy name reshape rev slice squeeze
     transpose broadcast_in_dim sharding_constraint
 """.split()
+_SUMS = "psum", "psum_invariant"
 
 
 def unreduced(step: Function, mesh: Mesh, axes: Axes, rows: int, specs: object) -> Function:
@@ -50,6 +51,10 @@ def unreduced(step: Function, mesh: Mesh, axes: Axes, rows: int, specs: object) 
         return jax.tree.unflatten(structure, (dict(enumerate(whole)) | parts).values())
 
     return run
+
+
+def by_replica(x: Tensor, mesh: Mesh, axes: Axes, spec: object) -> Tensor:
+    return _in_first_part(mesh.count(axes), x)
 
 
 def _in_first_part(count: int, x: Tensor) -> Tensor:
@@ -80,11 +85,13 @@ class _Rewriter:
                 pending.append(equation)
                 continue
             is_call = self._inner(equation) is not None
-            evaluate(jaxpr, pending + [equation] * (not is_call), values)
+            is_region = bool(self._final_sums(equation, outputs))
+            evaluate(jaxpr, pending + [equation] * (not is_call and not is_region), values)
             pending, operands = [], [value_of(x, values) for x in equation.invars]
             terms = {n: parts_of(equation.invars[n]) for n in self._terms(equation, outputs)}
-            if is_call:
-                whole, own = self._call(equation, outputs, operands, terms)
+            if is_call or is_region:
+                rewrite = self._call if is_call else self._region
+                whole, own = rewrite(equation, outputs, operands, terms)
                 values.update(zip(equation.outvars, whole, strict=True))
             elif equation.primitive.name == "optimization_barrier":
                 own = terms
@@ -144,6 +151,37 @@ class _Rewriter:
 
         block.__name__ = BLOCK
         return self._blocks.setdefault((inner, outputs), jax.jit(block))(operands, terms)
+
+    def _final_sums(self, equation: Equation, outputs: Sequence[int]) -> dict[int, Equation]:
+        """Returns the `psum`s over the replicas that give these outputs of a `shard_map`."""
+        if equation.primitive.name != "shard_map":
+            return {}
+        inner = equation.params["jaxpr"]
+        sums = (x for x in inner.eqns if x.primitive.name in _SUMS and len(x.outvars) == 1)
+        makers = {id(x.outvars[0]): x for x in sums if set(self._axes) <= set(x.params["axes"])}
+        return {n: makers[id(inner.outvars[n])] for n in outputs if id(inner.outvars[n]) in makers}
+
+    def _region(
+        self, equation: Equation, outputs: Sequence[int], operands: list[Tensor], _: Nested
+    ) -> Nested:
+        """A `shard_map` ends a weight's gradient with a `psum`, which then skips the replicas."""
+        params, inner = equation.params, equation.params["jaxpr"]
+        sums = self._final_sums(equation, outputs)
+
+        def body(*given: Tensor) -> Nested:
+            values, parts = dict(zip(inner.invars, given, strict=True)), {}
+            evaluate(inner, inner.eqns, values)
+            for place, total in sums.items():
+                others = tuple(name for name in total.params["axes"] if name not in self._axes)
+                parts[place] = jax.lax.psum(value_of(total.invars[0], values), others)[None]
+            return tuple(value_of(x, values) for x in inner.outvars), parts
+
+        specs = tuple(params["out_specs"])
+        own = specs, {place: jax.P(self._axes, *specs[place]) for place in sums}
+        settings = {"mesh": params["mesh"], "check_vma": params["check_vma"]}
+        return jax.shard_map(body, in_specs=params["in_specs"], out_specs=own, **settings)(
+            *operands
+        )
 
     def _op(self, equation: Equation, operands: list[Tensor], terms: dict[int, Tensor]) -> Nested:
         primitive, axes = equation.primitive, [None] * len(operands)

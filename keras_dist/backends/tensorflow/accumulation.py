@@ -1,5 +1,6 @@
 """What TensorFlow needs to sum gradients over microbatches in a loop."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_dist import compat
+from keras_dist.backends.tensorflow import manual
 from keras_dist.backends.tensorflow.spmd.ir import TERMS_ATTR
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.spec import Axes, Spec
@@ -41,23 +43,45 @@ def trace_once(function: Function, arguments: Nested) -> tuple[Nested, Function,
 def unreduced(
     step: Function, mesh: Mesh, axes: Axes, rows: int, specs: Callable[[], Sequence[Spec]]
 ) -> Function:
-    def by_replica(gradient: Nested, spec: Spec) -> Nested:
-        if not isinstance(gradient, tf.Tensor):
-            return gradient
-        if not axes:
-            return gradient[None]
-        widths = [(0, mesh.count(axes) - 1), *[(0, 0)] * gradient.shape.rank]
-        parts = tf.pad(tf.expand_dims(gradient, 0), widths)
-        if tf.is_symbolic_tensor(parts):  # Our partitioner then leaves each replica its own term.
-            note = tf.compat.v1.AttrValue(s=json.dumps((axes, *spec)).encode())
-            parts.op._set_attr(TERMS_ATTR, note)
-        return parts
+    def own(gradient: Nested, spec: Spec) -> Nested:
+        return by_replica(gradient, mesh, axes, spec) if tf.is_tensor(gradient) else gradient
 
     def run(*arguments: Nested) -> Nested:
         results = step(*arguments)
-        return results._replace(gradients=list(map(by_replica, results.gradients, specs())))
+        return results._replace(gradients=list(map(own, results.gradients, specs())))
 
     return run
+
+
+def by_replica(x: Tensor, mesh: Mesh, axes: Axes, spec: Spec) -> Tensor:
+    if not axes:
+        return x[None]
+    if tf.is_symbolic_tensor(x) and (parts := _from_operands(x, mesh, axes, spec)) is not None:
+        return parts
+    parts = tf.pad(tf.expand_dims(x, 0), [(0, mesh.count(axes) - 1), *[(0, 0)] * x.shape.rank])
+    if tf.is_symbolic_tensor(parts):  # Our partitioner then leaves each replica its own term.
+        note = tf.compat.v1.AttrValue(s=json.dumps((axes, *spec)).encode())
+        parts.op._set_attr(TERMS_ATTR, note)
+    return parts
+
+
+def _from_operands(x: Tensor, mesh: Mesh, axes: Axes, spec: Spec) -> Tensor | None:
+    """Repeats a linear op on its operands' terms, where the partitioner would finish the sum."""
+    kind, operands = x.op.type, list(x.op.inputs)
+    of = functools.partial(by_replica, mesh=mesh, axes=axes, spec=spec)
+    alike = [y for y in operands if y.shape == x.shape and y.dtype.is_floating]
+    if not x.shape.is_fully_defined() or not x.shape.rank:
+        return None
+    if kind in ("Identity", "IdentityN", "EnsureShape"):
+        source = operands[x.value_index]
+        return of(source) if source.shape == x.shape else None
+    if kind == "Cast" and alike:
+        return tf.cast(of(alike[0]), x.dtype)
+    if kind in ("AddN", "AddV2") and len(alike) == len(operands):
+        return tf.add_n(list(map(of, alike)))
+    if kind == "Mul" and len(alike) == 1 and (factors := [y for y in operands if y.shape == ()]):
+        return of(alike[0]) * factors[0]
+    return manual.by_replica(x, mesh, axes)
 
 
 def parts_of(gradient: Tensor) -> Nested:

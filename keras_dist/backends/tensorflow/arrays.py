@@ -154,6 +154,21 @@ def _create_sharded(make: Callable[[], Tensor], placement: Placement) -> Tensor:
     return call.run(program)[0]
 
 
+def compute(function: Function, x: Tensor, placement: Placement) -> Tensor:
+    return create(lambda: function(read(x)), placement)
+
+
+def map_on_host(function: Function, x: Tensor) -> list[Tensor]:
+    shards: Any = tensors.shards_of(x)
+    mesh, parts = shards.placement.mesh, []
+    with tf.init_scope():
+        for device, part in zip(meshes.own_devices(mesh), shards.parts, strict=True):
+            results = function(part.numpy())
+            with tf.device(meshes.device_names(mesh)[device]):
+                parts.append(list(map(tf.constant, results)))
+        return [tensors.pack_as(own, shards.placement) for own in zip(*parts, strict=True)]
+
+
 def copy_into(target: keras.Variable, convert: Function, sources: Sequence[keras.Variable]) -> None:
     value, home = convert(*(read(v.value) for v in sources)), placement_of(target.value)
     if (now := placement_of(value)) and (home is None or home.mesh != now.mesh):

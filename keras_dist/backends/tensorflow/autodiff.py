@@ -9,10 +9,12 @@ from tensorflow.python.ops import gradients_util
 
 from keras_dist.backends.step_protocol import Keep, Rematerializer
 from keras_dist.backends.tensorflow import recomputation
+from keras_dist.backends.tensorflow.accumulation import by_replica as by_replica
 from keras_dist.backends.tensorflow.accumulation import parts_of as parts_of
 from keras_dist.backends.tensorflow.accumulation import sparse_gradient as sparse_gradient
 from keras_dist.backends.tensorflow.accumulation import trace_once as trace_once
 from keras_dist.backends.tensorflow.accumulation import unreduced as unreduced
+from keras_dist.backends.tensorflow.draws import from_row as from_row
 from keras_dist.backends.tensorflow.flops import REPEATED
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
 from keras_dist.core.flop_shares import scope_for

@@ -18,9 +18,9 @@ from keras_dist.backends.protocol import Shard
 from keras_dist.backends.tensorflow import execution, tensors
 from keras_dist.backends.tensorflow.spmd import manual_ops
 from keras_dist.backends.tensorflow.spmd.ir import Info, shape_tuple
-from keras_dist.core.collectives import Exchange
+from keras_dist.core.collectives import Exchange, exchange_from
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import Spec, replicated, used_axes
+from keras_dist.core.spec import Axes, Spec, replicated, used_axes
 from keras_dist.core.types import Function, Tensor
 from keras_dist.runtime.activation import patches
 
@@ -89,6 +89,28 @@ def _unused_axes(mesh: Mesh, spec: Spec) -> tuple[str, ...]:
 def _shard(x: tf.Tensor) -> Shard:
     x = tf.convert_to_tensor(x)
     return Shard(x, _varying(x), tuple(x.shape), x.dtype)
+
+
+def by_replica(x: tf.Tensor, mesh: Mesh, axes: Axes) -> Tensor | None:
+    """If `x` leaves a region as a sum over `axes`, returns a stack of that sum's terms."""
+    if (spec := _order_of(x).get("leave")) is None:
+        return None
+    total = x.op.inputs[0]
+    while total.op.type in ("Identity", "IdentityN"):
+        total = total.op.inputs[total.value_index]
+    order = _order_of(total).get("exchange")
+    summed = order and exchange_from(order)
+    if not summed or summed != Exchange("all_reduce", summed.axes) or set(axes) - set(summed.axes):
+        return None
+    term = total.op.inputs[0]
+    if others := tuple(name for name in summed.axes if name not in axes):
+        term = _marked(term, mesh, exchange=dataclasses.asdict(Exchange("all_reduce", others)))
+    return _marked(term[None], mesh, leave=(axes, *spec))
+
+
+def _order_of(x: tf.Tensor) -> dict[str, Any]:
+    token = x.op.get_attr("token").decode() if x.op.type == manual_ops.CARRIER else ""
+    return manual_ops.order_in(token) if token.startswith(manual_ops.PREFIX) else {}
 
 
 class TensorFlowManual:

@@ -2,7 +2,7 @@
 
 from logging import DEBUG
 
-from keras_dist.backends.tensorflow import dispatch, products, trainer, variables
+from keras_dist.backends.tensorflow import dispatch, draws, products, trainer, variables
 from keras_dist.compat import targets
 from keras_dist.compat.patch import Patch
 
@@ -30,6 +30,8 @@ PATCHES = [
           action="replace", optional=DEBUG),
     Patch(f"{_DATA}.iterator_ops:OwnedIterator._create_iterator(self, dataset)",
           variables.check_pipeline, "Refuses a dataset that reads weights which have since moved."),
+    Patch([f"{_PYTHON}.ops.gen_stateless_random_ops_v2:{name}" for name in draws.OPS],
+          draws.skip_rows, "A microbatch draws its own rows of the whole batch's numbers."),
     Patch(targets.MATMUL, products.matmul, "Keras merges rows and tokens, which are both sharded."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
     Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if the user asked for XLA."),

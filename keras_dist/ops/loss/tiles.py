@@ -73,6 +73,9 @@ class TiledHead:
         self._groups = tiling.mesh.count(tiling.token_axes) if can_vectorize else 1
         self._runs_on_shards = not can_vectorize and not tiling.class_axes and knows_layouts
         """Whether each device runs a loop of its own, where they cannot be one vectorized loop."""
+        keeps_terms = not can_vectorize and not self._runs_on_shards and knows_layouts
+        self._sums = tiling.mesh.count(tiling.token_axes) if keeps_terms else self._groups
+        """The number of separate sums of each weight's gradient."""
 
     def run(self, measures: Sequence[Measure], token_weights: Sequence[Tensor] = ()) -> Results:
         """`token_weights` weigh the first measures. With none, no gradient is taken."""
@@ -106,6 +109,9 @@ class TiledHead:
             def one_tile(sums: list[Tensor], tile: Nested) -> tuple[list[Tensor], Nested]:
                 by_group = autodiff.vmap(functools.partial(one_group, weights))
                 gradients, rows = by_group(*keras.tree.map_structure(self._gather, tile))
+                gradients = [
+                    self._terms(x, specs[i]) for i, x in zip(trained, gradients, strict=True)
+                ]
                 sums = [
                     self._per_group(total + ops.cast(gradient, total.dtype), specs[i])
                     for i, total, gradient in zip(trained, sums, gradients, strict=True)
@@ -183,12 +189,18 @@ class TiledHead:
 
     def _zeros_for(self, weight: Tensor) -> Tensor:
         dtype = keras.backend.result_type(ops.dtype(weight), "float32")
-        return ops.zeros((self._groups, *weight.shape), dtype)
+        return ops.zeros((self._sums, *weight.shape), dtype)
+
+    def _terms(self, gradient: Tensor, spec: Spec) -> Tensor:
+        if self._sums == self._groups:
+            return gradient
+        mesh, axes = self._tiling.mesh, self._tiling.token_axes
+        return backend().autodiff.by_replica(ops.squeeze(gradient, 0), mesh, axes, spec)
 
     def _per_group(self, x: Tensor, spec: Spec) -> Tensor:
         if self._runs_on_shards:
             return x
-        return self._constrain(x, (self._tiling.token_axes if self._groups > 1 else (), *spec))
+        return self._constrain(x, (self._tiling.token_axes if self._sums > 1 else (), *spec))
 
     def _cut(self, x: Tensor, tokens: Shape) -> Tensor:
         """Reshapes to (tiles, shards, rows, ...). Padding has the label 0 and the weight 0."""

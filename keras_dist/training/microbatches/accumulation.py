@@ -21,7 +21,7 @@ from keras_dist.model.policy import Policy, stored_spec
 from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import constrain
-from keras_dist.training.microbatches import losses
+from keras_dist.training.microbatches import draws, losses
 from keras_dist.training.microbatches.deferral import Deferral
 from keras_dist.training.stages import Update
 
@@ -65,7 +65,9 @@ class Microbatches:
             self._replica_axes([size for _, _, size in parts]),
             ops.ones((losses.MOST_LOSSES,)),
         )
-        runs = []
+        runs, seeds = [], draws.seeds_of(self.model)
+        # Where a step has no state, its variables change in place.
+        starts = {n: leaves[n] if state else ops.copy(v.value) for n, v in seeds.items()}
         for start, count, size in parts:
             one = functools.partial(
                 self._microbatch, gradients, transform, deferral, axes, size, size / rows
@@ -90,7 +92,7 @@ class Microbatches:
                 else []
                 for x in run.like.gradients
             ]
-            body = functools.partial(self._accumulate, run, state, totals, variables, specs)
+            body = functools.partial(self._accumulate, run, state, starts, totals, variables, specs)
             sums, stacks, changed, logs, means = _repeat(
                 run, body, (sums, stacks, changed, logs, means)
             )
@@ -110,11 +112,13 @@ class Microbatches:
         rows: int,
         share: float,
         state: Nested,
-        batch: Nested,
+        rows_at: tuple[Nested, Tensor],
         totals: Tensor,
     ) -> _Results:
+        batch, first = rows_at
+
         def stage(*given: Nested) -> _Results:
-            part = losses.start(self.model, rows, share, totals)
+            part = losses.start(self.model, first, rows, share, totals)
             with tracing(microbatch=part, batch=None):
                 logs, changed = deferral.run(gradients, list(given[:-1]), given[-1])
             logs = keras.tree.map_structure(ops.convert_to_tensor, logs)
@@ -130,7 +134,7 @@ class Microbatches:
         return transform(stage, by_replica)(*state, lay_out_batch(batch, self.policy.roles))
 
     def _once(self, one: Function, *arguments: Nested) -> tuple[_Results, Function, Function]:
-        if any(map(backend().arrays.is_traced, keras.tree.flatten(arguments[1]))):
+        if any(map(backend().arrays.is_traced, keras.tree.flatten(arguments[1][0]))):
             return backend().autodiff.trace_once(one, arguments)
 
         def with_no_effect(*given: Nested) -> _Results:
@@ -152,6 +156,7 @@ class Microbatches:
         self,
         run: _Run,
         state: Nested,
+        seeds: dict[int, Tensor],
         totals: Tensor,
         variables: list[keras.Variable],
         specs: list[Spec],
@@ -159,7 +164,9 @@ class Microbatches:
         carry: Nested,
     ) -> Nested:
         (sums, stacks, changed, _, means), autodiff = carry, backend().autodiff
-        leaves = [changed.get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
+        leaves = [(changed | seeds).get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
+        for place, variable in () if state else draws.seeds_of(self.model).items():
+            variable.assign(seeds[place])
         # Or else a compiler would all-gather every weight once, before the loop, and hold them all.
         count = len(self.model.variables)  # Slots follow those, and may be offloaded.
         index, *leaves[:count] = autodiff.together([ops.convert_to_tensor(index), *leaves[:count]])
@@ -202,7 +209,7 @@ class Microbatches:
         return x if self.policy.plans else constrain(x, self.policy.abstract_mesh, spec)
 
     def _slices(self, batch: Nested, start: int, count: int, size: int) -> Function:
-        """Returns a function from a microbatch's number to its tensors."""
+        """Returns a function from a microbatch's number to its tensors and its first row."""
         roles = self.policy.roles
 
         def stacked(x: Tensor) -> Tensor:
@@ -211,7 +218,10 @@ class Microbatches:
             return constrain(x, roles.mesh, ((), *roles.batch_spec(shape)))
 
         stacks = keras.tree.map_structure(stacked, batch, none_is_leaf=False)
-        return lambda n: keras.tree.map_structure(lambda x: x[n], stacks, none_is_leaf=False)
+        return lambda n: (
+            keras.tree.map_structure(lambda x: x[n], stacks, none_is_leaf=False),
+            ops.convert_to_tensor(start + n * size, "int32"),
+        )
 
     def _zeros(self, gradients: list[Nested], specs: list[Spec]) -> dict[int, Tensor]:
         dense = {
@@ -278,7 +288,9 @@ def _zeros_like(x: Tensor) -> Tensor:
 
 
 def _repeat(run: _Run, body: Function, carry: Nested) -> Nested:
-    if run.length > 1 and any(map(backend().arrays.is_traced, keras.tree.flatten(run.batch_at(0)))):
+    if run.length > 1 and any(
+        map(backend().arrays.is_traced, keras.tree.flatten(run.batch_at(0)[0]))
+    ):
         return backend().autodiff.repeat(run.length, body, carry)
     return functools.reduce(lambda own, index: body(index, own), range(run.length), carry)
 

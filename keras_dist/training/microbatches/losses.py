@@ -20,6 +20,8 @@ MOST_LOSSES = 256
 
 
 class Microbatch(NamedTuple):
+    first: Tensor
+    """Its first row's place in the batch."""
     rows: int
     share: float
     """Of the batch's rows."""
@@ -37,12 +39,12 @@ class Microbatch(NamedTuple):
     """That of the call of a loss that is under way."""
 
 
-def start(model: keras.Model, rows: int, share: float, totals: Tensor) -> Microbatch:
+def start(model: keras.Model, first: Tensor, rows: int, share: float, totals: Tensor) -> Microbatch:
     held = {id(x) for metric in compat.metrics_of(model) for x in vars(metric).values()}
     ignored = held - set(map(id, keras.tree.flatten(model.loss)))
     is_stock = not compat.overridden(model, "train_step", "compute_loss")
     scope = backend().autodiff.scope()
-    return Microbatch(rows, share, totals, is_stock, ignored, scope, {}, itertools.count())
+    return Microbatch(first, rows, share, totals, is_stock, ignored, scope, {}, itertools.count())
 
 
 def number_loss(original: Function, loss: keras.Loss, /, *args: object, **kwargs: object) -> Tensor:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from keras_dist.backends.tensorflow.spmd.ir import Block, Value
+from keras_dist.backends.tensorflow.spmd.ir import TERMS, Block, Value
 from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.core.spec import used_axes
 
@@ -16,6 +16,7 @@ class Buckets:
         self._to_be_reduced = {
             value
             for op in block.ops
+            if op.type != TERMS
             for index, (value, wanted) in enumerate(zip(op.inputs, op.wanted, strict=True))
             if value.partial and value.spec == wanted and index >= plan.passed_terms.get(op, 0)
         }

@@ -23,18 +23,18 @@ MANUAL = "Manual"
 _REDUCERS = {"sum": "AddN", "max": "Maximum", "min": "Minimum"}
 
 
-def _order(token: str) -> dict[str, Any]:
+def order_in(token: str) -> dict[str, Any]:
     return json.loads(token.removeprefix(PREFIX))
 
 
 def end_spec(op: Op, end: str) -> Spec | None:
     """Returns the global tensor's layout if the op is a region's `end`: "enter" or "leave"."""
-    spec = _order(op.attrs["token"]).get(end)
+    spec = order_in(op.attrs["token"]).get(end)
     return None if spec is None else tuple(map(tuple, spec))
 
 
 def result_info(token: str, operand: Info) -> Info:
-    order, shape = _order(token), operand.shape
+    order, shape = order_in(token), operand.shape
     mesh = Mesh(tuple(order["sizes"].values()), tuple(order["sizes"]), ())
     if "exchange" in order:
         collective = exchange_from(order["exchange"])
@@ -54,7 +54,7 @@ def result_info(token: str, operand: Info) -> Info:
 
 
 def write(op: Op, refs: Refs, mesh: Mesh, writers: Mapping[int, Writer], network: Network) -> Refs:
-    order, operand = _order(op.attrs["token"]), op.inputs[0]
+    order, operand = order_in(op.attrs["token"]), op.inputs[0]
     refs = {device: on.fetch(refs[device]) for device, on in writers.items()}
     if "exchange" not in order:
         return refs

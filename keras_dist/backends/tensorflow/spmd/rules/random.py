@@ -15,7 +15,7 @@ from keras_dist.backends.tensorflow.spmd.transfers import Sharded
 from keras_dist.core.spec import pad, used_axes
 
 PHILOX_OR_AUTO = (1, 3)
-_GROUP = 4
+GROUP = 4
 _DTYPES_IN_GROUPS = (tf.float32, tf.float16, tf.bfloat16, tf.int32)
 # How far the counter moves for each group. Rejection sampling reserves room for its retries.
 COUNTER_STEP = {
@@ -63,7 +63,7 @@ def _draw_rows(site: Site, device: int, start: int, stop: int, row: tuple[int, .
     on = site.writers[device]
     shape, key, counter, *rest = site.inputs[device]
     count = (stop - start) * math.prod(row)
-    groups, extra = divmod(start * math.prod(row), _GROUP)
+    groups, extra = divmod(start * math.prod(row), GROUP)
     skip = on.like(counter, [groups * COUNTER_STEP[site.op.type], 0])
     inputs = [on.like(shape, [extra + count]), key, on.op("AddV2", counter, skip), *rest]
     (drawn,) = site.run(device, inputs)
