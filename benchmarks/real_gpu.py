@@ -9,8 +9,10 @@ import contextlib
 import multiprocessing
 import os
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu")
@@ -33,6 +35,14 @@ class Job(NamedTuple):
     """The first is the baseline. Keys that `_built` does not take go to the distribution."""
 
 
+class Timing(NamedTuple):
+    seconds: float
+    """For a step, or for a generated token."""
+    steps: int
+    """All that ran."""
+    loss: float | None = None
+
+
 def _llama(depth, width, heads, key_heads, feed_forward, vocabulary):
     return {
         "vocabulary_size": vocabulary,
@@ -46,7 +56,7 @@ def _llama(depth, width, heads, key_heads, feed_forward, vocabulary):
 
 _STOCK, _OURS = {"Stock": {"is_stock": True}}, {"Ours": {}}
 _HAND = {"Hand-written": {"by_hand": True}}
-_SMALL, _WIDE = _llama(4, 2048, 16, 4, 8192, 32768), _llama(4, 4096, 32, 8, 14336, 32768)
+_SMALL = _llama(4, 2048, 16, 4, 8192, 32768)
 _GEMMA = _llama(4, 2304, 8, 4, 18432, 32768) | {
     "head_dim": 256,
     "use_post_ffw_norm": True,
@@ -54,7 +64,7 @@ _GEMMA = _llama(4, 2304, 8, 4, 18432, 32768) | {
     "attention_logit_soft_cap": 50,
     "final_logit_soft_cap": 30,
     "use_sliding_window_attention": True,
-    "sliding_window_size": 4096,
+    "sliding_window_size": 2048,
 }
 _EXPERTS = _llama(2, 2048, 16, 4, 8192, 32768) | {
     "head_dim": 128,
@@ -79,8 +89,7 @@ def _beside_stock(**options):
 JOBS = {
     "small": Job("Llama", _SMALL, 2, 4096, _STOCK | _HAND | _OURS | _OTHERS),
     "savings": Job("Llama", _SMALL, 2, 4096, _OURS | _SAVINGS),
-    "wide": Job("Llama", _WIDE, 1, 8192, _HAND | _OURS),
-    "gemma": Job("Gemma", _GEMMA, 1, 8192, _beside_stock()),
+    "gemma": Job("Gemma", _GEMMA, 1, 4096, _beside_stock()),
     "experts": Job("Qwen3Moe", _EXPERTS, 2, 2048, _beside_stock()),
     "float8": Job("Llama", _SMALL, 2, 4096, _beside_stock(quantize="float8")),
     "qlora": Job("Llama", _SMALL, 2, 4096, _beside_stock(quantize="int4")),
@@ -144,13 +153,13 @@ def _by_hand(job, tokens, labels):
         for number in range(steps):
             loss, state[0] = step(state[0], number + 1.0, tokens, labels)
         loss.block_until_ready()
-        return (time.perf_counter() - start) / steps, None
+        return Timing((time.perf_counter() - start) / steps, steps)
 
     return run
 
 
 def runner(job, by_hand=False, **options):
-    """Returns a function that runs some steps, and gives a step's seconds and the last loss."""
+    """Returns a function that runs some steps, and gives their `Timing`."""
     import jax
 
     shape = job.rows * jax.device_count(), job.length
@@ -168,7 +177,7 @@ def runner(job, by_hand=False, **options):
             start = time.perf_counter()
             model.generate({**x, "padding_mask": places < _PROMPT}, stop_token_ids=None)
             times.append((time.perf_counter() - start) / (job.length - _PROMPT))
-        return statistics.median(times), None
+        return Timing(statistics.median(times), len(times) * (job.length - _PROMPT))
 
     def fit(steps):
         data = jax.tree.map(lambda a: np.concatenate([a] * steps), (x, labels))
@@ -179,9 +188,22 @@ def runner(job, by_hand=False, **options):
     def train(steps):
         """The difference of two calls of `fit` leaves out the time to start one."""
         (short, _), (long, loss) = fit(2), fit(2 + steps)
-        return (long - short) / steps, loss
+        return Timing((long - short) / steps, 4 + steps, loss)
 
     return generate if options.get("generates") else train
+
+
+def busy_seconds(run):
+    """The time of a step's kernels and copies on the first GPU, from a profile."""
+    import jax
+
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            steps = run(1).steps
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    lines = (line for x in profile.planes if x.name == "/device:GPU:0" for line in x.lines)
+    events = (event for line in lines if line.name.startswith("Stream") for event in line.events)
+    return sum(event.duration_ns for event in events) / 1e9 / steps
 
 
 def timed(name, variant, compiled, turn):
@@ -193,8 +215,8 @@ def timed(name, variant, compiled, turn):
     finally:
         compiled.wait()
     with turn:
-        seconds, loss = run(_STEPS)
-    return seconds, (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0), loss
+        timing, busy = run(_STEPS), busy_seconds(run)
+    return timing, busy, (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
 def rows_for(name):
@@ -207,17 +229,17 @@ def rows_for(name):
         shared = manager.Barrier(count), manager.Lock()
         futures = {x: pool.submit(timed, name, x, *shared) for x in job.variants}
         results = {variant: future.result() for variant, future in futures.items()}
-    baseline = next(iter(results.values()))[0]
-    for variant, (seconds, peak, loss) in results.items():
-        step = f"{1e3 * seconds:.2f} ({seconds / baseline:.2f})"
-        yield name, variant, step, f"{peak / 2**30:.1f}", "" if loss is None else f"{loss:.4f}"
+    baseline = next(iter(results.values()))[0].seconds
+    for variant, ((seconds, _, loss), busy, peak) in results.items():
+        times = f"{1e3 * seconds:.2f} ({seconds / baseline:.2f})", f"{1e3 * busy:.2f}"
+        yield name, variant, *times, f"{peak / 2**30:.1f}", "" if loss is None else f"{loss:.4f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=JOBS, default=JOBS)
     rows = (row for name in parser.parse_args().only for row in rows_for(name))
-    measure.print_table(["Job", "Variant", "Step, ms", "Peak, GiB", "Loss"], rows)
+    measure.print_table(["Job", "Variant", "Step, ms", "GPU busy, ms", "Peak, GiB", "Loss"], rows)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def tuned(name):
     for x in text:
         model.reset_metrics()
         inputs = {"token_ids": x[:, :-1], "padding_mask": np.ones_like(x[:, 1:])}
-        losses.append(model.train_on_batch(inputs, x[:, 1:]))
+        losses.append(model.train_on_batch(inputs, x[:, 1:], return_dict=True)["loss"])
     state = sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in model.optimizer.variables)
     return [f"{np.mean(losses[:20]):.4f}", f"{np.mean(losses[-20:]):.4f}", f"{state / 2**20:.0f}"]
 

@@ -94,7 +94,12 @@ def _compare_steps(sizes: Decoder, mesh: Any, options: dict[str, Any]) -> tuple[
             model.train_on_batch(*batch)
         return model, [x.numpy() - old for x, old in zip(weights, before, strict=True)]
 
-    _, expected = updated(None)
+    # Keras's own call of cuDNN has far too large gradients where a query sees no key.
+    keras.config.disable_flash_attention()
+    try:
+        _, expected = updated(None)
+    finally:
+        keras.config.enable_flash_attention()
     model, found = updated(kd.FullyShardedDataParallel(mesh, **options))
     for weight, own, right in zip(model.trainable_weights, found, expected, strict=True):
         error = np.linalg.norm(own - right) / np.linalg.norm(right)

@@ -104,6 +104,8 @@ def _attempt(findings: Findings, name: str, compare: comparisons.Comparison, rem
     findings.notes += [text for text in said if text.startswith("The kernel for")]
     faults = meetings.exchange(f"checking {name}", fault, meetings.long_timeout())
     findings.outcomes.append(Outcome(name, next(filter(None, faults), None), remedy, detail))
+    if findings.is_first_process and any(faults):  # A job's time may run out before the report.
+        print(f"  It failed: {findings.outcomes[-1].fault}", file=sys.stderr, flush=True)
 
 
 def _race(findings: Findings, mesh: Mesh, dtype: str, has_kernels: bool) -> None:
