@@ -143,13 +143,15 @@ def packed_lm(name, lora=False):
 
 
 JOBS = {
+    "two devices": ("Llama", False, lambda: in_context(1, fsdp=2, remat="full")),
     "context": ("Llama", False, lambda: in_context(2, fsdp=2, remat="full")),
     "LoRA in microbatches": ("Qwen3", True, lambda: fsdp(microbatches=2, remat="full")),
     "experts": ("GptOss", False, lambda: with_experts(2, tensor=2)),
 }
 
 
-@pytest.mark.slow(but=["context"])
+@pytest.mark.slow(but=["context"], on="jax")
+@pytest.mark.slow(but=["two devices"], on="tensorflow")
 @pytest.mark.parametrize("job", JOBS)
 def test_training_keeps_its_savings(job, short_is_long, monkeypatch):
     monkeypatch.setattr(fusion, "FEWEST_LOGITS", 1)
@@ -161,6 +163,14 @@ def test_training_keeps_its_savings(job, short_is_long, monkeypatch):
     assert_fits_alike(reference, model, x, y, sample_weight=weights, tolerance=2e-4)
     assert not squares_in_step(model, (x, y, weights), length)
     assert not any(shape[-2:] == (length, 4096) for shape in shapes_in_step(model, (x, y, weights)))
+
+
+@pytest.mark.backend("jax")
+def test_head_multiplies_in_the_models_own_precision():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    packed, (x, _, _) = packed_lm("Llama"), kd.pack([[3, 4, 5, 6, 7]], 5)
+    alone = {"token_ids": x["token_ids"], "padding_mask": x["segment_ids"] > 0}
+    assert packed.predict_on_batch(x).dtype == packed.model.predict_on_batch(alone).dtype
 
 
 @pytest.mark.slow(but=[".keras"], on="jax")
