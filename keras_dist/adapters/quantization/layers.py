@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -16,6 +16,7 @@ from keras_dist.adapters.quantization.values import (
 )
 from keras_dist.backends import backend
 from keras_dist.backends.scopes import is_dry_run, is_stand_in, using
+from keras_dist.core.mesh import Placement
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model.policy import policy_of, stored_spec
 from keras_dist.ops.manual.local_tensors import on_shard
@@ -60,7 +61,8 @@ def install(
         for name, value in values.items():
             variable = getattr(layer, name)
             if isinstance(value, ShardedValues):
-                backend().arrays.store(variable, value.laid_out(placement_of(variable)))
+                placement = cast(Placement, placement_of(variable))
+                backend().arrays.store(variable, value.laid_out(placement))
             else:
                 variable.assign(value)
 

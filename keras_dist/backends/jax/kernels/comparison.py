@@ -26,8 +26,8 @@ def fault_of(
     """
     on_device = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ("one",)), jax.P())
     # A step calls kernels in a region, and Pallas lowers some only there.
-    specs = {"in_specs": jax.P(), "out_specs": jax.P()}
-    kernel = jax.shard_map(kernel, mesh=on_device.mesh, check_vma=False, **specs)
+    mesh, whole = on_device.mesh, on_device.spec
+    kernel = jax.shard_map(kernel, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     jit = functools.partial(jax.jit, compiler_options=_UNTUNED if gpus.is_nvidia(device) else None)
     with jax.core.eval_context():
         try:

@@ -90,6 +90,7 @@ def structure(form: Form, rows: Rows, band: Band, columns: int) -> tuple[Tensor,
     first, end, seen = (x[:, 0] for x in rows)
     position, is_blind = jnp.arange(seen.shape[1], dtype="int32"), seen == 0
     fits: Tensor = True
+    found: Tensor
     if form == "band":
         found, expected = None, band.around(position, 0, columns)
         fits = jnp.all(expected.first < expected.end)
