@@ -142,17 +142,26 @@ def test_noise_is_the_whole_batchs(name, request):
     assert_close(*([x.numpy() for x in m.non_trainable_variables] for m in (model, reference)), 0)
 
 
-def test_other_draws_differ_between_microbatches():
-    class Gamma(layers.Layer):
+DRAWS = {
+    "gamma": lambda x, seeds: keras.random.gamma(x.shape, 2.0, seed=seeds),
+    "later rows": lambda x, seeds: keras.random.normal((1, *x.shape), seed=seeds)[0],
+    "one row": lambda x, seeds: keras.random.normal(x.shape, seed=seeds),
+}
+
+
+@pytest.mark.slow(but=["gamma"])
+@pytest.mark.parametrize("name", DRAWS)
+def test_microbatches_never_share_their_rows_noise(name):
+    class Scaled(layers.Layer):
         def build(self, shape):
             self.seeds, self.table = keras.random.SeedGenerator(1), self.add_weight((8, 4), "zeros")
 
         def call(self, ids):
-            noise = keras.random.gamma((ops.shape(ids)[0], 4), 2.0, seed=self.seeds)
-            return ops.one_hot(ids, 8) @ self.table * noise
+            x = ops.one_hot(ids, 8) @ self.table
+            return x * DRAWS[name](x, self.seeds) if x.shape[0] else x
 
-    with fsdp(microbatches=2).scope():
-        model = keras.Sequential([keras.Input((), dtype="int32"), Gamma()])
+    with fsdp(microbatches=8 if name == "one row" else 2).scope():
+        model = keras.Sequential([keras.Input((), dtype="int32"), Scaled()])
         model.compile("sgd", "mse")
     model.train_on_batch(np.arange(8), np.ones((8, 4)))
     assert len(np.unique(model.get_weights()[0])) == 32

@@ -65,9 +65,7 @@ class Microbatches:
             self._replica_axes([size for _, _, size in parts]),
             ops.ones((losses.MOST_LOSSES,)),
         )
-        runs, seeds = [], draws.seeds_of(self.model)
-        # Where a step has no state, its variables change in place.
-        starts = {n: leaves[n] if state else ops.copy(v.value) for n, v in seeds.items()}
+        runs = []
         for start, count, size in parts:
             one = functools.partial(
                 self._microbatch, gradients, transform, deferral, axes, size, size / rows
@@ -77,6 +75,9 @@ class Microbatches:
             runs.append(_Run(count, size / rows, batch_at, *traced))
         if any(run.like.divisors for run in runs):
             totals = sum(_total_divisors(run, state, totals) for run in runs)
+        # Where a step has no state, its variables change in place.
+        seeds = draws.seeds_of(self.model).items()
+        starts = {n: leaves[n] if state else ops.copy(v.value) for n, v in seeds}
         variables = deferral.variables
         specs = [(axes, *self._spec_of(variable)) for variable in variables]
         sums, sparse = (

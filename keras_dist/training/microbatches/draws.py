@@ -5,6 +5,8 @@ one with no rows is the same for all. Any other gets its own seed, so that no no
 """
 
 import inspect
+import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -31,26 +33,26 @@ def draw(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
         return original(*args, **kwargs)
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     shape = _shape_of(given)
-    has_rows = [not isinstance(size, int) or size % part.rows == 0 for size in shape]
-    if any(has_rows) and not (has_rows[0] and isinstance(shape[0], int)):
+    has_rows = [size is None or size % part.rows == 0 for size in shape]
+    if any(has_rows) and not (has_rows[0] and shape[0]):
         return original(*args, **kwargs)
     with tracing(microbatch=None):
         if not any(has_rows) or given.get("rate") in (0, 1):
             return original(*args, **kwargs)
-        first, seed = part.first * (shape[0] // part.rows), given.get("seed")
+        first, seed = part.first * ((shape[0] or 0) // part.rows), given.get("seed")
         return backend().autodiff.from_row(first, lambda x: original(**given | {"seed": x}), seed)
 
 
-def _shape_of(given: dict[str, Any]) -> tuple[Any, ...]:
-    if "inputs" not in given:
-        shape = given["shape"]
-        return tuple(shape) if isinstance(shape, tuple | list) else (None,)
-    whole, noise = tuple(given["inputs"].shape), given.get("noise_shape")
-    if not isinstance(noise, tuple | list):
-        return whole if noise is None else (None,)
-    if noise and noise[0] == 1:  # The rows share it.
-        return ()
-    return tuple(whole[n] if size is None else size for n, size in enumerate(noise))
+def _shape_of(given: dict[str, Any]) -> tuple[int | None, ...]:
+    """Returns the draw's shape, with None for a size that is known only when it runs."""
+    shape = given.get("noise_shape") if "inputs" in given else given["shape"]
+    whole = tuple(getattr(given.get("inputs"), "shape", ()))
+    if shape is None:
+        return whole
+    if ops.is_tensor(shape) or not isinstance(shape, Iterable):
+        return (None,)
+    sizes = (whole[dim] if size is None and whole else size for dim, size in enumerate(shape))
+    return tuple(int(size) if isinstance(size, numbers.Integral) else None for size in sizes)
 
 
 def next_seed(original: Function, generator: Any, /, *args: object, **kwargs: object) -> Nested:
