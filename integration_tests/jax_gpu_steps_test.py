@@ -128,7 +128,8 @@ def test_keras_layer_lowers_to_at_most_three_calls(name):
         lambda model: model.train_on_batch(x, np.zeros((8, 1024, 4), "float32")),
     )
     calls = cudnn_calls(step.as_text())
-    assert calls["", "PADDING_CAUSAL"] == calls["Backward", "PADDING_CAUSAL"] > 0
+    assert calls["", "PADDING_CAUSAL"] == calls["Backward", "PADDING_CAUSAL"]
+    assert "mosaic_gpu" in step.as_text() if name == "packed" else calls["", "PADDING_CAUSAL"]
     assert calls.total() <= 2 * 3
 
 

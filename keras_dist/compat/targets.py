@@ -34,9 +34,8 @@ SET_FIRST_VALUE = "keras:Variable._initialize(self, value)"
 CONVERT_FOR_VARIABLE = "keras:Variable._convert_to_tensor(self, value, dtype)"
 UNPACK_INT4 = "keras.src.quantizers:unpack_int4(packed, orig_len, axis)"
 GLOBAL_SEED_GENERATOR = "keras.src.random.seed_generator:global_seed_generator()"
-DRAWS = [
-    f"{_BACKEND}.random:{name}" for name in ("dropout", "uniform", "normal", "truncated_normal")
-]
+DRAWS = [f"{_BACKEND}.random:{name}(shape)" for name in ("uniform", "normal", "truncated_normal")]
+DRAWS += [f"{_BACKEND}.random:dropout(inputs, rate, noise_shape, seed)"]
 _OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer"
 ADD_SLOT = f"{_OPTIMIZER}.add_variable_from_reference(self, reference_variable, name)"
 EXCLUDE_FROM_DECAY = f"{_OPTIMIZER}.exclude_from_weight_decay(self)"

@@ -8,6 +8,7 @@ from keras_dist.compat.patch import Patch
 
 _PYTHON = "tensorflow.python"
 _FUNCTIONS, _DATA = f"{_PYTHON}.eager.polymorphic_function", f"{_PYTHON}.data.ops"
+_RANDOM = f"{_PYTHON}.ops.gen_stateless_random_ops_v2"
 
 # fmt: off
 PATCHES = [
@@ -30,7 +31,7 @@ PATCHES = [
           action="replace", optional=DEBUG),
     Patch(f"{_DATA}.iterator_ops:OwnedIterator._create_iterator(self, dataset)",
           variables.check_pipeline, "Refuses a dataset that reads weights which have since moved."),
-    Patch([f"{_PYTHON}.ops.gen_stateless_random_ops_v2:{name}" for name in draws.OPS],
+    Patch([f"{_RANDOM}:{name}(shape, key, counter)" for name in draws.OPS],
           draws.skip_rows, "A microbatch draws its own rows of the whole batch's numbers."),
     Patch(targets.MATMUL, products.matmul, "Keras merges rows and tokens, which are both sharded."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
