@@ -302,3 +302,27 @@ def test_output_rule_on_nested_outputs():
     assert [shard_shape(y) for y in model(batch)] == [(2, 4), (2, 4), (2,)]
     assert_close(model(batch), expected)
     assert_close(model.predict(batch, verbose=0), expected)
+
+
+@pytest.mark.versions
+def test_no_added_loss_is_taken_for_one_of_an_earlier_call():
+    class Penalized(keras.layers.Layer):
+        def call(self, x):
+            for _ in range(50):
+                self.add_loss(keras.ops.ones(()) * 2)
+            return x
+
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [Penalized(), Penalized()]
+
+        def call(self, x):
+            self.parts.reverse()  # Each layer's losses get the addresses that the other's had.
+            return self.parts[1](self.parts[0](x))
+
+    with kd.DataParallel().scope():
+        model = Pair()
+    model(x := keras.ops.ones((8, 2)))
+    counts = [len(model.stateless_call([], [], x, return_losses=True)[2]) for _ in range(4)]
+    assert counts == [100] * 4

@@ -1,6 +1,7 @@
 """Private attributes of Keras's layers and tensors."""
 
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -157,6 +158,12 @@ def take_from_owner(loss: Tensor, candidates: Sequence[Any]) -> keras.Layer:
     owner = next((x for x in nearby if id(loss) in x._loss_ids), layers[-1])
     owner._loss_ids.discard(id(loss))
     return owner
+
+
+def disown_when_freed(layer: keras.Layer, loss: Tensor) -> None:
+    """Keras knows a layer's losses by their ids, which Python gives to later tensors."""
+    if id(loss) in layer._loss_ids:
+        weakref.finalize(loss, layer._loss_ids.discard, id(loss))
 
 
 def rotary_tables(layer: Any, like: Tensor) -> tuple[Tensor, Tensor]:

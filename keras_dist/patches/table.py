@@ -1,6 +1,6 @@
 """Every function that keras-dist wraps, and why. Of two rows for a target, the first is outside.
 
-The interceptors act only on models under one of our distributions, or on a manual region's tensors.
+Unless its reason says otherwise, a row acts only under our distributions or in a manual region.
 """
 
 import logging
@@ -119,6 +119,8 @@ PATCHES = [
     Patch(f"{_LAYER}.__init__", _install_again, "Patches KerasHub even if it is imported later.",
           applies=lambda layer: type(layer) not in _layer_classes),
     Patch(f"{_LAYER}.__init__", layer_calls.init_layer, "A layer remembers its distribution."),
+    Patch(f"{_LAYER}.add_loss", layer_calls.add_loss,
+          "Keras drops a loss that has the address of one from an earlier trace, in any model."),
     Patch(targets.LAYERS_DISTRIBUTIONS, layer_calls.without_our_distributions,
           "Turns off Keras's own output rules, which take only a single tensor.", action="replace"),
     Patch(targets.DISTRIBUTE_TENSOR, lambda _: distribute_tensor,

@@ -97,6 +97,12 @@ def _outermost_call(
     return outputs
 
 
+def add_loss(original: Function, layer: keras.Layer, /, loss: Nested) -> None:
+    original(layer, loss)
+    for x in keras.tree.flatten(loss):
+        compat.disown_when_freed(layer, x)
+
+
 def lay_out_outputs(
     original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
 ) -> Nested:
