@@ -11,7 +11,7 @@ from keras_dist.core.collectives import CollectiveUse
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, Spec
+from keras_dist.core.spec import Axes, OpenSpec, Spec
 from keras_dist.core.types import Device, Function, Nested, StepKind, Tensor, Transform
 
 State: TypeAlias = tuple[list[Tensor], ...]
@@ -263,12 +263,16 @@ class Autodiff(Protocol):
         """Returns a stack that sums to `x`. Where it can, it skips a reduction over `axes`."""
 
     def unreduced(
-        self, step: Function, mesh: Mesh, axes: Axes, rows: int, specs: Callable[[], Sequence[Spec]]
+        self,
+        step: Function,
+        roles: AxisRoles,
+        axes: Axes,
+        specs: Callable[[], Sequence[OpenSpec | None]],
     ) -> Function:
         """Gives the `gradients` of the step's results a first dimension, over which they sum.
 
-        Each replica along `axes` holds its own term. The batch has `rows`, and once the step has
-        run, `specs` gives the layouts of the gradients' weights.
+        Each replica along `axes` holds its own term. The step's last argument is the batch. Once it
+        has run, `specs` gives each gradient's layout, or None where it is to stay a single term.
         """
 
     def parts_of(self, gradient: Tensor) -> Nested:

@@ -1,11 +1,11 @@
 """Which mesh axes shard the batch, the weights, the features, the sequence and the experts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import Axes, Spec, pad, replicated, without
+from keras_dist.core.spec import Axes, Spec, pad, replicated, used_axes, without
 from keras_dist.core.types import Size
 
 
@@ -42,6 +42,11 @@ class AxisRoles:
     def outside_batch(self) -> Axes:
         """The axes along which devices hold the same tokens."""
         return without(self.mesh.axis_names, self.tokens + self.lanes)
+
+    def plain_axes(self, weights: Iterable[Spec]) -> Axes:
+        """Returns the batch's axes along which weights in these layouts are only replicated."""
+        taken = {*self.weights, *(name for spec in weights for name in used_axes(spec))}
+        return tuple(name for name in self.batch if name not in taken and self.mesh.sizes[name] > 1)
 
     def in_stage(self) -> "AxisRoles":
         """Returns the roles inside a stage. Each data-parallel replica has its own pipeline."""

@@ -15,6 +15,8 @@ Dims: TypeAlias = Sequence[Factor | None]
 """A factor for each dimension. None keeps the dimension replicated."""
 Split: TypeAlias = Mapping[Factor, Axes]
 """The mesh axes that shard each factor."""
+TERMS: Factor = object()
+"""The factor of an axis along which an op takes partial sums. A result may stack them along it."""
 
 
 @dataclass

@@ -23,8 +23,8 @@ from keras_dist.core.export import export
 from keras_dist.core.graph import Constraints, Site, Variable
 from keras_dist.core.hardware import check_rate
 from keras_dist.core.padding import spread_padded
-from keras_dist.core.spec import Axes, replicated, to_public
-from keras_dist.core.types import Nested, StepKind, Transform
+from keras_dist.core.spec import Axes, replicated, to_public, without
+from keras_dist.core.types import Function, Nested, StepKind, Transform
 from keras_dist.distributions.base import REPLICATED, BaseDistribution, role_axes
 from keras_dist.distributions.fully_sharded import owns_a_matrix
 from keras_dist.model import placing, preparation
@@ -254,12 +254,20 @@ class AutoParallel(BaseDistribution):
         # Only the first process may know how much of a chip is free.
         whole_limit = self._agreed(lambda: self.memory_limit)
         setting = self._setting(int(whole_limit * share))
+
+        def plan_with(replica_axes: Axes) -> Plan | None:
+            with tracing(replica_axes=replica_axes):
+                if (step := self._read_step(model, kind, batch, infos, transform)) is None:
+                    return None
+            plan = make_plan(step[0], setting, kind, self._agreed)
+            return dataclasses.replace(plan, outline=step[1], replica_axes=replica_axes)
+
         with progress(f"Planning the layouts of {model.name!r}", is_first_process()):
-            if (step := self._read_step(model, kind, batch, infos, transform)) is None:
+            if (plan := plan_with(())) is None:
                 return
-            graph, outline = step
-            plan = make_plan(graph, setting, kind, self._agreed)
-        plan.outline, plan.memory_limit = outline, whole_limit
+            if kind == "train" and self.microbatches > 1:
+                plan = self._reducing_once(plan, model, infos, plan_with)
+        plan.memory_limit = whole_limit
         plan.batch_elements = elements_of(batch)
         plan.layout_map = self._as_rules(plan, infos)
         for info in infos:
@@ -275,6 +283,22 @@ class AutoParallel(BaseDistribution):
                 record.plan, record.planner = plan, self
         self.plan = plan
         preparation.lay_out_again(model, self, keeping=f"{kind}_function")
+
+    def _reducing_once(
+        self, plan: Plan, model: keras.Model, infos: list[VariableInfo], plan_with: Function
+    ) -> Plan:
+        """Tries a plan in which each replica sums its microbatches' gradients by itself."""
+        trained = set(map(id, model.trainable_variables))
+        plain = self.roles.plain_axes(
+            plan.variables[x.key] for x in infos if id(x.variable) in trained
+        )
+        axes = plain or without(self.roles.plain_axes(()), self.roles.experts)
+        try:
+            other = plan_with(axes) if axes else None
+        except NoRoomError:
+            return plan
+        is_better = other and (plain or other.predicted.seconds < plan.predicted.seconds)
+        return other if other and is_better else plan
 
     def _setting(self, limit: int) -> Setting:
         mesh = self.abstract_mesh

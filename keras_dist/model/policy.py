@@ -136,8 +136,11 @@ def policy_of(variable_or_layer: keras.Variable | keras.Layer) -> Policy | None:
 
 def stored_spec(variable: keras.Variable, policy: Policy) -> Spec | None:
     """Returns the layout that the policy gives the variable, unless a plan may still change it."""
+    return None if policy.plans else decided_spec(variable, policy)
+
+
+def decided_spec(variable: keras.Variable, policy: Policy) -> Spec | None:
     record = variable_record(variable)
-    is_settled = record and record.policy is policy and not policy.plans
-    if not (record and record.decision and is_settled):
+    if not (record and record.decision and record.policy is policy):
         return None
     return tuple(without(axes, policy.roles.lanes) for axes in record.decision.spec)

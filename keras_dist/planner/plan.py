@@ -7,7 +7,7 @@ from keras_dist.core.formatting import format_bytes, format_seconds, text_table
 from keras_dist.core.graph import Constraints, Site
 from keras_dist.core.hardware import Hardware
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Spec, to_public
+from keras_dist.core.spec import Axes, Spec, to_public
 
 
 class Prediction(NamedTuple):
@@ -44,6 +44,8 @@ class Plan:
     outline: Any = None
     batch_elements: int = 0
     """The number of elements in the batch that was planned for."""
+    replica_axes: Axes = ()
+    """The axes over which the microbatches' gradients are reduced only once."""
     layout_map: Any = None
     """The variables' and outputs' layouts, as rules for `ModelParallel`."""
 

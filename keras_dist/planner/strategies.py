@@ -9,14 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_dist.core.graph import Op
-from keras_dist.core.op_rules import Dims, Rule
+from keras_dist.core.op_rules import TERMS, Dims, Rule
 from keras_dist.core.padding import MOST_PADDING
 from keras_dist.core.resharding import PARTIAL, REPLICATED_AXIS, state_of
 from keras_dist.core.spec import Axes, OpenSpec, Spec
 from keras_dist.core.types import LayoutLike
-
-_TERMS = object()
-"""The pseudo-factor of an axis along which partial sums pass through the op."""
 
 
 @dataclass(eq=False)
@@ -57,7 +54,7 @@ class Enumerator:
         sized = (zip(*operand, strict=True) for operand in zip(operands, shapes, strict=True))
         factors = dict.fromkeys(f for pairs in sized for f, size in pairs if size > 1)
         factors.pop(None, None)
-        options: list[Hashable] = [None, *factors, *[_TERMS] * (takes_terms and rule.linear)]
+        options: list[Hashable] = [None, *factors, *[TERMS] * (takes_terms and rule.linear)]
         kept, shares = [], []
         pruned: Counter[str] = Counter()
         for split in itertools.product(options, repeat=len(self.axes)):
@@ -66,7 +63,7 @@ class Enumerator:
                 pruned[fault] += 1
             else:
                 kept.append(layouts)
-                works = [factor not in (None, _TERMS) for factor in split]
+                works = [factor not in (None, TERMS) for factor in split]
                 count = self.sizes[works].prod() if works else 1
                 shares.append(count * min(map(self._filled, layouts, shapes), default=1))
         if not kept:  # The pin does not divide this tensor, so the backend will pad it.
@@ -89,7 +86,7 @@ class Enumerator:
             uneven = any(not size or (size % n and size not in self._paddable) for size, n in sizes)
             if uneven or self._filled(layout, shape) < 1 - MOST_PADDING:
                 return f"uneven {side}"
-            summed = (d == PARTIAL and f is not _TERMS for d, f in zip(layout, split, strict=True))
+            summed = (d == PARTIAL and f is not TERMS for d, f in zip(layout, split, strict=True))
             if not rule.reducer and any(summed):
                 return "invalid output"
         if pin is not None:
@@ -136,6 +133,6 @@ def _layout(split: Sequence[Hashable], dims: Dims, is_output: bool) -> list[int]
             return REPLICATED_AXIS
         if factor in dims:
             return dims.index(factor)
-        return PARTIAL if is_output or factor is _TERMS else REPLICATED_AXIS
+        return PARTIAL if is_output or factor is TERMS else REPLICATED_AXIS
 
     return list(map(place, split))

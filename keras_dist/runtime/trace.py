@@ -53,6 +53,8 @@ class Trace(NamedTuple):
     """Where each token of a packed batch stands (`adapters.packed`)."""
     microbatch: Any = None
     """The microbatch that is being computed (`training.microbatches`)."""
+    replica_axes: tuple[str, ...] | None = None
+    """The axes along which microbatches keep separate gradients, while a step is planned."""
     first_row: Tensor = None
     """The row of a taller draw from which TensorFlow's random ops start."""
     pipeline: Any = None

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from keras_dist.backends.jax.flops import Equation
-from keras_dist.backends.jax.jaxprs import evaluate, simplified, value_of, variables_of
+from keras_dist.backends.jax.jaxprs import WAIT, evaluate, simplified, value_of, variables_of
 from keras_dist.core.types import Function, Nested, Tensor
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -125,7 +126,7 @@ def after(activation: Tensor, has_rules: bool) -> Delay:
         probes = probes.reshape(split.shards, -1)[:, 0].real.astype(jnp.float32)
         zeros = jnp.where(jnp.isfinite(probes), probes * 0, 0).astype(weight.dtype)
         size = weight.shape[split.dim]
-        zeros = jnp.repeat(zeros, -(-size // split.shards))[:size]
+        zeros = checkpoint_name(jnp.repeat(zeros, -(-size // split.shards))[:size], WAIT)
         return weight + jax.lax.broadcast_in_dim(zeros, weight.shape, (split.dim,))
 
     return delay

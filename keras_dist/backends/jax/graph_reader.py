@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from keras_dist.backends.jax.flops import flops_of, inner_jaxprs, manual_specs
+from keras_dist.backends.jax.jaxprs import scan_counts
 from keras_dist.backends.jax.op_rules import rule_of
 from keras_dist.core.graph import Graph, Op, Site, Value
 from keras_dist.core.mesh import Mesh
@@ -94,7 +95,7 @@ class GraphReader:
             return self.read(inner[0], inputs, (*site, 0), runs)
         arity = len(inputs), len(outputs)
         if name == "scan" and (len(inner[0].invars), len(inner[0].outvars)) == arity:
-            return self._scan(inner[0], inputs, outputs, (*site, 0), runs, params["length"])
+            return self._scan(equation, inputs, outputs, (*site, 0), runs)
         if name == "while":
             index = [x is params["body_jaxpr"].jaxpr for x in inner].index(True)
             given = inputs[params["cond_nconsts"] :]
@@ -133,22 +134,21 @@ class GraphReader:
 
     def _scan(
         self,
-        body: core.Jaxpr,
+        equation: core.JaxprEqn,
         inputs: list[Value],
         outputs: list[Value],
         site: Site,
         runs: int,
-        trips: int,
     ) -> list[Value]:
         """Reads a scan. Its sliced inputs and stacked outputs have an extra leading dimension."""
-        carried = sum(x.shape == _shape(v) for x, v in zip(outputs, body.outvars, strict=True))
-        first_cut = sum(x.shape == _shape(v) for x, v in zip(inputs, body.invars, strict=True))
+        body, (constants, carried) = next(inner_jaxprs(equation)), scan_counts(equation)
+        first_cut, trips = constants + carried, equation.params["length"]
         slices = []
         for value in inputs[first_cut:]:
             dims, piece = tuple(range(len(value.shape) - 1)), Value(value.shape[1:], value.itemsize)
             rule = Rule(((None, *dims),), (dims,))
             slices += self._graph.add(Op("scan", "view", rule, [value], [piece], runs=runs))
-        fixed, state = inputs[: first_cut - carried], inputs[first_cut - carried : first_cut]
+        fixed, state = inputs[:constants], inputs[constants:first_cut]
         results = self._loop(body, fixed, state, slices, site, runs * trips)
         for piece, stack in zip(results[carried:], outputs[carried:], strict=True):
             dims = tuple(range(len(piece.shape)))

@@ -4,6 +4,7 @@ import functools
 import graphlib
 import heapq
 import itertools
+import operator
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
@@ -14,13 +15,15 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.tree_util import PyTreeDef
 
-from keras_dist.backends.jax.flops import Equation, Jaxpr
+from keras_dist.backends.jax.flops import Equation, Jaxpr, inner_jaxprs
 from keras_dist.core.types import Function, Nested, Tensor
 
 BLOCK = "rematerialized_block"
 """The name of the jitted function that wraps a checkpointed block."""
 SUPERSEDES = "superseding_value"
 """The name of the jitted function whose second argument may stand for its first."""
+WAIT = "zeros_to_wait_for"
+"""The name of zeros that are added to a tensor only to delay its use."""
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 CALLS = ("jit", "remat2", "checkpoint", "closed_call")
 _JAX_SOURCE = os.path.dirname(jax.__file__)
@@ -121,6 +124,18 @@ def variables_of(atoms: Sequence[Any]) -> list[core.Var]:
 
 def value_of(atom: Any, values: dict[core.Var, Tensor]) -> Tensor:
     return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+
+def scan_counts(equation: Equation) -> tuple[int, int]:
+    """Returns how many operands of a scan are constant, and how many after those are carried."""
+
+    def unsliced(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        ranks = ([len(getattr(x.aval, "shape", ())) for x in side] for side in (outside, inside))
+        return sum(map(operator.eq, *ranks))
+
+    body = next(inner_jaxprs(equation))
+    carried = unsliced(equation.outvars, body.outvars)
+    return unsliced(equation.invars, body.invars) - carried, carried
 
 
 def part_of(parent: Jaxpr, equations: Sequence[Equation]) -> Jaxpr:

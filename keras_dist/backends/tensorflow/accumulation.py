@@ -10,8 +10,9 @@ import tensorflow as tf
 from keras_dist import compat
 from keras_dist.backends.tensorflow import manual
 from keras_dist.backends.tensorflow.spmd.ir import TERMS_ATTR
+from keras_dist.core.axis_roles import AxisRoles
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.spec import Axes, Spec
+from keras_dist.core.spec import Axes, OpenSpec
 from keras_dist.core.types import Function, Nested, Tensor
 
 
@@ -41,10 +42,12 @@ def trace_once(function: Function, arguments: Nested) -> tuple[Nested, Function,
 
 
 def unreduced(
-    step: Function, mesh: Mesh, axes: Axes, rows: int, specs: Callable[[], Sequence[Spec]]
+    step: Function, roles: AxisRoles, axes: Axes, specs: Callable[[], Sequence[OpenSpec | None]]
 ) -> Function:
-    def own(gradient: Nested, spec: Spec) -> Nested:
-        return by_replica(gradient, mesh, axes, spec) if tf.is_tensor(gradient) else gradient
+    def own(gradient: Nested, spec: OpenSpec | None) -> Nested:
+        if not tf.is_tensor(gradient):
+            return gradient
+        return gradient[None] if spec is None else by_replica(gradient, roles.mesh, axes, spec)
 
     def run(*arguments: Nested) -> Nested:
         results = step(*arguments)
@@ -53,7 +56,7 @@ def unreduced(
     return run
 
 
-def by_replica(x: Tensor, mesh: Mesh, axes: Axes, spec: Spec) -> Tensor:
+def by_replica(x: Tensor, mesh: Mesh, axes: Axes, spec: OpenSpec) -> Tensor:
     if not axes:
         return x[None]
     if tf.is_symbolic_tensor(x) and (parts := _from_operands(x, mesh, axes, spec)) is not None:
@@ -65,7 +68,7 @@ def by_replica(x: Tensor, mesh: Mesh, axes: Axes, spec: Spec) -> Tensor:
     return parts
 
 
-def _from_operands(x: Tensor, mesh: Mesh, axes: Axes, spec: Spec) -> Tensor | None:
+def _from_operands(x: Tensor, mesh: Mesh, axes: Axes, spec: OpenSpec) -> Tensor | None:
     """Repeats a linear op on its operands' terms, where the partitioner would finish the sum."""
     kind, operands = x.op.type, list(x.op.inputs)
     of = functools.partial(by_replica, mesh=mesh, axes=axes, spec=spec)

@@ -9,10 +9,11 @@ import tensorflow as tf
 from keras_dist.backends.tensorflow import reports
 from keras_dist.backends.tensorflow.flops import flops_of, trips_of
 from keras_dist.backends.tensorflow.spmd import ir, manual_ops, variable_ops
+from keras_dist.backends.tensorflow.spmd.planner import terms_spec
 from keras_dist.backends.tensorflow.spmd.rules import rule_of
 from keras_dist.core.graph import Graph, Kind, Op, Value
 from keras_dist.core.mesh import Mesh
-from keras_dist.core.op_rules import Rule, same_dims
+from keras_dist.core.op_rules import TERMS, Rule, same_dims
 from keras_dist.core.spec import replicated
 from keras_dist.runtime.trace import current_trace
 
@@ -68,6 +69,11 @@ class GraphReader:
             return [graph.add_source("list", [value]).outputs[0] for value in outputs]
         if op.type == ir.CONSTRAINT:
             return self._constraint(json.loads(op.attrs["spec"]), inputs, outputs, runs)
+        if op.type == ir.TERMS:
+            dims = tuple(range(len(inputs[0].shape)))
+            stack = Op(op.type, "reduction", Rule([dims], [(TERMS, *dims)]), inputs, outputs)
+            stack.runs, stack.pin = runs, terms_spec(op)
+            return graph.add(stack)
         rule, flops = rule_of(op), flops_of(op)
         kind: Kind = "opaque"
         if rule is not None:

@@ -15,10 +15,11 @@ from keras import ops
 from keras_dist import compat
 from keras_dist.backends import backend
 from keras_dist.compat.patch import not_for_autograph
-from keras_dist.core.spec import Axes, Spec, replicated, used_axes
+from keras_dist.core.spec import Axes, OpenSpec, replicated, without
 from keras_dist.core.types import Function, Nested, Tensor
-from keras_dist.model.policy import Policy, stored_spec
-from keras_dist.runtime.trace import tracing
+from keras_dist.model.policy import Policy, decided_spec
+from keras_dist.model.records import layer_record
+from keras_dist.runtime.trace import current_trace, tracing
 from keras_dist.sharding.batch_layout import lay_out_batch
 from keras_dist.sharding.tensor_layout import constrain
 from keras_dist.training.microbatches import draws, losses
@@ -60,13 +61,8 @@ class Microbatches:
     ) -> Nested:
         *state, batch = given
         rows, deferral, leaves = rows_of(batch), Deferral(self.model), keras.tree.flatten(state)
-        parts = list(_parts(rows, self.policy.microbatches))
-        axes, totals = (
-            self._replica_axes([size for _, _, size in parts]),
-            ops.ones((losses.MOST_LOSSES,)),
-        )
-        runs = []
-        for start, count, size in parts:
+        axes, totals, runs = self._replica_axes(), ops.ones((losses.MOST_LOSSES,)), []
+        for start, count, size in _parts(rows, self.policy.microbatches):
             one = functools.partial(
                 self._microbatch, gradients, transform, deferral, axes, size, size / rows
             )
@@ -79,7 +75,7 @@ class Microbatches:
         seeds = draws.seeds_of(self.model).items()
         starts = {n: leaves[n] if state else ops.copy(v.value) for n, v in seeds}
         variables = deferral.variables
-        specs = [(axes, *self._spec_of(variable)) for variable in variables]
+        specs = [self._spec_of_sums(variable, axes) for variable in variables]
         sums, sparse = (
             self._zeros(runs[0].like.gradients, specs),
             [list[Nested]() for _ in variables],
@@ -127,10 +123,11 @@ class Microbatches:
             return _Results(part.divisors, logs, changed, values)
 
         def by_replica(step: Function) -> Function:
-            def specs() -> list[Spec]:
-                return list(map(self._spec_of, deferral.variables))
+            def specs() -> list[OpenSpec | None]:
+                own = ((v, self._spec_of_sums(v, axes)) for v in deferral.variables)
+                return [None if v.overwrite_with_gradient else spec[1:] for v, spec in own]
 
-            return backend().autodiff.unreduced(step, self.policy.abstract_mesh, axes, rows, specs)
+            return backend().autodiff.unreduced(step, self.policy.roles, axes, specs)
 
         return transform(stage, by_replica)(*state, lay_out_batch(batch, self.policy.roles))
 
@@ -160,7 +157,7 @@ class Microbatches:
         seeds: dict[int, Tensor],
         totals: Tensor,
         variables: list[keras.Variable],
-        specs: list[Spec],
+        specs: list[OpenSpec],
         index: Tensor,
         carry: Nested,
     ) -> Nested:
@@ -191,23 +188,25 @@ class Microbatches:
         )
         return sums, stacks, found.changed, found.logs, means
 
-    def _replica_axes(self, sizes: list[int]) -> Axes:
-        """Returns the plain data axes, over which gradients are summed only once in a step."""
-        roles, specs = self.policy.roles, map(self._spec_of, self.model.trainable_variables)
-        taken = {*roles.weights, *(name for spec in specs for name in used_axes(spec))}
-        axes = tuple(
-            name for name in roles.batch if name not in taken and roles.mesh.sizes[name] > 1
-        )
-        is_even = all(size % roles.batch_shards == 0 for size in sizes)
-        is_float8 = any(v.overwrite_with_gradient for v in self.model.trainable_variables)
-        return axes if is_even and not is_float8 and not self.policy.plans else ()
+    def _replica_axes(self) -> Axes:
+        """Returns the axes over which gradients are summed only once in a step."""
+        if not self.policy.plans:
+            return self.policy.roles.plain_axes(map(self._spec_of, self.model.trainable_variables))
+        tried, plan = current_trace().replica_axes, layer_record(self.model).plan
+        return tried if tried is not None else plan.replica_axes if plan else ()
 
     def _spec_of(self, variable: keras.Variable) -> Any:
-        unknown = (None,) * variable.ndim if self.policy.plans else replicated(variable.ndim)
-        return stored_spec(variable, self.policy) or unknown
+        if self.policy.plans and current_trace().marks_outputs:
+            return (None,) * variable.ndim  # The plan lays out each op.
+        return decided_spec(variable, self.policy) or replicated(variable.ndim)
 
-    def _constrain(self, x: Tensor, spec: Spec) -> Tensor:
-        return x if self.policy.plans else constrain(x, self.policy.abstract_mesh, spec)
+    def _spec_of_sums(self, variable: keras.Variable, axes: Axes) -> OpenSpec:
+        own = (each and without(each, axes) for each in self._spec_of(variable))
+        return () if variable.overwrite_with_gradient else axes, *own
+
+    def _constrain(self, x: Tensor, spec: OpenSpec) -> Tensor:
+        is_left_open = self.policy.plans and current_trace().marks_outputs and not any(spec)
+        return x if is_left_open else constrain(x, self.policy.abstract_mesh, spec)
 
     def _slices(self, batch: Nested, start: int, count: int, size: int) -> Function:
         """Returns a function from a microbatch's number to its tensors and its first row."""
@@ -224,7 +223,7 @@ class Microbatches:
             ops.convert_to_tensor(start + n * size, "int32"),
         )
 
-    def _zeros(self, gradients: list[Nested], specs: list[Spec]) -> dict[int, Tensor]:
+    def _zeros(self, gradients: list[Nested], specs: list[OpenSpec]) -> dict[int, Tensor]:
         dense = {
             n: x for n, x in enumerate(gradients) if x is not None and not isinstance(x, tuple)
         }

@@ -18,7 +18,7 @@ class Buckets:
             for op in block.ops
             if op.type != TERMS
             for index, (value, wanted) in enumerate(zip(op.inputs, op.wanted, strict=True))
-            if value.partial and value.spec == wanted and index >= plan.passed_terms.get(op, 0)
+            if value.partial and value.spec == wanted and index not in plan.passed_terms[op]
         }
         self._waiting: dict[Hashable, dict[Value, None]] = defaultdict(dict)
 

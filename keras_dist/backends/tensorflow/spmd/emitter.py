@@ -30,7 +30,7 @@ from keras_dist.backends.tensorflow.spmd.write_order import is_barrier
 from keras_dist.core.collectives import Exchange
 from keras_dist.core.op_rules import axes_of
 from keras_dist.core.resharding import gathered_dims
-from keras_dist.core.spec import Axes, Spec, used_axes
+from keras_dist.core.spec import Axes, Spec, used_axes, without
 from keras_dist.core.types import Size
 
 CPU_SHORTCUTS = "KERAS_DIST_CPU_SHORTCUTS"
@@ -93,7 +93,11 @@ class Emitter:
                     self.refs[value] = self.network.reshard(written, value.spec)
                 self._buckets.note_written(value)
         self.builder.label = "result"
-        return [self._laid_out(*pair) for pair in zip(block.results, block.wanted, strict=True)]
+        passed, results = (
+            self._plan.passed_terms[block],
+            zip(block.results, block.wanted, strict=True),
+        )
+        return [self._as_terms(*pair, passed.get(n, ())) for n, pair in enumerate(results)]
 
     def on_own_devices(self, refs: Refs) -> Refs:
         if refs[self.own[0]].dtype in OPAQUE:
@@ -124,17 +128,24 @@ class Emitter:
         return {device: self._node(op, device, own) for device, own in local.items()}
 
     def _terms(self, op: Op) -> Results:
-        """Each replica keeps its own term of a sum. Of a finished sum, only the first has any."""
-        value, axes = op.inputs[0], op.outputs[0].spec[0]
-        kept = tuple(name for name in value.partial if name in axes and value.reducer == "AddN")
-        terms = replace(value, partial=tuple(name for name in value.partial if name not in kept))
-        self.refs[terms] = self.refs.get(value, {})
-        refs, results = self._laid_out(terms, op.wanted[0]), {}
-        for device, on in self._writers.items():
-            is_copy = self._mesh.shard_index(device, tuple(n for n in axes if n not in kept)) > 0
-            own = on.op("ZerosLike", refs[device]) if is_copy else refs[device]
-            results[device] = [on.op("ExpandDims", own, on.ints(0))]
-        return results
+        refs = self._as_terms(op.inputs[0], op.wanted[0], op.outputs[0].spec[0])
+        return {d: [on.op("ExpandDims", refs[d], on.ints(0))] for d, on in self._writers.items()}
+
+    def _as_terms(self, value: Value, spec: Spec, axes: Axes) -> Refs:
+        """Devices along `axes` keep their own terms. Of a finished sum, only the first has any."""
+        if not axes or value.info.absent:
+            return self._laid_out(value, spec)
+        pending = without(axes, without(axes, value.partial)) if value.reducer == "AddN" else ()
+        if pending:
+            terms = replace(value, partial=without(value.partial, pending))
+            self.refs[terms], value = self.refs[value], terms
+        refs = self._laid_out(value, spec)
+        return {
+            d: on.op("ZerosLike", refs[d])
+            if self._mesh.shard_index(d, without(axes, pending))
+            else refs[d]
+            for d, on in self._writers.items()
+        }
 
     def _barrier_of_all(self, op: Op) -> Results:
         """Writes a barrier across processes, which none passes if one has failed before it."""
@@ -212,8 +223,8 @@ class Emitter:
         for index, (value, wanted) in enumerate(zip(op.inputs, op.wanted, strict=True)):
             window = rule.window if rule and index == 0 else None
             gathers = self._note_gather(op, index, window)
-            if index < self._plan.passed_terms.get(op, 0):
-                inputs[index] = self._laid_out(value, wanted, keep_partial=True)
+            if axes := self._plan.passed_terms[op].get(index):
+                inputs[index] = self._as_terms(value, wanted, axes)
             elif gathers and value.from_variables and rule and not window:
                 late.append(index)
             else:
@@ -244,19 +255,13 @@ class Emitter:
         self._gathers.append(gather)
         return True
 
-    def _laid_out(
-        self, value: Value, spec: Spec, window: Window = None, *, keep_partial: bool = False
-    ) -> Refs:
+    def _laid_out(self, value: Value, spec: Spec, window: Window = None) -> Refs:
         if value.info.const is not None:
             refs = {device: on.const(value.info.const) for device, on in self._writers.items()}
             if not any(spec) and not window:
                 return refs
             value = Value(value.info, spec=value.replicated)
             self.refs[value] = refs
-        if keep_partial and value.partial:
-            terms = replace(value, partial=())
-            self.refs[terms] = self.refs[value]
-            value = terms
         same = value.spec == spec or not (any(value.spec) or any(spec))
         if value.info.absent or (same and not value.partial and not window):
             return self.refs[value]

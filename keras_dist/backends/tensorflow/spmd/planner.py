@@ -29,7 +29,7 @@ from keras_dist.backends.tensorflow.spmd.splits import Splitter
 from keras_dist.core.mesh import Mesh
 from keras_dist.core.op_rules import Split, axes_of, partial_axes, spec_under
 from keras_dist.core.resharding import common_prefix
-from keras_dist.core.spec import Spec, close, pad, replicated, used_axes
+from keras_dist.core.spec import Axes, OpenSpec, Spec, close, pad, replicated, used_axes
 from keras_dist.core.types import Size
 
 
@@ -77,8 +77,8 @@ class Plan:
         self._fit = functools.partial(mesh.fit, paddable=self._padded)
         self.rules: dict[Op, LoweredRule] = {}
         self.splits: dict[Op, Split] = {}
-        self.passed_terms: dict[Op, int] = {}
-        """How many of an op's first inputs it takes as partial sums."""
+        self.passed_terms: defaultdict[Op | Block, dict[int, Axes]] = defaultdict(dict)
+        """An op's inputs and a block's results that are taken as partial sums, and over what."""
         self.accesses: dict[Op, Access] = {}
         self._cells: dict[Value, Cell] = {}
         for value, spec in zip(block.params, specs, strict=True):
@@ -190,7 +190,7 @@ class Plan:
             elif op.is_local:
                 _check_stays_local(op)
             elif op.type == TERMS:
-                asked = tuple(map(tuple, json.loads(op.attrs["spec"])))
+                asked = close(terms_spec(op), ((), *op.inputs[0].spec))
                 op.outputs[0].spec = self.mesh.without_unit_axes(
                     self._fit(op.outputs[0].dims, asked)
                 )
@@ -215,7 +215,7 @@ class Plan:
         self.splits[op] = split
         op.wanted = [spec_under(split, dims) for dims in rule.inputs]
         passed = op.inputs[0].partial if self._can_pass_partial_sums(op) else ()
-        self.passed_terms[op] = len(_terms(op)) if passed else 0
+        self.passed_terms[op] = dict.fromkeys(range(len(_terms(op))), passed) if passed else {}
         for dims, value in zip(rule.outputs, op.outputs, strict=True):
             value.spec = spec_under(split, dims)
             value.partial = passed + (partial_axes(split, dims) if rule.reducer else ())
@@ -321,6 +321,10 @@ class Plan:
                 wishes[value].append(spec if len(spec) == value.rank else value.replicated)
             for inner in op.blocks:
                 self._refine(inner)
+
+
+def terms_spec(op: Op) -> OpenSpec:
+    return tuple(None if axes is None else tuple(axes) for axes in json.loads(op.attrs["spec"]))
 
 
 def _padded_sizes(mesh: Mesh, variable: Value) -> list[int]:

@@ -13,6 +13,7 @@ from tensorflow.python.eager import context, execute
 from keras_dist.backends.scopes import is_dry_run
 from keras_dist.backends.tensorflow import meshes
 from keras_dist.backends.tensorflow.memory import temporary_bytes
+from keras_dist.backends.tensorflow.spmd import replica_sums
 from keras_dist.backends.tensorflow.spmd.builder import Ref, process_of
 from keras_dist.backends.tensorflow.spmd.emitter import Emitter, Gather
 from keras_dist.backends.tensorflow.spmd.failures import ending_together
@@ -43,6 +44,7 @@ class Program:
         block.prune()
         self._spans_processes = len(set(map(process_of, devices))) > 1
         plan = Plan(mesh, block, [x.spec for x in arguments], self._spans_processes, padded)
+        replica_sums.keep_pending(plan, block)
         self.gathers: list[Gather] = []
         computed = [value for op in block.walk() for value in op.outputs]
         self.layouts = {(value.dims, value.spec) for value in computed}
