@@ -42,6 +42,7 @@ EXCLUDE_FROM_DECAY = f"{_OPTIMIZER}.exclude_from_weight_decay(self)"
 FINALIZE_VALUES = f"{_OPTIMIZER}.finalize_variable_values(self, var_list)"
 _APPLYING = _OPTIMIZER, "keras:optimizers.LossScaleOptimizer"
 APPLY = [f"{owner}.apply(self, grads, trainable_variables)" for owner in _APPLYING]
+SCALE_LOSS = [f"{owner}.scale_loss(self, loss)" for owner in _APPLYING]
 STATELESS_APPLY = [f"{x}.stateless_apply(self, optimizer_variables, grads)" for x in _APPLYING]
 
 CALL_OPERATION = "keras.src.ops.operation:Operation.__call__(self)"

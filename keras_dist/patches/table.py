@@ -222,6 +222,8 @@ PATCHES = [
     Patch(f"{_MODEL}.compute_metrics", losses.leave_metrics_alone,
           "A loss that serves as a metric must not be rescaled for a microbatch.",
           applies=lambda _: current_trace().microbatch),
+    Patch(targets.SCALE_LOSS, losses.weigh, "Gives float8 layers the whole batch's gradients.",
+          applies=lambda _: current_trace().microbatch),
     Patch(targets.DRAWS, draws.draw, "A microbatch gets its rows of the whole batch's noise."),
     Patch("keras:random.SeedGenerator.next", draws.next_seed,
           "Microbatches start from equal seeds, and must not repeat each other's noise.",

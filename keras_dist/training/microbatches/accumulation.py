@@ -119,7 +119,10 @@ class Microbatches:
             with tracing(microbatch=part, batch=None):
                 logs, changed = deferral.run(gradients, list(given[:-1]), given[-1])
             logs = keras.tree.map_structure(ops.convert_to_tensor, logs)
-            values = list(map(backend().autodiff.parts_of, deferral.values))
+            values = [
+                _weighed(x, 1 if part.weighed or variable.overwrite_with_gradient else share)
+                for variable, x in zip(deferral.variables, deferral.values, strict=True)
+            ]
             return _Results(part.divisors, logs, changed, values)
 
         def by_replica(step: Function) -> Function:
@@ -154,7 +157,7 @@ class Microbatches:
         self,
         run: _Run,
         state: Nested,
-        seeds: dict[int, Tensor],
+        starts: dict[int, Tensor],
         totals: Tensor,
         variables: list[keras.Variable],
         specs: list[OpenSpec],
@@ -162,9 +165,10 @@ class Microbatches:
         carry: Nested,
     ) -> Nested:
         (sums, stacks, changed, _, means), autodiff = carry, backend().autodiff
-        leaves = [(changed | seeds).get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
+        newer = changed | starts
+        leaves = [newer.get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
         for place, variable in () if state else draws.seeds_of(self.model).items():
-            variable.assign(seeds[place])
+            variable.assign(starts[place])
         # Or else a compiler would all-gather every weight once, before the loop, and hold them all.
         count = len(self.model.variables)  # Slots follow those, and may be offloaded.
         index, *leaves[:count] = autodiff.together([ops.convert_to_tensor(index), *leaves[:count]])
@@ -172,15 +176,13 @@ class Microbatches:
         sums, stacks = dict(sums), list(stacks)
         for n, gradient in enumerate(found.gradients):
             if isinstance(gradient, tuple):
-                own = gradient[0] * run.share, gradient[1]
                 stacks[n] = [
-                    autodiff.add_at(a, [index], b) for a, b in zip(stacks[n], own, strict=True)
+                    autodiff.add_at(a, [index], b) for a, b in zip(stacks[n], gradient, strict=True)
                 ]
             elif gradient is not None and variables[n].overwrite_with_gradient:
                 sums[n] = ops.maximum(sums[n], gradient)  # It is float8's largest value so far.
             elif gradient is not None:
-                total = sums[n] + ops.cast(gradient, sums[n].dtype) * run.share
-                sums[n] = self._constrain(total, specs[n])
+                sums[n] = self._constrain(sums[n] + gradient, specs[n])
         means = keras.tree.map_structure(
             lambda total, x: total + x * run.share if "float" in ops.dtype(x) else x,
             means,
@@ -224,13 +226,10 @@ class Microbatches:
         )
 
     def _zeros(self, gradients: list[Nested], specs: list[OpenSpec]) -> dict[int, Tensor]:
-        dense = {
-            n: x for n, x in enumerate(gradients) if x is not None and not isinstance(x, tuple)
-        }
-        wide = {n: keras.backend.result_type(x.dtype, "float32") for n, x in dense.items()}
         return {
-            n: self._constrain(ops.zeros(tuple(x.shape), wide[n]), specs[n])
-            for n, x in dense.items()
+            n: self._constrain(_zeros_like(x), specs[n])
+            for n, x in enumerate(gradients)
+            if x is not None and not isinstance(x, tuple)
         }
 
     def _total(self, variable: keras.Variable, total: Tensor, sparse: list[Nested]) -> Tensor:
@@ -281,6 +280,15 @@ def _parts(rows: int, count: int) -> Iterator[tuple[int, int, int]]:
         yield 0, larger, size + 1
     if size:
         yield larger * (size + 1), count - larger, size
+
+
+def _weighed(gradient: Tensor, share: float) -> Nested:
+    """Returns a microbatch's term of the batch's gradient. A dense one is summed in float32."""
+    if gradient is None:
+        return None
+    if isinstance(gradient := backend().autodiff.parts_of(gradient), tuple):
+        return gradient[0] * share, gradient[1]
+    return ops.cast(gradient, keras.backend.result_type(gradient.dtype, "float32")) * share
 
 
 def _zeros_like(x: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ class Microbatch(NamedTuple):
     divisors: dict[int, Tensor]
     """Collects this microbatch's own, for the losses whose divisor depends on the data."""
     numbers: Iterator[int]
+    weighed: list[bool] | None
+    """Notes that the loss has been multiplied by `share`. None if that is left to the gradients."""
     number: int | None = None
     """That of the call of a loss that is under way."""
 
@@ -43,8 +45,20 @@ def start(model: keras.Model, first: Tensor, rows: int, share: float, totals: Te
     held = {id(x) for metric in compat.metrics_of(model) for x in vars(metric).values()}
     ignored = held - set(map(id, keras.tree.flatten(model.loss)))
     is_stock = not compat.overridden(model, "train_step", "compute_loss")
-    scope = backend().autodiff.scope()
-    return Microbatch(first, rows, share, totals, is_stock, ignored, scope, {}, itertools.count())
+    scope, numbers = backend().autodiff.scope(), itertools.count()
+    is_float8 = any(variable.overwrite_with_gradient for variable in model.trainable_variables)
+    may_weigh = is_float8 and not compat.overridden(model, "train_step")
+    weighed = list[bool]() if may_weigh else None
+    return Microbatch(first, rows, share, totals, is_stock, ignored, scope, {}, numbers, weighed)
+
+
+def weigh(original: Function, optimizer: keras.Optimizer, /, loss: Tensor) -> Tensor:
+    """Float8 layers round their gradients and record their sizes, as those of the whole batch."""
+    part, scaled = current_trace().microbatch, original(optimizer, loss)
+    if part.weighed is None:
+        return scaled
+    part.weighed.append(True)
+    return scaled * part.share
 
 
 def number_loss(original: Function, loss: keras.Loss, /, *args: object, **kwargs: object) -> Tensor:
