@@ -177,7 +177,9 @@ def test_errors_in_callbacks_and_data(tmp_path):
 
 @pytest.mark.versions
 @pytest.mark.backend("tensorflow")
-def test_step_that_fails_for_one_row_changes_nothing():
+@pytest.mark.slow(but=["32"])
+@pytest.mark.parametrize("attempts", [32, 256])
+def test_step_that_fails_for_one_row_changes_nothing(attempts):
     import tensorflow as tf
 
     def loss(y, predicted):
@@ -188,7 +190,7 @@ def test_step_that_fails_for_one_row_changes_nothing():
     model.compile("adam", loss)
     model.train_on_batch(X, Y)
     before = list(map(on_host, model.weights + model.optimizer.variables))
-    for attempt in range(128):  # It is a race between the devices.
+    for attempt in range(attempts):  # It is a race between the devices.
         bad = Y.copy()
         bad[attempt % len(Y)] = 1000
         with pytest.raises(tf.errors.InvalidArgumentError):

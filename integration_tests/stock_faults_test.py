@@ -24,8 +24,11 @@ from integration_tests.parity import (
 @pytest.mark.slow(but=["65"])
 @pytest.mark.parametrize("count", [70, 65])
 def test_batch_that_does_not_divide(count):
+    def between():
+        return keras.layers.BatchNormalization(), keras.layers.Lambda(keras.ops.sort)
+
     distribution = with_rules(MLP_RULES, mesh_of(batch=4, model=2))
-    reference, model = twins(lambda: mlp("adam", keras.layers.BatchNormalization()), distribution)
+    reference, model = twins(lambda: mlp("adam", *between()), distribution)
     x, y = rows(count)
     assert_fits_alike(reference, model, x, y, batch_size=32, epochs=2)
     assert_close(model.evaluate(x, y, verbose=0), reference.evaluate(x, y, verbose=0))

@@ -5,11 +5,12 @@ from logging import DEBUG, WARNING
 
 from keras_dist import compat
 from keras_dist.backends.jax import arrays, compiler, gpus, trainer, trainer_state
-from keras_dist.backends.jax.kernels import convolutions, extremes
+from keras_dist.backends.jax.kernels import convolutions, extremes, scatters
 from keras_dist.backends.jax.kernels.cross_entropy import sparse_crossentropy
 from keras_dist.backends.jax.processes import PROCESSES, cache_key, gloo_on_loopback
 from keras_dist.compat import targets
 from keras_dist.compat.patch import Patch
+from keras_dist.runtime.trace import current_trace
 
 _STATE = [f"{targets.TRAINER}.{name}" for name in (compat.JAX_STATE, compat.JAX_STATE_IS_SYNCED)]
 _GPU_CHECKS = (
@@ -39,6 +40,10 @@ PATCHES = [
           "XLA counts replicas twice in a convolution's gradient.", when=convolutions.has_fault),
     Patch("jax.numpy:correlate", convolutions.correlate,
           "XLA counts replicas twice in a correlation's gradient.", when=convolutions.has_fault),
+    Patch("jax._src.lax.slicing:scatter_add(operand, scatter_indices)",
+          scatters.with_signed_indices,
+          "XLA aborts on the gradient of a sort if the batch does not divide evenly.",
+          applies=lambda _: current_trace().allows_uneven_shards, optional=WARNING),
     Patch("jax._src.interpreters.mlir:_platform_specific_lowerings", extremes.with_rules_for_cpus,
           "A maximum across CPUs drops NaN.", action="replace", optional=WARNING),
     Patch([f"jax._src.cudnn.fused_attention_stablehlo:{x}" for x in _GPU_CHECKS], gpus.answer_check,

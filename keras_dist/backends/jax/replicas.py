@@ -197,7 +197,8 @@ class _Rewriter:
             return {0: self._on_replicas(bind, list(rows.values()), list(dims.values()))}
         for place, dim in dims.items():
             shape = rows[place].shape
-            rows[place] = rows[place].reshape(*shape[:dim], count, -1, *shape[dim + 1 :])
+            each = shape[dim] // count
+            rows[place] = rows[place].reshape(*shape[:dim], count, each, *shape[dim + 1 :])
         given = dict(enumerate(operands)) | rows | terms
         mapped = tuple(0 if place in terms else dims.get(place) for place in given)
         results = jax.vmap(bind, mapped, spmd_axis_name=self._axes)(*given.values())

@@ -131,15 +131,15 @@ class Emitter:
         refs = self._as_terms(op.inputs[0], op.wanted[0], op.outputs[0].spec[0])
         return {d: [on.op("ExpandDims", refs[d], on.ints(0))] for d, on in self._writers.items()}
 
-    def _as_terms(self, value: Value, spec: Spec, axes: Axes) -> Refs:
+    def _as_terms(self, value: Value, spec: Spec, axes: Axes, window: Window = None) -> Refs:
         """Devices along `axes` keep their own terms. Of a finished sum, only the first has any."""
         if not axes or value.info.absent:
-            return self._laid_out(value, spec)
+            return self._laid_out(value, spec, window)
         pending = without(axes, without(axes, value.partial)) if value.reducer == "AddN" else ()
         if pending:
             terms = replace(value, partial=without(value.partial, pending))
             self.refs[terms], value = self.refs[value], terms
-        refs = self._laid_out(value, spec)
+        refs = self._laid_out(value, spec, window)
         return {
             d: on.op("ZerosLike", refs[d])
             if self._mesh.shard_index(d, without(axes, pending))
@@ -224,7 +224,7 @@ class Emitter:
             window = rule.window if rule and index == 0 else None
             gathers = self._note_gather(op, index, window)
             if axes := self._plan.passed_terms[op].get(index):
-                inputs[index] = self._as_terms(value, wanted, axes)
+                inputs[index] = self._as_terms(value, wanted, axes, window)
             elif gathers and value.from_variables and rule and not window:
                 late.append(index)
             else:

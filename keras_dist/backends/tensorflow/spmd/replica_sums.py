@@ -13,12 +13,12 @@ from keras_dist.backends.tensorflow.spmd.planner import Plan
 from keras_dist.core.op_rules import axes_of
 from keras_dist.core.spec import Axes, used_axes, without
 
-_LINEAR_IN_ALL = """
-    Add AddN AddV2 BroadcastTo Cast ConcatV2 EnsureShape ExpandDims Mean Neg Pack Pad Reshape
+LINEAR_IN_ALL = """
+    Add AddN AddV2 BroadcastTo Cast ConcatV2 ExpandDims Mean Neg Pack Pad Reshape
     ReverseV2 Select SelectV2 Slice Split SplitV Squeeze StridedSlice StridedSliceGrad Sub Sum Tile
     Transpose Unpack UnsortedSegmentSum
 """.split()
-_LINEAR_IN_ONE = {
+LINEAR_IN_ONE = {
     **dict.fromkeys("BatchMatMulV2 Einsum MatMul Mul".split(), (0, 1)),
     **dict.fromkeys("DivNoNan RealDiv ReluGrad SoftplusGrad".split(), (0,)),
     **dict.fromkeys("ReciprocalGrad RsqrtGrad SigmoidGrad SqrtGrad TanhGrad".split(), (1,)),
@@ -114,9 +114,9 @@ class _Sums:
         is_split = not set(axes_of(self._plan.splits.get(op, {}))).isdisjoint(self._axes)
         if is_split or not all(map(self._may_be_terms, op.outputs)):
             return []
-        if op.type in (*_LINEAR_IN_ALL, CONSTRAINT):
+        if op.type in (*LINEAR_IN_ALL, CONSTRAINT):
             return [n for n, x in enumerate(op.inputs) if _is_float(x)]
-        places = [n for n in _LINEAR_IN_ONE.get(op.type, ()) if op.inputs[n] in self._sums]
+        places = [n for n in LINEAR_IN_ONE.get(op.type, ()) if op.inputs[n] in self._sums]
         return sorted(places, key=lambda n: op.inputs[n].nbytes)[-1:]
 
 

@@ -32,11 +32,13 @@ def _mean(site: Site, device: int) -> list[Ref]:
     on = site.writers[device]
     (mean,) = site.run(device, site.inputs[device])
     (source, _), result = site.op.inputs, site.op.outputs[0]
-    terms: float = site.mesh.count(result.partial)
-    if terms > 1:  # A shard's mean has counted its padding.
-        for size, axes in zip(source.dims, site.op.wanted[0], strict=True):
-            if set(axes) & set(result.partial):
-                terms *= size / (size + -size % site.mesh.count(axes))
+    terms = 1.0
+    for size, axes in zip(source.dims, site.op.wanted[0], strict=True):
+        if set(axes) & set(result.partial):
+            count = site.mesh.count(axes)
+            terms *= (
+                count * size / (size + -size % count)
+            )  # A shard's mean has counted its padding.
     return [mean if terms == 1 else on.op("RealDiv", mean, on.like(mean, terms))]
 
 
