@@ -29,6 +29,7 @@ from integration_tests.variants import COLLECTED, applies_to, commit_seed, is_ma
 from keras_dist.core import scores
 
 keras_dist.use_virtual_devices(8)
+gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
 hypothesis.settings.load_profile("quick")
 

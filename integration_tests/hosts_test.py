@@ -34,6 +34,7 @@ SCENARIOS += [
     "loops_and_regions",
     "lean_step:fully_sharded",
     "post_training",
+    "microbatches",
     "generation",
     "small_gpus",
     *["pipeline"] * ON_JAX,

@@ -119,6 +119,19 @@ def post_training():
     assert_fits_alike(reference, model, x, y, 8, sample_weight=weights, tolerance=2e-4)
 
 
+def microbatches():
+    """The data axis spans the processes, so each keeps its own gradients through the loops."""
+    from integration_tests import microbatch_traffic_test as own
+
+    def build():
+        inner = keras.layers.Dropout(0.2), keras.layers.SimpleRNN(32), own.Derived()
+        return own.sequential((5, 7), *inner)
+
+    x, y = normal(28, 5, 7), normal(28, 32, seed=1)
+    assert_fits_alike(*twins(build, fully_sharded(microbatches=2)), x, y, batch_size=16)
+    assert_fits_alike(*twins(mlp, automatic(microbatches=2)), X, Y, batch_size=16)
+
+
 def generation():
     from keras_hub.samplers import TopKSampler
 

@@ -16,7 +16,7 @@ from keras_dist.backends.scopes import is_stand_in
 from keras_dist.backends.tensorflow import devices, execution, meshes, tensors, variables
 from keras_dist.backends.tensorflow.spmd.ir import CONSTRAINT_ATTR, OPAQUE, Shape
 from keras_dist.core.mesh import Mesh, Placement
-from keras_dist.core.spec import OpenSpec, replicated
+from keras_dist.core.spec import OpenSpec, replicated, used_axes
 from keras_dist.core.types import Function, Tensor
 from keras_dist.runtime.activation import patches
 
@@ -160,12 +160,13 @@ def compute(function: Function, x: Tensor, placement: Placement) -> Tensor:
 
 def map_on_host(function: Function, x: Tensor) -> list[Tensor]:
     shards: Any = tensors.shards_of(x)
-    mesh, parts = shards.placement.mesh, []
+    mesh, parts, results = shards.placement.mesh, [], {}
     with tf.init_scope():
         for device, part in zip(meshes.own_devices(mesh), shards.parts, strict=True):
-            results = function(part.numpy())
+            if (shard := mesh.shard_index(device, used_axes(shards.placement.spec))) not in results:
+                results[shard] = function(part.numpy())
             with tf.device(meshes.device_names(mesh)[device]):
-                parts.append(list(map(tf.constant, results)))
+                parts.append(list(map(tf.constant, results[shard])))
         return [tensors.pack_as(own, shards.placement) for own in zip(*parts, strict=True)]
 
 

@@ -18,6 +18,7 @@ from keras_dist.ops.manual.local_tensors import on_shard
 from keras_dist.runtime.trace import current_trace, tracing
 
 _LARGE_PRIME = 32452843
+"""Not that of manual regions, or a device would repeat another microbatch's noise."""
 
 
 def seeds_of(model: keras.Model) -> dict[int, keras.Variable]:
