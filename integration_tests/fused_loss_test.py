@@ -177,12 +177,15 @@ def distilled():
     return model
 
 
+def test_own_compute_loss_may_read_the_logits_beside_the_fused_loss(capsys):
+    check(distilled, fsdp(), capsys, validation_data=None, epochs=1)
+
+
 def largest(labels, logits):
     return ops.max(logits, -1)
 
 
 PLAIN = {
-    "own compute_loss": distilled,
     "metric 'largest' reads": lambda: language_model(dense(), metrics=[largest]),
     "what follows the head": lambda: language_model(lambda t, x: ops.cumsum(dense()(t, x), 1)),
 }

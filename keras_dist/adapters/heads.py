@@ -115,8 +115,8 @@ class Head(Source):
             padded_axes=None if is_free else padded_axes(self.layer, classes),
         )
         gathered, split = tiling(splits_head=False), tiling(splits_head=True)
-        if not backend().autodiff.CAN_VECTORIZE and (gathered.class_axes or policy.plans):
-            gathered = split  # Otherwise the head's gradient would be reduced after every tile.
+        if not backend().autodiff.CAN_VECTORIZE and gathered.class_axes and not policy.plans:
+            gathered = split  # Its logits change their layout anyway, and this takes less memory.
         itemsize = np.dtype(self.layer.compute_dtype).itemsize
         return {each: each.bytes_held(width, classes, itemsize) for each in (gathered, split)}
 

@@ -73,7 +73,7 @@ class TiledHead:
         self._groups = tiling.mesh.count(tiling.token_axes) if can_vectorize else 1
         self._runs_on_shards = not can_vectorize and not tiling.class_axes and knows_layouts
         """Whether each device runs a loop of its own, where they cannot be one vectorized loop."""
-        keeps_terms = not can_vectorize and not self._runs_on_shards and knows_layouts
+        keeps_terms = not can_vectorize and not self._runs_on_shards
         self._sums = tiling.mesh.count(tiling.token_axes) if keeps_terms else self._groups
         """The number of separate sums of each weight's gradient."""
 
