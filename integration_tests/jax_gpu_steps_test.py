@@ -181,7 +181,7 @@ def test_generate_gets_the_compilers_options(monkeypatch):
         model.generate(batch(8)[0], stop_token_ids=None)
 
 
-@pytest.mark.slow(but=["8"])
+@pytest.mark.slow(but=["1"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("prompts", [1, 8])
 def test_generate_holds_no_gathered_weights_scores_or_logits(prompts):

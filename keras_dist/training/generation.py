@@ -101,8 +101,8 @@ def keeps_a_cache(layer: keras.Operation) -> bool:
 def shard_cache(
     original: Function, layer: keras.Layer, /, *args: Nested, **kwargs: Nested
 ) -> Nested:
-    """Shards the results that have the shape of a cache that the layer was given."""
-    generation, results = current_trace().generation, original(layer, *args, **kwargs)
+    """Shards each cache that the layer is given, and the results that have its shape."""
+    generation = current_trace().generation
     given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
     names = {
         tuple(x.shape): name
@@ -119,7 +119,10 @@ def shard_cache(
         generation.cache_bytes[id(layer), names[shape]] = size
         return compat.with_notes_of(x, constrain(x, mesh, spec))
 
-    return keras.tree.map_structure(shard, results) if names else results
+    if not names:
+        return original(layer, *args, **kwargs)
+    args, kwargs = keras.tree.map_structure(shard, (args, kwargs))
+    return keras.tree.map_structure(shard, original(layer, *args, **kwargs))
 
 
 def _may_be_cache(x: Tensor) -> bool:

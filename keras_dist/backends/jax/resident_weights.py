@@ -5,6 +5,8 @@ loop, so that every device held the whole model. Here each weight's layout is fo
 casts, transposes and dequantization, and each product with it is told which side moves.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,7 +128,7 @@ class ResidentWeights:
                 operands[side], stored, operands[1 - side]
             )
         operands = list(map(self._constrain, operands, wanted))
-        result = self._constrain(equation.primitive.bind(*operands, **equation.params), wanted[2])
+        result = self._constrain(_bound(equation, *operands), wanted[2])
         # The chosen experts' weights are weights too, unlike the rows of a table.
         is_weight = equation.primitive.name == "gather" and weight.ndim > 2
         return [result], [wanted[2]] * is_weight
@@ -142,6 +144,14 @@ class ResidentWeights:
 
     def _constrain(self, x: Tensor, spec: Spec) -> Tensor:
         return arrays.constrain(x, self._mesh, spec) if arrays.is_traced(x) else x
+
+
+def _bound(equation: Equation, first: Tensor, second: Tensor) -> Tensor:
+    bind = functools.partial(equation.primitive.bind, first, **equation.params)
+    if equation.primitive.name != "gather" or math.prod(second.shape[:-1]) > 1:
+        return bind(second)
+    # For GPUs, XLA turns a lookup of one row into a slice, and all-gathers the table for that.
+    return jax.vmap(bind)(jax.numpy.stack([second, second]))[0]
 
 
 def _atoms(equation: Equation) -> list[Any]:
