@@ -8,7 +8,7 @@ batch's dimension costs only traffic.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,15 @@ from keras_dist.core.types import Function, Nested, Tensor
 
 Parts: TypeAlias = dict[int, Tensor]
 """Some operands or results, by their places, each as a stack of the replicas' terms."""
-Results: TypeAlias = tuple[Sequence[Tensor], Parts]
+Results: TypeAlias = tuple[list[Tensor], Parts]
+
+
+class _Site(NamedTuple):
+    """A call, a loop or a branch, and the places of the results that are wanted in parts."""
+
+    equation: Equation
+    bodies: list[Flow]
+    outputs: tuple[int, ...]
 
 
 def unreduced(
@@ -97,7 +105,7 @@ class _Rewriter:
                 whole, own = self._region(equation, flow.psums[place], operands)
             elif has_body:
                 rewrite = {"scan": self._scan, "cond": self._cond}.get(name, self._call)
-                whole, own = rewrite(equation, flow.bodies[place], outputs, operands, terms)
+                whole, own = rewrite(_Site(equation, flow.bodies[place], outputs), operands, terms)
             elif name == "optimization_barrier":
                 own = terms
             else:
@@ -109,51 +117,32 @@ class _Rewriter:
         whole = [value_of(x, values) for x in jaxpr.outvars]
         return whole, {place: parts_of(jaxpr.outvars[place]) for place in wanted}
 
-    def _call(
-        self,
-        equation: Equation,
-        bodies: list[Flow],
-        outputs: tuple[int, ...],
-        operands: list[Tensor],
-        terms: Parts,
-    ) -> Results:
+    def _call(self, site: _Site, operands: list[Tensor], terms: Parts) -> Results:
+        equation, (body,), outputs = site
         if equation.params.get("differentiated"):  # The barrier keeps the block from being saved.
             operands, terms = jax.lax.optimization_barrier((operands, terms))
         if equation.params.get("name") != BLOCK:
-            return self.run(bodies[0], outputs, operands, terms)
+            return self.run(body, outputs, operands, terms)
 
         def block(*given: Nested) -> Results:
-            return self.run(bodies[0], outputs, *given)
+            return self.run(body, outputs, *given)
 
         block.__name__ = BLOCK
-        return self._blocks.setdefault((bodies[0], outputs), jax.jit(block))(operands, terms)
+        return self._blocks.setdefault((body, outputs), jax.jit(block))(operands, terms)
 
-    def _cond(
-        self,
-        _: Equation,
-        bodies: list[Flow],
-        outputs: tuple[int, ...],
-        operands: list[Tensor],
-        terms: Parts,
-    ) -> Results:
-        branches = [functools.partial(self.run, body, outputs) for body in bodies]
+    def _cond(self, site: _Site, operands: list[Tensor], terms: Parts) -> Results:
+        branches = [functools.partial(self.run, body, site.outputs) for body in site.bodies]
         own = {place - 1: x for place, x in terms.items()}
         return jax.lax.switch(operands[0], branches, operands[1:], own)
 
-    def _scan(
-        self,
-        equation: Equation,
-        bodies: list[Flow],
-        outputs: tuple[int, ...],
-        operands: list[Tensor],
-        terms: Parts,
-    ) -> Results:
+    def _scan(self, site: _Site, operands: list[Tensor], terms: Parts) -> Results:
         """The loop carries the parts beside the whole sums, which nothing reads any more."""
+        equation, (body,), outputs = site
         fixed, carried = scan_counts(equation)
 
         def step(state: Results, slices: list[Tensor]) -> tuple[Results, Results]:
             given = [*operands[:fixed], *state[0], *slices]
-            whole, parts = self.run(bodies[0], outputs, given, state[1])
+            whole, parts = self.run(body, outputs, given, state[1])
             sums = {place: self._laid_out(parts.pop(place - fixed)) for place in terms}
             return (whole[:carried], sums), (whole[carried:], parts)
 

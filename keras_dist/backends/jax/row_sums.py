@@ -106,7 +106,7 @@ class Flow:
             self.bodies[place] = bodies = [self._sums.of(x, given) for x in inner]
             return list(map(_first_known, *(body.results for body in bodies)))
         if with_rows := {n: dim for n, dim in enumerate(roles) if dim not in (None, SUM)}:
-            return self._op_on_rows(place, equation, with_rows)  # type: ignore[arg-type]
+            return self._op_on_rows(place, equation, with_rows)
         self._terms[place] = self._linear_operands(equation, roles)
         is_sum = any(roles[n] == SUM for n in self._terms[place])
         return [SUM if is_sum else None] * len(equation.outvars)
@@ -167,7 +167,7 @@ class Flow:
             flow = self._sums.of(body, (*constants, *state, *slices))
             state, earlier = list(map(_first_known, state, flow.results)), state
         self.bodies[place] = [flow]
-        return state + [dim if dim in (None, SUM) else dim + 1 for dim in flow.results[carried:]]  # type: ignore[operator]
+        return state + [dim if dim in (None, SUM) else dim + 1 for dim in flow.results[carried:]]
 
 
 def _first_known(*roles: Role) -> Role:
