@@ -50,7 +50,7 @@ def launched():
 
 
 @pytest.mark.slow(only=["launched"], on="jax")
-@pytest.mark.slow(only=["alone"], on="tensorflow")
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.versions(on="jax")
 @pytest.mark.parametrize("start", [alone, launched])
 def test_check_passes(start):

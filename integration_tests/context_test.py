@@ -80,6 +80,7 @@ def test_context_combines_with_other_axes(name):
     assert_close(model.predict(x[:1], verbose=0), reference.predict(x[:1], verbose=0))
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_context_with_remat_and_the_fused_loss():
     reference, model = twins(lambda: transformer(4096, 2), in_context(2, remat="full"))
     x, y, weights = text(1, 520, 4096)
@@ -121,6 +122,7 @@ def test_devices_hold_only_their_tokens():
     assert {part.shape for part in outputs.values()} == {(1, 6, 12)}
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_lengths_that_vary_and_do_not_divide():
     reference, model = twins(transformer, in_context(4))
     with warnings.catch_warnings(record=True) as caught:

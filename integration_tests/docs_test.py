@@ -87,6 +87,7 @@ def test_python_snippets_with_keras_hub():
     assert run_snippets(pages, "keras_hub").count("keras_hub") == 6
 
 
+@pytest.mark.slow(on="tensorflow")
 def test_launching_the_script_for_many_hosts(tmp_path):
     (tmp_path / "train.py").write_text(snippets("python", ROOT / "docs/many-hosts.md")[0])
     printed = shell(command(LAUNCH), tmp_path)
@@ -110,6 +111,7 @@ def test_search_from_a_shell(tmp_path):
 
 
 @pytest.mark.keras_hub
+@pytest.mark.slow(on="tensorflow")
 def test_long_context_example_learns():
     losses = list(map(float, re.findall(r"mean loss (\S+)", shell(command(LONG)))))
     assert len(losses) == 3 and losses[2] < losses[0]
@@ -174,6 +176,7 @@ OPTIMIZED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": "", "OPTIONS": 
 @pytest.mark.keras_hub
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("model", ["tiny", "pretrained"])
+@pytest.mark.slow(on="tensorflow")
 def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(model, tmp_path):
     line = command(SMOLLM2).replace(" smollm2 ", ' "$FOLDER" $OPTIONS ')
     options = tiny_smollm2(tmp_path / "tiny") if model == "tiny" else OPTIMIZED
@@ -202,6 +205,7 @@ def test_smollm2_resumes_and_its_preset_needs_no_keras_dist(model, tmp_path):
 @pytest.mark.slow(but=["10"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize(("steps", "least"), [(10, 0.2), (40, 0.8)], ids=["10", "40"])
+@pytest.mark.slow(on="tensorflow")
 def test_reward_rises_under_grpo(steps, least):
     printed = shell(f"{command(POST + 'grpo')} --steps {steps}")
     rewards = list(map(float, re.findall(r"mean reward (\S+)", printed)))
@@ -246,6 +250,7 @@ def test_post_training_improves_resumes_and_exports(model, recipe, tmp_path):
 @pytest.mark.slow(only=["pretrained"])
 @pytest.mark.keras_hub
 @pytest.mark.parametrize("model", ["tiny", "pretrained"])
+@pytest.mark.slow(on="tensorflow")
 def test_demo_fits_on_a_screen_and_matches_one_device(model, tmp_path):
     options = tiny_gpt2(str(tmp_path)) if model == "tiny" else OPTIMIZED
     sharded, plain = (

@@ -63,7 +63,7 @@ def batch_for(model, length):
 
 
 @pytest.mark.slow(but=["Llama3"], on="jax")
-@pytest.mark.slow(but=["Electra"], on="tensorflow")
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.parametrize("name", paths_in_manual())
 def test_family_takes_the_path_that_the_manual_says(name):
     reference, model = twins(lambda: build(name), in_context(2, 2))

@@ -194,6 +194,7 @@ def automatic(**options):
 
 @pytest.mark.slow(but=["fsdp"])
 @pytest.mark.parametrize("make", [fsdp, automatic])
+@pytest.mark.slow(on="tensorflow")
 def test_auto_computes_again_only_what_it_must(make, caplog):
     x, y = data(16, 128)
     kept, least = (least_peak(make(remat=r, memory_limit=1000), x, y) for r in (None, "auto"))

@@ -1,4 +1,4 @@
-"""CI runs every test function on each backend that it applies to."""
+"""CI runs every test function: on JAX if it applies there, and otherwise on TensorFlow."""
 
 from collections import defaultdict
 
@@ -16,11 +16,15 @@ def faults_of(items, backend):
         functions[item.nodeid.partition("[")[0]].append(item)
     for name, cases in functions.items():
         own = [case for case in cases if applies_to(case, backend)]
-        if own and all(is_marked(case, "slow", backend) for case in own):
+        homes = cases[0].path.parent.name, cases[0].path.name.split("_")[0]
+        is_for_jax = any(applies_to(case, "jax") for case in cases)
+        is_for_jax &= "tensorflow" not in (*homes, *cases[0].path.parts[-4:])
+        is_due = backend == "jax" or not is_for_jax
+        if own and is_due and all(is_marked(case, "slow", backend) for case in own):
             yield f"{name} has only slow cases."
         if not any(applies_to(case, other) for case in cases for other in BACKENDS):
             yield f"{name} is for no backend."
-        if not own and backend in (cases[0].path.parent.name, cases[0].path.name.split("_")[0]):
+        if not own and backend in homes:
             yield f"{name} is in a file that only {backend} collects."
         for mark in cases[0].iter_markers():
             if mark.name in ("skip", "skipif", "xfail"):
@@ -54,3 +58,14 @@ def test_function_that_would_not_run_is_found(marks, fault, pytester):
     items, _ = pytester.inline_genitems(pytester.makepyfile(jax_test=source))
     found = list(faults_of(items, "jax"))
     assert fault in " ".join(found) if fault else not found
+
+
+@pytest.mark.parametrize(
+    ("file", "mark", "faults"),
+    [("both", "", 0), ("tensorflow", "", 1), ("both", "@mark.backend('tensorflow')", 1)],
+)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnknownMarkWarning")
+def test_tensorflow_leaves_to_the_sweep_only_what_jax_runs(file, mark, faults, pytester):
+    source = f"from pytest import mark\n{mark}\n@mark.slow(on='tensorflow')\ndef test_it(): 0"
+    items, _ = pytester.inline_genitems(pytester.makepyfile(**{f"{file}_test": source}))
+    assert len(list(faults_of(items, "tensorflow"))) == faults
