@@ -79,6 +79,10 @@ class Program:
         inner = self._inside(each) if each.opcode.endswith("-start") else []
         return next((x for x in (each, *inner) if x.opcode.removesuffix("-start") in _KINDS), None)
 
+    def has_nested_collective(self) -> bool:
+        """Whether a loop, a branch or a call has a collective."""
+        return any(x.opcode in _KINDS and x.computation != self._entry for x in self._instructions)
+
     def operand_types(self, each: Instruction) -> str:
         return " ".join(x.result for x in self._operands(each))
 

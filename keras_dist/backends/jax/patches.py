@@ -4,10 +4,17 @@ import sys
 from logging import DEBUG, WARNING
 
 from keras_dist import compat
-from keras_dist.backends.jax import arrays, compiler, gpus, trainer, trainer_state
+from keras_dist.backends.jax import (
+    arrays,
+    compilation_cache,
+    compiler,
+    gpus,
+    trainer,
+    trainer_state,
+)
 from keras_dist.backends.jax.kernels import convolutions, extremes, scatters
 from keras_dist.backends.jax.kernels.cross_entropy import sparse_crossentropy
-from keras_dist.backends.jax.processes import PROCESSES, cache_key, gloo_on_loopback
+from keras_dist.backends.jax.processes import PROCESSES, gloo_on_loopback
 from keras_dist.compat import targets
 from keras_dist.compat.patch import Patch
 from keras_dist.runtime.trace import current_trace
@@ -52,8 +59,12 @@ PATCHES = [
           "JAX refuses to give NumPy an array that spans processes.", _has_peers, optional=DEBUG),
     Patch("jax._src.array:ArrayImpl.__reduce__(self)", arrays.pickle,
           "JAX refuses to pickle an array that spans processes.", _has_peers, optional=DEBUG),
-    Patch("jax._src.compiler:_get_cache_key(options, backend, computation, devices)", cache_key,
-          "On CPUs, a cached program deadlocks with a peer's new one.", _has_peers, optional=DEBUG),
+    Patch("jax._src.compiler:_get_cache_key(options, backend, computation, devices)",
+          compilation_cache.key, "On CPUs, a cached program deadlocks with a peer's new one.",
+          _has_peers, optional=DEBUG),
+    Patch("jax._src.compiler:_cache_read(module_name, cache_key)", compilation_cache.read,
+          "On CPUs, a cached program runs a loop's collectives out of order, and deadlocks.",
+          compilation_cache.forgets_order, optional=WARNING),
     Patch("jax._src.lib:_jax.make_gloo_tcp_collectives", gloo_on_loopback,
           "The CPUs of a local job would talk over the host's outer interface.",
           when=lambda: PROCESSES.is_loopback, optional=WARNING),

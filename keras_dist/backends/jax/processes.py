@@ -133,10 +133,3 @@ PROCESSES = JaxProcesses()
 
 def gloo_on_loopback(original: Function, /, *args: object, **kwargs: object) -> object:
     return original(*args, **{"hostname": "127.0.0.1", **kwargs})
-
-
-def cache_key(original: Function, /, options: object, *, devices: Any, **kw: object) -> str | None:
-    """Skips the persistent cache for multi-process CPU programs: only process 0 would hit it."""
-    listed = getattr(devices, "flat", devices)  # An array before JAX 0.12.2, and then a list.
-    processes = {device.process_index for device in listed if device.platform == "cpu"}
-    return None if len(processes) > 1 else original(options, devices=devices, **kw)
