@@ -158,6 +158,24 @@ class Rematerializer(Protocol):
         """Runs `function` with checkpointing. If that is impossible, `refuse` gets the reason."""
 
 
+class Traced(Protocol):
+    """One trace of a function. A `pick` chooses some of its results."""
+
+    like: Nested
+    """The shapes of its results."""
+
+    def __call__(self, *arguments: Nested) -> Nested: ...
+
+    def only(self, pick: Function, keeps_writes: bool = False) -> Function:
+        """Returns a function for those results. It may keep the writes to variables they read."""
+
+    def reads(self, argument: int, pick: Function, with_effects: bool = False) -> bool:
+        """Whether those results, or if asked its side effects, depend on an argument."""
+
+    def written(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
+        """Returns those of the variables that it assigns to."""
+
+
 class Autodiff(Protocol):
     """Function transformations that `keras.ops` lacks."""
 
@@ -248,13 +266,7 @@ class Autodiff(Protocol):
     def superseding(self, earlier: Sequence[Tensor], x: Tensor) -> Tensor:
         """Returns `x`, which may also replace these earlier results, since they equal it."""
 
-    def trace_once(
-        self, function: Function, arguments: Nested
-    ) -> tuple[Nested, Function, Function]:
-        """Returns the shapes of a function's results, and two functions that use its one trace.
-
-        The first computes all results. The second computes only `results[0]`, with no side effect.
-        """
+    def trace_once(self, function: Function, arguments: Nested) -> Traced: ...
 
     def from_row(self, first: Tensor, draw: Function, seed: Tensor) -> Tensor:
         """Returns `draw` of a seed, with the numbers that a taller draw has from row `first` on."""

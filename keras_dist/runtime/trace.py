@@ -53,6 +53,8 @@ class Trace(NamedTuple):
     """Where each token of a packed batch stands (`adapters.packed`)."""
     microbatch: Any = None
     """The microbatch that is being computed (`training.microbatches`)."""
+    derivatives: Any = None
+    """Follows the differentiations of a microbatch's own `train_step` (`training.microbatches`)."""
     replica_axes: tuple[str, ...] | None = None
     """The axes along which microbatches keep separate gradients, while a step is planned."""
     first_row: Tensor = None

@@ -18,13 +18,12 @@ from keras_dist.backends.jax.jaxprs import (
     BLOCK,
     SUPERSEDES,
     Fingerprints,
-    only_results,
-    simplified,
     with_arguments,
 )
 from keras_dist.backends.jax.origins import with_recipes
 from keras_dist.backends.jax.replicas import by_replica as by_replica
 from keras_dist.backends.jax.replicas import unreduced as unreduced
+from keras_dist.backends.jax.traces import Traced
 from keras_dist.backends.step_protocol import Keep
 from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
@@ -137,21 +136,6 @@ def superseding(earlier: Sequence[Tensor], x: Tensor) -> Tensor:
     return jax.jit(mark)(earlier[-1], x) if earlier else x
 
 
-def trace_once(function: Function, arguments: Nested) -> tuple[Nested, Function, Function]:
-    closed, structure = simplified(function, arguments)
-    like, first = jax.tree.unflatten(structure, closed.out_avals), structure.children()[0]
-
-    def calling(jaxpr: core.ClosedJaxpr, results: Any) -> Function:
-        run = core.jaxpr_as_fun(jaxpr)
-        return lambda *given: jax.tree.unflatten(results, run(*jax.tree.leaves(given)))
-
-    return (
-        like,
-        calling(closed, structure),
-        calling(only_results(closed, range(first.num_leaves)), first),
-    )
-
-
 def parts_of(gradient: Tensor) -> Tensor:
     return gradient
 
@@ -197,4 +181,4 @@ class SharedBlocks:
         return with_recipes(self._jitted[key](*closed.consts), closed)
 
 
-rematerializer = SharedBlocks
+rematerializer, trace_once = SharedBlocks, Traced

@@ -9,6 +9,7 @@ from keras_dist.backends.jax import (
     compilation_cache,
     compiler,
     gpus,
+    traces,
     trainer,
     trainer_state,
 )
@@ -41,6 +42,9 @@ PATCHES = [
     Patch(targets.PREDICT, trainer_state.with_private_state, "Each prediction gets its own state."),
     Patch("jax:jit", compiler.jit, "KerasHub compiles `generate` itself, and would gather.",
           when=lambda: "keras_hub" in sys.modules),
+    Patch(["jax:vjp", "jax._src.api:vjp(fun)"], traces.vjp,
+          "A step in microbatches that clips its gradients must get the whole batch's.",
+          applies=lambda _: current_trace().derivatives),
     Patch(targets.SPARSE_CROSSENTROPY, sparse_crossentropy,
           "Keras one-hot encodes the labels, in a tensor as large as the logits."),
     Patch(["jax.lax:conv_general_dilated", "jax.lax:conv_transpose"], convolutions.convolve,

@@ -16,31 +16,6 @@ from keras_dist.core.spec import Axes, OpenSpec
 from keras_dist.core.types import Function, Nested, Tensor
 
 
-def trace_once(function: Function, arguments: Nested) -> tuple[Nested, Function, Function]:
-    traced = tf.function(lambda *given: function(*given), autograph=False)
-    concrete = traced.get_concrete_function(*arguments)
-    like = concrete.structured_outputs
-
-    def first(*given: Nested) -> Nested:
-        """Copies the ops that lead to that result into the current graph."""
-        graph, needed = tf.compat.v1.get_default_graph(), set(map(id, tf.nest.flatten(like[0])))
-        actual = [*filter(tf.is_tensor, tf.nest.flatten(given)), *concrete.captured_inputs]
-        made, ops = dict(zip(map(id, concrete.inputs), actual, strict=True)), []
-        for op in reversed(concrete.graph.get_operations()):
-            if any(id(x) in needed and id(x) not in made for x in op.outputs):
-                needed.update(map(id, op.inputs))
-                ops.append(op)
-        for function in concrete.graph._functions.values():  # Those that loops and branches call.
-            graph._add_function_recursive(function)
-        for op in reversed(ops):
-            inputs, dtypes = [made[id(x)] for x in op.inputs], [x.dtype for x in op.outputs]
-            copy = graph._create_op_internal(op.type, inputs, dtypes, attrs=dict(op.node_def.attr))
-            made.update(zip(map(id, op.outputs), copy.outputs, strict=True))
-        return tf.nest.map_structure(lambda x: made[id(x)], like[0])
-
-    return like, concrete, first
-
-
 def unreduced(
     step: Function, roles: AxisRoles, axes: Axes, specs: Callable[[], Sequence[OpenSpec | None]]
 ) -> Function:

@@ -12,17 +12,18 @@ from keras_dist.backends.tensorflow import recomputation
 from keras_dist.backends.tensorflow.accumulation import by_replica as by_replica
 from keras_dist.backends.tensorflow.accumulation import parts_of as parts_of
 from keras_dist.backends.tensorflow.accumulation import sparse_gradient as sparse_gradient
-from keras_dist.backends.tensorflow.accumulation import trace_once as trace_once
 from keras_dist.backends.tensorflow.accumulation import unreduced as unreduced
 from keras_dist.backends.tensorflow.draws import from_row as from_row
 from keras_dist.backends.tensorflow.flops import REPEATED
 from keras_dist.backends.tensorflow.spmd.rules.elementwise import BINARY, UNARY
+from keras_dist.backends.tensorflow.traces import Traced
 from keras_dist.core.flop_shares import scope_for
 from keras_dist.core.types import Function, Nested, Tensor
 
 KEEPS: tuple[Keep, ...] = ("inputs",)
 CAN_VECTORIZE = PRUNES_LOOPS = False
 _ELEMENTWISE = {*UNARY, *BINARY, "SelectV2", "ClipByValue", "Identity", "StopGradient"}
+trace_once = Traced
 
 
 def gradient(

@@ -2,9 +2,10 @@
 
 from logging import DEBUG
 
-from keras_dist.backends.tensorflow import dispatch, draws, products, trainer, variables
+from keras_dist.backends.tensorflow import dispatch, draws, products, traces, trainer, variables
 from keras_dist.compat import targets
 from keras_dist.compat.patch import Patch
+from keras_dist.runtime.trace import current_trace
 
 _PYTHON = "tensorflow.python"
 _FUNCTIONS, _DATA = f"{_PYTHON}.eager.polymorphic_function", f"{_PYTHON}.data.ops"
@@ -33,6 +34,9 @@ PATCHES = [
           variables.check_pipeline, "Refuses a dataset that reads weights which have since moved."),
     Patch([f"{_RANDOM}:{name}(shape, key, counter)" for name in draws.OPS],
           draws.skip_rows, "A microbatch draws its own rows of the whole batch's numbers."),
+    Patch("tensorflow:GradientTape.gradient", traces.gradient,
+          "A step in microbatches that clips its gradients must get the whole batch's.",
+          applies=lambda _: current_trace().derivatives),
     Patch(targets.MATMUL, products.matmul, "Keras merges rows and tokens, which are both sharded."),
     # On the base class, since Keras restores no optimizer for a class with its own `compile`.
     Patch(targets.COMPILE, trainer.note_jit_compile, "Keras forgets if the user asked for XLA."),
