@@ -6,7 +6,7 @@ import pytest
 from keras import layers, losses, ops
 
 import keras_dist as kd
-from integration_tests.parity import assert_fits_alike, integers, mesh_of, normal, twins
+from integration_tests.parity import ON_JAX, assert_fits_alike, integers, mesh_of, normal, twins
 
 pytestmark = pytest.mark.filterwarnings("error::keras_dist.LayoutWarning")
 
@@ -61,6 +61,38 @@ def images():
     return sequential((6, 6, 4), *stack, layers.GlobalAveragePooling2D())
 
 
+class Clipping(keras.Sequential):
+    def train_step(self, *given):
+        def clipped(gradients):
+            norm = ops.sqrt(sum(ops.sum(ops.square(x)) for x in gradients))
+            return [x * ops.minimum(1.0, 0.01 / norm) for x in gradients]
+
+        x, y = given[-1][:2]
+        if not ON_JAX:
+            import tensorflow as tf
+
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(x, y, self(x))
+            gradients = clipped(tape.gradient(loss, self.trainable_variables))
+            self.optimizer.apply(gradients, self.trainable_variables)
+            return {"own": loss}
+        import jax
+
+        weights, fixed, slots, metrics = given[0]
+        (loss, _), gradients = jax.value_and_grad(self.compute_loss_and_updates, has_aux=True)(
+            weights, fixed, metrics, x, y, None
+        )
+        weights, slots = self.optimizer.stateless_apply(slots, clipped(gradients), weights)
+        return {"own": loss}, (weights, fixed, slots, metrics)
+
+
+def clipping():
+    model = Clipping(blocks().layers)
+    model.build((None, 32))
+    model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")
+    return model
+
+
 def float8():
     """It has no biases, whose gradients Keras rounds to bfloat16."""
     policy = keras.dtype_policies.QuantizedFloat8DTypePolicy("float8", "float32", 4)
@@ -85,6 +117,7 @@ def planned():
 CASES = {
     "remat": (blocks, lambda: replicas(remat="full"), 32),
     "plain": (blocks, lambda: replicas(remat=None), 32),
+    "own clipping": (clipping, lambda: replicas(remat="full"), 32),
     "tied head": (language_model, lambda: replicas(fused_loss=True), 32),
     "sharded head": (language_model, lambda: replicas({"tensor": 2}, fused_loss=True), 32),
     "experts": (lambda: language_model(16, experts=True), lambda: replicas({"expert": 2}), 32),
@@ -114,3 +147,19 @@ def test_gradients_cross_the_data_axis_once(name):
     assert 0.9 < crossing / report.weight_bytes < 1.1
     tolerance = 0.01 if name == "half precision" else 1e-5
     assert_fits_alike(reference, model, x, y, tolerance=tolerance, epochs=2)
+
+
+@pytest.mark.slow(on="tensorflow")
+def test_plan_with_no_room_for_each_replicas_sums_says_so():
+    def train(limit):
+        pinned = kd.LayoutMap(mesh := mesh_of(data=4))
+        pinned[".*(kernel|bias)"] = ()
+        options = {"layout_map": pinned, "memory_limit": limit, "remat": None}
+        with kd.AutoParallel(mesh, batch_dim_name="data", microbatches=4, **options).scope():
+            model = sequential((32,), layers.Dense(256), layers.Dense(32))
+        model.train_on_batch(normal(32, 32), normal(32, 32))
+
+    with pytest.raises(ValueError, match="No plan fits") as refusal:
+        train(1000)
+    with pytest.warns(kd.LayoutWarning, match="in each of its 4 microbatches"):
+        train(refusal.value.needed + 1)

@@ -20,6 +20,7 @@ from keras_dist.core.derived_specs import follow
 from keras_dist.core.errors import NoRoomError
 from keras_dist.core.expert_sizes import cheapest_axes
 from keras_dist.core.export import export
+from keras_dist.core.formatting import format_bytes
 from keras_dist.core.graph import Constraints, Site, Variable
 from keras_dist.core.hardware import check_rate
 from keras_dist.core.padding import spread_padded
@@ -296,6 +297,14 @@ class AutoParallel(BaseDistribution):
         try:
             other = plan_with(axes) if axes else None
         except NoRoomError:
+            if plain:
+                report(
+                    f"The gradients of {model.name!r} cross the mesh axes {plain} in each of its "
+                    f"{self.microbatches} microbatches, which is slower than once a step: no plan "
+                    f"within {format_bytes(self.memory_limit)} has room for each replica's own "
+                    "sums. Raise memory_limit, or use more devices.",
+                    strict=self.strict,
+                )
             return plan
         is_better = other and (plain or other.predicted.seconds < plan.predicted.seconds)
         return other if other and is_better else plan

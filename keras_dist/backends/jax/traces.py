@@ -19,7 +19,7 @@ class Traced:
         self._closed, self._structure = simplified(function, arguments)
         self.like = jax.tree.unflatten(self._structure, self._closed.out_avals)
         self._places = jax.tree.unflatten(self._structure, range(self._structure.num_leaves))
-        self._inputs = jax.tree.structure(arguments).unflatten(self._closed.jaxpr.invars)
+        self._inputs = jax.tree.unflatten(jax.tree.structure(arguments), self._closed.jaxpr.invars)
 
     def __call__(self, *arguments: Nested) -> Nested:
         return _call(self._closed, self._structure, arguments)
@@ -41,7 +41,8 @@ class Traced:
 
 def _call(closed: core.ClosedJaxpr, structure: PyTreeDef, arguments: Nested) -> Nested:
     results = core.jaxpr_as_fun(closed)(*jax.tree.leaves(arguments))
-    return structure.unflatten(map(jnp.asarray, results))  # A constant comes as a Python number.
+    # A constant comes as a Python number.
+    return jax.tree.unflatten(structure, map(jnp.asarray, results))
 
 
 def vjp(original: Function, function: Function, /, *primals: Nested, **options: Any) -> Nested:

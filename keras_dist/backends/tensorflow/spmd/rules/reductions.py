@@ -36,9 +36,8 @@ def _mean(site: Site, device: int) -> list[Ref]:
     for size, axes in zip(source.dims, site.op.wanted[0], strict=True):
         if set(axes) & set(result.partial):
             count = site.mesh.count(axes)
-            terms *= (
-                count * size / (size + -size % count)
-            )  # A shard's mean has counted its padding.
+            # A shard's mean has counted its padding.
+            terms *= count * size / (size + -size % count)
     return [mean if terms == 1 else on.op("RealDiv", mean, on.like(mean, terms))]
 
 
