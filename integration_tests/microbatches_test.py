@@ -142,6 +142,39 @@ def test_noise_is_the_whole_batchs(name, request):
     assert_close(*([x.numpy() for x in m.non_trainable_variables] for m in (model, reference)), 0)
 
 
+class Positioned(layers.Layer):
+    """It looks up positions once and for each row, and takes its noise's size from a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.once, self.each = layers.Embedding(6, 4), layers.Embedding(6, 4)
+        self.seeds, self.score = keras.random.SeedGenerator(1), layers.Dense(2)
+
+    def call(self, x):
+        rows = x.shape[0]
+        if not ON_JAX:
+            import tensorflow as tf
+
+            rows = tf.shape(x)[0]
+        positions = ops.arange(6)
+        x *= keras.random.normal((rows, 6, 4), seed=self.seeds)
+        x += self.once(positions) * self.each(ops.broadcast_to(positions, (rows, 6)))
+        return self.score(ops.tanh(x))
+
+
+@pytest.mark.slow(but=["traced"])
+@pytest.mark.parametrize("mode", ["traced", "eager"])
+def test_positions_noise_of_a_tensors_size_and_a_constant_gradient(mode):
+    def build():
+        model = keras.Sequential([keras.Input((6, 4)), Positioned()])
+        optimizer = keras.optimizers.Adam(0.01, global_clipnorm=0.01)
+        model.compile(optimizer, lambda y, scores: -ops.mean(scores), run_eagerly=mode == "eager")
+        return model
+
+    reference, model = twins(build, DISTRIBUTIONS["data"](microbatches=2))
+    assert_fits_alike(reference, model, normal(8, 6, 4), normal(8, 1))
+
+
 DRAWS = {
     "gamma": lambda x, seeds: keras.random.gamma(x.shape, 2.0, seed=seeds),
     "later rows": lambda x, seeds: keras.random.normal((1, *x.shape), seed=seeds)[0],

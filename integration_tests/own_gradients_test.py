@@ -39,7 +39,7 @@ def clipped(gradients):
 
 def clips(differentiate, x, y):
     loss, gradients = differentiate(x, y)
-    return loss, clipped(gradients), 0.0
+    return loss, clipped(gradients), norm_of(gradients)
 
 
 def measures(differentiate, x, y):
@@ -51,15 +51,24 @@ def looks_ahead(differentiate, x, y):
     """Sharpness-aware minimization, whose second gradient depends on the first."""
     loss, first = differentiate(x, y)
     shifts = [dense(each) / norm_of(first) for each in first]
-    return loss, clipped(differentiate(x, y, shifts)[1]), norm_of(first)
+    return loss, clipped(differentiate(x, y, shifts)[1]), 0.0
 
 
 def clips_each_row(differentiate, x, y):
-    rows = x.shape[0] or 2  # Stock Keras on TensorFlow leaves that size open.
-    found = [differentiate(x[n : n + 1], y[n : n + 1]) for n in range(rows)]
+    found = [differentiate(x[n : n + 1], y[n : n + 1]) for n in range(x.shape[0])]
     each = [map(dense, clipped(own)) for _, own in found]
     means = [sum(own) / len(found) for own in zip(*each, strict=True)]
     return sum(loss for loss, _ in found) / len(found), means, 0.0
+
+
+def divides(differentiate, x, y):
+    loss, gradients = differentiate(x, y)
+    return loss, scaled(gradients, 1 / x.shape[0]), 0.0
+
+
+def mixes(differentiate, x, y):
+    loss, gradients = differentiate(x, y)
+    return loss, clipped(gradients), loss * norm_of(gradients)
 
 
 def guards(differentiate, x, y):
@@ -70,11 +79,18 @@ def guards(differentiate, x, y):
 class Own(keras.Sequential):
     """`recipe` returns the loss, the optimizer's gradients and a measure of them."""
 
-    def __init__(self, recipe, is_noisy=True, **options):
-        noise = [layers.Dropout(0.3)] * is_noisy
-        hidden = [layers.Embedding(12, 8, mask_zero=is_noisy), layers.Dense(8, "tanh"), *noise]
+    def __init__(self, recipe, **options):
+        hidden = [
+            layers.Embedding(12, 8, mask_zero=True),
+            layers.Dense(8, "tanh"),
+            layers.Dropout(0.3),
+        ]
         super().__init__([keras.Input((6,), dtype="int32"), *hidden, layers.Dense(4)])
         self.recipe, self.means = recipe, [keras.metrics.Mean(x) for x in ("own", "measure")]
+        self.average, self.seeds = (
+            self.add_weight((), "zeros", trainable=False),
+            keras.random.SeedGenerator(1),
+        )
         self.compile(keras.optimizers.Adam(0.01), **options)
         self.criterion = keras.losses.SparseCategoricalCrossentropy(True)
 
@@ -88,6 +104,8 @@ class Own(keras.Sequential):
     def report(self, loss, measure):
         for mean, value in zip(self.means, (loss, measure), strict=True):
             mean.update_state(value)
+        noise = keras.random.normal((8,), seed=self.seeds)
+        self.average.assign(0.9 * self.average + measure * ops.max(noise))
         return {"measure": self.means[1].result(), "last measure": measure}
 
     def train_step(self, *given):
@@ -130,8 +148,12 @@ class Own(keras.Sequential):
 
         variables = self.trainable_variables + self.non_trainable_variables
         loss, gradients, measure = self.recipe(differentiate, x, y)
-        with keras.StatelessScope(zip(self.metrics_variables, metrics, strict=True)) as scope:
+        pairs = zip(
+            self.non_trainable_variables + self.metrics_variables, [*fixed, *metrics], strict=True
+        )
+        with keras.StatelessScope(pairs) as scope:
             logs = self.report(loss, measure)
+        fixed = list(map(scope.get_current_value, self.non_trainable_variables))
         metrics = list(map(scope.get_current_value, self.metrics_variables))
         weights, slots = self.optimizer.stateless_apply(slots, gradients, weights)
         return logs, (weights, fixed, slots, metrics)
@@ -152,22 +174,37 @@ def test_step_sees_the_whole_batchs_gradients(recipe, distribution, request):
         assert_fits_alike(reference, model, *tokens(count), replicated=distribution == "auto")
 
 
-@pytest.mark.slow(on="tensorflow")
-def test_clipping_of_each_row_stays_so():
-    reference, model = twins(lambda: Own(clips_each_row, is_noisy=False), fsdp(microbatches=2))
-    assert_fits_alike(reference, model, *tokens(2))
+WARNED = {
+    "guards": (guards, "such as its loss"),
+    "divides": (divides, "its loss or size"),
+    "rows": (clips_each_row, "parts of its batch"),
+    "mixes": (mixes, "both gradients and the batch"),
+    "eager": (clips, "runs eagerly"),
+}
 
 
-@pytest.mark.slow(but=["guards"])
-@pytest.mark.parametrize(
-    ("recipe", "options", "cause"),
-    [(guards, {}, "such as the loss"), (clips, {"run_eagerly": True}, "runs eagerly")],
-    ids=["guards", "eager"],
-)
-def test_step_that_cannot_see_them_gets_a_warning(recipe, options, cause):
-    reference, model = twins(lambda: Own(recipe, **options), fsdp(microbatches=2))
+@pytest.mark.slow(but=["divides"])
+@pytest.mark.parametrize("name", WARNED)
+def test_step_that_cannot_see_them_gets_a_warning(name):
+    recipe, cause = WARNED[name]
+    with fsdp(microbatches=2).scope():
+        model = Own(recipe, run_eagerly=name == "eager")
     with pytest.warns(kd.LayoutWarning, match=f"{cause}.* one microbatch's gradients"):
-        model.train_on_batch(*tokens(8))
-    if recipe is guards:  # Its factor is 1 for every microbatch.
-        reference.train_on_batch(*tokens(8))
-        assert_close(model.get_weights(), reference.get_weights())
+        model.train_on_batch(*tokens(4))
+
+
+def test_step_that_updates_its_weights_by_itself_is_refused():
+    class Decaying(keras.Sequential):
+        def train_step(self, *given):
+            if ON_JAX:
+                return {}, ([0.9 * x for x in given[0][0]], *given[0][1:])
+            self.weights[0].assign(0.9 * self.weights[0])
+            return {}
+
+    with fsdp(microbatches=2).scope():
+        model = Decaying([keras.Input((6,)), layers.Dense(4)])
+        model.compile("sgd")
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="kernel' without a Keras optimizer"):
+        model.train_on_batch(*tokens(4))
+    assert_close(model.get_weights(), before)

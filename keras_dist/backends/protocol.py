@@ -146,6 +146,9 @@ class Arrays(Protocol):
 
     def is_traced(self, x: Tensor) -> bool: ...
 
+    def known_value(self, x: Tensor) -> Any:
+        """Returns a number or a tensor's value, or None if that is known only when it runs."""
+
     def read(self, x: Tensor) -> Tensor:
         """Converts a tensor or a native variable to a dense tensor."""
 

@@ -1,6 +1,6 @@
 """The protocols by which a backend traces, compiles and runs a model's step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -166,14 +166,20 @@ class Traced(Protocol):
 
     def __call__(self, *arguments: Nested) -> Nested: ...
 
-    def only(self, pick: Function, keeps_writes: bool = False) -> Function:
-        """Returns a function for those results. It may keep the writes to variables they read."""
+    def only(self, pick: Function, writes: Sequence[keras.Variable] | None = None) -> Function:
+        """Returns a function for just those results, by default with no side effect.
 
-    def reads(self, argument: int, pick: Function, with_effects: bool = False) -> bool:
-        """Whether those results, or if asked its side effects, depend on an argument."""
+        With `writes` it also assigns to those variables, and to any that it reads after a write.
+        """
 
-    def written(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-        """Returns those of the variables that it assigns to."""
+    def dependents(self, argument: int, variables: Sequence[Any]) -> tuple[Nested, set[int]]:
+        """Says which results depend on an argument, and the places of the variables that do."""
+
+    def written(self, variables: Sequence[Any]) -> set[int]:
+        """Returns the places of the variables that it assigns to."""
+
+    def recipe(self, pick: Function) -> Hashable:
+        """Returns a key that is equal for traces which compute those results by the same ops."""
 
 
 class Autodiff(Protocol):

@@ -33,6 +33,11 @@ def metrics_of(model: keras.Model) -> list[keras.Metric]:
     return [metric for metric in found if isinstance(metric, keras.metrics.Metric)]
 
 
+def tracked_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Returns the metrics that the model's layers hold, whatever its `metrics` lists."""
+    return [metric for layer in model._flatten_layers() for metric in layer._metrics]
+
+
 def model_of(callback: keras.callbacks.Callback) -> keras.Model:
     """Returns a callback's model, without the sync of every variable that `.model` causes."""
     return getattr(callback, "_model", None)

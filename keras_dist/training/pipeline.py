@@ -25,7 +25,7 @@ from keras_dist.model.policy import Policy, stored_spec
 from keras_dist.model.records import layer_record
 from keras_dist.ops.remat.recompute import ESCAPE, recomputed
 from keras_dist.runtime.trace import current_trace, tracing
-from keras_dist.training.microbatches.runs import rows_of
+from keras_dist.training.microbatches.stage import rows_of
 from keras_dist.training.remat.blocks import Block, repeated_blocks, selected_blocks
 
 _REMEDY = "give the axis to batch_dim_name instead of pipeline_axis"

@@ -41,6 +41,10 @@ def is_traced(x: Tensor) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
+def known_value(x: Tensor) -> Tensor:
+    return None if is_traced(x) else x
+
+
 def read(x: Tensor) -> Tensor:
     return x if is_tensor(x) else x.todense()
 

@@ -1,17 +1,16 @@
 """One trace of a microbatch's step: calling parts of it, and following its differentiations."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
 from jax.extend import core
-from jax.tree_util import PyTreeDef
+from jax.tree_util import Partial, PyTreeDef
 
-from keras_dist.backends.jax.jaxprs import behind, only_results, simplified
+from keras_dist.backends.jax.jaxprs import behind, only_results, part_of, simplified
 from keras_dist.core.types import Function, Nested
-from keras_dist.runtime.trace import current_trace, tracing
+from keras_dist.runtime.trace import current_trace
 
 
 class Traced:
@@ -24,19 +23,24 @@ class Traced:
     def __call__(self, *arguments: Nested) -> Nested:
         return _call(self._closed, self._structure, arguments)
 
-    def only(self, pick: Function, keeps_writes: bool = False) -> Function:
+    def only(self, pick: Function, writes: object = None) -> Function:
         places, structure = jax.tree.flatten(pick(self._places))
         closed = only_results(self._closed, places)
         return lambda *arguments: _call(closed, structure, arguments)
 
-    def reads(self, argument: int, pick: Function, with_effects: bool = False) -> bool:
-        jaxpr = only_results(self._closed, jax.tree.leaves(pick(self._places))).jaxpr
-        equations = jaxpr.eqns if with_effects else behind(jaxpr.eqns, jaxpr.outvars)
-        used = {id(x) for own in (jaxpr.outvars, *(e.invars for e in equations)) for x in own}
-        return any(id(x) in used for x in jax.tree.leaves(self._inputs[argument]))
+    def dependents(self, argument: int, variables: Sequence[Any]) -> tuple[Nested, set[int]]:
+        jaxpr, found = self._closed.jaxpr, set(map(id, jax.tree.leaves(self._inputs[argument])))
+        for equation in jaxpr.eqns:
+            if any(id(x) in found for x in equation.invars):
+                found.update(map(id, equation.outvars))
+        return jax.tree.unflatten(self._structure, [id(x) in found for x in jaxpr.outvars]), set()
 
-    def written(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-        return []  # A step here returns its state.
+    def written(self, variables: Sequence[Any]) -> set[int]:
+        return set()  # A step here returns its state.
+
+    def recipe(self, pick: Function) -> Hashable:
+        jaxpr = only_results(self._closed, jax.tree.leaves(pick(self._places))).jaxpr
+        return str(part_of(jaxpr, behind(jaxpr.eqns, jaxpr.outvars)))
 
 
 def _call(closed: core.ClosedJaxpr, structure: PyTreeDef, arguments: Nested) -> Nested:
@@ -48,15 +52,14 @@ def _call(closed: core.ClosedJaxpr, structure: PyTreeDef, arguments: Nested) -> 
 def vjp(original: Function, function: Function, /, *primals: Nested, **options: Any) -> Nested:
     """Intercepts `jax.vjp`, which `jax.grad` and its kin call."""
     derivatives, sources = current_trace().derivatives, jax.tree.leaves(primals)
-    with tracing(derivatives=None):
+    with derivatives.differentiating(sources):
         value, pullback, *aux = original(function, *primals, **options)
 
-    def replacing(*cotangents: Nested) -> Nested:
-        with tracing(derivatives=None):
+    def replacing(pullback: Function, *cotangents: Nested) -> Nested:
+        with derivatives.differentiating(()):
             gradients, structure = jax.tree.flatten(pullback(*cotangents))
-        is_followed = derivatives.follows(sources)  # A Jacobian maps this call.
-        return structure.unflatten(
-            derivatives.replace(sources, gradients) if is_followed else gradients
-        )
+        if derivatives.follows(sources):  # This call may be mapped or compiled by itself.
+            gradients = derivatives.replace(sources, gradients)
+        return jax.tree.unflatten(structure, gradients)
 
-    return value, replacing if derivatives.follows(sources) else pullback, *aux
+    return value, Partial(replacing, pullback) if derivatives.follows(sources) else pullback, *aux

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
+from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from keras_dist import compat
 from keras_dist.backends.ownership import is_spread
@@ -40,6 +41,10 @@ def is_tensor(x: tf.Tensor) -> bool:
 
 def is_traced(x: tf.Tensor) -> bool:
     return tf.is_symbolic_tensor(x)
+
+
+def known_value(x: Tensor) -> Tensor:
+    return try_evaluate_constant(x) if tf.is_symbolic_tensor(x) else tf.get_static_value(x)
 
 
 def read(x: tf.Tensor) -> Tensor:

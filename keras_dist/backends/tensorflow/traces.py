@@ -1,6 +1,6 @@
 """One trace of a microbatch's step: calling parts of it, and following its differentiations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ from tensorflow.python.framework.auto_control_deps_utils import get_read_write_r
 
 from keras_dist import compat
 from keras_dist.core.types import Function, Nested, Tensor
-from keras_dist.runtime.trace import current_trace, tracing
+from keras_dist.runtime.trace import current_trace
 
 
 class Traced:
@@ -25,9 +25,10 @@ class Traced:
     def __call__(self, *arguments: Nested) -> Nested:
         return self._concrete(*arguments)
 
-    def only(self, pick: Function, keeps_writes: bool = False) -> Function:
+    def only(self, pick: Function, writes: Sequence[keras.Variable] | None = None) -> Function:
         concrete, wanted = self._concrete, pick(self.like)
-        ops = self._behind((x.op for x in _tensors(wanted)), keeps_writes)
+        ends = [x.op for x in _tensors(wanted)]
+        ops = self._behind(ends) if writes is None else self._with_writes(ends, writes)
 
         def copy(*given: Nested) -> Nested:
             """Copies the ops that lead to those results into the current graph."""
@@ -51,30 +52,56 @@ class Traced:
 
         return copy
 
-    def reads(self, argument: int, pick: Function, with_effects: bool = False) -> bool:
-        ends = [x.op for x in _tensors(pick(self.like))]
-        ends += self._concrete.graph.control_outputs if with_effects else []
-        needed = set(self._behind(ends, through_writes=True))
-        return any(x.op in needed for x in _tensors(self._inputs[argument]))
+    def dependents(self, argument: int, variables: Sequence[Any]) -> tuple[Nested, set[int]]:
+        found = set(map(id, _tensors(self._inputs[argument])))
+        for op in self._ops:
+            if any(id(x) in found for x in op.inputs):
+                found.update(map(id, [*op.outputs, *_writes_of(op)]))
+        results = tf.nest.map_structure(lambda x: id(x) in found, self.like)
+        return results, self._places(variables, found)
 
-    def written(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-        graph = self._concrete.graph
-        writes = {id(x) for op in graph.get_operations() for x in _writes_of(op)}
-        handles = {id(outside) for outside, inside in graph.captures if id(inside) in writes}
-        outer = tf.compat.v1.get_default_graph().captures
-        handles |= {id(outside) for outside, inside in outer if id(inside) in handles}
-        return [v for v in variables if id(compat.stored_value(v).handle) in handles]
+    def written(self, variables: Sequence[Any]) -> set[int]:
+        return self._places(variables, {id(x) for op in self._ops for x in _writes_of(op)})
 
-    def _behind(self, ends: Iterable[tf.Operation], through_writes: bool) -> list[tf.Operation]:
+    def recipe(self, pick: Function) -> Hashable:
+        ops = self._behind([x.op for x in _tensors(pick(self.like))])
+        constants = (op.get_attr("value").SerializeToString() for op in ops if op.type == "Const")
+        return *(op.type for op in ops), *constants
+
+    @property
+    def _ops(self) -> list[tf.Operation]:
+        return self._concrete.graph.get_operations()
+
+    def _handles(self, variables: Sequence[keras.Variable]) -> list[int | None]:
+        """Returns the id of each variable's handle inside the trace, if it is used there."""
+        inner = {id(outside): id(inside) for outside, inside in self._concrete.graph.captures}
+        for outside, inside in tf.compat.v1.get_default_graph().captures:
+            if id(inside) in inner:
+                inner[id(outside)] = inner[id(inside)]
+        return [inner.get(id(compat.stored_value(variable).handle)) for variable in variables]
+
+    def _places(self, variables: Sequence[keras.Variable], handles: set[int]) -> set[int]:
+        return {place for place, own in enumerate(self._handles(variables)) if own in handles}
+
+    def _behind(self, ends: Iterable[tf.Operation]) -> list[tf.Operation]:
         """Returns, in order, the ops that lead to `ends`."""
-        needed, found = set(ends), []
-        for op in reversed(self._concrete.graph.get_operations()):
-            if op in needed:
-                found.append(op)
-                needed.update(x.op for x in op.inputs)
-                if through_writes and any(x.dtype == tf.resource for x in op.inputs):
-                    needed.update(filter(_writes_of, op.control_inputs))
-        return found[::-1]
+        needed = set(ends)
+        for op in reversed(self._ops):
+            needed.update(x.op for x in op.inputs if op in needed)
+        return [op for op in self._ops if op in needed]
+
+    def _with_writes(
+        self, ends: list[tf.Operation], variables: Sequence[keras.Variable]
+    ) -> list[tf.Operation]:
+        """A variable gets all of its writes or none, so one that is moved is also put back."""
+        handles, count = set(self._handles(variables)), -1
+        while count != (count := len(handles)):
+            writers = [op for op in self._ops if handles & set(map(id, _writes_of(op)))]
+            needed, dirty = set(self._behind(ends + writers)), set[int]()
+            for op in self._ops:
+                handles |= dirty & set(map(id, op.inputs)) if op in needed else set()
+                dirty.update(map(id, _writes_of(op)))
+        return [op for op in self._ops if op in needed]
 
 
 def _tensors(nest: Nested) -> list[Tensor]:
@@ -90,11 +117,11 @@ def gradient(
 ) -> Nested:
     """Intercepts `GradientTape.gradient`."""
     derivatives, listed = current_trace().derivatives, tf.nest.flatten(sources)
-    with tracing(derivatives=None):
+    with derivatives.differentiating(listed):
         gradients = original(tape, target, sources, *args, **options)
-    own = tf.nest.flatten(gradients)
-    # A tape that still records may differentiate these gradients, which a total cannot stand for.
-    dense = [getattr(x, "values", x) for x in own if x is not None]
-    if not derivatives.follows(listed) or record.should_record_backprop(dense):
+    if not derivatives.follows(listed):
         return gradients
+    own = tf.nest.flatten(gradients)
+    dense = [getattr(x, "values", x) for x in own if x is not None]
+    derivatives.are_recorded |= record.should_record_backprop(dense)
     return tf.nest.pack_sequence_as(gradients, derivatives.replace(listed, own))

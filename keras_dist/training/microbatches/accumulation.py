@@ -2,28 +2,26 @@
 
 Most steps only hand their gradients to an optimizer, and take one pass over the microbatches. A
 step that clips or measures them must see the whole batch's. It takes a pass for each of its
-differentiations, in which the earlier ones give their totals.
+differentiations, in which the earlier ones give their totals, and then its tail runs once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import keras
 from keras import ops
 
 from keras_dist import compat
-from keras_dist.adapters import plain_paths
 from keras_dist.backends import backend
 from keras_dist.compat.patch import not_for_autograph
 from keras_dist.core.types import Function, Nested, Tensor
 from keras_dist.model.policy import Policy
 from keras_dist.training.microbatches.derivatives import Derivative, assembled
-from keras_dist.training.microbatches.layouts import SumLayouts
-from keras_dist.training.microbatches.loop import Loop, Outcome, zeros_like
-from keras_dist.training.microbatches.runs import Given, RunTrace, Stage, rows_of, run_of, runs_of
+from keras_dist.training.microbatches.loop import Loop, Outcome
+from keras_dist.training.microbatches.runs import Results, RunTrace
+from keras_dist.training.microbatches.stage import Stage
+from keras_dist.training.microbatches.tail import Effects, tail_of
 from keras_dist.training.stages import Update
-
-_BATCH, _TAG = map(Given._fields.index, ("batch", "tag"))
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,10 @@ class Microbatches:
         self, gradients: Function, update: Update, transform: Function, *given: Nested
     ) -> Nested:
         *state, batch = given
-        layouts = SumLayouts(self.model, self.policy)
-        stage = Stage(self.model, self.policy, gradients, transform, state, layouts)
-        traces = [RunTrace(stage, run, None) for run in runs_of(batch, self.policy)]
-        loop = Loop(stage, traces)
-        is_in_passes = self._needs_passes(stage, batch, traces[0])
-        outcome = self._in_passes(stage, loop, traces) if is_in_passes else loop(traces)
+        stage = Stage(self.model, self.policy, gradients, transform, state, batch)
+        traces = [RunTrace(stage, run, None) for run in stage.runs()]
+        tail = tail_of(stage, traces[0])
+        outcome = _in_passes(stage, traces, tail) if tail else Loop(stage, traces, ())(traces)
         leaves = [outcome.changed.get(n, x) for n, x in enumerate(keras.tree.flatten(state))]
         deferral = traces[0].deferral
         values = list(map(assembled, deferral.variables, outcome.gradients))
@@ -51,65 +47,6 @@ class Microbatches:
         state = keras.tree.pack_sequence_as(state, leaves)
         logs = self._logs(outcome, state)
         return (logs, *state) if state else logs
-
-    def _needs_passes(self, stage: Stage, batch: Nested, trace: RunTrace) -> bool:
-        """Whether the step works on its gradients, in a way that it could on the whole batch's."""
-        if not compat.overridden(self.model, "train_step"):
-            return False
-        found, is_unchanged = trace.derivatives.found, trace.derivatives.is_unchanged
-        changed = [n for n, x in enumerate(trace.deferral.values) if not is_unchanged(x)]
-        if not trace.run.is_traced:
-            return bool(changed) and self._warn("runs eagerly")
-        if not trace.call.reads(_TAG, lambda results: results, with_effects=True):
-            are_unseen = trace.call.reads(_BATCH, lambda x: [x.gradients[n] for n in changed])
-            return are_unseen and self._warn(
-                "differentiates inside a function that is compiled, mapped, looped or itself "
-                "differentiated, or by something other than its weights"
-            )
-        larger = run_of(batch, self.policy, 0, 1, min(2 * trace.run.rows, rows_of(batch)))
-        zeros = [
-            keras.tree.map_structure(zeros_like, x.gradients, none_is_leaf=False) for x in found
-        ]
-        probe = RunTrace(stage, larger, list(map(Derivative, (x.variables for x in found), zeros)))
-        if len(probe.derivatives.found) != len(found):
-            return False  # It differentiates each row by itself, which any microbatch can do.
-        if probe.call.reads(_BATCH, lambda results: results.finished):
-            return self._warn("changes its gradients by something of the batch, such as the loss")
-        return True
-
-    def _warn(self, cause: str) -> bool:
-        message = (
-            f"The train_step of {self.model.name!r} {cause}. So with microbatches="
-            f"{self.policy.microbatches} it sees one microbatch's gradients at a time, and the "
-            "optimizer gets the mean of what it makes of them. If it clips or normalizes them, "
-            "that is not the whole batch's update. Leave such work to the optimizer, as with "
-            "global_clipnorm, or pass microbatches=1."
-        )
-        plain_paths.warn_once(self.model, "microbatches' gradients", message, self.policy)
-        return False
-
-    def _in_passes(self, stage: Stage, loop: Loop, plain: Sequence[RunTrace]) -> Outcome:
-        first, known = plain[0], list[Derivative]()
-        written = first.call.written(
-            self.model.non_trainable_variables + self.model.metrics_variables
-        )
-        before = _copies(written)
-        for _ in first.derivatives.found:
-            traces = [RunTrace(stage, each.run, list(known)) for each in plain]
-            outcome = loop(traces)
-            known.append(Derivative(traces[0].variables, outcome.gradients))
-            after = _copies(written)
-            _assign(written, before)
-        last = RunTrace(stage, first.run, known)
-        finish = last.call.only(lambda results: results.finished, keeps_writes=True)
-        gradients = finish(*last.given(0, loop.totals))
-        # Logs or state that depend on the last gradients need one more pass, but no backward one.
-        if traces[0].call.reads(_TAG, lambda x: (x.logs, x.changed), with_effects=True):
-            _assign(written, before)
-            outcome = loop([last, *(RunTrace(stage, each.run, known) for each in plain[1:])])
-        else:
-            _assign(written, after)
-        return outcome._replace(gradients=gradients)
 
     def _logs(self, outcome: Outcome, state: Nested) -> Nested:
         """A metric's result covers all microbatches by now. Any other value is averaged by rows."""
@@ -126,10 +63,43 @@ class Microbatches:
         return keras.tree.map_structure(chosen, outcome.logs, outcome.mean_logs)
 
 
-def _copies(variables: Sequence[keras.Variable]) -> list[Tensor]:
-    return [ops.copy(variable.value) for variable in variables]
+def _in_passes(stage: Stage, plain: Sequence[RunTrace], tail: Effects) -> Outcome:
+    loop, known, outcomes = Loop(stage, plain, tail.places), list[Derivative](), []
+    written = plain[0].call.written(stage.variables)
+    written -= set(range(len(stage.model.trainable_variables)))
+    restore_start = _snapshot(stage, written)
+    for _ in plain[0].derivatives.found:
+        restore_start()
+        traces = [RunTrace(stage, each.run, list(known)) for each in plain]
+        outcomes.append(loop(traces))
+        known.append(Derivative(traces[0].variables, outcomes[-1].gradients))
+    restore_end = _snapshot(stage, written - tail.places)
+    restore_start()
+
+    def pick(results: Results) -> Nested:
+        logs = keras.tree.flatten(results.logs)
+        changed = {n: x for n, x in results.changed.items() if n in tail.places}
+        return results.finished, changed, {n: logs[n] for n in tail.logs}
+
+    last = RunTrace(stage, plain[0].run, known, is_tail=True)
+    run_tail = last.call.only(pick, writes=[stage.variables[n] for n in tail.places])
+    gradients, changed, own_logs = run_tail(*last.given(0, loop.totals))
+    restore_end()
+
+    def merged(logs: Nested) -> Nested:
+        leaves = [own_logs.get(n, x) for n, x in enumerate(keras.tree.flatten(logs))]
+        return keras.tree.pack_sequence_as(logs, leaves)
+
+    _, looped, *logs = outcomes[-1]
+    return Outcome(gradients, looped | changed, *map(merged, logs))
 
 
-def _assign(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+def _snapshot(stage: Stage, places: set[int]) -> Callable[[], None]:
+    """Returns a function that gives these variables their present values back."""
+    values = {place: ops.copy(stage.variables[place].value) for place in sorted(places)}
+
+    def restore() -> None:
+        for place, value in values.items():
+            stage.variables[place].assign(value)
+
+    return restore

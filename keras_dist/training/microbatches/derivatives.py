@@ -1,6 +1,7 @@
 """Follows where a model's own step differentiates by its weights, and replaces the results."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -29,15 +30,29 @@ class Derivatives:
         self, model: keras.Model, state: Nested, known: Sequence[Derivative], tag: Tensor
     ) -> None:
         self.found: list[Derivative] = []
+        self.are_nested = self.are_recorded = False
+        """Whether some were taken inside another differentiation, or while a tape recorded."""
+        self._depth = 0
         self._known, self._tag, self._scope = known, tag, backend().autodiff.scope()
         self._weights = weights = model.trainable_variables
         values = state[0][0] if state else map(compat.stored_value, weights)
         self._by_id = dict(zip(map(id, [*weights, *values]), weights * 2, strict=True))
         self._tagged: dict[int, tuple[Nested, Nested]] = {}
 
+    @contextlib.contextmanager
+    def differentiating(self, sources: Sequence[Any]) -> Iterator[None]:
+        primals = list(map(backend().autodiff.primal_of, sources))
+        self.are_nested |= bool(self._depth and self._weights_of(primals))
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
     def follows(self, sources: Sequence[Any]) -> bool:
         """Whether these are weights, and their gradients can outlast the code that makes them."""
-        return bool(self._weights_of(sources)) and backend().autodiff.scope() is self._scope
+        is_outermost = not self._depth and backend().autodiff.scope() is self._scope
+        return is_outermost and bool(self._weights_of(sources))
 
     def replace(self, sources: Sequence[Any], gradients: list[Nested]) -> list[Nested]:
         variables, place = self._weights_of(sources), len(self.found)

@@ -5,7 +5,6 @@ one with no rows is the same for all. Any other gets its own seed, so that no no
 """
 
 import inspect
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,10 +20,10 @@ _LARGE_PRIME = 32452843
 """Not that of manual regions, or a device would repeat another microbatch's noise."""
 
 
-def seeds_of(model: keras.Model) -> dict[int, keras.Variable]:
-    """Returns the states of the model's seed generators, by their places in a step's state."""
+def seeds_of(model: keras.Model) -> list[int]:
+    """Returns the places of the model's seed generators in a step's state."""
     own = enumerate(model.non_trainable_variables, len(model.trainable_variables))
-    return {place: v for place, v in own if v.name == "seed_generator_state"}
+    return [place for place, v in own if v.name == "seed_generator_state"]
 
 
 def draw(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -50,10 +49,13 @@ def _shape_of(given: dict[str, Any]) -> tuple[int | None, ...]:
     whole = tuple(getattr(given.get("inputs"), "shape", ()))
     if shape is None:
         return whole
-    if ops.is_tensor(shape) or not isinstance(shape, Iterable):
+    known = backend().arrays.known_value
+    if not isinstance(shape := known(shape) if ops.is_tensor(shape) else shape, Iterable):
         return (None,)
-    sizes = (whole[dim] if size is None and whole else size for dim, size in enumerate(shape))
-    return tuple(int(size) if isinstance(size, numbers.Integral) else None for size in sizes)
+    sizes = (
+        whole[dim] if size is None and whole else known(size) for dim, size in enumerate(shape)
+    )
+    return tuple(None if size is None else int(size) for size in sizes)
 
 
 def next_seed(original: Function, generator: Any, /, *args: object, **kwargs: object) -> Nested:

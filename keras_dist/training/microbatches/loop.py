@@ -5,7 +5,7 @@ usually need just a mask, and the second computes it all.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import keras
@@ -14,7 +14,8 @@ from keras import ops
 from keras_dist.backends import backend
 from keras_dist.core.types import Nested, Tensor
 from keras_dist.training.microbatches import draws, losses
-from keras_dist.training.microbatches.runs import RunTrace, Stage
+from keras_dist.training.microbatches.runs import RunTrace
+from keras_dist.training.microbatches.stage import Stage, zeros_like
 
 
 class Outcome(NamedTuple):
@@ -37,14 +38,15 @@ class _Carry(NamedTuple):
 
 
 class Loop:
-    def __init__(self, stage: Stage, traces: Sequence[RunTrace]) -> None:
+    def __init__(self, stage: Stage, traces: Sequence[RunTrace], held: Collection[int]) -> None:
+        """Each microbatch starts from the step's seeds, and its values at the `held` places."""
         self._stage, self._leaves = stage, keras.tree.flatten(stage.state)
         self.totals = ops.ones((losses.MOST_LOSSES,))
         if any(trace.call.like.divisors for trace in traces):
             self.totals = sum(self._total_divisors(trace) for trace in traces)
         self._starts = {
-            place: self._leaves[place] if stage.state else ops.copy(seed.value)
-            for place, seed in draws.seeds_of(stage.model).items()
+            place: self._leaves[place] if stage.state else ops.copy(stage.variables[place].value)
+            for place in (*draws.seeds_of(stage.model), *sorted(held))
         }
 
     def __call__(self, traces: Sequence[RunTrace]) -> Outcome:
@@ -67,7 +69,12 @@ class Loop:
             body = functools.partial(self._accumulate, trace)
             carry = trace.run.repeat(body, carry._replace(stacks=stacks))
             sparse = [own + [x] * bool(x) for own, x in zip(sparse, carry.stacks, strict=True)]
-        totals = [self._total(v, carry.sums.get(n), sparse[n]) for n, v in enumerate(variables)]
+        totals = [
+            _joined(sparse[n], n in traces[0].shared_lookups)
+            if sparse[n]
+            else self._total(v, carry.sums.get(n))
+            for n, v in enumerate(variables)
+        ]
         return Outcome(totals, carry.changed, carry.logs, carry.mean_logs)
 
     def _total_divisors(self, trace: RunTrace) -> Tensor:
@@ -84,8 +91,8 @@ class Loop:
         model, state, layouts = self._stage.model, self._stage.state, self._stage.layouts
         autodiff, newer = backend().autodiff, carry.changed | self._starts
         leaves = [newer.get(n, x) for n, x in enumerate(self._leaves)]
-        for place, variable in () if state else draws.seeds_of(model).items():
-            variable.assign(self._starts[place])
+        for place, start in () if state else self._starts.items():
+            self._stage.variables[place].assign(start)
         # Or else a compiler would all-gather every weight once, before the loop, and hold them all.
         count = len(model.variables)  # Slots follow those, and may be offloaded.
         index, *leaves[:count] = autodiff.together([ops.convert_to_tensor(index), *leaves[:count]])
@@ -107,19 +114,17 @@ class Loop:
         )
         return _Carry(sums, stacks, found.changed, found.logs, means)
 
-    def _total(self, variable: keras.Variable, total: Tensor, sparse: list[Nested]) -> Nested:
-        if sparse:
-            parts = (
-                [ops.reshape(x, (-1, *x.shape[2:])) for x in own]
-                for own in zip(*sparse, strict=True)
-            )
-            return tuple(map(ops.concatenate, parts))
+    def _total(self, variable: keras.Variable, total: Tensor) -> Tensor:
         if total is None:
             return None
         layouts = self._stage.layouts
         return ops.cast(layouts.constrain(ops.sum(total, 0), layouts.of(variable)), variable.dtype)
 
 
-def zeros_like(x: Tensor) -> Tensor:
-    """Needs only a shape and a dtype, so `x` may belong to another trace."""
-    return ops.zeros(tuple(x.shape), keras.backend.standardize_dtype(x.dtype))
+def _joined(stacks: list[Nested], is_shared: bool) -> tuple[Tensor, Tensor]:
+    """Returns a sparse gradient with one device's slices, which optimizers square one by one."""
+    values, rows = zip(*stacks, strict=True)
+    if is_shared:
+        return sum(ops.sum(x, 0) for x in values), rows[0][0]
+    flat = ([ops.reshape(x, (-1, *x.shape[2:])) for x in own] for own in (values, rows))
+    return ops.concatenate(next(flat)), ops.concatenate(next(flat))

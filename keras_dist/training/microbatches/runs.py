@@ -1,26 +1,22 @@
-"""Cuts a batch into runs of equal microbatches, and traces the gradient stage once for each run."""
+"""Traces the gradient stage once for a run of equal microbatches."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_dist import compat
 from keras_dist.backends import backend
-from keras_dist.backends.step_protocol import Traced
 from keras_dist.core.spec import OpenSpec
 from keras_dist.core.types import Function, Nested, Tensor
-from keras_dist.model.policy import Policy
 from keras_dist.runtime.trace import tracing
 from keras_dist.sharding.batch_layout import lay_out_batch
-from keras_dist.sharding.tensor_layout import constrain
 from keras_dist.training.microbatches import losses
 from keras_dist.training.microbatches.deferral import Deferral
 from keras_dist.training.microbatches.derivatives import Derivative, Derivatives
-from keras_dist.training.microbatches.layouts import SumLayouts
+from keras_dist.training.microbatches.stage import Run, Stage
 
 
 class Given(NamedTuple):
@@ -47,40 +43,27 @@ class Results(NamedTuple):
     """What the optimizers get once every derivative is known, dense or as values and rows."""
 
 
-@dataclass
-class Run:
-    """Consecutive microbatches of one size."""
-
-    length: int
-    rows: int
-    share: float
-    rows_at: Callable[[Tensor], tuple[Nested, Tensor]]
-    """Gives a microbatch's tensors and its first row."""
-
-    @property
-    def is_traced(self) -> bool:
-        return any(map(backend().arrays.is_traced, keras.tree.flatten(self.rows_at(0)[0])))
-
-    def repeat(self, body: Function, carry: Nested) -> Nested:
-        if self.length > 1 and self.is_traced:
-            return backend().autodiff.repeat(self.length, body, carry)
-        return functools.reduce(lambda own, index: body(index, own), range(self.length), carry)
+BATCH, TAG = map(Given._fields.index, ("batch", "tag"))
 
 
 class RunTrace:
     """The gradient stage for a run's microbatches.
 
     Without `known`, its terms are those of the gradients that the optimizers get. Otherwise the
-    step's first differentiations give `known`, and the terms are those of the next, if it has one.
+    step's first differentiations give `known`, and the terms are those of the next. A trace of
+    the tail has no terms, and draws its noise as a whole batch does.
     """
 
-    def __init__(self, stage: "Stage", run: Run, known: Sequence[Derivative] | None) -> None:
+    def __init__(
+        self, stage: Stage, run: Run, known: Sequence[Derivative] | None, is_tail: bool = False
+    ) -> None:
         self.run, self.deferral = run, Deferral(stage.model)
         self.variables: list[keras.Variable] = []
         """Those that the terms belong to."""
-        self._stage, self._known = stage, known
+        self.derivatives: Derivatives
+        self._stage, self._known, self._is_tail = stage, known, is_tail
         given = self.given(0, ops.ones((losses.MOST_LOSSES,)))
-        self.call: Traced = (
+        self.call: Any = (
             backend().autodiff.trace_once(self._compute, given)
             if run.is_traced
             else _Eager(self._compute, given, stage.model)
@@ -88,6 +71,20 @@ class RunTrace:
 
     def given(self, index: Tensor, totals: Tensor) -> Given:
         return Given(self._stage.state, *self.run.rows_at(index), totals, ops.ones(()))
+
+    @functools.cached_property
+    def shared_lookups(self) -> set[int]:
+        """The sparse terms whose rows are the same for every microbatch, as positions' are."""
+        like, traced = self.call.like.gradients, self.run.is_traced
+        found = {n for n, x in enumerate(like) if isinstance(x, tuple)}
+        if found and traced:
+            by_batch = self.call.dependents(BATCH, [])[0].gradients
+            found = {n for n in found if not by_batch[n][1]}
+        if not found:
+            return found
+        other = RunTrace(self._stage, self._stage.twice(self.run), self._known).call.like.gradients
+        found = {n for n in found if like[n][1].shape == other[n][1].shape}
+        return {n for n in found if traced or ops.all(like[n][1] == other[n][1])}
 
     def _compute(self, *arguments: Nested) -> Results:
         given, roles, layouts = Given(*arguments), self._stage.policy.roles, self._stage.layouts
@@ -109,39 +106,24 @@ class RunTrace:
         part = losses.start(model, given.first, run.rows, run.share, given.totals)
         self.derivatives = Derivatives(model, state, self._known or (), given.tag)
         followed = self.derivatives if compat.overridden(model, "train_step") else None
-        with tracing(microbatch=part, batch=None, derivatives=followed):
+        with tracing(microbatch=None if self._is_tail else part, batch=None, derivatives=followed):
             logs, changed = self.deferral.run(self._stage.gradients, state, batch)
         logs, finished = keras.tree.map_structure(ops.convert_to_tensor, logs), []
-        if self._known is None:
-            summed = (
-                self.deferral.variables,
-                list(map(self.derivatives.untagged, self.deferral.values)),
+        values = self.deferral.values
+        if self._is_tail:
+            summed, finished = Derivative([], []), list(map(backend().autodiff.parts_of, values))
+        elif self._known is None:
+            summed = Derivative(
+                self.deferral.variables, list(map(self.derivatives.untagged, values))
             )
-        elif len(self._known) < len(self.derivatives.found):
-            summed = self.derivatives.found[len(self._known)]
         else:
-            summed, finished = (
-                ([], []),
-                list(map(backend().autodiff.parts_of, self.deferral.values)),
-            )
-        self.variables = summed[0]
+            summed = self.derivatives.found[len(self._known)]
+        self.variables = summed.variables
         terms = [
             _weighed(x, 1 if part.weighed or variable.overwrite_with_gradient else run.share)
             for variable, x in zip(*summed, strict=True)
         ]
         return Results(part.divisors, logs, changed, terms, finished)
-
-
-class Stage(NamedTuple):
-    """One step's gradient stage, and the state that it starts from."""
-
-    model: keras.Model
-    policy: Policy
-    gradients: Function
-    transform: Function
-    state: Nested
-    """Empty if the step has none, and changes its variables in place."""
-    layouts: SumLayouts
 
 
 class _Eager:
@@ -154,14 +136,11 @@ class _Eager:
     def __call__(self, *given: Nested) -> Nested:
         return self._function(*given)
 
-    def only(self, pick: Function, keeps_writes: bool = False) -> Function:
+    def only(self, pick: Function, writes: object = None) -> Function:
         return lambda *given: pick(self._with_no_effect(*given))
 
-    def reads(self, argument: int, pick: Function, with_effects: bool = False) -> bool:
-        return True
-
-    def written(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-        return []
+    def written(self, variables: Sequence[keras.Variable]) -> set[int]:
+        return set()
 
     def _with_no_effect(self, *given: Nested) -> Nested:
         if (model := self._model) is None:
@@ -172,43 +151,6 @@ class _Eager:
         for v in variables + model.metrics_variables:  # The first run may have built metrics.
             v.assign(before.get(id(v), ops.zeros(v.shape, v.dtype)))
         return results
-
-
-def rows_of(batch: Nested) -> int:
-    tensors = [x for x in keras.tree.flatten(batch) if x is not None]
-    is_dense = all(backend().arrays.is_tensor(x) or hasattr(x, "__array__") for x in tensors)
-    if is_dense and not all(isinstance(size, int) for x in tensors for size in x.shape):
-        backend().origins.require_sizes(True)
-    shapes = [tuple(getattr(x, "shape", ())) for x in tensors]
-    if not is_dense or len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        raise ValueError(
-            "Microbatches need a batch of dense tensors that all have the same number of rows, but "
-            f"its shapes are {shapes}. Give each a row for each example, or pass microbatches=1."
-        )
-    return shapes[0][0]
-
-
-def runs_of(batch: Nested, policy: Policy) -> Iterator[Run]:
-    """Cuts the batch as `np.array_split` does."""
-    size, larger = divmod(rows_of(batch), policy.microbatches)
-    if larger:
-        yield run_of(batch, policy, 0, larger, size + 1)
-    if size:
-        yield run_of(batch, policy, larger * (size + 1), policy.microbatches - larger, size)
-
-
-def run_of(batch: Nested, policy: Policy, start: int, length: int, rows: int) -> Run:
-    def stacked(x: Tensor) -> Tensor:
-        shape = (rows, *x.shape[1:])
-        x = ops.reshape(x[start : start + length * rows], (length, *shape))
-        return constrain(x, policy.roles.mesh, ((), *policy.roles.batch_spec(shape)))
-
-    def rows_at(index: Tensor) -> tuple[Nested, Tensor]:
-        own = keras.tree.map_structure(lambda x: x[index], stacks, none_is_leaf=False)
-        return own, ops.convert_to_tensor(start + index * rows, "int32")
-
-    stacks = keras.tree.map_structure(stacked, batch, none_is_leaf=False)
-    return Run(length, rows, rows / rows_of(batch), rows_at)
 
 
 def _weighed(gradient: Tensor, share: float) -> Nested:

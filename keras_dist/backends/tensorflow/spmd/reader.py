@@ -106,9 +106,8 @@ class Reader:
         if token.startswith(manual_ops.PREFIX):
             op.type, op.attrs, op.inputs = manual_ops.MANUAL, {"token": token}, inputs[:1]
             return _append(op, [manual_ops.result_info(token, inputs[0].info)], frame.block)
-        if ir.TERMS_ATTR in node.attr:
-            padded, expanded = self._plain(op, frame.block).values[0], inputs[0].producer
-            whole = expanded.inputs[:1] if expanded else []
+        if ir.TERMS_ATTR in node.attr and inputs[0].producer:  # A constant has no terms.
+            padded, whole = self._plain(op, frame.block).values[0], inputs[0].producer.inputs[:1]
             stacked = Op(ir.TERMS, op.name, {"spec": node.attr[ir.TERMS_ATTR].s}, whole)
             return _append(stacked, [padded.info.without_const()], frame.block)
         if (spec := self._constraint_of(node)) is not None:
