@@ -164,7 +164,7 @@ def tokens(count):
     return x, integers(4, count, 6, seed=2)
 
 
-@pytest.mark.versions(only=["clips-data and FSDP"])
+@pytest.mark.versions(only=["clips-data and FSDP"], on="jax")
 @pytest.mark.slow(but=["clips-data and FSDP", "looks_ahead-data"])
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("recipe", [clips, measures, looks_ahead])

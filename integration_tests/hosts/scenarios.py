@@ -130,6 +130,8 @@ def microbatches():
     x, y = normal(28, 5, 7), normal(28, 32, seed=1)
     assert_fits_alike(*twins(build, fully_sharded(microbatches=2)), x, y, batch_size=16)
     assert_fits_alike(*twins(mlp, automatic(microbatches=2)), X, Y, batch_size=16)
+    clipping = twins(own.clipping, fully_sharded(microbatches=2))
+    assert_fits_alike(*clipping, normal(28, 32), y, batch_size=16)
 
 
 def generation():

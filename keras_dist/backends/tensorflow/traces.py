@@ -28,7 +28,8 @@ class Traced:
     def only(self, pick: Function, writes: Sequence[keras.Variable] | None = None) -> Function:
         concrete, wanted = self._concrete, pick(self.like)
         ends = [x.op for x in _tensors(wanted)]
-        ops = self._behind(ends) if writes is None else self._with_writes(ends, writes)
+        handles = set(self._handles(writes or ()))
+        ops = self._behind(ends) if writes is None else self._with_writes(ends, handles)
 
         def copy(*given: Nested) -> Nested:
             """Copies the ops that lead to those results into the current graph."""
@@ -56,12 +57,12 @@ class Traced:
         found = set(map(id, _tensors(self._inputs[argument])))
         for op in self._ops:
             if any(id(x) in found for x in op.inputs):
-                found.update(map(id, [*op.outputs, *_writes_of(op)]))
+                found.update(map(id, op.outputs), _writes_of(op))
         results = tf.nest.map_structure(lambda x: id(x) in found, self.like)
         return results, self._places(variables, found)
 
     def written(self, variables: Sequence[Any]) -> set[int]:
-        return self._places(variables, {id(x) for op in self._ops for x in _writes_of(op)})
+        return self._places(variables, {x for op in self._ops for x in _writes_of(op)})
 
     def recipe(self, pick: Function) -> Hashable:
         ops = self._behind([x.op for x in _tensors(pick(self.like))])
@@ -91,25 +92,26 @@ class Traced:
         return [op for op in self._ops if op in needed]
 
     def _with_writes(
-        self, ends: list[tf.Operation], variables: Sequence[keras.Variable]
+        self, ends: list[tf.Operation], handles: set[int | None]
     ) -> list[tf.Operation]:
         """A variable gets all of its writes or none, so one that is moved is also put back."""
-        handles, count = set(self._handles(variables)), -1
-        while count != (count := len(handles)):
-            writers = [op for op in self._ops if handles & set(map(id, _writes_of(op)))]
-            needed, dirty = set(self._behind(ends + writers)), set[int]()
-            for op in self._ops:
-                handles |= dirty & set(map(id, op.inputs)) if op in needed else set()
-                dirty.update(map(id, _writes_of(op)))
-        return [op for op in self._ops if op in needed]
+        writers = [op for op in self._ops if handles & _writes_of(op)]
+        ops = self._behind(ends + writers)
+        needed, written, reread = set(ops), set[int](), set[int | None]()
+        for op in self._ops:
+            if op in needed:
+                reread |= written & set(map(id, op.inputs))
+            written |= _writes_of(op)
+        return ops if reread <= handles else self._with_writes(ends, handles | reread)
 
 
 def _tensors(nest: Nested) -> list[Tensor]:
     return list(filter(tf.is_tensor, tf.nest.flatten(nest)))
 
 
-def _writes_of(op: tf.Operation) -> list[Tensor]:
-    return list(get_read_write_resource_inputs(op)[1])
+def _writes_of(op: tf.Operation) -> set[int]:
+    """Returns the ids of the handles that an op writes to."""
+    return set(map(id, get_read_write_resource_inputs(op)[1]))
 
 
 def gradient(

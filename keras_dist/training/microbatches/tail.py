@@ -31,10 +31,10 @@ def tail_of(stage: Stage, trace: RunTrace) -> Effects | None:
         _warn(stage, cause)
     if cause or not any(used):
         return None
+    # With zeros for the gradients, whatever still depends on the batch does so by itself.
     zeros = list(map(_zeros_for, trace.derivatives.found))
-    probe, larger = (
-        RunTrace(stage, run, zeros, is_tail=True) for run in (trace.run, stage.twice(trace.run))
-    )
+    probe = RunTrace(stage, trace.run, zeros, is_tail=True)
+    larger = RunTrace(stage, stage.twice(trace.run), zeros, is_tail=True)
     by_batch = _depending_on(BATCH, stage, probe)
     if len(larger.derivatives.found) != len(zeros):
         _warn(stage, "differentiates parts of its batch one by one")
@@ -42,16 +42,11 @@ def tail_of(stage: Stage, trace: RunTrace) -> Effects | None:
     if by_batch.updates or len({x.call.recipe(lambda y: y.finished) for x in (probe, larger)}) > 1:
         _warn(stage, "changes its gradients by something of the batch, such as its loss or size")
         return None
-    # Each pass has the totals of all differentiations but its own.
-    late = (
-        used
-        if len(zeros) == 1
-        else _depending_on(TAG, stage, RunTrace(stage, trace.run, zeros[:-1]))
-    )
+    # The last pass has the totals of all differentiations but its own.
+    last_pass = RunTrace(stage, trace.run, zeros[:-1]) if zeros[:-1] else trace
+    late = _depending_on(TAG, stage, last_pass)
     if late.logs & by_batch.logs or late.places & by_batch.places:
-        _warn(
-            stage, "has a log, a metric or a variable that depends on both gradients and the batch"
-        )
+        _warn(stage, "has a log or a variable that depends on both gradients and the batch")
     return Effects(True, used.logs - by_batch.logs, used.places - by_batch.places)
 
 
