@@ -216,7 +216,10 @@ def tiny_hugging_face(folder):
     import tokenizers
     from keras_hub import models
 
+    keras.utils.set_random_seed(0)
     backbone = models.Llama3Backbone(300, 2, 2, 16, 32, 2, tie_word_embeddings=True)
+    # New weights predict almost evenly, so a student's divergence would print as 0.
+    backbone.set_weights([x * 10 if x.ndim > 1 else x for x in backbone.get_weights()])
     models.Llama3CausalLM(backbone, None).export_to_transformers(str(folder))
     (tokenizer := tokenizers.ByteLevelBPETokenizer()).train_from_iterator(
         ["user\nAdd and.assistant\nTotal: The sum of is"] * 2,
