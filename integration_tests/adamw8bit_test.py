@@ -40,6 +40,7 @@ def state_bytes(model):
 @pytest.mark.slow(but=["False"])
 @pytest.mark.parametrize("amsgrad", [False, True])
 def test_it_follows_adamw_in_less_than_a_third_of_its_bytes(amsgrad):
+    keras.utils.set_random_seed(7)
     exact, small = (network(kind, True, amsgrad=amsgrad) for kind in (keras.optimizers.AdamW, None))
     small.set_weights(start := exact.get_weights())
     for model in (exact, small):

@@ -229,8 +229,8 @@ def tiny_hugging_face(folder):
     return {"OPTIONS": f"--model {folder} --steps 4 --backup-every 2"}
 
 
-@pytest.mark.slow(but=["tiny-dpo"], on="tensorflow")
-@pytest.mark.slow(but=["tiny-chats"], on="jax")
+@pytest.mark.slow(but=["tiny-chats"])
+@pytest.mark.slow(on="tensorflow")
 @pytest.mark.keras_hub
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("recipe", RECIPES)
